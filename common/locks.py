@@ -1,4 +1,4 @@
-"""Who is alive in a state directory. Each holds a file lock, which ends with its process."""
+"""Who is alive in a state directory, and how to wake them. Each holds a file lock, which ends with its process."""
 
 import fcntl
 import os
@@ -132,3 +132,36 @@ def sweep(state_dir: Path) -> None:
             old = _TEMPORARY.fullmatch(path.stem) and path.stat().st_mtime < time.time() - 60
             if old and not alive(state_dir, path.stem):
                 path.unlink()
+
+
+_SUFFIX = ".wakeup"
+
+
+class Wakeup:
+    """One leader's pipe, beside its lock."""
+
+    def __init__(self, state_dir: Path, leader: str) -> None:
+        self._path = path_of(state_dir, leader + _SUFFIX)
+        os.mkfifo(self._path, 0o600)
+        self.descriptor = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.descriptor, 65536)
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self.descriptor)
+
+
+def wake(state_dir: Path, *, but: str = "") -> None:
+    """Wake every leader except the one named `but`. A lost wake-up only delays work until the next tick."""
+    with suppress(OSError), os.scandir(path_of(state_dir, "")) as entries:
+        for entry in entries:
+            if entry.name.endswith(_SUFFIX) and entry.name != but + _SUFFIX:
+                with suppress(OSError):
+                    descriptor = os.open(entry.path, os.O_WRONLY | os.O_NONBLOCK)
+                    try:
+                        os.write(descriptor, b"!")
+                    finally:
+                        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Make outside text safe to store and to show, and keep it within a size. Word an amount of money."""
+"""Make outside text safe to store and to show, keep it within a size, and word an amount of money."""
 
 import re
 
@@ -36,3 +36,27 @@ def dollars(amount: float) -> str:
     if 0 < amount < 0.0001:
         return "<$0.0001"
     return f"${amount:.4f}" if 0 < amount < 0.01 else f"${amount:,.2f}"
+
+
+_PROGRAM = re.compile(
+    r"(?P<tally>[\d,]+ of [\d,]+ items failed\. )?"
+    r"[^\n]*?(?:exited with code \d+|was killed by signal [^:\n]+|\(exit code \d+\)): (?=\S)"
+)
+
+
+def last_words(error: str, limit: int) -> str:
+    """A program gives the cause in the last line that it prints. Any other error begins with it."""
+    if not (lead := _PROGRAM.match(error)):
+        return one_line(error, limit, "…")
+    lines = error[lead.end() :].splitlines()
+    # A closing bracket or a row of dashes says nothing.
+    last = " ".join(next((line for line in reversed(lines) if re.search(r"\w", line)), error).split())
+    tally = lead["tally"] or ""
+    room = max(limit - len(tally), 2)
+    return tally + (last if len(last) <= room else f"…{last[1 - room :]}")
+
+
+def without_output(error: str) -> str:
+    """How a program ended, without what it printed. Any other error is given whole."""
+    lead = _PROGRAM.match(error)
+    return lead[0].rstrip() if lead else error

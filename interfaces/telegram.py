@@ -12,7 +12,7 @@ from ..scheduler.state import State
 
 # `serve` imports this file whether or not it listens.
 if TYPE_CHECKING:
-    from ..scheduler.reports.updates import Incoming, Update
+    from ..scheduler.reports.telegram import Incoming, Update
 
 _OWNER = Caller(origin="telegram", owner=True, signed_in=True)
 _HELP = "Reply with text to a task's report to continue that task, or send /status."

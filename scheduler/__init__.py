@@ -2,7 +2,7 @@
 
 from ..common.errors import BadInput, Conflict, Forbidden, NotFound, StoreError, TickworkError, Waiting
 from ..common.records import Approval, At, Cron, Drain, Every, NewTask, Run, Session, Step, Task
-from .requests.chain_parts import Part
+from .requests.chains import Part
 from .requests.lookup import Page
 from .service import Created, Scheduler
 

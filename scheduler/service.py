@@ -10,33 +10,16 @@ from typing import IO, Any, Self, Unpack
 from msgspec import Struct
 
 from ..common import functions
-from ..common.clock import now_ms
 from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Step, Task
+from ..common.stamps import now_ms
 from ..store import foreign_sqlite, pruning, run_requests, runs, sessions, tasks, transcripts, views
 from ..store.database import Store
-from .leader.blocking import wait_for
-from .leader.foreground import Progress
-from .lifecycle.writer import writing
-from .requests import (
-    actions,
-    approving,
-    cancelling,
-    chain_parts,
-    creation,
-    ensuring,
-    group_actions,
-    loading,
-    lookup,
-    preloading,
-    replies,
-    rights,
-    selection,
-    variables,
-)
-from .requests.chain_parts import Part
+from .leader.foreground import Progress, wait_for
+from .requests import actions, chains, creation, ensuring, groups, loading, lookup, replies, rights, run_request
+from .requests.chains import Part
 from .requests.costs import Preview
-from .requests.group_actions import Group
+from .requests.groups import Group
 from .requests.lookup import Page, Stream
 from .requests.rights import Caller
 from .requests.run_request import RunRequest
@@ -44,6 +27,7 @@ from .settings import config
 from .settings.blocks import Settings
 from .state import State
 from .validation import documents
+from .writer import writing
 
 
 class Created(Struct):
@@ -111,10 +95,10 @@ class Scheduler:
     @contextmanager
     def serving(self) -> Iterator[Self]:
         """Fire schedules from a thread of this program while the block lasts, unless `tickwork serve` does."""
-        from .leader import embedded
+        from .leader import serving
 
         functions.refuse_during_import()
-        with embedded.serving(self.state):
+        with serving.serving(self.state):
             yield self
 
     def create_many(
@@ -130,7 +114,7 @@ class Scheduler:
         `defaults` gives fields to the tasks that lack them. With `notify` among them, the group sends one report.
         """
         entries = enumerate(map(documents.encode, new), 1)
-        return self._load(loading.batch(entries, "Task", group, defaults, max_total_usd))
+        return self._load(loading.of_entries(entries, "Task", group, defaults, max_total_usd))
 
     def load(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Created:
         """`create_many` from a file: a task from each line of JSON or, with a `message`, from each row of a table."""
@@ -168,7 +152,7 @@ class Scheduler:
 
     def chain(self, ref: str) -> Sequence[Part]:
         """The chain that the task is in, parents first, with how each part stands. Empty if it is in none."""
-        return chain_parts.chain(self.state, self.find(ref))
+        return chains.chain(self.state, self.find(ref))
 
     def reply(self, ref: str, text: str, *, key: str | None = None) -> Task:
         """Store a one-shot that continues the task's conversation, with its agent, rights and limits."""
@@ -176,17 +160,17 @@ class Scheduler:
 
     def approvals(self) -> Sequence[Approval]:
         """Those that wait for a decision, oldest first."""
-        return approving.pending(self.state)
+        return actions.pending_approvals(self.state)
 
     def approval(self, approval_id: str) -> Approval:
-        return approving.find(self.state, approval_id)
+        return actions.find_approval(self.state, approval_id)
 
     def approve(self, approval_id: str) -> Approval:
-        return approving.decide(self.state, self.caller, approval_id, approve=True)
+        return actions.decide(self.state, self.caller, approval_id, approve=True)
 
     def deny(self, approval_id: str, reason: str | None = None) -> Approval:
         """A model is told the reason."""
-        return approving.decide(self.state, self.caller, approval_id, approve=False, reason=reason)
+        return actions.decide(self.state, self.caller, approval_id, approve=False, reason=reason)
 
     def diff(self, ref: str) -> str:
         """The change on the task's latest branch."""
@@ -200,27 +184,27 @@ class Scheduler:
 
     def results_csv(self, group: str) -> Iterator[str]:
         """The input's columns and each task's outcome: the header and then each row, as text with its line end."""
-        from .requests import result_table
+        from .requests import groups
 
-        return result_table.as_csv(self.state.store, lookup.members(self.state, group))
+        return groups.as_csv(self.state.store, lookup.members(self.state, group))
 
     def group(self, name: str) -> Group:
-        return group_actions.view(self.state, name)
+        return groups.view(self.state, name)
 
     def edit(self, ref: str, changes: Mapping[str, Any]) -> Task:
         """Null puts a field back to its default. The next slot stays unless the schedule changes."""
         parsed = documents.decode(documents.encode(changes), dict[str, Any])
-        preloading.for_edit(parsed)
+        actions.preload(parsed)
         return self._change(ref, partial(actions.edit, parsed))
 
     def cancel(self, ref: str) -> Task:
         """Its followers are cancelled too, and `note` hears which."""
         store = self.state.store
         row = tasks.get(store, self.find(ref))
-        with cancelling.noting_followers(store, row.id, self._note):
+        with actions.noting_followers(store, row.id, self._note):
             task = self._change(row.id, actions.cancel)
         if task.worktree and not self.state.alive(SERVE):
-            from .leader.maintenance.checkouts import Sweeper
+            from .leader.housekeeping import Sweeper
 
             Sweeper(self.state, self._note).finish()
         return task
@@ -233,15 +217,15 @@ class Scheduler:
 
     def edit_group(self, group: str, changes: Mapping[str, Any]) -> int:
         """Edit each task that may still run. `maxTotalUsd` sets the cap, and a message is a template for the rows."""
-        preloading.for_edit(changes)
-        return group_actions.edit(self.state, self.caller, group, changes)
+        actions.preload(changes)
+        return groups.edit(self.state, self.caller, group, changes)
 
     def pause_group(self, group: str) -> int:
-        return group_actions.pause(self.state, self.caller, group)
+        return groups.pause(self.state, self.caller, group)
 
     def cancel_group(self, group: str) -> int:
-        with cancelling.noting_followers(self.state.store, lookup.keyspace(self.state, group), self._note):
-            return group_actions.cancel(self.state, self.caller, group)
+        with actions.noting_followers(self.state.store, lookup.keyspace(self.state, group), self._note):
+            return groups.cancel(self.state, self.caller, group)
 
     def resume_group(self, group: str) -> int:
         seqs = lookup.members(self.state, group, "paused", "failed", "blocked")
@@ -256,7 +240,7 @@ class Scheduler:
     def start(self, ref: str) -> Task:
         """Make the task due now, and leave it to `serve`, which runs it even with its background tick off."""
         seq = self.find(ref)
-        selection.of_serve(self.state, selection.one(self.state, self.caller, seq, actions.run_now))
+        run_request.leave_to_serve(self.state, run_request.select_task(self.state, self.caller, seq, actions.run_now))
         return self.view(seq)
 
     def wait(self, ref: str, *, timeout: float | None = None) -> Task:
@@ -281,12 +265,12 @@ class Scheduler:
     def tick(self, *, limit: int | None = None) -> Drain:
         """Give each task that is due now one attempt, and wait for those."""
         limit = limit or self.state.settings.tasks.scheduler_batch
-        find = partial(selection.due, self.state, self.caller, self._note, run_requests.Scope(), limit=limit)
+        find = partial(run_request.select_due, self.state, self.caller, self._note, run_requests.Scope(), limit=limit)
         return wait_for(RunRequest(self.state, run_requests.Scope(), find, one_pass=True), self._note)
 
     def prune(self, older_than_ms: int) -> int:
         """Remove tasks that ended at least this long ago, with their runs."""
-        from .leader.maintenance.cleaner import prune
+        from .leader.housekeeping import prune
 
         ended_by = self.state.clock() - older_than_ms
         return prune(self.state, pruning.prunable(self.state.store, ended_by), ended_by)
@@ -345,16 +329,18 @@ class Scheduler:
             lookup.keyspace(self.state, group)
         scope = lookup.scope(self.state, session, group)
         return RunRequest(
-            self.state, scope, partial(selection.due, self.state, self.caller, self._note, scope, later=include_future)
+            self.state,
+            scope,
+            partial(run_request.select_due, self.state, self.caller, self._note, scope, later=include_future),
         )
 
     def find(self, ref: str) -> int:
         return lookup.task(self.state, self.caller, ref)
 
     def view(self, seq: int) -> Task:
-        return variables.shown_to(self.caller, lookup.view(self.state, seq))
+        return rights.shown_to(self.caller, lookup.view(self.state, seq))
 
-    def _load(self, batch: loading.Batch) -> Created:
+    def _load(self, batch: loading.Load) -> Created:
         functions.refuse_during_import()
         return Created(loading.load(self.state, self.caller, batch), batch.group)
 
@@ -365,7 +351,9 @@ class Scheduler:
 
     def _ask_for(self, seq: int, change: actions.Change) -> RunRequest:
         return RunRequest(
-            self.state, run_requests.Scope(task=seq), partial(selection.one, self.state, self.caller, seq, change)
+            self.state,
+            run_requests.Scope(task=seq),
+            partial(run_request.select_task, self.state, self.caller, seq, change),
         )
 
 

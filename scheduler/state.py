@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common import locks, wakeup
+from ..common import locks
 from ..store.database import Store
 from .settings.blocks import Settings
 
@@ -25,4 +25,4 @@ class State:
         return locks.liveness(self.directory, name)
 
     def wake_leaders(self) -> None:
-        wakeup.wake(self.directory)
+        locks.wake(self.directory)

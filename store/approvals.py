@@ -16,7 +16,7 @@ PENDING = """FROM tasks t INDEXED BY tasks_waits CROSS JOIN approvals a ON a.id 
     WHERE t.wait_kind = 'approval' AND a.expires_at > :now"""
 
 
-class Stored(Struct):
+class StoredApproval(Struct):
     """`arguments` is JSON. `step` is the one that a call comes after, and None for a whole slot."""
 
     id: str
@@ -31,10 +31,10 @@ class Stored(Struct):
     used: bool = False
 
 
-_STORED = Approvals.select(*(getattr(Approvals, name) for name in Stored.__struct_fields__))
+_STORED = Approvals.select(*(getattr(Approvals, name) for name in StoredApproval.__struct_fields__))
 
 
-def add(store: Store, new: Stored) -> None:
+def add(store: Store, new: StoredApproval) -> None:
     store.all(Approvals.insert(**msgspec.structs.asdict(new)))
     # That of a whole slot must outlast those of the slot's calls.
     store.all(
@@ -44,15 +44,15 @@ def add(store: Store, new: Stored) -> None:
     )
 
 
-def latest(store: Store, task: int, step: int | None) -> Stored | None:
+def latest(store: Store, task: int, step: int | None) -> StoredApproval | None:
     found = store.all(
         _STORED.where(Approvals.task == task, Approvals.step == step).order_by(Approvals.seq.desc()).limit(1)
     )
-    return Stored(*found[0]) if found else None
+    return StoredApproval(*found[0]) if found else None
 
 
-def get(store: Store, approval_id: str) -> Stored:
-    return Stored(*store.all(_STORED.where(Approvals.id == approval_id))[0])
+def get(store: Store, approval_id: str) -> StoredApproval:
+    return StoredApproval(*store.all(_STORED.where(Approvals.id == approval_id))[0])
 
 
 def decide(store: Store, approval_id: str, decision: str, reason: str | None) -> None:

@@ -9,6 +9,7 @@ from ..common.records import STATUSES, Status
 from . import parts
 from .database import Store, as_json
 from .models import GroupCounts, Groups, Staged, Tasks, each_of
+from .runs import read_warnings
 
 SIZE_WITH_ROW = f"{parts.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
 
@@ -24,7 +25,7 @@ class Totals(Struct):
     unpriced_tokens: int
 
 
-class Input(Struct):
+class Member(Struct):
     """`cells_json` is None for a task that was not made from a row."""
 
     seq: int
@@ -124,7 +125,7 @@ def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
     return parts.by_size(store, "tasks", SIZE_WITH_ROW, seqs)
 
 
-def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Input]:
+def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Member]:
     for part in in_parts(store, seqs):
         for row in store.all(
             """SELECT t.seq, t.key, t.message, t.options, cells,
@@ -132,4 +133,29 @@ def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Input]:
             FROM json_each(?) j CROSS JOIN tasks t ON t.seq = j.value LEFT JOIN inputs ON task = t.seq""",
             [as_json(part)],
         ):
-            yield Input(*row)
+            yield Member(*row)
+
+
+class GroupRuns(Struct):
+    """`warned` counts the tasks whose latest run has warnings. `key` and `warnings` are those of the first."""
+
+    nominal_usd: float
+    warned: int
+    key: str | None = None
+    warnings: list[str] = []
+
+
+def group_runs(store: Store, keyspace: str) -> GroupRuns:
+    """Of the group's tasks that have no schedule."""
+    warns = "r.warnings != '[]' AND r.seq = (SELECT max(seq) FROM runs WHERE task = t.seq)"
+    ((nominal_usd, warned, first),) = store.all(
+        f"""SELECT total(r.nominal_usd), count(*) FILTER (WHERE {warns}), min(r.seq) FILTER (WHERE {warns})
+        FROM tasks t CROSS JOIN runs r ON r.task = t.seq WHERE t.keyspace = ?
+            AND t.schedule IS NULL AND t.chain_root IS NULL""",
+        [keyspace],
+    )
+    if not warned:
+        return GroupRuns(nominal_usd, 0)
+    query = "SELECT t.key, r.warnings FROM runs r JOIN tasks t ON t.seq = r.task WHERE r.seq = ?"
+    ((key, warnings),) = store.all(query, [first])
+    return GroupRuns(nominal_usd, warned, key, read_warnings(warnings))

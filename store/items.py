@@ -1,6 +1,6 @@
 """The items of an --each task. Each is a task of its own, which lists leave out.
 
-Those of the slot in hand share a keyspace, in which their keys are their positions, from 1.
+Those of the current slot share a keyspace, in which their keys are their positions, from 1.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from .rows import Row
 _CURRENT = "item_of = ?1 AND +keyspace IS NOT NULL"
 
 
-class Failed(Struct):
+class FailedItem(Struct):
     key: str
     id: str
     category: Category | None
@@ -70,10 +70,10 @@ def counts(store: Store, task: int) -> dict[Status, int]:
     )
 
 
-def first_failed(store: Store, task: int) -> Failed | None:
+def first_failed(store: Store, task: int) -> FailedItem | None:
     columns = "key, id, last_error_category, last_error"
     found = store.all(f"SELECT {columns} FROM tasks WHERE {_CURRENT} AND +status != 'completed' LIMIT 1", [task])
-    return Failed(*found[0]) if found else None
+    return FailedItem(*found[0]) if found else None
 
 
 def all_skipped(store: Store, task: int) -> bool:
@@ -120,7 +120,7 @@ def values(store: Store, task: int) -> list[object]:
 
 
 def retire(store: Store, task: int) -> None:
-    """The task's items so far no longer count as those of its slot in hand."""
+    """The task's items so far no longer count as those of its current slot."""
     store.all(f"UPDATE tasks SET keyspace = NULL, key = NULL WHERE {_CURRENT}", [task])
 
 

@@ -1,4 +1,7 @@
-"""Reports that wait to be delivered. They are added in the transaction that records their outcome."""
+"""Reports that wait to be delivered, and how far each Telegram bot's updates have been read.
+
+A report is added in the transaction that records its outcome.
+"""
 
 from collections.abc import Sequence
 
@@ -7,10 +10,10 @@ from msgspec import Struct
 from peewee import fn
 
 from ..common import limits
-from ..common.ids import new_id
 from ..common.records import Delivery
+from ..common.stamps import new_id
 from .database import Store, as_json
-from .models import Outbox, each_of
+from .models import Bots, Outbox, each_of
 
 FILE_BYTES = 16 * limits.MIB
 FILES_BYTES_PER_CHANNEL = 64 * limits.MIB
@@ -276,3 +279,30 @@ def end_group_repeats(store: Store, keyspace: str) -> bool:
         SELECT 1 FROM tasks WHERE seq = repeats.task AND keyspace = ? AND schedule IS NULL AND chain_root IS NULL)
         RETURNING 1"""
     return bool(store.all(query, [keyspace]))
+
+
+# Telegram keeps an update for a day, and may number them afresh after a week with none. Between the two, an offset
+# has nothing left to skip, and could not yet hide a new update.
+_OFFSET_KEPT_MS = 3 * limits.DAY_MS
+
+
+def bot_offset(store: Store, bot: str, now: int) -> int:
+    """The id of the next update, or 0 for whichever Telegram has."""
+    recent = Bots.heard_at.between(now - _OFFSET_KEPT_MS, now + _OFFSET_KEPT_MS)
+    return store.value(Bots.select(Bots.next_update).where(Bots.bot == bot, recent)) or 0
+
+
+def note_update(store: Store, bot: str, update_id: int, now: int) -> None:
+    """Call it in the transaction in which the update takes effect."""
+    heard = {Bots.next_update: update_id + 1, Bots.heard_at: now}
+    store.all(Bots.insert({Bots.bot: bot, **heard}).on_conflict(conflict_target=[Bots.bot], update=heard))
+
+
+def bot_trouble(store: Store, bot: str) -> str | None:
+    cause: str | None = store.value(Bots.select(Bots.trouble).where(Bots.bot == bot))
+    return cause
+
+
+def set_bot_trouble(store: Store, bot: str, cause: str | None) -> None:
+    noted = Bots.insert(bot=bot, next_update=0, trouble=cause)
+    store.all(noted.on_conflict(conflict_target=[Bots.bot], update={Bots.trouble: cause}))

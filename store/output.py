@@ -10,7 +10,7 @@ from ..common.records import Step
 from .database import Store
 
 
-class Stored(NamedTuple):
+class StoredOutput(NamedTuple):
     """`start` is how many characters the run had printed before it."""
 
     start: int
@@ -39,7 +39,9 @@ def forget(store: Store, task: int, run: int) -> None:
     store.all("DELETE FROM output WHERE task = ? AND run = ?", [task, run])
 
 
-def with_steps(store: Store, task: int, run: int, after_step: int, offset: int) -> list[tuple[int, Step] | Stored]:
+def with_steps(
+    store: Store, task: int, run: int, after_step: int, offset: int
+) -> list[tuple[int, Step] | StoredOutput]:
     """A run's steps after one, each with its number, and its output from an offset, in the order of their arrival."""
     rows = store.all(
         """SELECT seq, -1, NULL, body FROM steps WHERE task = ?1 AND run = ?2 AND seq > ?3 UNION ALL
@@ -47,7 +49,7 @@ def with_steps(store: Store, task: int, run: int, after_step: int, offset: int) 
         [task, run, after_step, offset],
     )
     return [
-        Stored(start, source, text) if source else (step, msgspec.json.decode(text, type=Step))
+        StoredOutput(start, source, text) if source else (step, msgspec.json.decode(text, type=Step))
         for step, start, source, text in rows
     ]
 

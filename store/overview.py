@@ -1,7 +1,14 @@
-"""What an overview asks of the store. Each query reads an index, and not the tasks that it leaves out."""
+"""Figures about the whole store, for `status`, the pages, the metrics and `doctor`."""
+
+from typing import Any
+
+from peewee import SQL, fn
 
 from ..common.records import Outcome
+from . import queue
 from .database import Store
+from .models import Runs, Tasks
+from .tasks import RECURRING_TASKS, RECURS
 
 MOST_COUNTED = 10_000
 _WAITS_READ = 1000
@@ -55,3 +62,91 @@ def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:
         AND (r.seq = given.seq OR r.slot = given.slot AND r.attempt > 0 AND given.attempt > 0)
         ORDER BY abs(r.seq - given.seq) LIMIT ?"""
     return sorted(store.column(query, [task, run_id, limit]))
+
+
+def backlog(store: Store, now: int) -> tuple[int, int | None]:
+    """How many due tasks wait, and the oldest slot at the front of a queue. Scheduled ones count up to 10,000."""
+    waiting: int = store.value(
+        """SELECT sum(n) - (SELECT count(*) FROM tasks WHERE wait_kind = 'task')
+            - (SELECT count(*) FROM tasks WHERE wait_kind = 'approval' AND schedule IS NULL)
+            - (SELECT count(*) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
+                WHERE r.outcome = 'running' AND t.status = 'pending' AND t.schedule IS NULL)
+        FROM counts WHERE status = 'pending' AND kind != 'scheduled'"""
+    )
+    slots = []
+    for ready in queue.ready_queues(store):
+        front = f"""FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
+            WHERE {queue.IN_QUEUE} AND s.ready_at <= ?6 AND t.position <= ?6"""
+        parameters = [*ready.key, now]
+        slots += store.column(
+            f"SELECT max(t.slot, coalesce(t.due_at, 0)) {front} ORDER BY s.ready_at LIMIT 1", parameters
+        )
+        if not ready.backlog:
+            waiting += store.value(
+                f"SELECT count(schedule) FROM (SELECT t.schedule {front} LIMIT {MOST_COUNTED})", parameters
+            )
+    return waiting, min(slots, default=None)
+
+
+def busy_workers(store: Store) -> int:
+    return int(store.value("SELECT count(DISTINCT worker) FROM runs WHERE outcome = 'running'"))
+
+
+def named_recurring(store: Store, limit: int) -> list[tuple[str, int | None, int | None]]:
+    """Name, last success and next slot. Of tasks that share a name, the newest stands for all."""
+    rows = store.all(
+        f"""SELECT name, last_success_at,
+            iif(status = 'pending', max(coalesce(due_at, 0), scheduled_for), NULL), max(seq)
+        FROM {RECURRING_TASKS} AND name IS NOT NULL GROUP BY name LIMIT ?""",
+        [limit],
+    )
+    return [row[:3] for row in rows]
+
+
+# A literal, since SQLite uses a partial index only where it can see the value.
+_OPEN = Runs.outcome == SQL("'running'")
+
+
+def damage(store: Store) -> list[str]:
+    return [line for line in store.column("PRAGMA integrity_check(3)") if line != "ok"]
+
+
+def needs(store: Store, since: int) -> list[tuple[str, str | None, str | None]]:
+    """Each agent, working directory and channel that a task relies on. A blocked one will once it is resumed."""
+    options = [fn.json_extract(Tasks.options, f"$.{name}") for name in ("workdir", "notify")]
+    query = Tasks.select(Tasks.agent, *options).where(_in_use(since), fn.json_valid(Tasks.options))
+    return store.all(query.distinct())
+
+
+def needs_sandbox(store: Store, since: int) -> bool:
+    granted = fn.json_extract(Tasks.options, "$.allow", "$.ask").contains('"sandbox"')
+    query = Tasks.select(Tasks.seq).where(_in_use(since), fn.json_valid(Tasks.options), granted)
+    return bool(store.all(query.limit(1)))
+
+
+def overdue(store: Store, due_by: int) -> list[int]:
+    """Scheduled tasks that were due by then, and are not running."""
+    waiting = Tasks.seq.not_in(Runs.select(Runs.task).where(_OPEN))
+    late = fn.max(Tasks.slot, fn.coalesce(Tasks.due_at, 0)) <= due_by
+    return _newest(store, Tasks.status == "pending", Tasks.schedule.is_null(False), late, waiting)
+
+
+def blocked(store: Store, one_shots_since: int) -> list[int]:
+    return _newest(store, _blocked(one_shots_since), Tasks.item_of.is_null())
+
+
+def failing(store: Store) -> list[int]:
+    """Recurring tasks that go on, though their last run had an error."""
+    return _newest(store, Tasks.status == "pending", SQL(RECURS), Tasks.last_error.is_null(False))
+
+
+def _blocked(one_shots_since: int) -> Any:
+    return (Tasks.status == "blocked") & (Tasks.anchor.is_null(False) | (Tasks.completed_at >= one_shots_since))
+
+
+def _in_use(blocked_since: int) -> Any:
+    return (Tasks.status == "pending") | _blocked(blocked_since)
+
+
+def _newest(store: Store, *conditions: Any) -> list[int]:
+    return store.column(Tasks.select(Tasks.seq).where(*conditions).order_by(Tasks.seq.desc()))

@@ -201,3 +201,17 @@ def head(store: Store, session: int) -> Row | None:
         [session],
     )
     return Row(*rows[0]) if rows else None
+
+
+class Reach(Struct, frozen=True):
+    """`serve` starts everything, or whatever is `requested` if its tick is off. A command starts its own `request`."""
+
+    requested: bool = False
+    request: str | None = None
+
+    def covers(self, queue: ReadyQueue) -> bool:
+        return queue.requester == self.request if self.request else bool(queue.requester) or not self.requested
+
+
+EVERYTHING = Reach()
+REQUESTED = Reach(requested=True)

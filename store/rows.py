@@ -9,9 +9,9 @@ from msgspec import Struct
 from ..common.records import Category, Options, Schedule, Status, Trigger, WaitKind
 
 Phase = Literal["idle", "scheduled", "ready", "waiting", "retrying", "interrupted", "resuming", "suspended"]
-"""Where the task's slot in hand stands. `docs/architecture.md` has the diagram.
+"""Where the task's current slot stands. `docs/architecture.md` has the diagram.
 
-idle         It has no slot in hand: it is paused or has ended.
+idle         It has no current slot: it is paused or has ended.
 scheduled    It is in its session's queue, and due at `due_at`.
 ready        It is in the queue, and due whatever the clock says.
 waiting      It is out of the queue until its wait is over.
@@ -51,7 +51,7 @@ class Row(Struct, frozen=True, gc=False):
     status: Status
     phase: Phase
     slot: int
-    """The slot in hand."""
+    """The current slot."""
     position: int | None
     due_at: int | None
     scheduled_for: int | None
@@ -64,15 +64,15 @@ class Row(Struct, frozen=True, gc=False):
     """An agent or a webhook made it, so it counts against the daily cap on such turns."""
     isolation: Isolation
     manual: bool
-    """The slot in hand was asked for by hand, and is not one of the schedule's."""
+    """The current slot was asked for by hand, and is not one of the schedule's."""
     cut_off: bool
-    """The slot in hand was interrupted, so slots that passed since are overdue rather than skipped."""
+    """The current slot was interrupted, so slots that passed since are overdue rather than skipped."""
     last_slot: bool
-    """It cancelled itself in its own turn, so it ends once the slot in hand has its outcome."""
+    """It cancelled itself in its own turn, so it ends once the current slot has its outcome."""
     attempts: int
-    """The attempts charged to the slot in hand."""
+    """The attempts charged to the current slot."""
     interruptions: int
-    """How often the slot in hand was cut off since it last committed a step."""
+    """How often the current slot was cut off since it last committed a step."""
     wait_kind: WaitKind | None
     wait_key: str | None
     wait_until: int | None
@@ -104,12 +104,12 @@ class Row(Struct, frozen=True, gc=False):
         return _read_spans(self.outside_json) if self.outside_json else ()
 
     @property
-    def recurring(self) -> bool:
+    def has_recurring_schedule(self) -> bool:
         """It has a repeating schedule of its own."""
         return self.anchor is not None
 
     @property
-    def recurs(self) -> bool:
+    def recurring(self) -> bool:
         """By its own schedule, or by that of its chain's root."""
         return self.anchor is not None or self.chain_root is not None
 

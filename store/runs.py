@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from ..common import limits
-from ..common.ids import new_id
 from ..common.records import Category, Outcome, Usage
+from ..common.stamps import new_id
 from . import output
 from .database import Store, as_json
 from .rows import Row
@@ -192,7 +192,7 @@ def set_warnings(store: Store, seq: int, warnings: Sequence[str]) -> None:
 
 
 def spent_on(store: Store, row: Row) -> Usage | None:
-    """What the earlier attempts at the slot in hand used."""
+    """What the earlier attempts at the current slot used."""
     values = store.all(
         """SELECT sum(input_tokens), sum(output_tokens), sum(cost_usd + coalesce(nominal_usd, 0))
         FROM runs WHERE task = ?1 AND seq > coalesce(

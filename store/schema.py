@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import apsw
 
-from ..common import disk, locks, wakeup
+from ..common import disk, locks
 from ..common.errors import StoreError
 
 APPLICATION_ID = int.from_bytes(b"Tick")
@@ -131,7 +131,7 @@ def _keep_copy(path: Path, kept: Path) -> None:
 
 
 def _refuse(path: Path) -> NoReturn:
-    wakeup.wake(path.parent)  # so that a `serve` that can restart itself does
+    locks.wake(path.parent)  # so that a `serve` that can restart itself does
     raise StoreError(
         f"{path} must be upgraded, but an older Tickwork is still running on it, so it was left as it is. "
         "Stop that one, or run `systemctl --user restart tickwork`, and try again."

@@ -1,8 +1,9 @@
-"""Read and write task rows."""
+"""Read and write task rows, and find those that wait."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
+from ..common.records import WaitKind
 from .database import Store, as_json
 from .models import Tasks
 from .rows import COLUMNS, SELECT, Row
@@ -114,3 +115,35 @@ def holiday_places(store: Store, seqs: Sequence[int]) -> list[str]:
     query = """SELECT DISTINCT iif(json_valid(options), options ->> '$.exceptHolidays', NULL) AS place FROM tasks
         WHERE seq IN (SELECT value FROM json_each(?)) AND place NOT NULL"""
     return store.column(query, [as_json(seqs)])
+
+
+_KEYS = "wait_key IN (SELECT value FROM json_each(?2))"
+
+
+def any_waits(store: Store) -> bool:
+    return bool(store.all("SELECT 1 FROM tasks WHERE wait_kind IS NOT NULL LIMIT 1"))
+
+
+def waiting_on(store: Store, kind: WaitKind, keys: Iterable[str]) -> list[int]:
+    return store.column(f"SELECT seq FROM tasks WHERE wait_kind = ?1 AND {_KEYS}", [kind, as_json(list(keys))])
+
+
+def waiting_on_tasks(store: Store, ids: Iterable[str]) -> list[tuple[int, str]]:
+    """The tasks that wait for one of these, each with the id that it waits for."""
+    return store.all(f"SELECT seq, wait_key FROM tasks WHERE wait_kind = ?1 AND {_KEYS}", ["task", as_json(list(ids))])
+
+
+def past_deadline(store: Store, now: int, limit: int) -> list[Row]:
+    return select(store, "wait_until <= ? ORDER BY wait_until LIMIT ? + 0", [now, limit])
+
+
+def next_deadline(store: Store) -> int | None:
+    deadline: int | None = store.value("SELECT min(wait_until) FROM tasks WHERE wait_until IS NOT NULL")
+    return deadline
+
+
+def waiting_for_owner(store: Store, limit: int) -> list[tuple[int, int]]:
+    """For each thing that tasks need the owner for, one of those tasks and their number."""
+    query = """SELECT min(seq), count(*) FROM tasks WHERE wait_kind IN ('approval', 'budget')
+        GROUP BY wait_kind, wait_key LIMIT ?"""
+    return store.all(query, [limit])

@@ -1,4 +1,4 @@
-"""The steps of each turn, and each session's memory of its turns."""
+"""What was said: each turn's steps, each session's memory of its turns, and what `--if-changed` printed."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from ..common import limits
 from ..common.records import Step
 from ..common.text import cut
 from .database import Store, as_json
+from .rows import Row
 
 _read_step = msgspec.json.Decoder(Step).decode
 _PAGE = 32
@@ -99,3 +100,14 @@ def trim(store: Store, sessions: Sequence[int]) -> None:
             SELECT seq FROM transcripts WHERE session = ?1 ORDER BY seq DESC LIMIT 1 OFFSET ?2)""",
         [(session, limits.TURNS_KEPT) for session in sessions],
     )
+
+
+def last_snapshot(store: Store, row: Row) -> str | None:
+    text: str | None = store.value("SELECT text FROM snapshots WHERE task = ? AND digest = ?", [row.seq, row.digest])
+    return text
+
+
+def add_snapshot(store: Store, row: Row, digest: str, text: str) -> None:
+    """A task keeps two: that of its last success, and this one, since its slot may yet fail."""
+    store.all("DELETE FROM snapshots WHERE task = ? AND digest IS NOT ?", [row.seq, row.digest])
+    store.all("INSERT OR IGNORE INTO snapshots (task, digest, text) VALUES (?, ?, ?)", [row.seq, digest, text])

@@ -7,10 +7,10 @@ from msgspec import Struct
 from peewee import SQL, Case, fn
 
 from ..common.records import NO_REPLY
+from .accounts import TOTAL
 from .database import Store, as_json
 from .keyspaces import sql_group_name, sql_is_group
 from .models import Runs, Spend, Tasks
-from .spend import TOTAL
 from .tasks import RECURRING_TASKS
 
 _SUMS = [fn.sum(column) for column in (Spend.cost_usd, Spend.input_tokens, Spend.output_tokens, Spend.unpriced_tokens)]

@@ -37,7 +37,7 @@ class Setup(Message):
         self.agents = with_functions(self.agents)
 
 
-class Turn(Struct, array_like=True, gc=False):
+class TurnSpec(Struct, array_like=True, gc=False):
     """A task as a worker sees it. Without `options.workdir` it works in an empty directory of its session."""
 
     task_id: str
@@ -81,7 +81,7 @@ class Batch(Message):
 
     session: int
     session_id: str
-    turns: list[Turn]
+    turns: list[TurnSpec]
 
 
 class Drop(Message):
@@ -180,7 +180,7 @@ class Snapshot(Message):
     text: str
 
 
-class Call(Message):
+class TaskToolCall(Message):
     """Run one of the `tasks.*` tools, such as `tasks.schedule`. `arguments` is the model's JSON text."""
 
     run: int
@@ -205,7 +205,7 @@ class Failure(Struct, gc=False):
     source: Source = "agent"
 
 
-class Ask(Message):
+class PermitRequest(Message):
     """May this turn make a model call? It waits for the `Permit`, and that wait is no part of its time limit.
 
     `tokens` and `input_usd` are estimates of the call's input. A model whose price is `unknown` may still bill.
@@ -267,7 +267,7 @@ class Finished(Message):
 
 
 Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | OutputStored
-FromTurn = Stepped | Output | Snapshot | Call | Ask | Called | Finished
+FromTurn = Stepped | Output | Snapshot | TaskToolCall | PermitRequest | Called | Finished
 Up = Ready | Beat | FromTurn
 
 M = TypeVar("M")

@@ -5,7 +5,7 @@ import msgspec
 
 from ...common.records import Approval
 from ...scheduler import Scheduler
-from ...scheduler.lifecycle import explanations
+from ...scheduler.lifecycle import waits
 from ...scheduler.schedules.times import format_local
 from . import parameters
 from .invocation import Invocation
@@ -82,5 +82,5 @@ def _print_decided(scheduler: Scheduler, approval: Approval) -> None:
         click.echo(f"{approval.state.capitalize()}: {approval.id}")
     else:
         print_json(approval)
-    if explanations.nobody_fires(scheduler.state) == explanations.NO_SCHEDULER:
+    if waits.nobody_fires(scheduler.state) == waits.NO_SCHEDULER:
         hint(f"No scheduler is running. To go on now: tickwork task run {approval.task_id}")

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import click
 
-from ...common.causes import without_output
-from ...common.clock import now_ms
 from ...common.records import Step
+from ...common.stamps import now_ms
+from ...common.text import without_output
 from ...scheduler.schedules import times
 from .output import on_terminal, one_line, printable
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...common.causes import last_words
-from ...scheduler.requests.chain_parts import Part
+from ...common.text import last_words
+from ...scheduler.requests.chains import Part
 from ...store.keyspaces import is_group
 from .cells import short_id
 from .output import flat, one_line

@@ -78,14 +78,14 @@ def _ask_for_token() -> str:
 
 
 def _wait_for_owner(state: "State", bot: "Bot", username: str, patience_ms: int) -> int:
-    from ...scheduler.reports import pairing
+    from ...scheduler.reports import listener
     from ..telegram import answer
 
     code = "".join(choice(_CODE_LETTERS) for _ in range(_CODE_LENGTH))
-    with pairing.begin(state.directory, code):
+    with listener.begin(state.directory, code):
         click.echo(printable(f"Send this code to @{username} in a private chat: {code}"))
         click.echo(printable(f"Or open https://t.me/{username}?start={code}"))
-        chat = pairing.wait_for_code(state, bot, code, patience_ms / 1000, answer)
+        chat = listener.wait_for_code(state, bot, code, patience_ms / 1000, answer)
     if not chat:
         raise TickworkError(f"No private chat sent the code in {format_duration(patience_ms)}. Run this again.")
     click.echo(printable(f"Paired with {chat.first_name or 'the user'} ({chat.id})."))

@@ -3,7 +3,7 @@
 import click
 
 from ...scheduler.diagnostics.doctor import Unit, examine
-from ...scheduler.setup import systemctl, unit
+from ...scheduler.setup import systemd
 from . import parameters
 from .output import flat, print_json
 
@@ -23,8 +23,8 @@ def doctor(ctx: click.Context, as_json: bool) -> None:
       tickwork doctor
       tickwork doctor --json
     """
-    path = unit.installed_path()
-    findings = examine(ctx.obj.state_dir, None if path is None else Unit(path, systemctl.lingering()))
+    path = systemd.installed_path()
+    findings = examine(ctx.obj.state_dir, None if path is None else Unit(path, systemd.lingering()))
     problems = sum(finding.level == "problem" for finding in findings)
     if as_json:
         print_json({"ok": not problems, "findings": findings})

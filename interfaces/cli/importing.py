@@ -7,7 +7,7 @@ import click
 
 from ...scheduler.files.atomic_import import Imported, from_atomic_agent
 from ...scheduler.files.crontab_import import from_crontab
-from ...scheduler.lifecycle import explanations
+from ...scheduler.lifecycle import waits
 from ...scheduler.schedules.schedules import short
 from ...scheduler.settings import config
 from ...store.inserts import Draft
@@ -62,7 +62,7 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     click.echo("\n".join(map(printable, lines)))
     if done.new and not activate:
         hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")
-    if activate and not dry_run and (done.new or done.activated) and (warning := explanations.nobody_fires(state)):
+    if activate and not dry_run and (done.new or done.activated) and (warning := waits.nobody_fires(state)):
         hint(warning)
     ctx.exit(1 if done.refused else 0)
 
@@ -92,7 +92,7 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
         hint("Mend each cause and import again, or create those tasks anew.")
     if done.live and not activate:
         hint("Once Atomic Agent is stopped, import again with --activate, or use `tickwork task resume ID`.")
-    if activate and not dry_run and (done.live or done.activated) and (warning := explanations.nobody_fires(state)):
+    if activate and not dry_run and (done.live or done.activated) and (warning := waits.nobody_fires(state)):
         hint(warning)
     if done.blocks is None:
         hint(f"{directory / config.FILE} cannot be read. Settings are not imported; see docs/import.md.")

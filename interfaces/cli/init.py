@@ -13,7 +13,7 @@ from ...common.errors import BadInput, TickworkError
 from ...scheduler.requests.admission import DEFAULT_AGENT
 from ...scheduler.settings import config
 from ...scheduler.settings.blocks import built_in_agents
-from ...scheduler.setup import adoption, discovery
+from ...scheduler.setup import agents
 from ...workers import providers, secrets
 from ...workers.specs import CODING_PROGRAMS, Agent
 from . import init_questions as questions
@@ -33,7 +33,7 @@ _LONGEST_KEY = 10_000
 
 @click.command()
 @click.option("--url", metavar="URL", help="An OpenAI-compatible server, or another address for --provider.")
-@click.option("--provider", metavar="NAME", help=f"A hosted one, such as {', '.join(discovery.PROVIDERS)}.")
+@click.option("--provider", metavar="NAME", help=f"A hosted one, such as {', '.join(agents.PROVIDERS)}.")
 @click.option("--cli", type=click.Choice(list(CODING_PROGRAMS)), help="A coding agent. Its trial is a real edit.")
 @click.option("--command", metavar="CMD", help="A program that reads a message and prints a reply.")
 @click.option("--model", metavar="NAME", help="Default: a local server's first, or a remote server's only one.")
@@ -81,7 +81,7 @@ def init(
 
     with naming({} if asking else _FLAGS):
         if asking:
-            agent = questions.ask_for_agent(state_dir, probe or list(discovery.LOCAL_SERVERS))
+            agent = questions.ask_for_agent(state_dir, probe or list(agents.LOCAL_SERVERS))
         else:
             agent = built_in_agents()[cli] if cli else _named_agent(url, provider, command)
             if keyed:
@@ -89,18 +89,18 @@ def init(
                     agent,
                     api_key_env=api_key_env
                     or agent.api_key_env
-                    or adoption.key_variable(agent.address or provider or cli or ""),
+                    or agents.key_variable(agent.address or provider or cli or ""),
                 )
         config.check_agent(DEFAULT_AGENT, replace(agent, model=model or "not chosen yet"))
     if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
         raise BadInput(cause)
     agent, key = questions.ask_for_key(state_dir, agent) if asking else (agent, _key(state_dir, agent, api_key_stdin))
-    adoption.check_key(key)
+    agents.check_key(key)
     if agent.cli:
         agent = replace(agent, model=model)
     elif not agent.command:
         agent = _with_model(agent, key, model, asking=asking)
-    agent = adoption.keeping_settings(state_dir, agent)
+    agent = agents.keeping_settings(state_dir, agent)
 
     if not no_try:
         _try(state_dir, agent, key, asking=asking)
@@ -110,20 +110,20 @@ def init(
 
 def _named_agent(url: str | None, provider: str | None, command: str | None) -> Agent:
     if command is not None:
-        return adoption.command_agent(command)
+        return agents.command_agent(command)
     if provider is not None:
         config.check_provider("--provider", provider := provider.lower())
-    return discovery.model_agent(provider, url)
+    return agents.model_agent(provider, url)
 
 
 def _with_model(agent: Agent, key: str | None, model: str | None, *, asking: bool) -> Agent:
     if agent.url and not agent.provider:
-        agent = replace(agent, url=discovery.base_url(agent.url, key))
+        agent = replace(agent, url=agents.base_url(agent.url, key))
     if not model:
-        names = discovery.models(agent, key) or []
-        model = questions.ask_for_model(names) if asking else discovery.only_model(agent, names)
+        names = agents.models(agent, key) or []
+        model = questions.ask_for_model(names) if asking else agents.only_model(agent, names)
     if agent.provider and not model:
-        if not discovery.listing_request(agent, key):
+        if not agents.listing_request(agent, key):
             raise BadInput(f"{agent.provider} has no list of models to choose from. Name one with --model.")
         raise BadInput(f"{agent.provider} gave no list of models. Check the key, or name a model with --model.")
     return replace(agent, model=model)
@@ -131,10 +131,10 @@ def _with_model(agent: Agent, key: str | None, model: str | None, *, asking: boo
 
 def _key(state_dir: Path, agent: Agent, from_stdin: bool) -> str | None:
     if not from_stdin:
-        key = adoption.known_key(state_dir, agent)
+        key = agents.known_key(state_dir, agent)
         if agent.api_key_env and not key:
             # Any other name is left out, in case the key itself was given for it.
-            usual = discovery.model_agent(agent.provider, agent.url).api_key_env
+            usual = agents.model_agent(agent.provider, agent.url).api_key_env
             name = usual if usual == agent.api_key_env else "The key's variable"
             raise BadInput(f"{name} is not set. Export it, or give the key with --api-key-stdin.")
         return key
@@ -150,7 +150,7 @@ def _key(state_dir: Path, agent: Agent, from_stdin: bool) -> str | None:
 def _try(state_dir: Path, agent: Agent, key: str | None, *, asking: bool) -> None:
     hint(f"Trying one turn with {_label(agent)} ...")
     try:
-        trial = adoption.try_turn(state_dir, agent, key)
+        trial = agents.try_turn(state_dir, agent, key)
         if trial.reply:
             hint(f"It replied: {one_line(trial.reply, 200)}")
         if trial.doubt:
@@ -170,11 +170,11 @@ def _try(state_dir: Path, agent: Agent, key: str | None, *, asking: bool) -> Non
 
 
 def _save(state_dir: Path, agent: Agent, key: str | None) -> None:
-    adoption.adopt(state_dir, agent, key)
+    agents.adopt(state_dir, agent, key)
     click.echo(printable(f"The default agent is now {_label(agent)}. Saved in {state_dir / config.FILE}"))
     if key:
         click.echo(printable(f"Its key is {agent.api_key_env} in {state_dir / secrets.FILE_NAME}"))
-    if variable := adoption.overridden(state_dir, agent, key):
+    if variable := agents.overridden(state_dir, agent, key):
         hint(f"{variable} is set to something else, and wins over what was saved. Unset it.")
 
 

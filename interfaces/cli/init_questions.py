@@ -9,7 +9,7 @@ import click
 from msgspec.structs import replace
 
 from ...common.errors import BadInput
-from ...scheduler.setup import adoption, discovery
+from ...scheduler.setup import agents
 from ...workers.providers import PROVIDERS
 from ...workers.secrets import Secrets
 from ...workers.specs import Agent
@@ -19,7 +19,7 @@ _MODELS_SHOWN = 30
 
 
 def ask_for_agent(state_dir: Path, servers: Sequence[str]) -> Agent:
-    offers = discovery.offers(servers, Secrets(state_dir))
+    offers = agents.offers(servers, Secrets(state_dir))
     if not offers:
         hint("Found no local model server, no provider's key in the environment, and no claude or codex command.")
     hint("Which agent should run your tasks?")
@@ -27,14 +27,14 @@ def ask_for_agent(state_dir: Path, servers: Sequence[str]) -> Agent:
     chosen = _ask("Choice", type=click.IntRange(1, len(offers) + 1), default=1)
     if chosen <= len(offers):
         return offers[chosen - 1].agent  # type: ignore[no-any-return]
-    typed = _ask(f"Its address, or one of {', '.join(discovery.PROVIDERS)}").strip()
+    typed = _ask(f"Its address, or one of {', '.join(agents.PROVIDERS)}").strip()
     if typed.lower() in PROVIDERS:
-        return discovery.model_agent(typed.lower(), None)
-    return Agent(url=typed, api_key_env=adoption.key_variable(typed))
+        return agents.model_agent(typed.lower(), None)
+    return Agent(url=typed, api_key_env=agents.key_variable(typed))
 
 
 def ask_for_key(state_dir: Path, agent: Agent) -> tuple[Agent, str | None]:
-    if agent.provider and (key := adoption.known_key(state_dir, agent)):
+    if agent.provider and (key := agents.known_key(state_dir, agent)):
         return agent, key
     if agent.api_key_env is None:
         return agent, None

@@ -7,11 +7,11 @@ import webbrowser
 import click
 
 from ...common import locks
-from ...common.clock import now_ms
 from ...common.errors import TickworkError
-from ...scheduler.lifecycle.explanations import NO_SCHEDULER
+from ...common.stamps import now_ms
+from ...scheduler.lifecycle.waits import NO_SCHEDULER
 from ...scheduler.schedules.times import format_duration
-from ...scheduler.settings import login_tokens
+from ...scheduler.settings import access
 from .invocation import Invocation
 from .output import hint
 
@@ -36,8 +36,8 @@ def open_page(invocation: Invocation, no_browser: bool) -> None:
     desktop = sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
     opens = desktop and not no_browser
     # Other users of the machine can read a browser's arguments.
-    links = login_tokens.links(invocation.state_dir, os.getuid() if opens else None)
+    links = access.links(invocation.state_dir, os.getuid() if opens else None)
     click.echo(link := f"{url}/sign-in?pass={links.issue(now_ms())}")
-    hint(f"The link signs one browser in, and lapses in {format_duration(login_tokens.LINK_MS)}.")
+    hint(f"The link signs one browser in, and lapses in {format_duration(access.LINK_MS)}.")
     if opens and not webbrowser.open(link):
         hint("No browser could be started. Paste the link into one. For another device, use --no-browser.")

@@ -26,16 +26,16 @@ def serve(invocation: Invocation, host: str, port: int, given_key: str | None) -
       tickwork serve
       tickwork serve --host 0.0.0.0 --port 9000
     """
+    from ...scheduler import webhooks
     from ...scheduler.leader.server import Server
-    from ...scheduler.settings.api_key import api_key
-    from ...scheduler.webhooks import deliveries
+    from ...scheduler.settings.access import api_key
     from ..http.context import Context
     from ..server.listener import listening
     from ..telegram import answer
 
     server = Server(invocation.scheduler.state, answer)
     # One broken webhook is no reason to leave every other task unfired.
-    for problem in deliveries.problems(server.state):
+    for problem in webhooks.problems(server.state):
         server.log.write("error", "webhook_unusable", error=problem)
     if url := server.run(partial(listening, Context(server, api_key(invocation.state_dir, given_key)), host, port)):
         # A reload would otherwise end the new version before it listens for one, and systemd would call that clean.

@@ -6,23 +6,23 @@ import click
 
 from ...common.errors import TickworkError
 from ...scheduler.settings import config
-from ...scheduler.setup import shell_variables, systemctl, unit
+from ...scheduler.setup import systemd
 from ...workers import secrets
 from .output import hint
 
 
 def install_unit(state_dir: Path, *, port: int | None = None, start: bool = True) -> None:
     settings = config.load(state_dir, environ={})  # as the service will see them
-    unit.write(state_dir, settings, port)
-    click.echo(f"Wrote {unit.path()}")
-    _hint_lacking(state_dir, shell_variables.lacking(state_dir, settings))
+    systemd.write(state_dir, settings, port)
+    click.echo(f"Wrote {systemd.path()}")
+    _hint_lacking(state_dir, systemd.lacking(state_dir, settings))
     if start:
-        systemctl.start()
+        systemd.start()
         click.echo("Tickwork is running. Follow its log with: journalctl --user -u tickwork -f")
         _hint_lingering()
 
 
-def _hint_lacking(state_dir: Path, lacking: shell_variables.Lacking) -> None:
+def _hint_lacking(state_dir: Path, lacking: systemd.Lacking) -> None:
     if lacking.in_secrets:
         hint(
             f"The service will not see these variables of your shell: {', '.join(lacking.in_secrets)}. "
@@ -33,14 +33,14 @@ def _hint_lacking(state_dir: Path, lacking: shell_variables.Lacking) -> None:
             f"The service may lack {', '.join(lacking.in_unit)}, which your shell has. If tasks need that, run "
             "`systemctl --user edit tickwork`, enter these lines, and run `systemctl --user restart tickwork`:"
         )
-        hint("\n".join(["[Service]", *map(shell_variables.unit_line, lacking.in_unit)]))
+        hint("\n".join(["[Service]", *map(systemd.unit_line, lacking.in_unit)]))
     if "SSH_AUTH_SOCK" in lacking.in_unit:
         hint("An SSH agent that ends with your login is gone by night. Use a lasting one, or a deploy key.")
 
 
 def _hint_lingering() -> None:
-    if systemctl.lingering() is False:
-        hint(f"{systemctl.NO_LINGERING} Turn it on: loginctl enable-linger")
+    if systemd.lingering() is False:
+        hint(f"{systemd.NO_LINGERING} Turn it on: loginctl enable-linger")
 
 
 @click.group()
@@ -70,9 +70,11 @@ def install(ctx: click.Context, port: int | None, no_start: bool) -> None:
 @click.pass_context
 def status(ctx: click.Context) -> None:
     """Show what systemd knows of the service. Exits 1 unless it is running."""
-    if not unit.path().exists():
-        raise TickworkError(f"The service is not installed: there is no {unit.path()}. Run `tickwork service install`.")
-    answer = systemctl.status()
+    if not systemd.path().exists():
+        raise TickworkError(
+            f"The service is not installed: there is no {systemd.path()}. Run `tickwork service install`."
+        )
+    answer = systemd.status()
     click.echo(answer.stdout, nl=False)
     click.echo(answer.stderr, nl=False, err=True)
     _hint_lingering()
@@ -83,11 +85,11 @@ def status(ctx: click.Context) -> None:
 @service.command()
 def uninstall() -> None:
     """Stop the service and remove its unit. Tasks and settings stay."""
-    path = unit.path()
+    path = systemd.path()
     if not path.exists():
         hint(f"The service is not installed: there is no {path}.")
         return
-    stopped = systemctl.uninstall()
+    stopped = systemd.uninstall()
     click.echo(f"Removed {path}")
     if not stopped:
         hint("No systemd user manager answers here, so nothing was stopped.")

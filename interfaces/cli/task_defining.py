@@ -5,9 +5,9 @@ from typing import IO, Any
 
 import click
 
-from ...common.clock import now_ms
 from ...common.errors import BadInput
 from ...common.records import ENDED, At, Cron, Task
+from ...common.stamps import now_ms
 from ...scheduler import Scheduler
 from ...scheduler.requests.admission import DEFAULT_AGENT
 from ...scheduler.settings import agreement

@@ -9,10 +9,9 @@ import click
 
 from ...common import limits
 from ...common.text import cut, visible
-from ...scheduler.files import applying, exporting
-from ...scheduler.files.applying import Change
-from ...scheduler.files.pairing import ORIGIN
-from ...scheduler.lifecycle import explanations
+from ...scheduler.files import applying, task_file
+from ...scheduler.files.applying import ORIGIN, Change
+from ...scheduler.lifecycle import waits
 from ...scheduler.schedules import schedules
 from ...store import views
 from ...store.rows import read_options, read_schedule
@@ -63,7 +62,7 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
     )
     lines = [line for change in changes for line in _lines(change)]
     click.echo(printable("\n".join([*lines, f"{summary}." + " Dry run: nothing was changed." * dry_run])))
-    if not dry_run and (counts["create"] or counts["update"]) and (warning := explanations.nobody_fires(state)):
+    if not dry_run and (counts["create"] or counts["update"]) and (warning := waits.nobody_fires(state)):
         hint(warning)
 
 
@@ -84,7 +83,7 @@ def _lines(change: Change) -> Iterator[str]:
     elif draft:
         if change.action == "update":
             yield f"~ {label}" + (f" ({change.status})" if change.status else "")
-            for word, old, new in exporting.differences(task, draft):
+            for word, old, new in task_file.differences(task, draft):
                 yield f"    {word}: {_shown(old)} -> {_shown(new)}"
         if status in _NOTES and not change.status and not (status == "paused" and change.listed_paused):
             yield f"= {label} {_NOTES[status]}."
@@ -104,7 +103,7 @@ def export(invocation: Invocation) -> None:
       tickwork export > tasks.toml
     """
     state = invocation.scheduler.state
-    tables = exporting.export(state)
+    tables = task_file.export(state)
     data = visible("\n".join(tables)).encode()
     click.echo(data, nl=False)
     counts = views.counts(state.store)

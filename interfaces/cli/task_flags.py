@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import click
 from msgspec import Struct
 
-from ...common.clock import now_ms
 from ...common.errors import BadInput
 from ...common.records import Schedule
+from ...common.stamps import now_ms
 from ...scheduler.schedules import schedules
-from ...scheduler.validation import documents, schema_files
+from ...scheduler.validation import documents
 from .completion import complete_agents
 from .parameters import duration, readable, split_commas
 
@@ -132,7 +132,7 @@ def _read(flag: Flag, value: Any) -> object:
     if flag.metavar == "JSON":
         return documents.parse_json(readable(value, flag.name), flag.name)
     if flag.metavar == "FILE":
-        return schema_files.read(value)
+        return documents.read(value)
     if flag.metavar == "USD" and not abs(value) < float("inf"):
         raise BadInput(f"{flag.name} must be an amount such as 0.50, not {value}.")
     if flag.metavar == "REF":

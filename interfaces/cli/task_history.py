@@ -3,9 +3,8 @@
 import click
 import msgspec
 
-from ...common.causes import last_words
 from ...common.records import OUTCOMES, Run
-from ...common.text import dollars
+from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.requests import lookup
 from ...scheduler.schedules.times import format_duration, format_local

@@ -8,7 +8,7 @@ import click
 
 from ...common.text import dollars
 from ...scheduler import Scheduler
-from ...scheduler.lifecycle import explanations
+from ...scheduler.lifecycle import waits
 from ...scheduler.requests.costs import REPLY_TOKENS
 from .output import hint, print_json
 from .task_flags import Command
@@ -52,7 +52,7 @@ def load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run:
         hint("Nothing was added: the file is empty, or the group has all of its keys already.")
     elif fields.get("paused"):
         hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
-    elif explanations.nobody_fires(scheduler.state):
+    elif waits.nobody_fires(scheduler.state):
         hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
 
 

@@ -49,7 +49,7 @@ class _Printer:
         self._source: str | None = None
         self._in_line = False
 
-    def show(self, log: logs.Log) -> None:
+    def show(self, log: logs.RunLog) -> None:
         run = log.run
         if run.id != self.run_id:
             self.run_id, self._source = run.id, None

@@ -2,7 +2,7 @@
 
 import click
 
-from ...common.clock import now_ms
+from ...common.stamps import now_ms
 from ...scheduler.schedules import schedules, times
 from ...scheduler.schedules.preview import preview as look_ahead
 from ...scheduler.settings import config

@@ -7,9 +7,9 @@ import click
 from ...common.records import Task
 from ...common.text import dollars
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import latest_slot
-from ...scheduler.diagnostics.latest_slot import LatestSlot
-from ...scheduler.lifecycle import explanations, report_text
+from ...scheduler.diagnostics import overview
+from ...scheduler.diagnostics.overview import LatestSlot
+from ...scheduler.lifecycle import report_text, waits
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_duration, format_local
 from .cells import error_lines, wrapped
@@ -28,7 +28,7 @@ def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
     if not is_for_people(as_json):
         print_json(task)
         return
-    latest = latest_slot.of(scheduler, task)
+    latest = overview.of(scheduler, task)
     click.echo("  ".join([*([click.style(flat(task.name), bold=True)] if task.name else []), task.status, task.id]))
     for title, text in (*_plan(scheduler, task), *_outcome(task, latest)):
         click.echo(wrapped(text, f"{title:<{_TITLE_WIDTH}}"))
@@ -48,7 +48,7 @@ def print_planned(scheduler: Scheduler, task: Task, as_json: bool = False) -> No
     for_people = is_for_people(as_json)
     if not for_people and (coming := _next_slot(scheduler, task)):
         hint(f"{schedules.describe(task.schedule, task.except_holidays)}. " * task.recurring + f"Next run: {coming}.")
-    if (cause := explanations.nobody_fires(scheduler.state)) and not (for_people and cause == task.waiting):
+    if (cause := waits.nobody_fires(scheduler.state)) and not (for_people and cause == task.waiting):
         hint(cause)
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from ...common.causes import last_words
 from ...common.errors import TickworkError, Waiting
 from ...common.records import ENDED, Drain, Task
+from ...common.text import last_words
 from ...scheduler import Scheduler
-from ...scheduler.requests import copies, lookup
-from ...scheduler.requests.chain_parts import FAILED, Part
+from ...scheduler.requests import lookup, replies
+from ...scheduler.requests.chains import FAILED, Part
 from ...scheduler.settings import agreement
 from ...store import groups
 from ...store.keyspaces import group_keyspace
@@ -102,7 +102,7 @@ def _run_one(scheduler: Scheduler, task: Task, again: bool, as_json: bool) -> No
     if task.status in ENDED and again:
         state = scheduler.state
         agreement.require(state.directory, state.settings, lambda: [task.agent])
-        task = scheduler.view(copies.copy(state, scheduler.caller, scheduler.find(task.id)))
+        task = scheduler.view(replies.copy(state, scheduler.caller, scheduler.find(task.id)))
     elif task.status in ENDED:
         revive = ", and `tickwork task resume` revives it" * (task.status in ("failed", "blocked"))
         hint(f"The task had already ended, so nothing was run. --again runs a copy{revive}.")

@@ -8,14 +8,14 @@ from aiohttp import web
 from ...common import limits
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Record
+from ...scheduler import webhooks
 from ...scheduler.validation import documents
-from ...scheduler.webhooks import deliveries, signatures
-from ...scheduler.webhooks.rate import Rate
+from ...scheduler.webhooks import DeliveryRate
 from .answers import Refusal
 from .gate import require_key
 from .operation import Call, Operation
 
-RATE = web.AppKey("rate", Rate)
+RATE = web.AppKey("rate", DeliveryRate)
 FORM = "application/x-www-form-urlencoded"
 
 
@@ -31,19 +31,19 @@ async def deliver(call: Call) -> Accepted:
     """Make a task from a delivery. A webhook that has a secret takes a proof of that, and not the API key."""
     context, request, state = call.context, call.request, call.context.server.state
     name = request.match_info["name"]
-    webhook = deliveries.find(state, name)
+    webhook = webhooks.find(state, name)
     headers = {header.lower(): value for header, value in request.headers.items()}
     data = await request.read()
     if not webhook.secret:
         # The gate has asked for it too, unless the secret was removed while the body was arriving.
         require_key(context, request)
-    elif cause := signatures.objection(webhook.secret, headers, data, state.clock()):
+    elif cause := webhooks.objection(webhook.secret, headers, data, state.clock()):
         raise Refusal(401, "invalid_secret", cause)
 
     def store() -> Accepted:
         body = _body(data, request.content_type)
         # Before the count, so that events which nobody wants cannot crowd out those that are wanted.
-        if reason := deliveries.reason_to_ignore(name, webhook, body, headers):
+        if reason := webhooks.reason_to_ignore(name, webhook, body, headers):
             context.server.log.write("info", "delivery_ignored", webhook=name, cause=reason)
             return Accepted(None, None, reason)
         if wait_s := request.app[RATE].take(name, webhook.per_minute, time.monotonic()):
@@ -51,7 +51,7 @@ async def deliver(call: Call) -> Accepted:
             # GitHub does not try again, so the log may be the only trace.
             context.server.log.write("warning", "delivery_refused", webhook=name, error=message)
             raise Refusal(429, "rate_limited", message, {"Retry-After": str(wait_s)})
-        task = context.scheduler.view(deliveries.deliver(state, name, webhook, body, headers))
+        task = context.scheduler.view(webhooks.deliver(state, name, webhook, body, headers))
         return Accepted(task.id, task.session_id)
 
     try:
@@ -84,6 +84,6 @@ DELIVER = Operation(
     Accepted,
     status=202,
     query=None,
-    headers=deliveries.DELIVERY_HEADERS,
+    headers=webhooks.DELIVERY_HEADERS,
     errors=(404, 429),
 )

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 from ...common import limits
 from ...common.errors import BadInput, NotFound, TickworkError
 from ...scheduler.validation.spelling import quote
-from ...scheduler.webhooks.signatures import same
+from ...scheduler.webhooks import same
 from .answers import Refusal, failure
 from .context import Context, only_reads
 

@@ -10,7 +10,7 @@ import msgspec
 
 from ...common.records import NewTask
 from ...scheduler.requests.actions import EDITABLE
-from ...scheduler.webhooks.signatures import PROOFS
+from ...scheduler.webhooks import PROOFS
 from .answers import Failure
 from .deliveries import DELIVER, FORM
 from .operation import Operation

@@ -7,8 +7,8 @@ import msgspec
 from ...common.records import ENDED, Run, Task
 from ...common.text import CUT_MARK
 from ...scheduler import Scheduler
-from ...scheduler.lifecycle import explanations
-from ...scheduler.requests.idempotency import next_local
+from ...scheduler.lifecycle import waits
+from ...scheduler.requests.creation import next_local
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_local
 from ...store.database import as_json
@@ -36,7 +36,7 @@ def whole_task(scheduler: Scheduler, task: Task, notice: str | None = None) -> A
     if "result" in cut:
         notices.append("getRun gives the whole reply.")
     if task.status not in ENDED:
-        notices += [explanations.nobody_fires(scheduler.state), None if task.notify else _NO_CHANNEL]
+        notices += [waits.nobody_fires(scheduler.state), None if task.notify else _NO_CHANNEL]
     return short | warning(*notices)
 
 

@@ -11,8 +11,8 @@ from ...common.errors import BadInput, NotFound, Waiting
 from ...common.records import ENDED, STATUSES, At, Every, NewTask, Schedule, Task
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing
-from ...scheduler.lifecycle import explanations
-from ...scheduler.requests.idempotency import create_once, id_of, key_of
+from ...scheduler.lifecycle import waits
+from ...scheduler.requests.creation import create_once, id_of, key_of
 from ...scheduler.schedules import schedules, times
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
@@ -195,7 +195,7 @@ def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
     tasks = [listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
     groups = [{"group": each.name, "counts": each.counts} for each in page.items if not isinstance(each, Task)]
     answer = {"tasks": tasks, "groups": groups, "nextCursor": page.next_cursor}
-    return answer | warning(page.partial, explanations.nobody_fires(state))
+    return answer | warning(page.partial, waits.nobody_fires(state))
 
 
 def _list_runs(scheduler: Scheduler, given: ListRuns) -> Answer:

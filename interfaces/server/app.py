@@ -7,7 +7,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from ...common import limits
 from ...common.records import Record
-from ...scheduler.webhooks.rate import Rate
+from ...scheduler.webhooks import DeliveryRate
 from ..http import tasks
 from ..http.answers import Refusal
 from ..http.context import Context
@@ -53,7 +53,7 @@ OPERATIONS: tuple[Operation, ...] = (
 def make_app(context: Context, loopback_name: str | None) -> web.Application:
     site = Site(context)
     app = web.Application(middlewares=[gate(context, loopback_name, site.refuse)], client_max_size=limits.BODY_BYTES)
-    app[RATE] = Rate()
+    app[RATE] = DeliveryRate()
     for each in OPERATIONS:
         app.add_routes([web.route(each.method, each.path, partial(each.handle, context), name=each.handler.__name__)])
     app.add_routes(site.routes())

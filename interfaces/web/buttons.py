@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 from ...common.errors import BadInput
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox
-from ...scheduler.requests import copies
-from ...scheduler.requests.idempotency import key_of
+from ...scheduler.requests import replies
+from ...scheduler.requests.creation import key_of
 from .fields import Fields, typed
 
 Button = Callable[[Scheduler, Fields], str]
@@ -53,7 +53,7 @@ def _run_now(scheduler: Scheduler, ref: str) -> None:
 
 
 def _run_copy(scheduler: Scheduler, given: Fields) -> str:
-    copy = scheduler.view(copies.copy(scheduler.state, scheduler.caller, scheduler.find(given["id"])))
+    copy = scheduler.view(replies.copy(scheduler.state, scheduler.caller, scheduler.find(given["id"])))
     return f"/tasks/{scheduler.start(copy.id).id}"
 
 

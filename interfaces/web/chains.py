@@ -5,7 +5,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from ...scheduler.requests.chain_parts import Part
+from ...scheduler.requests.chains import Part
 
 
 class Row(Struct):

@@ -7,7 +7,7 @@ from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import ASK_RUN, DEFAULT_GRANTS, Task
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing, overview
-from ...scheduler.diagnostics.timeline import slots_if_saved
+from ...scheduler.diagnostics.overview import slots_if_saved
 from ...scheduler.requests import rights
 from ...scheduler.schedules import holidays, schedules
 from . import forms, wording

@@ -5,7 +5,7 @@ from typing import Any
 from ...common.errors import BadInput
 from ...common.records import Schedule, Task
 from ...scheduler import Scheduler
-from ...scheduler.requests.idempotency import key_of
+from ...scheduler.requests.creation import key_of
 from ...scheduler.schedules import schedules
 from .fields import CHAIN, LABELS, TIME, Fields, of_task, value
 

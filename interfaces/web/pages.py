@@ -6,7 +6,7 @@ from ...common.errors import BadInput
 from ...common.records import Task
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox, listing, overview, usage
-from ...scheduler.diagnostics.timeline import next_day
+from ...scheduler.diagnostics.overview import next_day
 from ...scheduler.requests import lookup
 from ...scheduler.validation.spelling import quote
 from ...store import views

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from ...common import causes
+from ...common import text
 from ...common.text import dollars, visible
 from ...scheduler.diagnostics import overview
 from ...scheduler.schedules import schedules, times
@@ -44,7 +44,7 @@ def _environment() -> "Environment":
         "duration": times.format_duration,
         "excerpt": wording.excerpt,
         "in_words": schedules.describe,
-        "last_words": causes.last_words,
+        "last_words": text.last_words,
         "local": times.format_local,
         "markdown": markdown.as_html,
         "number": "{:,}".format,
@@ -52,7 +52,7 @@ def _environment() -> "Environment":
         "relative": wording.relative,
         "task_time": wording.task_time,
         "task_title": wording.title,
-        "without_output": causes.without_output,
+        "without_output": text.without_output,
     }
     environment.globals |= {
         "hours": wording.hours,

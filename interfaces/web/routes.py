@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...common.errors import StoreError, TickworkError
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import obstacles
-from ...scheduler.diagnostics.server_checks import ServerChecks
+from ...scheduler.diagnostics.checks import ServerChecks
 from ..http.answers import Refusal, failure
 from ..http.context import Context
 from ..http.paging import send

@@ -9,8 +9,8 @@ import hmac
 from aiohttp import web
 
 from ...common.errors import Forbidden
-from ...scheduler.settings import login_tokens
-from ...scheduler.webhooks.signatures import same
+from ...scheduler.settings import access
+from ...scheduler.webhooks import same
 from ..http.context import Context
 from .local_users import user_of
 
@@ -19,26 +19,26 @@ class Gate:
     def __init__(self, context: Context) -> None:
         self._state = context.scheduler.state
         self._key = context.key
-        self._visits = login_tokens.visits(self._state.directory, context.key)
+        self._visits = access.visits(self._state.directory, context.key)
 
     def signed_in(self, request: web.Request) -> bool:
-        path = login_tokens.page_path(self._state.directory)
+        path = access.page_path(self._state.directory)
         at_root = path is not None and same(root_of(request), f"/{path}")
         return at_root and self._visits.valid(_secret(request), self._state.clock())
 
     def sign_in(self, request: web.Request, response: web.Response) -> str | None:
         """Trade the link's pass for a cookie, and give the root."""
         now, given = self._state.clock(), request.query.get("pass", "")
-        links = (login_tokens.links(self._state.directory, user) for user in (None, user_of(request)))
+        links = (access.links(self._state.directory, user) for user in (None, user_of(request)))
         if not any(each.spend(given, now) for each in links):
             return None
         secret = self._visits.issue(now)
-        root = f"/{login_tokens.make_page_path(self._state.directory)}"
+        root = f"/{access.make_page_path(self._state.directory)}"
         response.set_cookie(
             _cookie(root),
             secret,
             path=root,
-            max_age=login_tokens.VISIT_MS // 1000,
+            max_age=access.VISIT_MS // 1000,
             httponly=True,
             # Strict would withhold the cookie after a link from another site, and no GET changes a task.
             samesite="Lax",

@@ -66,7 +66,7 @@ def run(scheduler: Scheduler, given: Fields) -> View:
     return View("run", context | _change(found, attempts), REFRESH_MS if goes_on else None)
 
 
-def _bounded(log: logs.Log, chars: int) -> logs.Log:
+def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
     """The latest entries that fit. A long turn can have more than a browser can show."""
     sizes = accumulate(len(msgspec.json.encode(each)) for each in reversed(log.entries))
     kept = sum(1 for _ in takewhile(lambda size: size <= chars, sizes)) or 1

@@ -11,24 +11,24 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...common import limits
-from ...common.clock import now_ms
 from ...common.errors import TickworkError
 from ...common.records import Task
+from ...common.stamps import now_ms
 from ...common.text import one_line
-from ...store import bots, checks, outbox, tasks, views
+from ...store import outbox, overview, tasks, views
 from ...store.database import Store
 from ...workers import secrets
-from ..lifecycle import explanations
+from .. import webhooks
+from ..lifecycle import waits
 from ..reports import channels, quiet_hours
 from ..requests import lookup
 from ..schedules.times import format_duration, format_local
 from ..settings import config
 from ..settings.blocks import Settings, built_in_agents
-from ..setup.systemctl import NO_LINGERING
+from ..setup.systemd import NO_LINGERING
 from ..state import State
-from ..webhooks import deliveries
-from . import agent_checks, coding_checks, status
-from .findings import Finding, ask
+from . import checks, status
+from .checks import Finding, ask
 
 OVERDUE_AFTER_MS = 300_000
 BLOCKED_ONE_SHOTS_MS = 7 * limits.DAY_MS
@@ -84,12 +84,12 @@ def _broken_database(cause: str) -> list[Finding]:
 
 
 def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Finding]:
-    if damage := checks.damage(state.store):
+    if damage := overview.damage(state.store):
         raise TickworkError(f"{state.store.path} is damaged: {one_line(damage[0], 200)}")
     found = [Finding("database", "ok", f"{state.store.path} is whole.")]
     if loaded:
         since = state.clock() - BLOCKED_ONE_SHOTS_MS
-        needs = checks.needs(state.store, since)
+        needs = overview.needs(state.store, since)
         workdirs: dict[str, list[str]] = defaultdict(list)
         for agent, workdir, _ in needs:
             workdirs[agent] += [workdir] if workdir else []
@@ -99,9 +99,9 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
             found.append(Finding("agents", "advice", cause, "Try each agent with `tickwork task create`."))
         else:
             found += _agents(state.directory, state.settings, workdirs, unit_path)
-            found.append(coding_checks.confinement(needed=checks.needs_sandbox(state.store, since)))
+            found.append(checks.confinement(needed=overview.needs_sandbox(state.store, since)))
         found += _channels(state, {channel for _, _, channel in needs if channel})
-        found += [Finding("webhooks", "problem", cause) for cause in deliveries.problems(state)]
+        found += [Finding("webhooks", "problem", cause) for cause in webhooks.problems(state)]
         for folder in sorted({f for each in workdirs.values() for f in each if not Path(f).is_dir()})[:_NAMED]:
             fix = "Create it, or use `tickwork task edit ID --workdir DIR`."
             found.append(Finding("tasks", "problem", f"A task works in {folder}, which does not exist.", fix))
@@ -109,7 +109,7 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         found.append(
             Finding("holds", "problem", hold.message, "Mend the cause, or wait. Its tasks go on by themselves.")
         )
-    for cause in explanations.stopped_leaders(state):
+    for cause in waits.stopped_leaders(state):
         found.append(Finding("leader", "problem", cause))
     return found + (list(_tasks(state)) or [Finding("tasks", "ok", "None is overdue or blocked.")])
 
@@ -119,7 +119,7 @@ def _agents(directory: Path, settings: Settings, workdirs: dict[str, list[str]],
         if name not in settings.agents:
             fix = f"Add agents.{name} to config.json, or use `tickwork task edit ID --agent NAME`."
             return Finding(f"agent {name}", "problem", "Tasks use it, but the settings do not have it.", fix)
-        return agent_checks.check(directory, name, settings.agents[name], workdirs.get(name), path)
+        return checks.check(directory, name, settings.agents[name], workdirs.get(name), path)
 
     # `claude` and `codex` exist for everyone, and matter only to those who use them.
     unused = {name for name, agent in built_in_agents().items() if agent.cli and agent == settings.agents[name]}
@@ -148,7 +148,7 @@ def _channels(state: State, used: set[str]) -> Iterator[Finding]:
 def _listening(state: State, title: str) -> Iterator[Finding]:
     """To poll from here would cut off the bot's reader, so this tells what `serve` met."""
     bot = channels.bot_to_hear(state, channels.secrets_of(state))
-    if bot and (cause := bots.trouble(state.store, bot.key)):
+    if bot and (cause := outbox.bot_trouble(state.store, bot.key)):
         fix = "Reports still go out. To do without buttons and replies, set telegram.listen to false."
         yield Finding(title, "problem", f"serve cannot read the bot's messages. {cause}", fix)
 
@@ -170,9 +170,9 @@ def _tasks(state: State) -> Iterator[Finding]:
         return Finding("tasks", "advice", cause, f"See `tickwork task runs {task.id}`.")
 
     for seqs, describe, word, listing in (
-        (checks.overdue(store, now - OVERDUE_AFTER_MS), overdue, "overdue", "pending"),
-        (checks.blocked(store, now - BLOCKED_ONE_SHOTS_MS), blocked, "blocked", "blocked"),
-        (checks.failing(store), failing, "failing", "pending"),
+        (overview.overdue(store, now - OVERDUE_AFTER_MS), overdue, "overdue", "pending"),
+        (overview.blocked(store, now - BLOCKED_ONE_SHOTS_MS), blocked, "blocked", "blocked"),
+        (overview.failing(store), failing, "failing", "pending"),
     ):
         named = [describe(task, seq) for seq in seqs[:_NAMED] for task in views.tasks(store, [seq])]
         yield from named
@@ -191,7 +191,7 @@ def _leader(directory: Path, settings: Settings) -> Iterator[Finding]:
         key = f"tasks.{'schedulerEnabled' if settings.tasks.enabled else 'enabled'}"
         yield Finding("leader", "problem", f"{key} is off, so no task fires by itself.", f"Set {key} to true.")
     if not leader or not leader.serve:
-        cause, _, fix = explanations.NO_SCHEDULER.partition(". ")
+        cause, _, fix = waits.NO_SCHEDULER.partition(". ")
         yield Finding("leader", "problem", f"{cause}, so no task fires by itself.", fix)
         return
     code, text = ask(f"{leader.url}/health", direct=True) if leader.url else (None, "it is still starting")

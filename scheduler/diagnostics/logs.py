@@ -39,7 +39,7 @@ class Dropped(Struct):
 Entry = Step | Printed | Dropped
 
 
-class Log(Struct):
+class RunLog(Struct):
     """`run` is as it stood just before the entries were read, so once it has ended no more will come."""
 
     run: Run
@@ -52,20 +52,20 @@ def latest(scheduler: Scheduler, ref: str) -> Run | None:
     return views.run(store, runs.latest_attempt(store, scheduler.find(ref)))
 
 
-def read(scheduler: Scheduler, run: Run, cursor: str = "") -> Log:
+def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
     """What is new since the `cursor` of an earlier read."""
     store, task = scheduler.state.store, scheduler.find(run.task_id)
     seq = runs.seq_of(store, task, run.id)
     if not (current := views.run(store, seq)):
         raise NotFound(f"The run {run.id} is no longer kept.", "run")
     if cursor == _END:
-        return Log(current, [], _END)
+        return RunLog(current, [], _END)
     if not (position := _CURSOR.fullmatch(cursor or "0.0")):
         raise BadInput("That is not a cursor. Pass the one that the last read gave, or none.", "cursor")
     step, offset = map(int, position.groups())
     entries: list[Entry] = []
     for found in output.with_steps(store, task, seq, step, offset):
-        if not isinstance(found, output.Stored):
+        if not isinstance(found, output.StoredOutput):
             step = found[0]
             entries.append(found[1])
             continue
@@ -77,13 +77,13 @@ def read(scheduler: Scheduler, run: Run, cursor: str = "") -> Log:
             entries.append(Printed(found.source, found.text))
         offset = found.start + len(found.text)
     if current.outcome == "running":
-        return Log(current, entries, f"{step}.{offset}")
+        return RunLog(current, entries, f"{step}.{offset}")
     if current.reply and not output.shows_reply(store, task, seq):
         entries.append(Printed("reply", f"{current.reply}\n"))
-    return Log(current, entries, _END)
+    return RunLog(current, entries, _END)
 
 
-def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[Log]:
+def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
     """Those at the same slot. A retry that resumes has only the steps that it added, so these tell the rest."""
     for attempt in overview.attempts(scheduler, run.task_id, run.id):
         if attempt.id == run.id:
@@ -97,7 +97,7 @@ def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
     return views.tasks(store, sorted(items.unfinished(store, scheduler.find(ref)))[:_ITEMS])
 
 
-def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[Log]:
+def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[RunLog]:
     """Each attempt at the slot that is running or about to, until it ends. With no such slot, the latest one.
 
     A task that has never run is waited for. `note` hears what it waits for.
@@ -130,7 +130,7 @@ def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Itera
             time.sleep(_POLL_S)
 
 
-def _until_ended(scheduler: Scheduler, run: Run) -> Generator[Log, None, Run | None]:
+def _until_ended(scheduler: Scheduler, run: Run) -> Generator[RunLog, None, Run | None]:
     cursor = ""
     while True:
         try:

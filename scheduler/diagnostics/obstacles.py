@@ -7,14 +7,14 @@ from msgspec import Struct
 
 from ...store import outbox, overview, run_requests, tasks
 from ...store.holds import Hold
-from ..lifecycle import explanations
-from ..lifecycle.blockers import describe, holds_in_force
+from ..lifecycle import waits
+from ..lifecycle.waits import describe, holds_in_force
 from ..requests.run_request import RunRequest
 from ..schedules.times import format_duration
 from ..state import State
 
 if TYPE_CHECKING:
-    from .server_checks import Checked
+    from .checks import Checked
 
 _LATE_REPORT_MS = 60_000
 _SLOW_ANSWER_MS = 60_000
@@ -31,9 +31,7 @@ class Obstacle(Struct, frozen=True):
 
 def find(state: State, servers: Mapping[str, "Checked"]) -> list[Obstacle]:
     now = state.clock()
-    found = [
-        Obstacle(text) for text in (explanations.nobody_fires(state), *explanations.stopped_leaders(state)) if text
-    ]
+    found = [Obstacle(text) for text in (waits.nobody_fires(state), *waits.stopped_leaders(state)) if text]
     for name, checked in servers.items():
         if checked.problem:
             found.append(Obstacle(f"The agent {name} cannot run. {checked.problem}", checked.at))

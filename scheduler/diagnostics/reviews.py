@@ -28,7 +28,7 @@ def due(state: State) -> list[Review]:
 
 
 def _ask_git(task: Task) -> str | None:
-    from ...workers.worktrees.branches import Repository
+    from ...workers.worktrees.repository import Repository
 
     if not task.worktree or not task.workdir:
         return None
@@ -47,6 +47,6 @@ def _ask_git(task: Task) -> str | None:
 @lru_cache(maxsize=256)
 def _unreviewed(top: Path, task_id: str, base: str, _tips: int) -> list[str]:
     """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
-    from ...workers.worktrees.branches import Repository
+    from ...workers.worktrees.repository import Repository
 
     return Repository(top).unreviewed(task_id, base, at_least=BRANCHES_UNREVIEWED)

@@ -5,9 +5,9 @@ from pathlib import Path
 from ...common import locks
 from ...common.records import Record, Schedule, Status
 from ...common.text import one_line
-from ...store import outbox, overview, tasks, totals, views, waits
-from ..lifecycle import explanations
-from ..lifecycle.blockers import blocker, describe, holds_in_force
+from ...store import outbox, overview, tasks, views
+from ..lifecycle import waits
+from ..lifecycle.waits import blocker, describe, holds_in_force
 from ..pacing.status import LimiterStatus, current
 from ..state import State
 from .usage import DaySpend, spend_by_day
@@ -76,20 +76,20 @@ def held(state: State) -> list[Held]:
 
 
 def _waited(state: State) -> list[Waited]:
-    groups = waits.grouped(state.store, _WAITS_SHOWN)
+    groups = tasks.waiting_for_owner(state.store, _WAITS_SHOWN)
     return [Waited(count, why.sentence) for seq, count in groups if (why := blocker(tasks.get(state.store, seq), ()))]
 
 
 def look(state: State) -> Overview:
     store, now = state.store, state.clock()
-    backlog, oldest = totals.backlog(store, now)
+    backlog, oldest = overview.backlog(store, now)
     pending_reports, failed_reports, _ = outbox.totals(store)
     coming = views.tasks(store, overview.upcoming(store, now, views.NEWEST, NEXT_SLOTS))
     return Overview(
         state_dir=str(state.directory),
         leader=leading(state.directory),
-        warning=explanations.nobody_fires(state),
-        busy_workers=totals.busy_workers(store),
+        warning=waits.nobody_fires(state),
+        busy_workers=overview.busy_workers(store),
         max_workers=state.settings.workers.most,
         tasks=views.counts(store),
         backlog=backlog,
@@ -97,7 +97,7 @@ def look(state: State) -> Overview:
         holds=held(state),
         waits=_waited(state),
         limiters=current(state.directory),
-        stalled=explanations.stopped_leaders(state),
+        stalled=waits.stopped_leaders(state),
         pending_reports=pending_reports,
         failed_reports=failed_reports,
         next_slots=[Slot(t.scheduled_for, t.id, one_line(t.name or t.user_message, 60), t.schedule) for t in coming],

@@ -12,8 +12,7 @@ from ...common.records import At, Record
 from ...common.text import dollars
 from ...store import usage, views
 from ...store.rows import read_schedule
-from ..leader.settlement import NOTHING_TO_DO
-from ..lifecycle.policies import OVERLAP
+from ..lifecycle.policies import NOTHING_TO_DO, OVERLAP
 from ..schedules import zones
 from ..schedules.schedules import slots_between
 from ..schedules.times import local_day

@@ -2,9 +2,9 @@
 
 from ...store import atomic_agent
 from ...store.rows import Row
-from ..lifecycle.writer import Writer
 from ..requests import actions, rights
 from ..state import State
+from ..writer import Writer
 
 ORIGIN = "import"
 

@@ -1,7 +1,8 @@
-"""Make the stored tasks match a task file, in one transaction."""
+"""Make the stored tasks match a task file, in one transaction. No job is ever made a second time."""
 
 import os
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from operator import attrgetter
@@ -19,14 +20,98 @@ from ...store.file_tasks import FileTask
 from ...store.inserts import Draft, Source
 from ...store.rows import Row, read_options
 from ..lifecycle import transitions
-from ..lifecycle.writer import Writer
 from ..requests import actions, lookup, rights
 from ..requests.admission import Admission
 from ..schedules import times
 from ..state import State
-from . import pairing, task_file
-from .pairing import FINAL, ORIGIN
+from ..validation.spelling import quote
+from ..writer import Writer
+from . import task_file
 from .task_file import Entry, blaming
+
+ORIGIN = "file"
+FINAL = ("completed", "cancelled")
+# A caller with fewer rights could otherwise take a name first, and have the file's rights put into its session.
+_OWNERS = (ORIGIN, "cli", "python", "tui")
+_PAUSED, _UNPAUSED = "paused:", "task:"
+
+
+def key_of(entry: Entry) -> str:
+    """The key remembers that the file paused a task, so that dropping the line resumes it and no other."""
+    return (_PAUSED if entry.paused else _UNPAUSED) + entry.identity
+
+
+def says_paused(key: str | None) -> bool:
+    return (key or "").startswith(_PAUSED)
+
+
+def identity_of(task: FileTask) -> str:
+    return (task.key or "").partition(":")[2]
+
+
+def pair(
+    entries: Sequence[Entry], drafts: Sequence[Draft], stored: Sequence[FileTask], keyspace: str, now: int
+) -> list[FileTask | None]:
+    """By id; else what this file knew under that name; else the owner's task of that name. None means a new one."""
+    by_id = {task.row.id: task for task in stored}
+    own = {identity_of(task): task for task in stored if task.row.keyspace == keyspace}
+    found = [by_id.get(entry.id or "") for entry in entries]
+    taken = {task.row.seq for task in found if task}
+    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
+        task = own.get(entry.identity)
+        if not found[index] and task and task.row.seq not in taken and _stands_for(task, draft, now):
+            found[index] = task
+            taken.add(task.row.seq)
+    named: dict[str | None, list[FileTask]] = defaultdict(list)
+    for task in stored:
+        if task.row.seq not in taken and task.origin in _OWNERS and task.row.status != "cancelled":
+            named[task.name].append(task)
+    uses = Counter(draft.name for draft in drafts)
+    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
+        if not found[index] and draft.name and uses[draft.name] == 1 and named.get(draft.name):
+            with blaming(entry.where):
+                found[index] = _only([task for task in named[draft.name] if _stands_for(task, draft, now)])
+    return found
+
+
+def with_parents(entries: Sequence[Entry], drafts: Sequence[Draft], paired: Sequence[FileTask | None]) -> list[Draft]:
+    """The drafts, with an id wherever `after` names a task of the file."""
+    ids: dict[str | None, list[str]] = defaultdict(list)
+    for entry, draft, task in zip(entries, drafts, paired, strict=True):
+        for ref in {entry.id, draft.name}:
+            ids[ref].append(task.row.id if task else draft.id)
+    linked = list(drafts)
+    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
+        if entry.task.after:
+            options = read_options(draft.options_json)
+            with blaming(entry.where):
+                after = tuple(dict.fromkeys(_one_id(ref, ids.get(ref, [ref])) for ref in options.after or ()))
+            linked[index] = replace(draft, options_json=as_json(replace(options, after=after)))
+    return linked
+
+
+def _one_id(ref: str, ids: list[str]) -> str:
+    if ids[1:]:
+        raise BadInput(f"{len(ids)} tasks of this file are named {quote(ref)}. Give the id of one.", "after")
+    return ids[0]
+
+
+def _stands_for(task: FileTask, draft: Draft, now: int) -> bool:
+    """A one-shot that has ended still stands for its entry, until that is given a new time or new work."""
+    row = task.row
+    if row.status in ("pending", "paused") or (row.recurring and row.status not in FINAL):
+        return True
+    passed = draft.slot is not None and draft.slot <= now
+    return not row.recurring and row.schedule_json == draft.schedule_json and (passed or row.message == draft.message)
+
+
+def _only(tasks: list[FileTask]) -> FileTask | None:
+    live = [task for task in tasks if task.row.status in ("pending", "paused")]
+    if live[1:]:
+        ids = ", ".join(task.row.id for task in live[:5])
+        raise BadInput(f'{len(live)} live tasks have this name: {ids}. Add id = "…" to choose one, or rename it.')
+    return next(iter(live or tasks), None)
+
 
 Action = Literal["create", "update", "keep", "cancel", "unlisted"]
 _definition = attrgetter("agent", "message", "schedule_json")
@@ -44,7 +129,7 @@ class Change(Struct, gc=False):
 
     @property
     def listed_paused(self) -> bool:
-        return self.draft is not None and pairing.says_paused(self.draft.key)
+        return self.draft is not None and says_paused(self.draft.key)
 
 
 class _DryRun(Exception):
@@ -60,8 +145,8 @@ def apply(state: State, path: Path, *, dry_run: bool = False, prune: bool = Fals
 
     def plan() -> list[Change]:
         stored = _candidates(state, entries, drafts, keyspace)
-        paired = pairing.pair(entries, drafts, stored, keyspace, now)
-        linked = pairing.with_parents(entries, drafts, paired)
+        paired = pair(entries, drafts, stored, keyspace, now)
+        linked = with_parents(entries, drafts, paired)
         changes = [_decide(*each, keyspace, listed_in, now) for each in zip(entries, linked, paired, strict=True)]
         seqs = {task.row.seq for task in paired if task}
         return changes + [_unlisted(t, prune) for t in stored if t.row.keyspace == keyspace and t.row.seq not in seqs]
@@ -103,7 +188,7 @@ def _drafts(state: State, entries: list[Entry], place: Path, now: int) -> list[D
     # Pairing needs drafts, so it gets some without the limits.
     unlimited = [replace(entry, task=replace(entry.task, max_cost_usd=None, max_tokens=None)) for entry in entries]
     drafts = [draft(admission, entry) for entry in unlimited]
-    paired = pairing.pair(entries, drafts, _candidates(state, entries, drafts, keyspace), keyspace, now)
+    paired = pair(entries, drafts, _candidates(state, entries, drafts, keyspace), keyspace, now)
     # An admission remembers what it has passed, so each entry gets its own.
     return [
         draft(new_admission(), entry, kept=lookup.view(state, task.row.seq) if task else None)
@@ -119,7 +204,7 @@ def _draft(admission: Admission, entry: Entry, folder: Path, current: str | None
         new.workdir = current
     with blaming(entry.where):
         draft = admission.draft(new, kept=kept)
-    draft.id, draft.key = entry.id or draft.id, pairing.key_of(entry)
+    draft.id, draft.key = entry.id or draft.id, key_of(entry)
     return draft
 
 
@@ -147,7 +232,7 @@ def _decide(
     in_other_file = False
     if home != keyspace and home.startswith(file_tasks.KEYSPACE):
         listed = listed_in(home)
-        in_other_file = listed is None or pairing.identity_of(task) in listed
+        in_other_file = listed is None or identity_of(task) in listed
     # A task keeps a key that guards it against another interface's repeats, such as its key in a group.
     key = draft.key if home.startswith(file_tasks.KEYSPACE) and not in_other_file else None
     if row.status in FINAL:
@@ -158,9 +243,7 @@ def _decide(
     change = Change("keep", task, draft, key=key)
     if row.status == "pending" and entry.paused:
         change.status = "paused"
-    elif row.status == "paused" and (
-        entry.paused is False or (key and not entry.paused and pairing.says_paused(task.key))
-    ):
+    elif row.status == "paused" and (entry.paused is False or (key and not entry.paused and says_paused(task.key))):
         change.status = "resumed"
     if change.status or differs(task, draft):
         change.action = "update"
@@ -211,7 +294,7 @@ def _refuse_past(entry: Entry, now: int) -> None:
 
 
 def _unlisted(task: FileTask, prune: bool) -> Change:
-    if task.row.status in ENDED and not (task.row.recurs and task.row.status not in FINAL):
+    if task.row.status in ENDED and not (task.row.recurring and task.row.status not in FINAL):
         return Change("keep", task)
     if prune and task.origin == ORIGIN:
         return Change("cancel", task)

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from ...common import limits
 from ...common.errors import BadInput
 from ...common.records import Cron, NewTask
-from ..schedules import cron_fields, zones
+from ..schedules import cron, zones
 from ..schedules.english import WEEKDAY
 from ..validation import documents
 from ..validation.spelling import quote
@@ -158,7 +158,7 @@ def task_of(job: Job, command: str) -> NewTask:
         raise BadInput(f"It has more than five time fields: {quote(f'{job.times} {command.split()[0]}')}.")
     if command.startswith("-"):
         raise BadInput(f"{quote(command.split()[0])} is an option of cron, and Tickwork has none like it. Remove it.")
-    if cron_fields.wraps(job.times):
+    if cron.wraps(job.times):
         raise BadInput(f"{quote(job.times)} has a backward range, which crons read in different ways. List its values.")
     env = dict(job.variables)
     if tz := env.pop("CRON_TZ", None):

@@ -1,23 +1,31 @@
-"""The TOML format of task files. Its words are the flags of `task create`."""
+"""The TOML format of task files, read and written. Its words are the flags of `task create`."""
 
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, time
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from ...common import limits
-from ...common.errors import BadInput, TickworkError
-from ...common.ids import TASK_ID
-from ...common.records import At, Cron, Every, NewTask, Options, Schedule
+from ...common.errors import BadInput, Conflict, TickworkError
+from ...common.records import DEFAULT_GRANTS, WORKTREE_GRANTS, At, Cron, Every, NewTask, Options, Schedule
+from ...common.stamps import TASK_ID
 from ...common.text import clean
-from ..schedules import schedules, times
-from ..validation import documents, schema_files
+from ...store import file_tasks
+from ...store.file_tasks import FileTask
+from ...store.inserts import Draft
+from ...store.rows import Row, read_options, read_schedule
+from ..requests.admission import DEFAULT_AGENT, MAX_STEPS
+from ..schedules import dialects, schedules, times
+from ..state import State
+from ..validation import documents
 from ..validation.spelling import letters, nearest, quote
 
 _LISTS = ("task", "tasks")
@@ -88,7 +96,7 @@ def parse(data: bytes, what: str, now: int, folder: Path = Path()) -> list[Entry
         with blaming(where):
             given = _by_word(table)
             if isinstance(schema := given.get("schema"), str) and schema and not schema.lstrip().startswith("{"):
-                given["schema"] = schema_files.read(folder / schema)
+                given["schema"] = documents.read(folder / schema)
             entries.append(_entry(where, given, now))
     _refuse_repeats(entries)
     return entries
@@ -243,3 +251,56 @@ def render(words: dict[str, Any]) -> str:
             words | {word: json.dumps(words[word], ensure_ascii=False) for word in _JSON_WORDS if word in words}
         )
     return text.replace("[task]", "[[task]]", 1)
+
+
+_GENERATED_SESSION = re.compile(r"s-[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f-]{21}")
+
+
+def export(state: State) -> list[str]:
+    """One table for each task, oldest first. Each has its id, so that applying it finds that very task."""
+    found = file_tasks.standing(state.store)[::-1]
+    sharing = Counter(task.session_id for task in found)
+    named = Counter(task.name for task in found)
+    names = {task.row.id: task.name for task in found if task.name and named[task.name] == 1}
+    tables = []
+    for task in found:
+        row = task.row
+        words = _words(task.name, row, state.clock())
+        kind, grants = state.settings.kind_of(row.agent), WORKTREE_GRANTS if words.get("worktree") else DEFAULT_GRANTS
+        usual = {
+            "agent": DEFAULT_AGENT,
+            "max-attempts": state.settings.tasks.max_attempts,
+            "max-steps": None if kind.coding else MAX_STEPS,
+            "allow": grants if kind.tools else (),
+        }
+        words = {word: value for word, value in words.items() if usual.get(word) != value}
+        words.setdefault("workdir", "")
+        if "cron" in words:
+            words["cron"] = dialects.acceptable(words["cron"])
+        if "after" in words:
+            words["after"] = [names.get(parent, parent) for parent in words["after"]]
+        if sharing[task.session_id] > 1 or not _GENERATED_SESSION.fullmatch(task.session_id):
+            words["session"] = task.session_id
+        if row.status != "pending":
+            words["paused"] = True
+        tables.append(render(words | {"id": row.id}))
+    return tables
+
+
+def differences(task: FileTask, draft: Draft) -> list[tuple[str, Any, Any]]:
+    """Each word that changes, with its old and its new value. None means unset, or damaged."""
+    new = _words(draft.name, draft, 0)
+    try:
+        old = _words(task.name, task.row, 0)
+    except Conflict:
+        old = {}
+    return [(word, old.get(word), new.get(word)) for word in old | new if old.get(word) != new.get(word)]
+
+
+def _words(name: str | None, task: Row | Draft, now: int) -> dict[str, Any]:
+    try:
+        options = msgspec.to_builtins(read_options(task.options_json))
+        schedule = read_schedule(task.schedule_json) if task.schedule_json else None
+    except msgspec.DecodeError as error:
+        raise Conflict(f"{task.id} cannot be read: {error}. Mend it with `tickwork task edit`.") from None
+    return words_of(options | {"name": name, "userMessage": task.message, "agent": task.agent}, schedule, now)

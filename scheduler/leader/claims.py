@@ -1,25 +1,170 @@
-"""Choose what starts now, open its runs, and write the messages that start them."""
+"""Choose what starts now: count the free room, make the last checks on each task, and open its run."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Protocol
+from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from ...common.ids import new_id
+from ...common.errors import StoreError
 from ...common.locks import Liveness
-from ...common.records import Cron
-from ...store import links, queue, runs, sessions, snapshots, tasks, threads, transcripts
-from ...store.queue import ReadyQueue, Taken
-from ...store.rows import Row
-from ...workers.protocol import Batch, Drop, Go, Turn
-from ..lifecycle import asking
-from .capacity import Capacity, Room, spawns
+from ...common.records import ASK_RUN, Cron, Options, Step, Wait
+from ...common.stamps import new_id
+from ...common.text import dollars
+from ...store import accounts, chains, queue, runs, sessions, tasks, threads, transcripts
+from ...store.queue import Owned, Reach, ReadyQueue, Taken
+from ...store.rows import Isolation, Row
+from ...workers.kinds import Kind
+from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
+from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
+from ..pacing.endpoint import Endpoint
 from .events import ActiveSession
-from .gates import Admitted, Gates
-from .reach import Reach
 from .unit_of_work import UnitOfWork
+
+_UNLIMITED = 2**31
+_LIGHT_GRANTS = {"read", "write", "tasks", "fetch"}
+_traits = attrgetter("row.agent", "row.capped", "row.isolation", "probe", "spawns")
+
+
+class Room(Protocol):
+    def room(self, *, isolated: bool) -> int | None: ...
+
+
+class Capacity:
+    """`elsewhere` are the turns that other leaders have in flight."""
+
+    def __init__(
+        self, work: UnitOfWork, pool: Room, endpoints: Mapping[str, Endpoint], elsewhere: Sequence[Owned]
+    ) -> None:
+        self._work = work
+        self._pool = pool
+        self._endpoints = endpoints
+        self._started: Counter[Endpoint | None] = Counter()
+        self.in_flight: Counter[str] = Counter()
+        self._spawning: Counter[str] = Counter()
+        self._probing: set[str] = set()
+        self._capped = self._solo = 0
+        # Hundreds may be in flight at every tick, so those that are alike are counted together.
+        for traits, turns in Counter(map(_traits, work.active.values())).items():
+            self._add(turns, *traits)
+        for each in elsewhere:
+            self._add(1, each.agent, each.capped, each.isolation, False, not work.settings.kind_of(each.agent).confined)
+        free = work.settings.workers.most_turns - self.in_flight.total()
+        self.free = min(free, work.settings.tasks.scheduler_batch or free)
+        self.more_next_tick = self.free < free
+
+    def room(self, task: Row | ReadyQueue) -> int:
+        """For tasks like this one."""
+        work = self._work
+        room = min(self.free, work.settings.max_concurrent.get(task.agent, _UNLIMITED) - self.in_flight[task.agent])
+        # What a queue's tasks will do is not known before they are read, so an agent is judged by those in flight.
+        if self._spawning[task.agent] or not work.settings.kind_of(task.agent).confined:
+            room = min(room, work.settings.workers.most_spawning_turns - self._spawning.total())
+        if endpoint := self._endpoints.get(task.agent):
+            room = min(room, endpoint.room(work.now, backlog=task.backlog) - self._started[endpoint])
+        if task.capped:
+            room = min(room, work.today.capped_turns_left - self._capped)
+        if task.isolation == "solo":
+            room = min(room, 1 - self._solo)
+        if blocker := work.holds.blocker(task):
+            room = min(room, blocker.until <= work.now and task.agent not in self._probing)
+        if room > 0 and (on_workers := self._pool.room(isolated=task.isolation != "none")) is not None:
+            room = min(room, on_workers)
+        return room
+
+    def count(self, task: Row | ReadyQueue, *, probe: bool = False, spawns: bool = False) -> None:
+        self.free -= 1
+        self._started[self._endpoints.get(task.agent)] += 1
+        self._add(1, task.agent, task.capped, task.isolation, probe, spawns)
+
+    def _add(self, turns: int, agent: str, capped: bool, isolation: Isolation, probe: bool, spawns: bool) -> None:
+        self.in_flight[agent] += turns
+        if capped:
+            self._capped += turns
+        if isolation == "solo":
+            self._solo += turns
+        if spawns:
+            self._spawning[agent] += turns
+        if probe:
+            self._probing.add(agent)
+
+
+def spawns(kind: Kind, options: Options) -> bool:
+    """Whether a turn may start processes that last: its agent's own, a guard's or a tool's."""
+    guarded = options.run_if or options.if_changed or options.check or options.worktree
+    return bool(not kind.confined or kind.coding or guarded or not _LIGHT_GRANTS.issuperset(options.grants))
+
+
+class Admitted(NamedTuple):
+    """A row to run, the steps that earlier attempts at its slot committed, and what it is handed."""
+
+    row: Row
+    steps: tuple[Step, ...]
+    inputs: tuple[Input, ...]
+
+
+class Gates:
+    def __init__(self, work: UnitOfWork) -> None:
+        self._work = work
+        self._cap_of = cache(partial(accounts.cap_of, work.store))
+
+    def admit(self, row: Row, *, deleted: bool) -> Admitted | None:
+        """None if the row does not start. `deleted` says that its session is."""
+        work = self._work
+        if deleted and row.recurring:
+            sessions.revive(work.store, row.session)
+        elif deleted:
+            cause = f"session_not_found: {sessions.id_of(work.store, row.session)}"
+            work.writer.fail_unstarted(row, "blocked", Failure("session", cause))
+            return None
+        if row.keyspace and (cap := self._cap_of(row.keyspace)) and cap.left <= 0:
+            self._stop_at_cap(row, row.keyspace, cap)
+            return None
+        try:
+            return self._admit(row)
+        except StoreError:
+            raise
+        except inputs.UnusableInput as error:
+            work.writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
+        except Exception as error:
+            work.block(row, error)
+        return None
+
+    def _admit(self, row: Row) -> Admitted | None:
+        work, writer, options = self._work, self._work.writer, row.options
+        verdict = policies.choose_slot(row, work.now)
+        # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
+        steps = transcripts.steps_of_turn(work.store, row.turn) if row.turn else ()
+        if verdict:
+            writer.conclude(row, verdict)
+            if verdict.outcome != "running":
+                return None
+            row = verdict.row
+        if (row.has_recurring_schedule or options.after) and not writer.chains.may_start(row):
+            return None
+        handed = inputs.of(work.store, row) if options.after or row.item_of else ()
+        if ASK_RUN in (options.ask or ()) and not approvals.may_start(
+            writer, row, handed, work.settings.tasks.approval_ms
+        ):
+            return None
+        if options.each:
+            writer.chains.fan_out(row)
+            return None
+        return Admitted(row, steps, handed)
+
+    def _stop_at_cap(self, row: Row, keyspace: str, cap: accounts.Cap) -> None:
+        """A group waits for its cap to be raised. An --each ends at its limit, as any run does."""
+        work = self._work
+        if row.item_of:
+            spent = f"The items have cost {dollars(cap.spent_usd)}, and the limit is {dollars(cap.max_total_usd)}."
+            work.writer.fail_unstarted(row, "blocked", Failure("budget", f"{spent} See --max-cost-usd."))
+            return
+        work.writer.save(parked := transitions.park(row, Wait("budget", keyspace)))
+        if (channel := row.options.notify) and (blocker := waits.blocker(parked, ())):
+            notices.about_hold(work.store, [channel], f"cap {cap.max_total_usd} {keyspace}", blocker.sentence, work.now)
+
 
 BATCH = 16
 # A session keeps its room in the pool until its turns have taken this long. Then it queues behind the others.
@@ -151,9 +296,9 @@ class Claim:
         kind = self._work.settings.kind_of(row.agent)
         return kind.confined and spawns(kind, row.options) and self._capacity.room(row) <= 0
 
-    def _batch(self, rows: list[Row]) -> list[Turn]:
+    def _batch(self, rows: list[Row]) -> list[TurnSpec]:
         """The turns of the first rows that are due and would wait in one queue."""
-        turns: list[Turn] = []
+        turns: list[TurnSpec] = []
         for row in rows:
             if turns and not (_likeness(row) == _likeness(rows[0]) and row.is_due(self._work.now)):
                 break
@@ -210,11 +355,11 @@ class Claim:
             go.history = transcripts.history(work.store, row.session, settings.agents[row.agent].history_chars)
         if kind.resumes and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
-            go.decision = asking.decision_on_call(work.store, row, work.now)
+            go.decision = approvals.decision_on_call(work.store, row, work.now)
         if inputs:
-            go.inputs, go.parent_branch = inputs, links.branches(work.store, options.after or ())
+            go.inputs, go.parent_branch = inputs, chains.branches(work.store, options.after or ())
         if options.if_changed:
-            go.snapshot = snapshots.at_last_success(work.store, row)
+            go.snapshot = transcripts.last_snapshot(work.store, row)
         if options.worktree:
             go.name, go.branch = tasks.name_of(work.store, row.item_of or row.seq), threads.branch(work.store, row.seq)
             go.item_of = tasks.get(work.store, row.item_of).id if row.item_of else None
@@ -235,8 +380,8 @@ def _likeness(row: Row) -> tuple[object, ...]:
     return row.agent, row.backlog, row.capped, row.isolation
 
 
-def _turn(row: Row) -> Turn:
-    turn = Turn(row.id, row.agent, row.message, row.options, row.trigger, digest=row.digest)
+def _turn(row: Row) -> TurnSpec:
+    turn = TurnSpec(row.id, row.agent, row.message, row.options, row.trigger, digest=row.digest)
     if schedule := row.schedule:
         turn.scheduled, turn.last_success_at = True, row.last_success_at
         turn.tz = schedule.tz if isinstance(schedule, Cron) else None

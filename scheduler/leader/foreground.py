@@ -2,20 +2,25 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ...common.errors import Waiting
+from ...common import cancellation, functions
+from ...common.errors import TickworkError, Waiting
 from ...common.installation import Changed, installed
 from ...common.locks import SERVE
+from ...common.records import Drain
 from ...store.database import Locked
-from ..lifecycle import blockers
+from ...store.queue import Reach
+from ..lifecycle import waits
 from ..pacing import status
 from ..requests.run_request import LOOK_S, RunRequest
+from ..state import State
 from . import signals
-from .reach import Reach
 
 if TYPE_CHECKING:
     from ...metrics.series import Metrics
@@ -83,8 +88,8 @@ class Foreground:
 
     def _limiting(self) -> str:
         state = self.request.state
-        if holds := blockers.holds_in_force(state):
-            return blockers.describe(holds[0])
+        if holds := waits.holds_in_force(state):
+            return waits.describe(holds[0])
         for limiter in status.current(state.directory):
             most = state.settings.max_concurrent.get(limiter.agents[0], state.settings.workers.most_turns)
             if limiter.limiting or limiter.in_flight >= 0.75 * most:
@@ -135,3 +140,49 @@ class Foreground:
             log.close()
         if caught:
             signal.raise_signal(caught[0])
+
+
+def wait_for(
+    request: RunRequest,
+    note: Callable[[str], None],
+    *,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+    metrics_file: str | Path | None = None,
+) -> Drain:
+    functions.refuse_during_import()
+    foreground = Foreground(request, note)
+    cancellation.on_cancel(foreground.abandon)
+    with _metrics_in(metrics_file, request.state) as metrics, request:
+        try:
+            foreground.wait(timeout=timeout, progress=progress, metrics=metrics)
+        except KeyboardInterrupt:
+            note(f"Stopped waiting, and cancelled nothing. {request.still_queued()}")
+            raise
+        except Waiting as error:
+            error.counts = request.counts()
+            raise
+        return request.counts()
+
+
+@contextmanager
+def _metrics_in(path: str | Path | None, state: State) -> Iterator["Metrics | None"]:
+    """The file is written at the start too, so that a bad path is refused before any work is done."""
+    if not path:
+        yield None
+        return
+    from .telemetry import new_metrics
+
+    metrics = new_metrics(state)
+    _write_metrics(metrics, path)
+    try:
+        yield metrics
+    finally:
+        _write_metrics(metrics, path)
+
+
+def _write_metrics(metrics: "Metrics", path: str | Path) -> None:
+    try:
+        metrics.write_textfile(path)
+    except OSError as error:
+        raise TickworkError(f"The metrics file {path} cannot be written: {error.strerror}.") from None

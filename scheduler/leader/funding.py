@@ -7,10 +7,10 @@ from functools import cache
 
 from ...common import limits
 from ...common.records import Usage
-from ...store import group_caps, reservations, runs, spend
+from ...store import accounts, runs
 from ...store.rows import Row
 from ...workers.pool.pool import Event
-from ...workers.protocol import Ask, Called, Failure, Permit
+from ...workers.protocol import Called, Failure, Permit, PermitRequest
 from ...workers.specs import self_hosted
 from ..schedules.times import local_day
 from .events import ActiveSession
@@ -19,10 +19,10 @@ from .unit_of_work import Funded, UnitOfWork
 _LOOK_AGAIN_MS = 200
 
 
-def hear(work: UnitOfWork, events: Sequence[Event]) -> None:
+def receive(work: UnitOfWork, events: Sequence[Event]) -> None:
     used, answered = [], []
     for event in events:
-        if type(event) is Ask and event.run in work.active:
+        if type(event) is PermitRequest and event.run in work.active:
             work.memory.unfunded[event.run] = event
         elif type(event) is Called and (active := work.active.get(event.run)):
             # A call that was refused as busy is made again, with the same money.
@@ -33,23 +33,23 @@ def hear(work: UnitOfWork, events: Sequence[Event]) -> None:
                 if event.nominal_usd is not None:
                     runs.add_nominal(work.store, event.run, event.nominal_usd)
                     if active.row.item_of and active.row.keyspace:  # Its cap is --max-cost-usd, which counts this too.
-                        group_caps.add_spend(work.store, [(active.row.keyspace, event.nominal_usd)])
+                        accounts.charge_caps(work.store, [(active.row.keyspace, event.nominal_usd)])
                 agent = work.settings.agents.get(active.row.agent)
                 if agent and not event.lost and (usage.cost_usd is not None or agent.keyed):
                     answered.append((active.row.agent, agent.pricing, usage.output_tokens, usage.cost_usd))
     _record(work, used)
-    reservations.note_answered(work.store, answered)
+    accounts.note_answered(work.store, answered)
 
 
 def release(work: UnitOfWork, run: int) -> None:
     work.memory.unfunded.pop(run, None)
     if work.memory.reserved.pop(run, None):
-        reservations.remove(work.store, run)
+        accounts.unreserve(work.store, run)
 
 
 def write_off(work: UnitOfWork, active: ActiveSession) -> None:
     """The run's worker or leader is gone, so what was set aside for its call counts as spent."""
-    if likely := reservations.remove(work.store, active.run.seq):
+    if likely := accounts.unreserve(work.store, active.run.seq):
         _record(work, [(active, likely)])
 
 
@@ -76,7 +76,7 @@ def fund(work: UnitOfWork) -> None:
             reserved[run] = likely
             new.append((run, active.row, likely))
         work.funded.append(Funded(active, waiting.pop(run), reserved.get(run)))
-    reservations.add(work.store, new)
+    accounts.reserve(work.store, new)
 
 
 def _record(work: UnitOfWork, used: Sequence[tuple[ActiveSession, Usage]]) -> None:
@@ -84,11 +84,11 @@ def _record(work: UnitOfWork, used: Sequence[tuple[ActiveSession, Usage]]) -> No
         return
     store = work.store
     runs.add_usage(store, [(active.run.seq, usage) for active, usage in used])
-    spend.add(store, work.today.day, [(_payer(active.row), active.row.agent, usage) for active, usage in used])
-    group_caps.add_spend(store, [(a.row.keyspace, u.cost_usd) for a, u in used if a.row.keyspace and u.cost_usd])
+    accounts.add_spend(store, work.today.day, [(_payer(active.row), active.row.agent, usage) for active, usage in used])
+    accounts.charge_caps(store, [(a.row.keyspace, u.cost_usd) for a, u in used if a.row.keyspace and u.cost_usd])
     work.events.used += [(active.row.agent, usage) for active, usage in used]
-    for task in {_payer(active.row) for active, _ in used if active.row.recurs or active.row.item_of}:
-        spend.forget_before(store, task, local_day(work.now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
+    for task in {_payer(active.row) for active, _ in used if active.row.recurring or active.row.item_of}:
+        accounts.forget_before(store, task, local_day(work.now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
 
 
 def _payer(row: Row) -> int:
@@ -107,7 +107,7 @@ class _Purse:
         self._left = cache(self._read_left)
         self._set_aside: dict[tuple[str, str], float] | None = None
 
-    def likely(self, row: Row, ask: Ask) -> Usage | None:
+    def likely(self, row: Row, ask: PermitRequest) -> Usage | None:
         """What to set aside. A price is known once the agent's server has reported a cost."""
         agent, usual = self._work.settings.agents.get(row.agent), self._usual(row.agent) or Usage()
         if ask.price == "priced" or (ask.price == "unknown" and usual.cost_usd):
@@ -133,7 +133,7 @@ class _Purse:
     def _aside(self) -> dict[tuple[str, str], float]:
         if self._set_aside is None:
             self._set_aside = defaultdict(float)
-            for each in reservations.totals(self._work.store):
+            for each in accounts.reserved(self._work.store):
                 self._add(_draws(each.agent, each.keyspace, Usage(cost_usd=each.cost_usd)))
                 self._add({("tokens", each.agent): each.unpriced_tokens, ("calls", each.agent): each.calls})
         return self._set_aside
@@ -144,7 +144,7 @@ class _Purse:
 
     def _read_usual(self, name: str) -> Usage | None:
         agent = self._work.settings.agents.get(name)
-        return reservations.usual(self._work.store, name, agent.pricing) if agent else None
+        return accounts.usual(self._work.store, name, agent.pricing) if agent else None
 
     def _read_left(self, limit: tuple[str, str], backlog: bool) -> float:
         kind, name = limit
@@ -152,7 +152,7 @@ class _Purse:
             return self._work.today.usd_left(backlog=backlog)
         if kind == "tokens":
             return self._work.today.tokens_left(name, backlog=backlog)
-        cap = group_caps.get(self._work.store, name)
+        cap = accounts.cap_of(self._work.store, name)
         return cap.left if cap else math.inf
 
 

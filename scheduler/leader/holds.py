@@ -12,12 +12,12 @@ from ...store.holds import EVERY_AGENT, Hold, Reason, Scope
 from ...store.queue import ReadyQueue
 from ...store.rows import Row
 from ...workers.protocol import Failure, Finished
-from ..lifecycle import blockers
-from ..lifecycle.budget import BACKLOG_SHARE, Today
+from ..accounts.daily import BACKLOG_SHARE, Today
+from ..lifecycle import waits
 from ..lifecycle.policies import LONGEST_ANNOUNCED_MS, backoff
 from ..pacing.endpoint import Pause
 from ..schedules.times import format_local, local_day
-from ..settings.blocks import Tasks
+from ..settings.blocks import TaskSettings
 from .events import Events
 
 FAILURES_IN_A_ROW = 5
@@ -34,7 +34,7 @@ class Holds:
     """
 
     def __init__(
-        self, store: Store, settings: Tasks, today: Today, now: int, strikes: Counter[str], events: Events
+        self, store: Store, settings: TaskSettings, today: Today, now: int, strikes: Counter[str], events: Events
     ) -> None:
         self._store = store
         self._settings = settings
@@ -45,17 +45,17 @@ class Holds:
         self.all = {(hold.agent, hold.scope): hold for hold in holds.current(store)}
         self.changed = False
 
-    def blocker(self, task: Row | ReadyQueue) -> blockers.Blocker | None:
-        return blockers.blocker(task, self.all.values()) if self.all else None
+    def blocker(self, task: Row | ReadyQueue) -> waits.Blocker | None:
+        return waits.blocker(task, self.all.values()) if self.all else None
 
     def lift_ended(self, probing: set[str]) -> None:
         for hold in list(self.all.values()):
             probed = hold.reason == "pool" or self._now - hold.until <= _FORGOTTEN_MS or hold.agent in probing
-            if blockers.has_ended(hold, self._now, probed=probed):
+            if waits.has_ended(hold, self._now, probed=probed):
                 self._lift(hold)
 
     def pass_over_others_limits(self) -> None:
-        self.all = {key: hold for key, hold in self.all.items() if blockers.binds(hold, self._today)}
+        self.all = {key: hold for key, hold in self.all.items() if waits.binds(hold, self._today)}
 
     def follow_pool(self, problem: str | None) -> None:
         hold = self.all.get((EVERY_AGENT, "all"))

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ...common import locks, wakeup
+from ...common import locks
 from ...common.errors import StoreError, TickworkError
 from ...common.installation import Changed, installed
-from ...common.locks import Lock
-from ...common.wakeup import Wakeup
+from ...common.locks import Lock, Wakeup
 from ...store import outbox
 from ...store.database import Locked, Replaced, Store
+from ...store.queue import Reach
 from ...store.rows import Row
 from ...workers.pool.cluster.messages import Cluster
 from ...workers.pool.pool import CannotBoot, Pool, Sizes
@@ -23,8 +23,7 @@ from ..pacing import status
 from ..schedules import zones
 from ..state import State
 from . import telemetry
-from .maintenance.checkouts import Sweeper
-from .reach import Reach
+from .housekeeping import Sweeper
 from .tick import Ticker
 from .unit_of_work import UnitOfWork
 
@@ -144,7 +143,7 @@ class Leader:
         telemetry.narrate(self._log, work)
         if work.events.ended and (not reach or reach.request):
             # Another leader may be waiting for the room, or for one of these sessions.
-            wakeup.wake(self._state.directory, but=self.lock.name)
+            locks.wake(self._state.directory, but=self.lock.name)
         self._send_reports()
         self._sweeper.poke()
         self._publish_limiters(work)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...store.holds import Hold
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import Called, Failure, Finished, Permit
-from ..pacing.endpoint import Endpoint, Pause, Turn
+from ..pacing.endpoint import Endpoint, PacedTurn, Pause
 from ..pacing.status import LimiterStatus
 from ..settings.blocks import Settings
 from .unit_of_work import UnitOfWork
@@ -24,7 +24,7 @@ class Pacer:
         self.pauses: list[tuple[str, Pause]] = []
         self._shared: dict[object, Endpoint] = {}
         self._retired: set[Endpoint] = set()
-        self._turns: dict[int, tuple[Endpoint, Turn]] = {}
+        self._turns: dict[int, tuple[Endpoint, PacedTurn]] = {}
 
     def configure(self, settings: Settings) -> None:
         """A limiter keeps what it has learnt, unless its stated limits change. Of those, the lowest count."""
@@ -62,7 +62,9 @@ class Pacer:
         self.pauses = []
         for active in work.events.started:
             if endpoint := self.endpoints.get(active.row.agent):
-                turn = Turn(active.run.seq, active.row.seq, active.row.agent, active.run.worker, active.row.backlog)
+                turn = PacedTurn(
+                    active.run.seq, active.row.seq, active.row.agent, active.run.worker, active.row.backlog
+                )
                 self._turns[turn.run] = endpoint, turn
                 endpoint.begin(turn)
         for active, ask, likely in work.funded:

@@ -1,8 +1,9 @@
-"""The long-running leader behind `tickwork serve`."""
+"""The long-running leader behind `tickwork serve`: its signals, systemd's watchdog, and restarts after upgrades."""
 
 import math
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -11,18 +12,70 @@ from typing import TYPE_CHECKING
 
 from ...common import locks
 from ...common.errors import Conflict
-from ...common.installation import Changed, installed
+from ...common.installation import Changed, Package, installed
 from ...common.locks import SERVE
+from ...store.queue import REQUESTED
 from ..log import Log
 from ..state import State
-from . import handover, signals, systemd, telemetry
+from . import serving, signals, telemetry
 from .loop import Leader
-from .reach import REQUESTED
 from .serving import Serving
-from .upgrade import LOOK_S, Upgrade
 
 if TYPE_CHECKING:
-    from ..reports.hearing import Answer
+    from ..reports.listener import Answer
+
+
+def notify(state: str) -> None:
+    """Sends `READY=1` or the like. It never waits and never raises: a tick must not depend on systemd."""
+    address = os.environ.get("NOTIFY_SOCKET", "")
+    if not address.startswith(("/", "@")):
+        return
+    if address.startswith("@"):
+        address = "\0" + address[1:]
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.sendto(state.encode(), socket.MSG_DONTWAIT, address)
+
+
+def watchdog_seconds() -> float | None:
+    """How long systemd waits for `WATCHDOG=1` before it kills this process. Send one at least twice as often."""
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    ours = str(os.getpid())
+    if not microseconds.isdecimal() or os.environ.get("WATCHDOG_PID", ours) != ours:
+        return None
+    return int(microseconds) / 1e6 or None
+
+
+LOOK_S = 0.2
+# An installer replaces one package after another, and all is whole for a moment between two of them.
+_STILL_S = 2.0
+_OVERDUE_S = 30.0
+
+
+class Upgrade:
+    """`trouble` says why no turn starts, from the first call of `is_done` on."""
+
+    def __init__(self, log: Log) -> None:
+        self.trouble: str | None = None
+        self._log = log
+        self._packages: dict[str, Package] | None = None
+        self._still_since = 0.0
+        self._complained = False
+
+    def is_done(self) -> bool:
+        now, packages, missing = time.monotonic(), installed.packages(), installed.missing()
+        if self._packages is None:
+            self._log.write("warning", "installation_changed", note="No turn starts until `serve` has restarted.")
+        if packages != self._packages:
+            self._packages, self._still_since, self._complained = packages, now, False
+        if not missing:
+            self.trouble = "Tickwork was upgraded. It restarts once its running turns have ended."
+            return now - self._still_since >= _STILL_S
+        self.trouble = f"Tickwork's installation lacks {missing}. Tasks wait until it is installed again."
+        if now - self._still_since >= _OVERDUE_S and not self._complained:
+            self._complained = True
+            self._log.write("error", "installation_incomplete", error=self.trouble)
+        return False
+
 
 # How long a tick may keep failing before the service calls itself unhealthy.
 _UNHEALTHY_AFTER_S = 2.0
@@ -43,7 +96,7 @@ class Server:
         self._told_to_stop = False
         self._stops = 0
         self._upgrade = Upgrade(self.log)
-        self._watchdog_s = systemd.watchdog_seconds()
+        self._watchdog_s = watchdog_seconds()
         self._fed_at = 0.0
 
     def run(self, listener: Callable[[], AbstractContextManager[str]]) -> str | None:
@@ -52,7 +105,7 @@ class Server:
         An upgrade ends it too. It then gives that address, at which the caller must start the new version.
         """
         directory = self.state.directory
-        lock = handover.take_over(self.state)
+        lock = serving.take_over(self.state)
         if not lock:
             where = locks.published(directory, SERVE)
             raise Conflict(f"`tickwork serve` is already running on {directory}{f', at {where}' if where else ''}.")
@@ -97,7 +150,7 @@ class Server:
         self._serving = serving = Serving(self.state, self.log, self._answer, self.metrics, self._after_reload)
         self.log.write("info", "serving", url=url, state=str(self.state.directory), pid=os.getpid())
         self._warn_if_off()
-        systemd.notify("READY=1")
+        notify("READY=1")
         self._set_watchdog(self._watchdog_s)
         serving.run(lambda: self._after_tick(serving))
 
@@ -131,19 +184,19 @@ class Server:
             return math.inf
         if time.monotonic() - self._fed_at >= self._watchdog_s / 8:
             self._fed_at = time.monotonic()
-            systemd.notify("WATCHDOG=1")
+            notify("WATCHDOG=1")
         return self._watchdog_s / 4
 
     def _set_watchdog(self, seconds: float | None) -> None:
         if self._watchdog_s and seconds:
-            systemd.notify(f"WATCHDOG_USEC={round(seconds * 1e6)}")
+            notify(f"WATCHDOG_USEC={round(seconds * 1e6)}")
 
     def _stop(self, leader: Leader) -> None:
         """A second signal cuts the grace short."""
         grace_s = 0 if self._stops else self.state.settings.tasks.stop_grace_ms / 1000
         self._stops += 1
         self.log.write("info", "stopping", grace_s=grace_s)
-        systemd.notify("STOPPING=1")
+        notify("STOPPING=1")
         leader.stop(grace_s)
 
     def _after_reload(self) -> None:

@@ -1,22 +1,53 @@
-"""What `tickwork serve` and a program share: a leader that stays, follows the settings and hears Telegram."""
+"""Fire a state directory's schedules, from `tickwork serve` or from a thread of the user's own program."""
 
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from ...common import cancellation, locks
 from ...common.errors import TickworkError
-from ...common.installation import installed
+from ...common.installation import Changed, installed
+from ...common.locks import SERVE, Lock
+from ...store.queue import EVERYTHING, REQUESTED, Reach
 from ..log import Log
 from ..settings import agreement, config
 from ..state import State
-from .calendars import Calendars
+from . import housekeeping
+from .housekeeping import Calendars
 from .loop import Leader
-from .maintenance import cleaner
-from .reach import EVERYTHING, REQUESTED, Reach
 
 if TYPE_CHECKING:
     from ...metrics.series import Metrics
-    from ..reports.hearing import Answer
-    from ..reports.listener import Listener
+    from ..reports.listener import Answer, Listener
+
+_WANTED = "serve-wanted"
+_GLANCE_S = 0.3
+_HANDOVER_S = 3.0
+
+
+def take_over(state: State) -> Lock | None:
+    """For `serve`. None if another `serve` is running."""
+    if not (wanted := Lock.take(state.directory, _WANTED, patience_s=_GLANCE_S)):
+        return None
+    with wanted:
+        state.wake_leaders()
+        # Only `serve` publishes an address, and it gives way to nobody.
+        patience_s = _GLANCE_S if locks.published(state.directory, SERVE) else _HANDOVER_S
+        return Lock.take(state.directory, SERVE, patience_s=patience_s)
+
+
+def take_if_free(state: State) -> Lock | None:
+    """For a program. It must let go once the lock `is_wanted`."""
+    if is_wanted(state) or state.alive(SERVE):
+        return None
+    return Lock.take(state.directory, SERVE, patience_s=0.05)
+
+
+def is_wanted(state: State) -> bool:
+    return state.alive(_WANTED)
 
 
 class Serving:
@@ -48,7 +79,7 @@ class Serving:
     def run(self, after_tick: Callable[[], float]) -> None:
         self._listen_to_telegram()
         try:
-            with cleaner.hourly(self._state, self._tidying_failed):
+            with housekeeping.hourly(self._state, self._tidying_failed):
                 self.leader.run(self._before_tick, after_tick)
         finally:
             if self._telegram:
@@ -93,3 +124,93 @@ class Serving:
             self.reload(if_changed=True)
         self._calendars.look_ahead()
         return self.reach
+
+
+_STANDBY_S = 0.25
+# The chat is an interface, built on `Scheduler`, so this layer can only name it.
+_TELEGRAM_ANSWER = "tickwork.interfaces.telegram:answer"
+
+
+@contextmanager
+def serving(state: State) -> Iterator[None]:
+    embedded = _Embedded(state)
+    thread = threading.Thread(target=embedded.run, name="tickwork", daemon=True)
+    thread.start()
+    cancellation.on_cancel(lambda: embedded.stop(0))
+    patient = True
+    try:
+        embedded.started.wait()
+        embedded.raise_failure()
+        yield
+    except KeyboardInterrupt:
+        patient = False
+        raise
+    finally:
+        try:
+            embedded.stop(state.settings.tasks.stop_grace_ms / 1000 if patient else 0)
+            embedded.ended.wait()
+        except BaseException:
+            embedded.stop(0)
+            embedded.ended.wait()
+            raise
+    embedded.raise_failure()
+
+
+class _Embedded:
+    """Leads whenever no other process serves the directory, and stands by otherwise."""
+
+    def __init__(self, state: State) -> None:
+        self.started = threading.Event()
+        self.ended = threading.Event()
+        self._state = state
+        self._log = Log(verbose=False)
+        self._stopping = threading.Event()
+        self._failure: Exception | None = None
+        self._leader: Leader | None = None
+
+    def run(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                if lock := take_if_free(self._state):
+                    with lock, closing(self._state.store):
+                        self._lead(lock)
+                self.started.set()
+                self._stopping.wait(_STANDBY_S)
+        except Exception as error:
+            self._failure = error
+            # The block may not end for weeks, so the error cannot wait until then to be seen.
+            self._log.write("error", "serving_stopped", error=f"{error} This program fires no more tasks.")
+        finally:
+            self._log.close()
+            self.started.set()
+            self.ended.set()
+
+    def stop(self, grace_s: float) -> None:
+        self._stopping.set()
+        if leader := self._leader:
+            leader.stop(grace_s)
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _lead(self, lock: Lock) -> None:
+        state = self._state
+        serving = Serving(state, self._log, resolve_name(_TELEGRAM_ANSWER))
+        self._leader = leader = serving.leader
+        if self._stopping.is_set():
+            leader.stop(0)
+
+        def after_tick() -> float:
+            if is_wanted(state):
+                leader.step_down()
+                lock.release()
+            return math.inf
+
+        self.started.set()
+        try:
+            serving.run(after_tick)
+        finally:
+            self._leader = None
+        if installed.changed() and not self._stopping.is_set():
+            raise Changed

@@ -6,11 +6,23 @@ from msgspec.structs import astuple, replace
 
 from ...common import limits
 from ...common.records import Step
-from ...store import approvals, output, queue, runs, snapshots, tasks, transcripts
+from ...store import approvals as stored_approvals
+from ...store import output, queue, runs, tasks, transcripts
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
-from ...workers.protocol import Answer, Call, Drop, Failure, Finished, Output, OutputStored, Snapshot, Stepped, Stop
-from ..lifecycle import asking, notices, policies, transitions
+from ...workers.protocol import (
+    Answer,
+    Drop,
+    Failure,
+    Finished,
+    Output,
+    OutputStored,
+    Snapshot,
+    Stepped,
+    Stop,
+    TaskToolCall,
+)
+from ..lifecycle import approvals, notices, policies, transitions
 from ..lifecycle.policies import Verdict
 from . import funding
 from .events import ActiveSession, Ended
@@ -19,13 +31,11 @@ from .unit_of_work import UnitOfWork
 Tools = Callable[[Row, str, str], tuple[str, str | None]]
 """Takes a calling task, a `tasks.*` tool and its arguments. Gives the answer, and perhaps a warning for the owner."""
 
-NOTHING_TO_DO = "Its condition said that there was nothing to do."
-
 
 def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> None:
     """An answer is stored with what its call did, so a turn that dies before it hears it does not call twice."""
     for event in events:
-        if type(event) is Call and (active := work.active.get(event.run)):
+        if type(event) is TaskToolCall and (active := work.active.get(event.run)):
             text = transcripts.next_answer(work.store, active.row.turn)
             if text is None:
                 text, warning = tools(active.row, event.tool, event.arguments)
@@ -66,13 +76,13 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
             else:
                 # A call begins, whose outcome a crash would leave unknown.
                 transcripts.note_next_answer(work.store, active.row.turn, None)
-                approvals.use(work.store, active.row.seq, transcripts.last_step(work.store, active.row.turn))
+                stored_approvals.use(work.store, active.row.seq, transcripts.last_step(work.store, active.row.turn))
             work.messages[active.run.worker].append(Answer(event.run))
         elif type(event) is Output and (active := work.active.get(event.run)):
             output.add(work.store, active.row.seq, event.run, [astuple(piece) for piece in event.pieces])
             work.messages[active.run.worker].append(OutputStored(event.run))
         elif type(event) is Snapshot and (active := work.active.get(event.run)):
-            snapshots.add(work.store, active.row, event.digest, event.text)
+            transcripts.add_snapshot(work.store, active.row, event.digest, event.text)
         elif type(event) is Died:
             work.events.deaths.append(event)
             _after_death(work, event)
@@ -150,7 +160,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             work.settings.tasks,
             repeatable=work.settings.kind_of(row.agent).repeatable,
             paid=turn.end in ("failed", "stopped") and _may_have_cost(work, row),
-            wait=asking.ask(work.store, row, question, now, work.settings.tasks.approval_ms) if question else None,
+            wait=approvals.ask(work.store, row, question, now, work.settings.tasks.approval_ms) if question else None,
         )
     except Exception as error:
         verdict = work.set_aside(row, error)
@@ -181,9 +191,9 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
 
 
 def _may_have_cost(work: UnitOfWork, row: Row) -> bool:
-    """Whether the slot in hand of a recurring task may have cost money."""
+    """Whether the current slot of a recurring task may have cost money."""
     cost = work.settings.kind_of(row.agent).cost
-    if not row.recurs or cost != "metered":
+    if not row.recurring or cost != "metered":
         return cost == "unknown"
     used = runs.spent_on(work.store, row)
     return used is not None and (work.settings.agents[row.agent].keyed if used.cost_usd is None else used.cost_usd > 0)
@@ -195,7 +205,7 @@ def _cause(verdict: Verdict, turn: Finished) -> str | None:
         return verdict.failure.message
     if turn.question:
         return f"The turn was suspended to ask the owner about a call of {turn.question.tool}."
-    return turn.skip_cause or NOTHING_TO_DO if verdict.outcome == "skipped" else None
+    return turn.skip_cause or policies.NOTHING_TO_DO if verdict.outcome == "skipped" else None
 
 
 def _unless_edited(active: ActiveSession, verdict: Verdict) -> Verdict:

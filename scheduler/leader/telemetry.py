@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from ...common.records import CATEGORIES, OUTCOMES
 from ...metrics.snapshot import NAMED_TASKS, Limiter, NamedTask, Snapshot
-from ...store import approvals, outbox, spend, totals, views
-from ..lifecycle.blockers import describe, holds_in_force
+from ...store import accounts, approvals, outbox, overview, views
+from ..lifecycle.waits import describe, holds_in_force
 from ..log import Level, Log
 from ..pacing import status
 from ..schedules.times import local_day
@@ -32,7 +32,7 @@ def new_metrics(state: State, pool_usage: PoolUsage = lambda: (0, 0, 0.0)) -> "M
 
 def snapshot(state: State, pool_usage: PoolUsage) -> Snapshot:
     store, settings, now = state.store, state.settings, state.clock()
-    backlog, oldest_slot = totals.backlog(store, now)
+    backlog, oldest_slot = overview.backlog(store, now)
     pending, failed, oldest_report = outbox.totals(store)
     asked, oldest_approval = approvals.totals(store, now)
     workers, memory, cpu = pool_usage()
@@ -49,11 +49,11 @@ def snapshot(state: State, pool_usage: PoolUsage) -> Snapshot:
         outbox_oldest_seconds=max(now - (oldest_report or now), 0) / 1000,
         approvals=asked,
         approvals_oldest_seconds=max(now - (oldest_approval or now), 0) / 1000,
-        spend_today_usd=spend.on_day(store, local_day(now)[0])[0],
+        spend_today_usd=accounts.on_day(store, local_day(now)[0])[0],
         budget_usd=settings.budget.daily_usd,
         tick_interval_seconds=settings.tasks.scheduler_tick_ms / 1000,
         limiters=_limiters(state),
-        named=[NamedTask(*row) for row in totals.named_recurring(store, NAMED_TASKS)],
+        named=[NamedTask(*row) for row in overview.named_recurring(store, NAMED_TASKS)],
     )
 
 

@@ -7,18 +7,15 @@ from typing import Protocol
 from ...common.locks import Liveness
 from ...store import holds
 from ...store.database import Store
-from ...store.queue import ReadyQueue
+from ...store.queue import REQUESTED, Reach, ReadyQueue
 from ...workers.pool.pool import Event
 from ...workers.protocol import Down
-from ..lifecycle.writer import Writer
 from ..settings.blocks import Settings
-from . import funding, settlement
-from .capacity import Capacity
-from .claims import Assigner, Claim
+from ..writer import Writer
+from . import funding, maintenance, settlement
+from .claims import Assigner, Capacity, Claim
 from .events import ActiveSession, Ended
-from .maintenance import clock_steps, deadlines, rescuer
 from .pacer import Pacer
-from .reach import REQUESTED, Reach
 from .unit_of_work import Memory, UnitOfWork
 
 _MAINTENANCE_MS = 1000
@@ -26,7 +23,7 @@ _SOON_MS = 20
 _SLEEP_MS = 60_000
 
 
-class Workers(Assigner, Protocol):
+class WorkerPool(Assigner, Protocol):
     problem: str | None
 
     def receive(self) -> list[Event]: ...
@@ -41,7 +38,7 @@ class Ticker:
         self,
         store: Store,
         settings: Settings,
-        pool: Workers,
+        pool: WorkerPool,
         name: str,
         liveness: Callable[[str], Liveness],
         tools: settlement.Tools,
@@ -94,14 +91,14 @@ class Ticker:
         work = UnitOfWork(self._store, self._settings, now, self._name, self._memory)
 
         # Hear. Tools come before the look for changes, so that a task that one of them cancels is seen as cancelled.
-        funding.hear(work, self._inbox)
+        funding.receive(work, self._inbox)
         self._weigh_holds(work)
         settlement.answer_calls(work, self._inbox, self._tools)
         settlement.follow_changes(work)
 
         with work.writer:  # Settle
             settlement.settle(work, self._inbox)
-            elsewhere = rescuer.rescue_sessions(work, liveness, self._pool.reap)
+            elsewhere = maintenance.rescue_sessions(work, liveness, self._pool.reap)
 
         with work.writer:  # Maintain
             funding.fund(work)
@@ -132,9 +129,9 @@ class Ticker:
             self._maintain_at = 0
             with Writer(self._store, now) as writer:
                 if self._last_tick_at:
-                    clock_steps.step_back(writer, self._last_tick_at - now)
+                    maintenance.step_back(writer, self._last_tick_at - now)
             with writer:
-                clock_steps.leave_the_future(writer)
+                maintenance.leave_the_future(writer)
 
     def _weigh_holds(self, work: UnitOfWork) -> None:
         if work.holds.all:
@@ -149,11 +146,11 @@ class Ticker:
         """False while requests that nobody wants any more could be mistaken for wanted ones."""
         now = work.now
         work.holds.follow_pool(self._pool.problem)
-        deadlines.end_expired_waits(work)
+        maintenance.end_expired_waits(work)
         if now < self._maintain_at:
             return True
-        stale = rescuer.forget_dead_requests(work, liveness)
-        more = rescuer.finish_dead_loads(work, liveness) or stale
+        stale = maintenance.forget_dead_requests(work, liveness)
+        more = maintenance.finish_dead_loads(work, liveness) or stale
         self._maintain_at = now if stale else now + (_SOON_MS if more else _MAINTENANCE_MS)
         if more:
             work.wake_by(now + _SOON_MS)
@@ -161,7 +158,7 @@ class Ticker:
 
     def _review(self, work: UnitOfWork, due: list[ReadyQueue]) -> None:
         now = work.now
-        deadlines.wake_for_next(work)
+        maintenance.wake_for_next(work)
         if any(ready.capped for ready in due):
             work.holds.follow_turn_cap()
         if not work.holds.all:
@@ -172,7 +169,7 @@ class Ticker:
                     work.wake_by(at)
         # It reads the waiting tasks, so the ticks of a busy leader pass over it.
         if work.holds.changed or not 0 <= now - self._reviewed_at < _MAINTENANCE_MS:
-            more = deadlines.review_holds(work, due)
+            more = maintenance.review_holds(work, due)
             self._reviewed_at = 0 if more else now
             if more:
                 work.wake_by(now + _SOON_MS)

@@ -9,12 +9,12 @@ from ...common.installation import installed
 from ...common.records import Usage
 from ...store.database import Store
 from ...store.rows import Row
-from ...workers.protocol import Ask, Down, Drop
+from ...workers.protocol import Down, Drop, PermitRequest
+from ..accounts.daily import Today
 from ..lifecycle import policies
-from ..lifecycle.budget import Today
 from ..lifecycle.policies import Verdict
-from ..lifecycle.writer import Writer
 from ..settings.blocks import Settings
+from ..writer import Writer
 from .events import ActiveSession, Events
 from .holds import Holds
 
@@ -23,7 +23,7 @@ class Funded(NamedTuple):
     """A call that may be made as far as money goes. `likely` is None if it has no bound to keep."""
 
     active: ActiveSession
-    ask: Ask
+    ask: PermitRequest
     likely: Usage | None
 
 
@@ -32,7 +32,7 @@ class Memory(Struct):
 
     active: dict[int, ActiveSession] = {}
     strikes: Counter[str] = field(default_factory=Counter)
-    unfunded: dict[int, Ask] = {}
+    unfunded: dict[int, PermitRequest] = {}
     """Model calls that wait for money to be set aside."""
     reserved: dict[int, Usage] = {}
     """What is set aside for each run's call."""

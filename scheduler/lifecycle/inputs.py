@@ -7,7 +7,7 @@ import msgspec
 from ...common import limits
 from ...common.templates import as_text
 from ...common.text import CUT_MARK
-from ...store import items, links
+from ...store import chains, items
 from ...store.database import Store
 from ...store.rows import Row
 from ...workers.protocol import Input
@@ -15,7 +15,7 @@ from ...workers.protocol import Input
 _OVERHEAD_BYTES = 64
 
 
-class Unusable(Exception):
+class UnusableInput(Exception):
     """The slot cannot run on what it was handed. The message is for the owner."""
 
 
@@ -24,23 +24,23 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
         return (Input(None, as_text(items.value_of(store, row.seq))),)
     if not (after := row.options.after):
         return ()
-    if (size := links.said_bytes(store, after, row.slot, _OVERHEAD_BYTES)) > limits.INPUT_BYTES:
-        raise Unusable(
+    if (size := chains.said_bytes(store, after, row.slot, _OVERHEAD_BYTES)) > limits.INPUT_BYTES:
+        raise UnusableInput(
             f"The tasks before it hand on {size:,} bytes, and the limit is {limits.INPUT_BYTES:,}. "
             "Have them write to files, and reply with the paths."
         )
-    said = links.said(store, after, row.slot)
+    said = chains.said(store, after, row.slot)
     for each in said:
         if not each.failed and any(map(_was_cut, _replies(each))):
             whose = f"an item of {each.label}" if each.gathered else each.label
-            raise Unusable(
+            raise UnusableInput(
                 f"The reply of {whose} was cut at {limits.REPLY_CHARS:,} characters, so it cannot be handed on. "
                 "Have that task write to a file, and reply with the path."
             )
     return tuple(Input(each.label, each.text, bool(each.failed)) for each in said)
 
 
-def _replies(said: links.Said) -> list[str]:
+def _replies(said: chains.Said) -> list[str]:
     if said.gathered:
         # A task that has lost --each keeps its last items, but has a reply of its own.
         with suppress(msgspec.DecodeError):

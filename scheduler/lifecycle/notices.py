@@ -8,12 +8,12 @@ import msgspec
 
 from ...common.records import ASK_RUN, NO_REPLY, Approval
 from ...common.text import cut, one_line
-from ...store import followers, items, outbox, runs, tasks, threads
+from ...store import chains, groups, items, outbox, runs, tasks, threads
 from ...store.database import Store
 from ...store.outbox import Extras
 from ...store.rows import Row
 from ..schedules.times import format_duration, format_local
-from . import group_reports, report_text
+from . import report_text
 from .policies import BREAKER, BREAKER_STREAK, Verdict
 from .report_text import ERROR_CHARS, MESSAGE_CHARS, RECOVERED, REPLY_CHARS, fit
 
@@ -31,7 +31,7 @@ def after_run(
     channel = _channel(row)
     if not channel or (row.status == "cancelled" and not row.last_slot) or verdict.outcome not in _ICONS:
         return
-    if group_reports.speaks_for(store, row, channel):
+    if _group_reports_for(store, row, channel):
         return
     if verdict.outcome in ("missed", "skipped") and not verdict.failure:
         return
@@ -83,7 +83,7 @@ def about_skips(store: Store, rows: Iterable[Row], key: str, cause: str, now: in
 
 def about_stall(store: Store, row: Row, key: str, cause: str, now: int) -> None:
     """A skip that calls for the owner. In a chain, often only the last task has a channel, so that hears too."""
-    below = tasks.get_many(store, followers.of(store, row.id))
+    below = tasks.get_many(store, chains.all_after(store, row.id))
     for channel in {_channel(each) for each in (row, *below) if each.status != "cancelled"}:
         if channel:
             outbox.add(store, channel, _skip_report(store, row, cause), now, key=key)
@@ -200,12 +200,12 @@ def _about_recovery(failures: int, *, silent: bool) -> str | None:
 
 def _about_repeats(store: Store, row: Row, error: str) -> str | None:
     """What to add to the report of a failure, or None if this repeat is not reported."""
-    if not row.recurs or row.status == "blocked":
+    if not row.recurring or row.status == "blocked":
         outbox.end_repeats(store, row.seq)
         if row.options.notify_on == "failure":
             outbox.count_repeat(store, row.seq, "")  # so that a success after `resume` is told, as a recovery
         stopped = f"The task has stopped. Once the cause is mended: tickwork task resume {row.id}"
-        return stopped if row.recurs else ""
+        return stopped if row.recurring else ""
     # Request ids, ports and times differ from one occurrence of an error to the next.
     count = outbox.count_repeat(store, row.seq, re.sub(r"[\w-]*\d[\w-]*", "#", error))
     if row.streak == BREAKER_STREAK:
@@ -230,3 +230,9 @@ def _kind(row: Row) -> str:
     if row.chain_root:
         return "chain"
     return next((kind for tag, kind in _KINDS.items() if f'"{tag}"' in (row.schedule_json or "")), "one-shot")
+
+
+def _group_reports_for(store: Store, row: Row, channel: str) -> bool:
+    """Whether the group's report takes the place of this task's own."""
+    scheduled = row.schedule_json or row.chain_root
+    return bool(row.keyspace and not scheduled and groups.channel(store, row.keyspace) == channel)

@@ -1,6 +1,8 @@
 """What becomes of a task before and after a turn. Each decision is a function of a row and the time."""
 
 import random
+from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,13 +10,15 @@ from msgspec.structs import replace
 from ...common.limits import DAY_MS
 from ...common.records import ENDED, RETRYABLE, Category, Cron, Every, Outcome, Status, Wait
 from ...common.text import one_line
+from ...store.database import Store
+from ...store.inserts import Draft, Source
 from ...store.rows import Row
 from ...store.runs import Passed
 from ...workers.protocol import Failure, Finished
 from ..schedules import holidays
 from ..schedules.schedules import next_slot, slots_between
 from ..schedules.times import format_duration
-from ..settings.blocks import Tasks
+from ..settings.blocks import TaskSettings
 from . import transitions
 
 HOUR_MS = 3_600_000
@@ -26,6 +30,7 @@ WRONG_CLOCK_MS = DAY_MS
 OVERLAP = "The task was still busy with an earlier slot."
 BREAKER = f"After {BREAKER_STREAK} failures in a row that may have cost money, the task runs at most hourly."
 OVERDUE = "A later slot was already due when the task could start."
+NOTHING_TO_DO = "Its condition said that there was nothing to do."
 RESCHEDULED = "The task was given a new time."
 
 
@@ -43,7 +48,7 @@ class Verdict(Struct, gc=False):
     later: Passed | None = None
 
 
-def backoff(settings: Tasks, retry: int) -> int:
+def backoff(settings: TaskSettings, retry: int) -> int:
     wait = min(settings.backoff_initial_ms << min(retry - 1, 40), settings.backoff_max_ms)
     return round(wait * (1 - settings.backoff_jitter * random.random()))
 
@@ -58,7 +63,7 @@ def choose_slot(row: Row, now: int) -> Verdict | None:
         return holiday
     # A task with a schedule is `ready` only if someone ran it by hand, and is then never too late.
     oldest = now - options.max_late_ms if options.max_late_ms and row.phase != "ready" else 0
-    if starts_over or not row.recurring:
+    if starts_over or not row.has_recurring_schedule:
         return None if row.slot >= oldest else _miss(row, now)
     schedule, anchor = repeating(row)
     following = next_slot(schedule, anchor, row.slot)
@@ -82,11 +87,11 @@ def choose_slot(row: Row, now: int) -> Verdict | None:
 
 
 def _on_holiday(row: Row, place: str, now: int) -> Verdict | None:
-    """If the slot in hand is on a holiday, skip it, with the later ones of that day that are due."""
+    """If the current slot is on a holiday, skip it, with the later ones of that day that are due."""
     if not row.schedule or not (name := holidays.name_of(place, row.schedule, row.slot)):
         return None
     why = f"{name} is a public holiday in {place}."
-    if not row.recurring:
+    if not row.has_recurring_schedule:
         return None if row.phase == "ready" else skip(row, why, now)
     until = max(min(now, holidays.end_of_day(row.schedule, row.slot)), row.slot)
     count, _ = slots_between(*repeating(row), row.slot + 1, until, 0)
@@ -95,9 +100,9 @@ def _on_holiday(row: Row, place: str, now: int) -> Verdict | None:
 
 
 def _miss(row: Row, now: int) -> Verdict:
-    """The slot in hand is too late to start."""
+    """The current slot is too late to start."""
     passed = Passed("missed", row.slot, 1, why := _too_late(row))
-    if row.recurring:
+    if row.has_recurring_schedule:
         armed = transitions.arm(row, next_slot(*repeating(row), row.slot), now)
         # If a later slot is due already, that one runs in its place or is reported itself.
         return Verdict(armed, "missed", None if armed.is_due(now) else Failure("timeout", why), passed)
@@ -110,11 +115,18 @@ def _too_late(row: Row) -> str:
 
 
 def after_turn(
-    row: Row, turn: Finished, now: int, settings: Tasks, *, repeatable: bool, paid: bool, wait: Wait | None = None
+    row: Row,
+    turn: Finished,
+    now: int,
+    settings: TaskSettings,
+    *,
+    repeatable: bool,
+    paid: bool,
+    wait: Wait | None = None,
 ) -> Verdict:
     """`repeatable` says that the task's kind of agent can be tried again without doing anything twice.
 
-    `paid` says that the slot in hand may have cost money. `wait` is what a suspended turn waits for.
+    `paid` says that the current slot may have cost money. `wait` is what a suspended turn waits for.
     """
     failure = turn.failure
     if row.status == "cancelled" and turn.end != "replied":
@@ -167,7 +179,7 @@ def requeue(row: Row, outcome: Outcome, failure: Failure | None = None, *, free:
     passed = None
     if row.status == "cancelled":
         row = transitions.shelve(row)
-    elif row.scheduled_for not in (None, row.slot) and not (row.recurring and row.manual):
+    elif row.scheduled_for not in (None, row.slot) and not (row.has_recurring_schedule and row.manual):
         passed = Passed("skipped", row.slot, 1, RESCHEDULED)
         row = transitions.arm(row, row.scheduled_for, 0)
     elif row.status == "paused" and not row.manual:
@@ -178,18 +190,18 @@ def requeue(row: Row, outcome: Outcome, failure: Failure | None = None, *, free:
 def end_slot(
     row: Row, outcome: Outcome, failure: Failure | None, now: int, *, busy_until: int = 0, paid: bool = False
 ) -> Verdict:
-    """The slot in hand has its outcome. Later slots up to `busy_until` passed while the task was running."""
+    """The current slot has its outcome. Later slots up to `busy_until` passed while the task was running."""
     if failure:
         row = transitions.fail(row, failure.category, failure.message)
     if row.status == "cancelled":
         return Verdict(transitions.shelve(row), outcome, failure)
-    if row.recurs and row.last_slot:
+    if row.recurring and row.last_slot:
         return Verdict(transitions.end(row, "cancelled", now), outcome, failure)
     if row.chain_root:
         if outcome != "skipped":
             row = _count_streak(row, now, paid_failure=paid and failure is not None)
         return Verdict(transitions.await_next_slot(transitions.note_slot_done(row, row.slot)), outcome, failure)
-    if row.recurring:
+    if row.has_recurring_schedule:
         row, passed = _rearm(
             _count_streak(row, now, paid_failure=paid and failure is not None), outcome, now, min(busy_until, now)
         )
@@ -238,7 +250,7 @@ def dropped_slots(row: Row, now: int, why: str, *, running: bool) -> Passed | No
     first = row.scheduled_for
     if first is None or first > now:
         return None
-    if not row.recurring:
+    if not row.has_recurring_schedule:
         return None if running or row.status in ENDED else Passed("skipped", first, 1, why)
     try:
         schedule, anchor = repeating(row)
@@ -289,3 +301,16 @@ def repeating(row: Row) -> tuple[Every | Cron, int]:
     if row.anchor is None or not isinstance(schedule, Every | Cron):
         raise ValueError(f"{row.schedule_json} is not a recurring schedule")
     return schedule, row.anchor
+
+
+class Effects(Protocol):
+    store: Store
+    now: int
+
+    def save(self, row: Row) -> None: ...
+    def insert(self, source: Source, drafts: Sequence[Draft]) -> int: ...
+    def number_run(self) -> int: ...
+    def record(self, row: Row, passed: Passed | None) -> None: ...
+    def conclude(self, row: Row, verdict: Verdict, *, report: bool = True) -> None: ...
+    def fail_unstarted(self, row: Row, outcome: Outcome, failure: Failure) -> None: ...
+    def set_aside(self, row: Row, error: Exception) -> Verdict: ...

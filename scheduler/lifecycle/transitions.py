@@ -24,7 +24,7 @@ def _require_queued(row: Row, event: str) -> None:
 
 
 def arm(row: Row, slot: int | None, now: int, *, not_before: int = 0) -> Row:
-    """Take a new slot in hand, with fresh attempts. Without a slot it is due now. Only a pending task is queued."""
+    """Take a new current slot, with fresh attempts. Without a slot it is due now. Only a pending task is queued."""
     row = replace(
         _afresh(row),
         slot=now if slot is None else slot,
@@ -49,7 +49,7 @@ def catch_up(row: Row, slots: list[int]) -> Row:
 
 
 def plan(row: Row, slot: int | None) -> Row:
-    """Set the schedule's next slot, and leave the slot in hand alone."""
+    """Set the schedule's next slot, and leave the current slot alone."""
     return replace(row, scheduled_for=slot)
 
 
@@ -177,7 +177,7 @@ def wake(row: Row, now: int) -> Row:
     return row
 
 
-# What a caller asks for. A task that is `running` keeps its slot in hand until its run has closed.
+# What a caller asks for. A task that is `running` keeps its current slot until its run has closed.
 
 
 def pause(row: Row, *, running: bool) -> Row:
@@ -197,7 +197,7 @@ def resume(row: Row, slot: int | None, now: int, *, keep_steps: bool = False) ->
     pending = replace(row, status="pending", completed_at=None, streak=0, tripped_at=None, owed_until=None)
     if row.phase != "idle":
         return plan(pending, slot)
-    manual = not row.recurring and row.status != "paused"
+    manual = not row.has_recurring_schedule and row.status != "paused"
     return replace(arm(pending, slot, min(row.slot, now)), manual=manual, turn=row.turn if keep_steps else None)
 
 
@@ -216,14 +216,14 @@ def run_now(row: Row, now: int, *, rank: int = 0) -> Row:
 
     `rank` orders the tasks of one session that are made due together. A stored wait stays as it is.
     """
-    row = replace(row, backlog=False, capped=False, manual=row.manual or not row.recurring)
+    row = replace(row, backlog=False, capped=False, manual=row.manual or not row.has_recurring_schedule)
     if row.wait_kind:
         return row
     if row.begun:
         return _enter(row, "resuming", HEAD)
     if row.is_due(now):
         return _enter(row, "ready", row.position)
-    if row.recurring:
+    if row.has_recurring_schedule:
         row = replace(_afresh(row), manual=True)
     else:
         row = replace(row, status="pending", scheduled_for=row.scheduled_for and now)

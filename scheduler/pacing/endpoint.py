@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ...common.records import Usage
-from ...workers.protocol import Ask, Called, Failure, Permit
+from ...workers.protocol import Called, Failure, Permit, PermitRequest
 from .calls import Call, Tokens
 from .limiter import Limiter
 from .suspects import Start, Suspects
@@ -20,13 +20,13 @@ _HEAD_START_MS = 1000
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class PacedTurn:
     run: int
     task: int
     agent: str
     worker: str
     backlog: bool
-    ask: Ask | None = None
+    ask: PermitRequest | None = None
     likely: Usage | None = None
     call: tuple[Call, Start] | None = None
     refusal: Failure | None = None
@@ -47,10 +47,10 @@ class Endpoint:
         self.stated = stated
         self.limiter = Limiter(*stated)
         self._suspects = Suspects()
-        self._wanting: tuple[set[Turn], set[Turn]] = set(), set()
+        self._wanting: tuple[set[PacedTurn], set[PacedTurn]] = set(), set()
         """Turns that are in a call or on their way to one: those that someone awaits, and backlog."""
-        self._waiting: list[tuple[bool, int, Turn]] = []
-        self._pausing: list[tuple[int, int, Turn]] = []
+        self._waiting: list[tuple[bool, int, PacedTurn]] = []
+        self._pausing: list[tuple[int, int, PacedTurn]] = []
         self._arrivals = count()
 
     @property
@@ -64,21 +64,21 @@ class Endpoint:
             return 0
         return self.limiter.turns_wanted() - len(self._wanting[False]) - len(self._wanting[True]) * backlog
 
-    def begin(self, turn: Turn) -> None:
+    def begin(self, turn: PacedTurn) -> None:
         self._wanting[turn.backlog].add(turn)
 
-    def end(self, turn: Turn) -> None:
+    def end(self, turn: PacedTurn) -> None:
         if turn.call:
             self.limiter.lost(turn.call[0])
         turn.ask = turn.call = None
         self._wanting[turn.backlog].discard(turn)
 
-    def enqueue(self, turn: Turn, ask: Ask, likely: Usage | None) -> None:
+    def enqueue(self, turn: PacedTurn, ask: PermitRequest, likely: Usage | None) -> None:
         turn.ask, turn.likely = ask, likely
         self.begin(turn)
         heapq.heappush(self._pausing, (turn.not_before, next(self._arrivals), turn))
 
-    def permits(self, now: int) -> Iterator[tuple[Turn, Permit]]:
+    def permits(self, now: int) -> Iterator[tuple[PacedTurn, Permit]]:
         """For the calls that may start now."""
         while self._pausing and (self._pausing[0][0] <= now or self._pausing[0][0] > now + 2 * LONGEST_PAUSE_MS):
             _, arrival, turn = heapq.heappop(self._pausing)
@@ -106,7 +106,7 @@ class Endpoint:
             times.append(start_at)
         return min(times, default=None)
 
-    def called(self, turn: Turn, called: Called, now: int) -> Pause | None:
+    def called(self, turn: PacedTurn, called: Called, now: int) -> Pause | None:
         if not turn.call:
             return None
         (call, start), turn.call = turn.call, None
@@ -123,7 +123,9 @@ class Endpoint:
                 self._suspects.answered(turn.task, start)
         return None
 
-    def _refused(self, turn: Turn, call: Call, start: Start, called: Called, busy: Failure, now: int) -> Pause | None:
+    def _refused(
+        self, turn: PacedTurn, call: Call, start: Start, called: Called, busy: Failure, now: int
+    ) -> Pause | None:
         asked_ms = busy.retry_after_ms or 0
         turn.refusal, turn.refusals = busy, turn.refusals + 1
         turn.not_before = now + min(max(asked_ms, _FIRST_RETRY_MS << min(turn.refusals - 1, 10)), LONGEST_PAUSE_MS)

@@ -1,6 +1,9 @@
-"""From a stored report to what a channel is given: with no secret, no hidden character, and within its size."""
+"""From a stored report to what a channel is given: with no secret, no hidden character, and Markdown as entities."""
 
+import re
+from collections import Counter
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -9,16 +12,55 @@ from ...store import outbox
 from ...store.outbox import Report
 from ...workers.secrets import Secrets
 from ..lifecycle import notices
-from ..lifecycle.report_text import fit
+from ..lifecycle.report_text import UTF16_UNITS, fit, units
 from ..state import State
-from . import markdown, quiet_hours
+from . import quiet_hours
+
+# Telegram ignores any more.
+_MOST_ENTITIES = 100
+_JSON = re.compile(r'\s*(\{|\[\s*[{"])')
+
+
+class Styled(NamedTuple):
+    text: str
+    entities: list[dict[str, Any]]
+
+
+def style(head: str, markdown: str, ending: str) -> Styled | None:
+    """Only `markdown` is read as such. None if it is better sent as it was written."""
+    if _JSON.match(markdown):
+        return None
+    from telegramify_markdown import convert
+
+    body, found = convert(markdown, latex_escape=False)
+    body = body.rstrip("\n")
+    text = head + body + ending
+    if not body.strip() or len(found) > _MOST_ENTITIES or units(text) > UTF16_UNITS:
+        return None
+    # The converter drops whatever looks like HTML, as in List<String>, and takes `a || b || c` for a spoiler.
+    kept = " ".join([body, *(entity.url or entity.language or "" for entity in found)])
+    if _content(markdown.replace("[x] ", "")) - _content(kept) or any(entity.type == "spoiler" for entity in found):
+        return None
+    # Telegram refuses a link to a local path, and coding agents write many.
+    usable = [entity for entity in found if entity.url is None or entity.url.startswith(("http://", "https://"))]
+    entities = [
+        entity.to_dict() | {"offset": units(head) + entity.offset, "length": length}
+        for entity in usable
+        if (length := min(entity.length, units(body) - entity.offset)) > 0
+    ]
+    return Styled(text, entities)
+
+
+def _content(text: str) -> Counter[str]:
+    """Its numbers and its letters."""
+    return Counter(re.findall(r"\d+|[^\W\d_]", text))
 
 
 class Message(Struct):
     """A channel uses as much of it as it can. `text` alone says everything."""
 
     text: str
-    styled: markdown.Styled | None = None
+    styled: Styled | None = None
     silent: bool = False
     approval: str | None = None
     """The approval that its buttons decide."""
@@ -47,7 +89,7 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
     if with_styles and _is_markdown(state, report):
         # Whatever goes wrong in the converter, the plain text can still go.
         with suppress(Exception):
-            styled = markdown.style(head, body, ending)
+            styled = style(head, body, ending)
     # Markdown can spell a control character, or split a secret, in ways that show only once it is converted.
     if styled and _safe(secrets, styled.text) != styled.text:
         styled = None

@@ -1,4 +1,4 @@
-"""A client of Telegram's Bot API."""
+"""A client of Telegram's Bot API, and the updates that a bot is sent."""
 
 import hashlib
 from http.client import HTTPException
@@ -13,9 +13,72 @@ from ...common.secret_values import spellings
 from ...common.text import one_line
 from ...workers.secrets import REDACTED
 from .. import outbound
-from . import updates
 from .messages import File, Message
 from .refusals import Undelivered
+
+
+class Chat(Struct):
+    """A private chat has the id of its user."""
+
+    id: int
+    type: str
+    first_name: str = ""
+
+
+class User(Struct):
+    id: int
+
+
+class Incoming(Struct):
+    chat: Chat
+    message_id: int = 0
+    sender: User | None = field(default=None, name="from")
+    text: str = ""
+    caption: str = ""
+    reply_to_message: "Incoming | None" = None
+    forward_origin: object = None
+    via_bot: object = None
+
+    def is_written_by(self, user: int | None) -> bool:
+        """Whether it is the user's own words, in their private chat."""
+        borrowed = self.forward_origin is not None or self.via_bot is not None
+        return self.is_in_chat_of(user) and self.sender in (None, User(self.chat.id)) and not borrowed
+
+    def is_written_by_bot(self) -> bool:
+        """In a private chat, whatever is not the user's."""
+        return self.sender != User(self.chat.id)
+
+    def is_in_chat_of(self, user: int | None) -> bool:
+        return self.chat.type == "private" and self.chat.id == user
+
+
+class Press(Struct):
+    """A button was pressed. `message` is the one that it stands under."""
+
+    id: str
+    sender: User = field(name="from")
+    message: Incoming
+    data: str = ""
+
+
+class Update(Struct):
+    update_id: int
+    message: Incoming | None = None
+    callback_query: Press | None = None
+
+    def is_from(self, owner: int | None) -> bool:
+        if press := self.callback_query:
+            return press.sender.id == owner and press.message.is_in_chat_of(owner)
+        return self.message is not None and self.message.is_written_by(owner)
+
+
+def read(update: dict[str, object]) -> Update:
+    """One of another shape counts as empty, so that it cannot hold up those behind it."""
+    try:
+        return msgspec.convert(update, Update)
+    except msgspec.ValidationError:
+        return msgspec.convert({"update_id": update.get("update_id")}, Update)
+
 
 TOKEN = "TELEGRAM_BOT_TOKEN"
 APPROVE, DENY = "approve", "deny"
@@ -94,16 +157,16 @@ class Bot:
         me: _Me = self._call("getMe", _Me)
         return me.username
 
-    def poll(self, offset: int, wait_s: int, *, reset_kinds: bool = False) -> list[updates.Update]:
+    def poll(self, offset: int, wait_s: int, *, reset_kinds: bool = False) -> list[Update]:
         """The updates from `offset` on. Telegram forgets those before it.
 
         It remembers which kinds of update the bot's last reader asked for, unless we `reset_kinds`.
         """
         kinds: dict[str, list[str]] = {"allowed_updates": []} if reset_kinds else {}
         body = msgspec.json.encode({"offset": offset, "timeout": wait_s, **kinds})
-        return list(map(updates.read, self._post("getUpdates", list[dict[str, Any]], _JSON, body, wait_s + _TIMEOUT_S)))
+        return list(map(read, self._post("getUpdates", list[dict[str, Any]], _JSON, body, wait_s + _TIMEOUT_S)))
 
-    def acknowledge(self, press: updates.Press, text: str) -> None:
+    def acknowledge(self, press: Press, text: str) -> None:
         """Take the buttons away, and stop the one that was pressed from spinning."""
         try:
             self._call("answerCallbackQuery", Any, callback_query_id=press.id, text=one_line(text, _TOAST_CHARS))

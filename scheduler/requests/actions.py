@@ -1,23 +1,31 @@
 """What a caller can do to a stored task. Each change gives the task's next row, and `apply` stores it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from ...common.errors import BadInput, Conflict
+from ...common import limits
+from ...common.errors import BadInput, Conflict, Forbidden, NotFound
 from ...common.limits import MIB
-from ...common.records import DEFAULT_GRANTS, ENDED, WORKTREE_GRANTS, Cron, NewTask, Task
+from ...common.locks import SERVE
+from ...common.records import DEFAULT_GRANTS, ENDED, WORKTREE_GRANTS, Approval, Cron, NewTask, Task
 from ...common.templates import Spans
-from ...store import chain_slots, group_caps, holds, items, links, parts, queue, runs, sessions, tasks, views
+from ...common.text import clean, one_line
+from ...store import accounts, approvals, chains, holds, items, parts, queue, runs, sessions, tasks, views
+from ...store.database import Store
 from ...store.inserts import Draft
 from ...store.rows import Row, read_options
-from ..lifecycle import parents, policies, transitions
-from ..lifecycle.writer import Writer, writing
-from ..schedules import schedules
+from ..chains import parents
+from ..lifecycle import policies, transitions
+from ..schedules import holidays, schedules
+from ..schedules.times import format_local
 from ..state import State
 from ..validation import documents
-from . import chaining, costs, rights
+from ..validation.spelling import quote
+from ..writer import Writer, writing
+from . import admission, costs, rights
 from .admission import DEFAULT_AGENT, MAX_STEPS, Admission
 from .rights import Caller
 
@@ -54,7 +62,7 @@ def cancel(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     if caller.parent and caller.parent.seq == row.seq:
         return transitions.end_after_slot(row)
     running = runs.is_running(state.store, row)
-    if row.recurring:
+    if row.has_recurring_schedule:
         _record_dropped(writer, row, "The task was cancelled.", running=running)
     return transitions.cancel(row, writer.now, running=running)
 
@@ -70,7 +78,7 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     if row.status in ("completed", "cancelled"):
         raise Conflict(f"{row.id} is {row.status}, and cannot be resumed. Create a new task.")
     if row.status == "pending":
-        if row.chain_root and row.options.each and chain_slots.latest(state.store, row.seq)[1] == "failure":
+        if row.chain_root and row.options.each and chains.latest_slot(state.store, row.seq)[1] == "failure":
             writer.chains.repeat_slot(row)
         return row
     left_behind = row.status == "blocked" and row.last_error_category == "dependency" and row.options.after
@@ -79,7 +87,7 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     writer.chains.resume(row.seq)
     if row.phase == "idle" and row.last_error_category == "session":
         sessions.revive(state.store, row.session)
-    if row.recurring:
+    if row.has_recurring_schedule:
         return transitions.resume(row, _skip_to_future(row, writer), writer.now)
     return transitions.resume_one_shot(row, writer.now)
 
@@ -90,9 +98,9 @@ def make_due(state: State, caller: Caller, row: Row, writer: Writer, *, rank: in
         return row
     if row.options.after and row.phase in ("idle", "waiting"):
         return _make_follower_due(state, caller, row, writer)
-    if row.recurring and chain_slots.in_hand(state.store, row.seq) is not None:
-        return row  # As for a task that is running, the slot in hand is the one to wait for.
-    if row.recurring and row.phase == "idle":
+    if row.has_recurring_schedule and chains.open_slot(state.store, row.seq) is not None:
+        return row  # As for a task that is running, the current slot is the one to wait for.
+    if row.has_recurring_schedule and row.phase == "idle":
         row = transitions.plan(row, _skip_to_future(row, writer))
     return transitions.run_now(row, writer.now, rank=rank)
 
@@ -165,7 +173,7 @@ def edit(
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
     rights.require_asks_kept(caller, task, options, refusal)
-    if draft.agent != row.agent and row.keyspace and group_caps.get(state.store, row.keyspace):
+    if draft.agent != row.agent and row.keyspace and accounts.cap_of(state.store, row.keyspace):
         costs.require_known(state.settings, [draft.agent])
     edited = redefine(writer, row, draft, with_schedule="schedule" in changes or "when" in changes)
     if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
@@ -198,7 +206,7 @@ def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> 
     if rescheduled := with_schedule and draft.schedule_json != row.schedule_json:
         _record_dropped(writer, row, policies.RESCHEDULED, running=running)
         edited = transitions.set_schedule(edited, draft)
-        slot = policies.next_future_slot(edited, now) if edited.recurring else draft.slot
+        slot = policies.next_future_slot(edited, now) if edited.has_recurring_schedule else draft.slot
         edited = transitions.plan(edited, slot) if running else transitions.arm(edited, slot, now)
     tasks.redefine(store, edited, draft.name)
     sessions.note_rights(store, row.session, draft.rights)
@@ -213,13 +221,13 @@ def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> 
 def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> None:
     store, options = writer.store, edited.options
     if options.after and edited.schedule_json:
-        raise BadInput(chaining.TWO_WAYS, "after")
-    relinked = set(options.after or ()) != set(links.parents_of(store, [row.seq]))
+        raise BadInput(admission.TWO_WAYS, "after")
+    relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
     if relinked or not options.each:
         if items.last_live(store, row.seq):
             raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")
         items.retire(store, row.seq)
-    if relinked or (rescheduled and links.exist(store)):
+    if relinked or (rescheduled and chains.exist(store)):
         writer.relink([row.seq])
 
 
@@ -236,3 +244,71 @@ def _grants_to_keep(state: State, task: Task, agent: str) -> tuple[str, ...] | N
     """Grants stay with their agent, and carry over from one model to another. Any other starts from its default."""
     old, new = state.settings.kind_of(task.agent), state.settings.kind_of(agent)
     return task.allow if (new.confined if agent == task.agent else old.tools and new.tools) else None
+
+
+_NAMED = 5
+
+
+@contextmanager
+def noting_followers(store: Store, parent: str, note: Callable[[str], None]) -> Iterator[None]:
+    """Around the cancelling of `parent`, which is a task's id or a group's keyspace."""
+    before = chains.not_cancelled(store, chains.all_after(store, parent))
+    yield
+    if lost := sorted(set(before) - set(chains.not_cancelled(store, before))):
+        note(f"Also cancelled, further down the chain: {_names(store, lost)}.")
+
+
+def _names(store: Store, seqs: list[int]) -> str:
+    names = ", ".join(one_line(tasks.label(store, seq), 60) for seq in seqs[:_NAMED])
+    return f"{names} and {len(seqs) - _NAMED:,} more" if seqs[_NAMED:] else names
+
+
+def pending_approvals(state: State) -> Sequence[Approval]:
+    return approvals.pending(state.store, state.clock())
+
+
+def find_approval(state: State, ref: str) -> Approval:
+    """By its id, or the start of one."""
+    start = clean(ref.strip()).removeprefix("a-")
+    found = approvals.find(state.store, f"a-{start}", state.clock()) if start else []
+    if not found:
+        raise NotFound(f"There is no approval {quote(ref)}. `tickwork approvals` lists those that wait.", "id")
+    if found[1:]:
+        raise BadInput(f"{quote(ref)} matches several approvals. Give more of the id.", "id")
+    return found[0]
+
+
+def decide(state: State, caller: Caller, ref: str, *, approve: bool, reason: str | None = None) -> Approval:
+    if not (caller.signed_in or (caller.owner and caller.trigger == "user")):
+        raise Forbidden("Only the owner can decide an approval: in a terminal, on the page or in Telegram.")
+    if reason and len(reason) > limits.ERROR_CHARS // 2:
+        raise BadInput(f"The reason is longer than {limits.ERROR_CHARS // 2:,} characters. Shorten it.", "reason")
+    store, settings = state.store, state.settings.tasks
+    with writing(store, state.clock) as writer:
+        approval = find_approval(state, ref)
+        if approval.state != "pending":
+            raise Conflict(f"{approval.id} {_too_late(approval)}. Nothing was changed.")
+        approvals.decide(store, approval.id, "approved" if approve else "denied", clean(reason or "").strip() or None)
+        writer.wake("approval", [approval.id])
+        if settings.enabled and not settings.scheduler_enabled:
+            row = tasks.get(store, approvals.get(store, approval.id).task)
+            writer.request(SERVE, [(row.session, row.slot, row.seq)])
+    state.wake_leaders()
+    return find_approval(state, approval.id)
+
+
+def _too_late(approval: Approval) -> str:
+    if approval.state == "expired":
+        return f"expired at {format_local(approval.expires_at)}, and so counts as denied"
+    if approval.state == "withdrawn":
+        return "no longer waits, because its task was edited, paused or cancelled"
+    return f"was {approval.state} already"
+
+
+def preload(changes: Mapping[str, object]) -> None:
+    """Load what these changes will need. The edit itself reports whatever is wrong with them."""
+    with suppress(BadInput):
+        if isinstance(place := changes.get("exceptHolidays"), str):
+            holidays.resolve(place)
+    if changes.get("schema"):
+        from ...workers.turn import schemas  # noqa: F401

@@ -1,29 +1,31 @@
 """Check a new task against every bound and right, and fill in its defaults. Nothing here writes."""
 
 import os
-from collections.abc import Sequence, Set
+from collections.abc import Container, Sequence, Set
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...common import limits
-from ...common.errors import BadInput
-from ...common.ids import new_id
-from ...common.records import GRANTS, WORKTREE_GRANTS, At, NewTask, Options, Schedule, Task
+from ...common.errors import BadInput, Forbidden, NotFound
+from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, NewTask, Options, Schedule, Task, is_sandboxed
+from ...common.stamps import new_id
 from ...common.templates import Template, words_around
 from ...common.text import clean
-from ...store import sessions
+from ...store import chains, keyspaces, sessions, tasks
 from ...store.database import as_json
 from ...store.inserts import Draft
 from ...workers.kinds import SHELL
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
-from ...workers.specs import Agent, no_price
+from ...workers.specs import Agent, missing_program, no_price
 from ..schedules import holidays, schedules
 from ..state import State
 from ..validation.spelling import quote
-from . import chaining, costs, rights, shell_quoting, variables, workplaces
+from . import costs, lookup, rights, shell_quoting
 from .rights import Caller
 
 DEFAULT_AGENT = "default"
@@ -70,7 +72,7 @@ class Admission:
         schedule_json = slot = anchor = None
         if schedule := self._schedule(new):
             if new.after:
-                raise BadInput(chaining.TWO_WAYS, "after")
+                raise BadInput(TWO_WAYS, "after")
             schedule_json = as_json(schedule)
             if isinstance(schedule, At):
                 slot = schedule.at
@@ -123,9 +125,9 @@ class Admission:
         options.allow = self._grants(agent, options.allow)
         if options.ask is not None:
             options.ask = tuple(dict.fromkeys(options.ask)) or None
-            self._require_known(chaining.check_ask(self._state, agent, options.ask or ()), "ask")
+            self._require_known(_check_ask(self._state, agent, options.ask or ()), "ask")
         if options.after is not None or options.each or options.on:
-            options.after = chaining.resolve(self._state, caller, options, self._listed or kept.after or ())
+            options.after = _resolve_parents(self._state, caller, options, self._listed or kept.after or ())
         if not options.workdir:
             options.workdir = caller.workdir and clean(caller.workdir)
         elif options.workdir != kept.workdir:
@@ -140,14 +142,14 @@ class Admission:
             for command in (options.run_if, options.if_changed, options.check, options.setup, options.base)
         ):
             raise BadInput("A command cannot hold a NUL character.")
-        options.env = variables.check(options.env or {})
+        options.env = rights.check_env(options.env or {})
         if options.except_holidays and options.except_holidays != kept.except_holidays:
             options.except_holidays = holidays.resolve(options.except_holidays)
         if not (isinstance(kept, Task) and (agent, _limits_of(options)) == (kept.agent, _limits_of(kept))):
             self._check_spend_limits(agent, options)
         if options.schema is not None and as_json(options.schema) != as_json(kept.schema):
             _check_schema(options.schema)
-        workplaces.check(self._state, agent, options)
+        _check_workplace(self._state, agent, options)
         return options
 
     def _check_spend_limits(self, agent: str, options: Options) -> None:
@@ -236,3 +238,97 @@ def check_channel(state: State, name: str) -> None:
         raise BadInput("Telegram is not set up: TELEGRAM_BOT_TOKEN is missing. Run `tickwork telegram pair`.", "notify")
     elif settings.telegram.owner_user_id is None:
         raise BadInput("Telegram is not set up: it has no owner. Run `tickwork telegram pair`.", "notify")
+
+
+TWO_WAYS = "--after takes the place of a schedule. Leave one out; in an edit, with --unset schedule or --unset after."
+
+
+def _resolve_parents(state: State, caller: Caller, options: Options, settled: Container[str]) -> tuple[str, ...] | None:
+    """`after` as it is stored, with ids for names. Those that are `settled` are left as they are."""
+    after = tuple(dict.fromkeys(ref if ref in settled else _parent(state, caller, ref) for ref in options.after or ()))
+    if not after and (options.each or options.on):
+        flag = "each" if options.each else "on"
+        raise BadInput(f"--{flag} is for a task that comes after another. Add --after, or leave it out.", flag)
+    if options.each:
+        _check_each(options, after)
+    return after or None
+
+
+def _parent(state: State, caller: Caller, ref: str) -> str:
+    if keyspaces.is_group(ref):
+        if caller.parent:
+            raise Forbidden("A task that a turn makes cannot come after a group.", "after")
+        try:
+            keyspace = lookup.keyspace(state, keyspaces.group_name(ref))
+        except NotFound as error:
+            raise BadInput(str(error), "after") from None
+        if chains.has_recurring_member(state.store, keyspace):
+            raise BadInput(f"{ref} has recurring tasks, so it never ends. Name the tasks to come after.", "after")
+        return keyspace
+    try:
+        # Any caller but a turn can list every task, so a name tells it nothing new.
+        parent = tasks.get(state.store, lookup.task(state, replace(caller, owner=not caller.parent), ref))
+    except NotFound:
+        raise BadInput(f"There is no task {quote(ref)} to come after. Create that one first.", "after") from None
+    if parent.status == "cancelled":
+        raise BadInput(f"{quote(ref)} is cancelled, so nothing after it would run.", "after")
+    if parent.item_of:
+        raise BadInput(f"{quote(ref)} is an item. Come after {tasks.label(state.store, parent.item_of)}.", "after")
+    return parent.id
+
+
+def _check_each(options: Options, after: tuple[str, ...]) -> None:
+    if after[1:] or keyspaces.is_group(after[0]):
+        raise BadInput("--each takes its items from the reply of one task. Give one --after, and no group.", "each")
+    if options.on not in (None, "success"):
+        raise BadInput(f"--each needs a reply to take its items from, so it cannot run --on {options.on}.", "on")
+    if options.if_changed:
+        raise BadInput("Items have no earlier run to compare with. Put --if-changed on the task before.", "ifChanged")
+    for field, command in (("if", options.run_if), ("check", options.check), ("setup", options.setup)):
+        if Template(command or "", "item").names:
+            raise BadInput("{{item}} is filled in only in the message. --if gets the item on standard input.", field)
+
+
+def _check_ask(state: State, agent: str, asked: tuple[str, ...]) -> tuple[str, ...]:
+    """Gives those that are grants. Only the built-in loop can stop before a call and go on later."""
+    grants, kind = tuple(each for each in asked if each != ASK_RUN), state.settings.kinds[agent]
+    if grants and (kind.coding or not kind.tools):
+        raise BadInput(f"The agent {agent} cannot ask about single calls. Use --ask run, to approve each slot.", "ask")
+    return grants
+
+
+def _check_workplace(state: State, agent: str, options: Options) -> None:
+    """Also fills in the default base."""
+    grants = options.grants
+    if not options.worktree and (options.base or options.setup):
+        field = "base" if options.base else "setup"
+        raise BadInput(f"--{field} is for a task with a checkout of its own. Add --worktree.", field)
+    if "net" in grants and not {"sandbox", "shell"} & set(grants):
+        raise BadInput("The grant net is for commands in the sandbox. Add sandbox, or use fetch.", "allow")
+    if state.settings.workers.ray_address:
+        if options.worktree:
+            raise BadInput("--worktree cannot be used on a Ray pool: the repository is on one machine.", "worktree")
+        return  # Only the nodes can tell what they have.
+    if cli := state.settings.agents[agent].cli:
+        from shutil import which
+
+        if not which(cli):
+            raise BadInput(missing_program(cli), "agent")
+    if options.worktree:
+        options.base = _base(options)
+    if is_sandboxed(grants):
+        from ...workers.turn import sandbox
+
+        sandbox.bubblewrap()
+        if options.workdir and not options.worktree:
+            sandbox.check_workdir(Path(options.workdir), state.directory)
+
+
+def _base(options: Options) -> str:
+    from ...workers.worktrees.repository import Repository
+
+    if not options.workdir:
+        raise BadInput("--worktree needs a git repository. Choose one with --workdir.", "worktree")
+    repository = Repository(Path(options.workdir))
+    repository.commit(base := options.base or repository.current())
+    return base

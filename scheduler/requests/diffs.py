@@ -6,7 +6,7 @@ from pathlib import Path
 from ...common.errors import NotFound
 from ...common.records import Options
 from ...store import items, runs, tasks
-from ...workers.worktrees.branches import Repository
+from ...workers.worktrees.repository import Repository
 from ..state import State
 
 

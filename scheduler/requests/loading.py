@@ -1,9 +1,11 @@
 """Store any number of tasks as a group: all of them, or none."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
+from pathlib import Path
 from typing import IO, Any, TypedDict
 from zlib import crc32
 
@@ -11,23 +13,107 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...common import limits
+from ...common import limits, templates
 from ...common.errors import BadInput, StoreError, TickworkError
+from ...common.limits import MESSAGE_CHARS, NAME_CHARS
 from ...common.locks import Lock
 from ...common.records import Name, NewTask
+from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
-from ...store import group_caps, groups, inserts, keyspaces
+from ...store import accounts, groups, inserts, keyspaces
 from ...store.database import as_json
-from ...store.inserts import Draft, Source
-from ...store.spool import Spool
-from ..lifecycle.writer import Writer, writing
+from ...store.inserts import Draft, Source, Spool
 from ..state import State
-from ..validation import documents, json_lines
+from ..validation import documents, tables
 from ..validation.spelling import quote
-from . import costs, rows
+from ..writer import Writer, writing
+from . import costs
 from .admission import Admission
 from .rights import Caller
-from .rows import Filled
+
+_TOTAL = re.compile(r"(grand )?total:?|sum", re.IGNORECASE)
+
+
+class Filled(Struct, gc=False):
+    """A row with its message. `outside` marks the row's values in that."""
+
+    message: str
+    outside: Spans
+    key: str | None
+    cells: dict[str, object]
+
+
+def _read_rows(
+    file: IO[bytes], message: str, key: str | None, encoding: str | None, scratch: Path, note: Callable[[str], None]
+) -> Iterator[tuple[int, Filled]]:
+    """Each row after the number of its line. `key` is the column that names the rows."""
+    from ..validation import tables
+
+    template = Template(message)
+    if not template.names:
+        raise BadInput(
+            'The message has no placeholder, so each row would get the same one. Name a column: "Rate this: {{text}}"'
+        )
+    inserted = 0 if _is_bare(template) else len(template.names)
+    gaps = first_gap = 0
+    last: tuple[int, dict[str, object]] = 0, {}
+    for last in tables.read(file, [*template.names, *([] if key is None else [key])], scratch, note, encoding):
+        number, cells = last
+        try:
+            filled = Filled(*fill(template, cells), None if key is None else _key(key, cells), cells)
+        except BadInput as error:
+            raise BadInput(f"Line {number}: {error} Nothing was stored.") from None
+        if len(filled.outside) < inserted:
+            gaps, first_gap = gaps + 1, first_gap or number
+        yield number, filled
+    if gaps:
+        note(f"Rows with an empty value in their message: {gaps:,}. The first is on line {first_gap}.")
+    if _TOTAL.fullmatch(str(next(filter(None, last[1].values()), ""))):
+        note(f"Line {last[0]} looks like a row of totals, and counts as a task too.")
+
+
+def fill(template: Template, cells: dict[str, object]) -> tuple[str, Spans]:
+    """A template that is one placeholder alone makes that column the prompt, which is then no outside data."""
+    values = [_value(name, cells) for name in template.names]
+    if (length := sum(map(len, values)) + sum(map(len, template.words))) > MESSAGE_CHARS:
+        raise BadInput(
+            f"The message would have {length:,} characters, and the most is {MESSAGE_CHARS:,}. "
+            "Shorten the row, or give the name of a file for the agent to read."
+        )
+    message, spans = template.fill(values)
+    if not message.strip():
+        raise BadInput(f"{quote(template.names[0])} is empty, so the message would be blank. Fill or remove the row.")
+    return message, [] if _is_bare(template) else spans
+
+
+def _is_bare(template: Template) -> bool:
+    return len(template.names) == 1 and not "".join(template.words).strip()
+
+
+def _key(column: str, cells: dict[str, object]) -> str:
+    if not 0 < len(key := _value(column, cells).strip()) <= NAME_CHARS:
+        raise BadInput(f"The key in {quote(column)} must have 1 to {NAME_CHARS} characters, and has {len(key):,}.")
+    return key
+
+
+def _value(name: str, cells: dict[str, object]) -> str:
+    """In JSON Lines, `a.b` reaches inside the column `a`."""
+    value = _cell(name, cells)
+    if value is ABSENT and "." in name:
+        column, *path = name.split(".")
+        value = templates.look_up(_cell(column, cells), path)
+    if value is ABSENT:
+        raise tables.missing(name, cells)
+    return clean(templates.as_text(value))
+
+
+def _cell(name: str, cells: dict[str, object]) -> object:
+    if name in cells:
+        return cells[name]
+    if len(found := tables.matching(name, cells)) > 1:
+        raise tables.ambiguous(name, found)
+    return cells[found[0]] if found else ABSENT
+
 
 # One part is one transaction, which a due task may have to wait for.
 PART_TASKS = 10_000
@@ -40,7 +126,7 @@ Entries = Iterable[tuple[int, bytes | Filled]]
 """Each is a task as JSON or a row of a table, after the number by which an error names it."""
 
 
-class Batch(Struct):
+class Load(Struct):
     """`defaults` has JSON names, and fills the fields that an entry lacks. Its `notify` is also the group's channel."""
 
     entries: Entries
@@ -61,9 +147,9 @@ class FileOptions(TypedDict, total=False):
     encoding: str | None
 
 
-def batch(entries: Entries, noun: str, group: str | None, defaults: Mapping[str, Any], cap: float | None) -> Batch:
+def of_entries(entries: Entries, noun: str, group: str | None, defaults: Mapping[str, Any], cap: float | None) -> Load:
     name = f"g-{os.urandom(4).hex()}" if group is None else documents.convert(clean(group), Name, "The group's name")
-    return Batch(entries, noun, name, defaults, costs.read_cap(cap))
+    return Load(entries, noun, name, defaults, costs.read_cap(cap))
 
 
 def from_file(
@@ -77,33 +163,35 @@ def from_file(
     message: str | None = None,
     key: str | None = None,
     encoding: str | None = None,
-) -> Batch:
+) -> Load:
     if message is None and (key, encoding) != (None, None):
         raise BadInput('--key and --encoding are for a table. Say how a row becomes a message: --message "{{COLUMN}}"')
     entries = (
-        json_lines.read(file) if message is None else rows.read(file, message, key, encoding, state.directory, note)
+        tables.read_json_lines(file)
+        if message is None
+        else _read_rows(file, message, key, encoding, state.directory, note)
     )
-    return batch(entries, "Line", group, defaults, max_total_usd)
+    return of_entries(entries, "Line", group, defaults, max_total_usd)
 
 
-def load(state: State, caller: Caller, batch: Batch) -> int:
+def load(state: State, caller: Caller, given: Load) -> int:
     """Gives the number of tasks that were new."""
-    with closing(_Load(state, caller, batch)) as loading, Lock.new(state.directory) as loader:
+    with closing(_Loader(state, caller, given)) as loading, Lock.new(state.directory) as loader:
         loading.read()
         created = loading.accept(loader.name)
         try:
             _insert_staged(state, loader.name, all_new=created == loading.count)
         except StoreError as error:
             raise StoreError(
-                f"{error}\nAll of the tasks were accepted, as the group {quote(batch.group)}, and the next scheduler "
+                f"{error}\nAll of the tasks were accepted, as the group {quote(given.group)}, and the next scheduler "
                 "or drain adds the rest. Loading them again under another name would run them twice."
             ) from error
     return created
 
 
-def preview(state: State, caller: Caller, batch: Batch) -> costs.Preview:
+def preview(state: State, caller: Caller, given: Load) -> costs.Preview:
     """Check all that `load` does, and store nothing."""
-    with closing(_Load(state, caller, batch)) as loading:
+    with closing(_Loader(state, caller, given)) as loading:
         loading.read()
         loading.check_group()
         return costs.preview(state.settings, loading.new_drafts())
@@ -127,19 +215,19 @@ def _insert_staged(state: State, loader: str, *, all_new: bool = False) -> None:
                 writer.insert(*part, all_new=all_new, accepted=True)
 
 
-class _Load:
+class _Loader:
     """The first part of the tasks stays in memory, and the rest wait in a spool."""
 
-    def __init__(self, state: State, caller: Caller, batch: Batch) -> None:
-        self._state, self._store, self._batch = state, state.store, batch
-        self._keyspace = keyspaces.group_keyspace(batch.group)
+    def __init__(self, state: State, caller: Caller, given: Load) -> None:
+        self._state, self._store, self._load = state, state.store, given
+        self._keyspace = keyspaces.group_keyspace(given.group)
         self._source = Source(state.clock(), caller.origin, caller.trigger, self._keyspace)
         self._admission = Admission(state, caller, self._source.created_at)
-        self._shared = documents.decode(documents.encode({**batch.defaults, "userMessage": "-"}), NewTask)
+        self._shared = documents.decode(documents.encode({**given.defaults, "userMessage": "-"}), NewTask)
         self._defaults = [
             (field, getattr(self._shared, field))
             for field, name in _JSON_NAMES.items()
-            if name in batch.defaults and field not in ("user_message", "schedule", "when")
+            if name in given.defaults and field not in ("user_message", "schedule", "when")
         ]
         self._spool = Spool()
         self._first: list[Draft] = []
@@ -155,7 +243,7 @@ class _Load:
         part: list[Draft] = []
         lines: dict[str, int] = {}
         size = 0
-        for position, (number, entry) in enumerate(self._batch.entries, 1):
+        for position, (number, entry) in enumerate(self._load.entries, 1):
             try:
                 draft = self._draft(entry)
             except TickworkError as error:
@@ -178,7 +266,7 @@ class _Load:
 
     def check_group(self) -> None:
         """Refuse a cap that cannot be kept, and a second channel."""
-        if self._batch.max_total_usd or group_caps.get(self._store, self._keyspace):
+        if self._load.max_total_usd or accounts.cap_of(self._store, self._keyspace):
             present = groups.first_of_each_agent(self._store, self._keyspace)
             costs.require_known(self._state.settings, self._agents.union(present))
         if (channel := groups.channel(self._store, self._keyspace)) and self._shared.notify not in (None, channel):
@@ -214,8 +302,8 @@ class _Load:
         if created:
             writer.insert(self._source, self._first, all_new=created == self.count)
             inserts.stage(self._store, loader, self._keyspace, self._spool.bodies())
-        if self._batch.max_total_usd:
-            writer.cap_group(self._keyspace, self._batch.max_total_usd)
+        if self._load.max_total_usd:
+            writer.cap_group(self._keyspace, self._load.max_total_usd)
         if self._shared.notify:
             groups.set_channel(self._store, self._keyspace, self._shared.notify)
 
@@ -251,7 +339,7 @@ class _Load:
         self._agents.update([draft.agent for draft in part])
 
     def _repeated(self, key: str, earlier: int, number: int) -> BadInput:
-        cause = f"{self._batch.noun.lower()} {earlier} has the key {quote(key)} too. Keys must differ."
+        cause = f"{self._load.noun.lower()} {earlier} has the key {quote(key)} too. Keys must differ."
         return BadInput(self._about(number, cause), "key")
 
     def _changed(self, key: str) -> BadInput:
@@ -264,7 +352,7 @@ class _Load:
         return BadInput(self._about(self._spool.line_of(key), cause), "key")
 
     def _about(self, number: int, cause: str) -> str:
-        return f"{self._batch.noun} {number}: {cause} Nothing was stored."
+        return f"{self._load.noun} {number}: {cause} Nothing was stored."
 
 
 def _has_field(line: bytes, name: str) -> bool:

@@ -10,15 +10,15 @@ from msgspec import Struct
 from ...common.errors import BadInput, NotFound
 from ...common.records import OUTCOMES, STATUSES, Run, Status, Task
 from ...common.text import clean
-from ...store import inserts, keyspaces, outbox, run_requests, sessions, tasks, views, waits
+from ...store import inserts, keyspaces, outbox, run_requests, sessions, tasks, views
 from ...store.holds import Hold
 from ...store.pruning import GENERATED_SESSION
 from ...store.rows import Row
-from ..lifecycle import blockers, explanations
-from ..lifecycle.blockers import Blocker
+from ..lifecycle import waits
+from ..lifecycle.waits import Blocker
 from ..state import State
 from ..validation.spelling import quote
-from . import variables
+from . import rights
 from .rights import Caller
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def _listed(state: State, seqs: Sequence[int], with_result: bool) -> list[Task]:
     """The tasks as a list shows them, which is with what each waits for."""
     found = views.tasks(state.store, seqs, with_result=with_result)
     pending = {task.id: task for task in found if task.status == "pending"}
-    if pending and ((in_force := blockers.holds_in_force(state)) or waits.exist(state.store)):
+    if pending and ((in_force := waits.holds_in_force(state)) or tasks.any_waits(state.store)):
         for row in tasks.get_many(state.store, seqs):
             if row.id in pending and (blocker := _blocker(state, row, in_force)):
                 pending[row.id].waiting_for = blocker.waiting_for
@@ -79,16 +79,16 @@ def view(state: State, seq: int, *, with_result: bool = True) -> Task:
     (task,) = found
     if task.status in ("pending", "running"):
         row = tasks.get(state.store, seq)
-        blocker = _blocker(state, row, blockers.holds_in_force(state)) if task.status == "pending" else None
+        blocker = _blocker(state, row, waits.holds_in_force(state)) if task.status == "pending" else None
         task.waiting_for = blocker.waiting_for if blocker else None
-        task.waiting = explanations.why_waiting(state, row, blocker)
+        task.waiting = waits.why_waiting(state, row, blocker)
     task.delivery = outbox.latest(state.store, seq)
     return task
 
 
 def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
     """A task for later waits for nothing but its time."""
-    return None if row.phase == "scheduled" and not row.is_due(state.clock()) else blockers.blocker(row, in_force)
+    return None if row.phase == "scheduled" and not row.is_due(state.clock()) else waits.blocker(row, in_force)
 
 
 def task(state: State, caller: Caller, ref: str) -> int:
@@ -126,7 +126,7 @@ def page(
     )
     seqs = views.newest(state.store, wanted, one_more(limit), read_cursor(cursor))
     found = _task_stream(state, seqs, limit, with_result=with_result)
-    return Stream(([variables.shown_to(caller, task) for task in part] for part in found.parts), found.next_cursor)
+    return Stream(([rights.shown_to(caller, task) for task in part] for part in found.parts), found.next_cursor)
 
 
 def run_page(

@@ -1,16 +1,16 @@
-"""Continue a task's conversation with the owner's reply."""
+"""Make a task from another, for its owner: a reply or a copy."""
 
 from msgspec.structs import asdict, replace
 
-from ...common.errors import BadInput
+from ...common.errors import BadInput, Forbidden
 from ...common.records import TASK_FAILED, NewTask, Options
 from ...store import sessions, tasks, views
 from ...store.rows import Row
 from ...workers.kinds import SHELL
-from ..lifecycle.writer import Writer, writing
 from ..state import State
 from ..validation import documents
-from . import actions, creation, rights
+from ..writer import Writer, writing
+from . import actions, creation, lookup, rights
 from .rights import Caller
 
 # These say when the task's own work runs and what it must give. All else, each right and limit, passes on.
@@ -54,3 +54,19 @@ def _remember_outcome(writer: Writer, row: Row) -> None:
         writer.remember(row, f"{TASK_FAILED}: {row.last_error}")
     elif row.options.each and (result := views.tasks(writer.store, [row.seq], with_result=True)[0].result):
         writer.remember(row, result)
+
+
+def copy(state: State, caller: Caller, seq: int) -> int:
+    """Store a one-shot with the task's message, agent and options, and give its number. The name stays behind."""
+    if not (caller.owner or caller.signed_in):
+        raise Forbidden("Only the owner can copy a task.")
+    store = state.store
+    row = tasks.get(store, seq)
+    session_id = sessions.id_of(store, row.session)
+    # A task that began a conversation of its own did so with no history, and so does its copy.
+    began_own = lookup.is_generated(session_id) and not views.newest(store, views.Filter(session=row.session), 1, seq)
+    options = replace(row.options, catch_up=None, max_late_ms=None, except_holidays=None)
+    new = NewTask(user_message=row.message, agent=row.agent, session_id=None if began_own else session_id)
+    # It only copies the task's own rights, and a task with no directory must not gain the caller's.
+    giver = replace(caller, owner=True, workdir=options.workdir)
+    return creation.create(state, giver, replace(new, **asdict(options)), outside=row.outside)[0]

@@ -1,5 +1,6 @@
-"""Who may give a task what. Rights never grow by passing through an interface."""
+"""Who may give a task what, and read what of it. Rights never grow by passing through an interface."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -7,11 +8,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...common.errors import Forbidden
-from ...common.records import DEFAULT_GRANTS, Options, Trigger, is_sandboxed
+from ...common import limits
+from ...common.errors import BadInput, Forbidden
+from ...common.records import DEFAULT_GRANTS, Options, Task, Trigger, is_sandboxed
+from ...common.text import clean
 from ...store.database import as_json
 from ...store.rows import Row
+from ...workers.secrets import REDACTED, is_own
 from ..settings.blocks import Settings
+from ..validation.spelling import quote
 
 _FILE_GRANTS = {"read", "write", "sandbox"}
 _NAME_AND_TIME = frozenset(("name", "schedule", "when", "exceptHolidays"))
@@ -192,3 +197,26 @@ def require_session(caller: Caller, settings: Settings, session_id: str, noted: 
 
 def _read(noted: list[str]) -> list[Rights]:
     return [msgspec.json.decode(line, type=Rights) for line in noted]
+
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def check_env(env: dict[str, str]) -> dict[str, str] | None:
+    """As they are stored. No error quotes a value, which may be a secret."""
+    for name, value in env.items():
+        if not re.fullmatch(_NAME, name):
+            shown = quote(name.partition("=")[0])
+            raise BadInput(f"{shown} is not the name of a variable. Use letters, digits and _, as in API_URL.", "env")
+        if name.startswith("TICKWORK_") or is_own(name):
+            raise BadInput(f"{quote(name)} is one of Tickwork's own variables. Choose another name.", "env")
+        if "\0" in value or clean(value) != value:
+            raise BadInput(f"The value of {quote(name)} has a NUL character, or bytes that are not text.", "env")
+    if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > limits.CONTEXT_BYTES:
+        raise BadInput(f"The variables are larger than {limits.CONTEXT_BYTES:,} bytes. Put them in a file.", "env")
+    return dict(sorted(env.items())) or None
+
+
+def shown_to(caller: Caller, task: Task) -> Task:
+    """Only the owner may set a value, and only the owner reads one. Other callers see the names."""
+    return task if caller.owner or not task.env else replace(task, env=dict.fromkeys(task.env, REDACTED))

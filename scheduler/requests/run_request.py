@@ -1,20 +1,25 @@
-"""A caller's request that some work be run, and how far that work has got."""
+"""A caller's request that some work be run: which work it wants, and how far that has got."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from ...common.errors import StoreError, Waiting
+from ...common.errors import Conflict, StoreError, Waiting
 from ...common.locks import SERVE, Lock
 from ...common.records import Drain
-from ...store import chain_slots, holds, links, queue, run_requests, tasks
+from ...store import chains as stored_chains
+from ...store import holds, queue, run_requests, tasks
 from ...store.holds import Hold
 from ...store.queue import FOREVER
+from ...store.rows import Row
 from ...store.run_requests import Bound
-from ..lifecycle import blockers, explanations
-from ..lifecycle.writer import writing
+from ..lifecycle import waits
+from ..settings import agreement
 from ..state import State
+from ..writer import Writer, writing
+from . import actions, chains, loading
+from .rights import Caller
 
 HOLD_PATIENCE_MS = 5000
 BUSY_PATIENCE_MS = 300_000
@@ -50,7 +55,7 @@ class RunRequest:
                     writer.request(self.name, part, self._began if self._one_pass else FOREVER)
                     holds.reconsider(store, self._began)
                 state.wake_leaders()
-            if links.exist(store) and not self._one_pass:
+            if stored_chains.exist(store) and not self._one_pass:
                 self._catch_up_with_chains()
         except BaseException:
             self._lock.release()
@@ -61,7 +66,7 @@ class RunRequest:
         """From now on a parent passes the request to its followers. One that ended a moment ago could not."""
         store = self.state.store
         with writing(store, self.state.clock) as writer:
-            below = links.below(store, run_requests.have_run(store, self.name, self._mark))
+            below = stored_chains.below(store, run_requests.have_run(store, self.name, self._mark))
             writer.request(self.name, run_requests.of_tasks(store, [child.seq for child in below], writer.now))
         self.state.wake_leaders()
 
@@ -79,7 +84,7 @@ class RunRequest:
         """Whether the work is done. It raises `Waiting` if all that is left is blocked for long."""
         store = self.state.store
         session = run_requests.first_open(store, self.name, self._cursor)
-        if session is None and self._cursor and links.exist(store):
+        if session is None and self._cursor and stored_chains.exist(store):
             session = run_requests.first_open(store, self.name, 0)  # A chain may have gone back to an earlier one.
         if session is None:
             self._require_none_parked()
@@ -96,9 +101,9 @@ class RunRequest:
         """Names the stopped process or the approval that holds up the work, if one does."""
         state = self.state
         head = queue.head(state.store, self._cursor)
-        if head and head.wait_kind == "approval" and state.alive(SERVE) and (blocker := blockers.blocker(head, ())):
+        if head and head.wait_kind == "approval" and state.alive(SERVE) and (blocker := waits.blocker(head, ())):
             return blocker.sentence
-        return explanations.stalled(state, self._cursor) if self._cursor else None
+        return waits.stalled(state, self._cursor) if self._cursor else None
 
     def agents(self) -> set[str]:
         """Of the tasks that it wants next."""
@@ -122,22 +127,22 @@ class RunRequest:
         """Tasks that wait outside the queue are not done, though no session has them at its head."""
         store = self.state.store
         first, _ = run_requests.parked(store, self._scope)
-        if first and (blocker := blockers.blocker(tasks.get(store, first), ())):
+        if first and (blocker := waits.blocker(tasks.get(store, first), ())):
             raise Waiting(f"{blocker.sentence}\n{self.still_queued()}")
         for row in tasks.get_many(store, [self._scope.task or 0]):
-            if row.wait_kind == "task" and (not row.chain_root or chain_slots.in_hand(store, row.chain_root)):
-                raise Waiting(f"{explanations.about_chain(self.state, row)} Nothing before it is due.")
+            if row.wait_kind == "task" and (not row.chain_root or stored_chains.open_slot(store, row.chain_root)):
+                raise Waiting(f"{waits.about_chain(self.state, row)} Nothing before it is due.")
 
     def _blocked(self) -> bool:
         """True if one pass has nothing left but tasks that wait for a busy server."""
         state, now = self.state, self.state.clock()
-        in_force, first = blockers.holds_in_force(state), queue.head(state.store, self._cursor)
+        in_force, first = waits.holds_in_force(state), queue.head(state.store, self._cursor)
         # One head that can go on spares reading them all.
-        if not first or not blockers.blocker(first, in_force):
+        if not first or not waits.blocker(first, in_force):
             return False
         found = []
         for head, running in run_requests.open_heads(state.store, self.name):
-            blocker = None if running else blockers.blocker(tasks.get(state.store, head), in_force)
+            blocker = None if running else waits.blocker(tasks.get(state.store, head), in_force)
             if not blocker or blocker.until <= now:
                 return False
             found.append(blocker)
@@ -146,7 +151,7 @@ class RunRequest:
                 raise Waiting(f"{blocker.sentence}\n{self.still_queued()}")
         return self._one_pass and all(not isinstance(each.cause, Hold) or each.cause.busy for each in found)
 
-    def _gives_up_on(self, blocker: blockers.Blocker, now: int) -> bool:
+    def _gives_up_on(self, blocker: waits.Blocker, now: int) -> bool:
         if not isinstance(hold := blocker.cause, Hold):
             return blocker.waiting_for == "budget" or not self.state.alive(SERVE)
         stuck_since = max(hold.since, self._began)
@@ -154,3 +159,69 @@ class RunRequest:
             # There is no use in sitting out a wait that is known to be too long.
             return not self._one_pass and (hold.until if hold.announced else now) - stuck_since >= BUSY_PATIENCE_MS
         return hold.daily or now - stuck_since >= HOLD_PATIENCE_MS
+
+
+def select_task(state: State, caller: Caller, seq: int, change: actions.Change) -> Sequence[run_requests.Bound]:
+    agreement.require(
+        state.directory, state.settings, lambda: [row.agent for row in tasks.get_many(state.store, [seq])]
+    )
+    bounds = []
+
+    def change_and_note(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
+        row = change(state, caller, row, writer)
+        if row.position is not None and not _is_between_slots(state, row):
+            bounds.append((row.session, max(row.position, row.slot), row.seq))
+        return row
+
+    actions.apply(state, caller, [seq], change_and_note)
+    store = state.store
+    for row in tasks.get_many(store, [seq]) if stored_chains.exist(store) else ():
+        # What its chain starts later joins the request then.
+        bounds += run_requests.of_tasks(store, chains.members(store, row), state.clock())
+        if not bounds and _is_between_slots(state, row):
+            name = tasks.label(store, seq)
+            cause = f"The chain of {name} is still on its last slot, and waits for a task that is not due."
+            raise Conflict(f"{cause} `tickwork task show {row.id}` draws it.")
+    return bounds
+
+
+def _is_between_slots(state: State, row: Row) -> bool:
+    """A root whose last slot is still going through its chain. That slot is the one to wait for, and not the next."""
+    return row.phase == "scheduled" and stored_chains.open_slot(state.store, row.seq) is not None
+
+
+def select_due(
+    state: State,
+    caller: Caller,
+    note: Callable[[str], None],
+    scope: run_requests.Scope,
+    *,
+    limit: int | None = None,
+    later: bool | None = None,
+) -> Sequence[run_requests.Bound]:
+    """`later` says whether tasks for later are run too, or counted in a note."""
+    if not state.settings.tasks.enabled:
+        note("tasks.enabled is off, so nothing was run.")
+        return []
+    if scope.session == 0:
+        note("There is no such session. `tickwork session list` shows them.")
+    agreement.require(state.directory, state.settings, lambda: run_requests.agents(state.store, scope))
+    loading.finish_dead_loads(state)
+    future = {} if later is None else run_requests.for_later(state.store, scope, state.clock())
+
+    def make_due(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
+        return actions.make_due(state, caller, row, writer, rank=future[row.seq])
+
+    if later:
+        actions.apply(state, caller, list(future), make_due)
+    elif future:
+        note(f"Left alone: {len(future):,} for later. --include-future runs them too.")
+    return run_requests.due(state.store, scope, state.clock(), limit)
+
+
+def leave_to_serve(state: State, bounds: Sequence[run_requests.Bound]) -> None:
+    """Leave the work to `serve`, with nobody waiting for it."""
+    with writing(state.store, state.clock) as writer:
+        writer.request(SERVE, bounds)
+        holds.reconsider(state.store, writer.now)
+    state.wake_leaders()

@@ -7,7 +7,7 @@ from ...common import limits
 from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
 from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
 from ...common.text import cut, one_line
-from ...store import inserts, links, sessions, tasks
+from ...store import chains, inserts, sessions, tasks
 from ...store.database import as_json
 from ...store.rows import Row
 from ...workers.tools import arguments as tool_arguments
@@ -25,7 +25,7 @@ from ..schedules.times import format_local
 from ..state import State
 from ..validation.spelling import quote
 from . import actions, lookup, replies, rights
-from .idempotency import create_once, key_of, next_local
+from .creation import create_once, key_of, next_local
 
 Answer = dict[str, object]
 
@@ -91,7 +91,7 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
         **inherited,
     )
     if inserts.by_keys(state.store, _KEYSPACE, [key]).get(key) == parent.seq:
-        if parent.recurring:
+        if parent.has_recurring_schedule:
             raise Conflict("That is the task that is running now, and it repeats by itself. Do its work, and reply.")
         # This very call made the running task, which is about to end: the repeat asks for its successor.
         inserts.free_key(state.store, parent.seq)
@@ -165,7 +165,7 @@ def _cancel(state: State, parent: Row, given: CancelArguments) -> Answer:
     seq = lookup.task(state, caller, given.task_id)
     row = tasks.get(state.store, seq)
     if not (ended := row.status in ENDED):
-        below = tasks.get_many(state.store, [child.seq for child in links.below(state.store, [row.id])])
+        below = tasks.get_many(state.store, [child.seq for child in chains.below(state.store, [row.id])])
         for each in (row, *(child for child in below if child.status not in ENDED)):
             rights.require_no_more_than(parent, each, state.settings, f"{each.id} cannot be cancelled from here")
     actions.apply(state, caller, [seq], actions.cancel)

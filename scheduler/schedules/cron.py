@@ -1,17 +1,161 @@
-"""The instants at which a cron expression fires in a zone: croniter finds wall times, and we apply the clock changes.
+"""Read a cron expression, and find the instants at which it fires in a zone."""
 
-Inside this module times are seconds. A wall time is what the zone's clock shows, counted as if it were UTC.
-"""
-
+import re
 from bisect import bisect_left
 from datetime import tzinfo
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
+
+from msgspec import Struct
 
 from ...common.errors import BadInput
+from ...common.limits import CRON_CHARS
 from ..validation.spelling import quote
 from . import zones
-from .cron_fields import LAST, Pattern, parse
+from .english import MONTHS, WEEKDAYS
+
+_ALIASES = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
+_RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/(\d+))?", re.ASCII)
+_NTH_WEEKDAY = re.compile(r"(\w+)(#[1-5]|l)", re.ASCII)
+LAST = -1  # `L` among the days
+
+
+class _Field(Struct, frozen=True):
+    name: str
+    values: range
+    words: tuple[str, ...] = ()
+
+
+_MINUTE = _Field("minute", range(60))
+_HOUR = _Field("hour", range(24))
+_DAY_FIELD = _Field("day of month", range(1, 32))
+_MONTH = _Field("month", range(1, 13), MONTHS)
+_WEEKDAY = _Field("day of week", range(7), (WEEKDAYS[6], *WEEKDAYS[:6]))
+
+
+class Pattern(Struct, frozen=True, eq=False):
+    seconds: tuple[int, ...]
+    minutes: tuple[int, ...]
+    hours: tuple[int, ...]
+    days: tuple[int, ...]
+    months: tuple[int, ...]
+    weekdays: tuple[int, ...]
+    nth_weekdays: tuple[str, ...]  # such as "1#2" and "5L"
+    either_day: bool  # a day needs to match only one of the two day fields
+    follows_clock: bool  # it fires in both passes of a repeated hour, and not for a skipped one
+
+    def ranks(self) -> range:
+        """Numbers for a day's times, from 0. There can be 86,400 times, so they are computed and never listed."""
+        return range(len(self.hours) * len(self.minutes) * len(self.seconds))
+
+    def second_of_day(self, rank: int) -> int:
+        rank, second = divmod(rank, len(self.seconds))
+        hour, minute = divmod(rank, len(self.minutes))
+        return self.hours[hour] * 3600 + self.minutes[minute] * 60 + self.seconds[second]
+
+    def shortest_gap(self) -> int:
+        """Seconds between the two closest times, if every day matched."""
+        gaps, spread = [], 0
+        for values, unit in ((self.seconds, 1), (self.minutes, 60), (self.hours, 3600), ((0, 1), 86_400)):
+            gaps += [(later - earlier) * unit - spread for earlier, later in pairwise(values)]
+            spread += (values[-1] - values[0]) * unit
+        return min(gaps)
+
+
+def tidy(expression: str) -> str:
+    if len(expression) > CRON_CHARS:
+        raise BadInput(f"The cron expression has {len(expression)} characters; the most is {CRON_CHARS}.", "cron")
+    return " ".join(expression.lower().split())
+
+
+def columns(expression: str) -> list[str]:
+    """The six fields, seconds first."""
+    from croniter import croniter
+
+    typed = tidy(expression)
+    if typed in _ALIASES:
+        return ["0", *(str(values[0]) for values in croniter.expand(typed)[0])]
+    if typed.startswith("@"):
+        raise ValueError(f"the names are {', '.join(_ALIASES)}")
+    fields = ["*" if field == "?" else field for field in typed.split()]
+    if len(fields) not in (5, 6):
+        raise ValueError(
+            f"it needs five fields (minute hour day month weekday), or six with seconds first, and has {len(fields)}."
+            " Put it in quotes, like '0 9 * * 1-5'"
+        )
+    return fields if len(fields) == 6 else ["0", *fields]
+
+
+@lru_cache(maxsize=16_384)
+def parse(expression: str) -> Pattern:
+    try:
+        second, minute, hour, day, month, weekday = columns(expression)
+        nth = {item: match for item in weekday.split(",") if (match := _NTH_WEEKDAY.fullmatch(item))}
+        return Pattern(
+            seconds=_values(_Field("second", range(60)), *second.split(",")),
+            minutes=_values(_MINUTE, *minute.split(",")),
+            hours=_values(_HOUR, *hour.split(",")),
+            days=_values(_DAY_FIELD, *day.split(",")),
+            months=_values(_MONTH, *month.split(",")),
+            weekdays=_values(_WEEKDAY, *(item for item in weekday.split(",") if item not in nth)),
+            nth_weekdays=tuple(f"{_number(_WEEKDAY, m[1]) % 7}{m[2].upper()}" for m in nth.values()),
+            either_day=not day.startswith("*") and not weekday.startswith("*"),
+            follows_clock=minute.startswith("*") or hour.startswith("*"),
+        )
+    except ValueError as error:
+        raise BadInput(f"{quote(expression)} is not a cron expression: {error}.", "cron") from None
+
+
+def wraps(expression: str) -> bool:
+    """Whether a range of a five-field expression runs over the end of its field, as `22-2` and `sat-sun` do."""
+    fields = zip((_MINUTE, _HOUR, _DAY_FIELD, _MONTH, _WEEKDAY), expression.lower().split(), strict=False)
+    try:
+        return any(
+            _number(f, low) > _number(f, high) for f, text in fields for low, high in re.findall(r"(\w+)-(\w+)", text)
+        )
+    except ValueError:
+        return False  # `parse` gives the cause.
+
+
+@lru_cache(maxsize=4096)
+def _values(field: _Field, *items: str) -> tuple[int, ...]:
+    return tuple(sorted({value for item in items for value in _item_values(field, item)}))
+
+
+def _item_values(field: _Field, item: str) -> list[int]:
+    if field is _DAY_FIELD and item == "l":
+        return [LAST]
+    if not (match := _RANGE.fullmatch(item)):
+        raise ValueError(f"{quote(item)} in the {field.name} field is not a value, a range (1-5) or a step (*/2)")
+    step = int(match[3] or 1)
+    if not 1 <= step <= len(field.values):
+        raise ValueError(
+            f"the step {step} does not fit the {field.name} field, which has {len(field.values)} values."
+            " For a fixed gap, use an interval such as --every 90m"
+        )
+    low = _number(field, match[1]) if match[1] else field.values[0]
+    high = low if match[1] and not match[3] else max(low, field.values[-1])
+    if match[2]:
+        high = _number(field, match[2])
+    if field is _WEEKDAY and high == 0 < low:
+        high = 7
+    if low > high and step > 1:
+        raise ValueError(f"{quote(item)} in the {field.name} field steps through a backward range. List its values")
+    # A range may run over the end of its field, as 22-2 does. Sunday's 7 wraps to 0 in the same way.
+    first, size = field.values[0], len(field.values)
+    return [first + (value - first) % size for value in range(low, high + 1 + (size if low > high else 0), step)]
+
+
+def _number(field: _Field, word: str) -> int:
+    for value, name in zip(field.values, field.words, strict=False):
+        if len(word) >= 3 and name.startswith(word):
+            return value
+    highest = 7 if field is _WEEKDAY else field.values[-1]
+    if word.isdigit() and field.values[0] <= int(word) <= highest:
+        return int(word)
+    names = f" or {field.words[0][:3]} to {field.words[-1][:3]}" if field.words else ""
+    raise ValueError(f"the {field.name} field takes {field.values[0]} to {highest}{names}, not {quote(word)}")
+
 
 _DAY = 86_400
 _NEAR = 2 * _DAY  # more than any clock change, and less than the time between two

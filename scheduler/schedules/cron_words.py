@@ -2,7 +2,7 @@
 
 from cron_descriptor import ExpressionDescriptor, Options
 
-from .cron_fields import LAST, Pattern, columns, parse
+from .cron import LAST, Pattern, columns, parse
 
 _LISTED_TIMES = 6
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ...common.errors import BadInput
 from ..validation.spelling import quote
-from .cron_fields import parse
+from .cron import parse
 from .english import WEEKDAY
 
 _FROM_SUNDAY = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")

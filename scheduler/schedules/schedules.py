@@ -4,7 +4,7 @@ from ...common.errors import BadInput
 from ...common.limits import AHEAD_MS
 from ...common.records import At, Cron, Every, Interval, Schedule
 from . import cron as cron_slots
-from . import cron_fields, dialects, times, zones
+from . import dialects, times, zones
 from .times import Past, format_duration, format_local
 
 
@@ -14,7 +14,7 @@ def check(schedule: At | Every | Interval | Cron, now: int, min_interval_ms: int
         return At(times.check_instant(schedule.at, now))
     if isinstance(schedule, Cron):
         tidied = _cron(schedule.expression, schedule.tz, now)
-        _check_gap(cron_fields.parse(tidied.expression).shortest_gap() * 1000, min_interval_ms, "cron")
+        _check_gap(cron_slots.parse(tidied.expression).shortest_gap() * 1000, min_interval_ms, "cron")
         return tidied
     return _every(schedule.every_ms, min_interval_ms, "everyMs")
 
@@ -61,7 +61,7 @@ def _phrase(when: str, tz: str | None, now: int, past: Past) -> Schedule | None:
 
 
 def _cron(expression: str, tz: str | None, now: int) -> Cron:
-    schedule = Cron(cron_fields.tidy(expression), zones.resolve(tz))
+    schedule = Cron(cron_slots.tidy(expression), zones.resolve(tz))
     dialects.refuse_foreign(schedule.expression)
     next_slot(schedule, now, now)  # refuses one that never fires
     return schedule

@@ -28,7 +28,7 @@ CODING_TIMEOUT_MS = 3_600_000
 Scalar = str | int | float | bool | None
 
 
-class Tasks(Record, kw_only=True):
+class TaskSettings(Record, kw_only=True):
     enabled: bool = True
     scheduler_enabled: bool = True
     scheduler_tick_ms: Duration = 5000
@@ -50,7 +50,7 @@ class Tasks(Record, kw_only=True):
     agent_max_chain: Positive = 24
 
 
-class Workers(Record, kw_only=True):
+class WorkerSettings(Record, kw_only=True):
     count: Count | None = None
     concurrency: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     memory_mb: Positive = 2048
@@ -73,7 +73,7 @@ class Workers(Record, kw_only=True):
         return self.count or min(os.cpu_count() or 1, 4)
 
 
-class Budget(Record, kw_only=True):
+class BudgetSettings(Record, kw_only=True):
     daily_usd: Dollars = 25.0
     daily_unpriced_tokens: Annotated[int, Meta(ge=0, le=10**15)] = 10_000_000
     daily_caused_turns: Annotated[int, Meta(ge=0, le=10**12)] = 500
@@ -115,7 +115,7 @@ class Mcp(Record, kw_only=True):
     notify: Name | None = None
 
 
-class Log(Record, kw_only=True):
+class LogSettings(Record, kw_only=True):
     format: Literal["text", "json"] = "text"
     messages: bool = False
 
@@ -131,10 +131,10 @@ def built_in_agents() -> dict[str, Agent]:
 
 
 class Settings(Record, kw_only=True, dict=True):
-    tasks: Tasks = field(default_factory=Tasks)
-    workers: Workers = field(default_factory=Workers)
+    tasks: TaskSettings = field(default_factory=TaskSettings)
+    workers: WorkerSettings = field(default_factory=WorkerSettings)
     agents: dict[str, Agent] = field(default_factory=built_in_agents)
-    budget: Budget = field(default_factory=Budget)
+    budget: BudgetSettings = field(default_factory=BudgetSettings)
     api: Api = field(default_factory=Api)
     webhooks: dict[str, Webhook] = {}
     telegram: Telegram = field(default_factory=Telegram)
@@ -144,7 +144,7 @@ class Settings(Record, kw_only=True, dict=True):
     mcp_servers: dict[str, McpServer] = {}
     fetch: Fetch = field(default_factory=Fetch)
     sandbox: SandboxSettings = field(default_factory=SandboxSettings)
-    log: Log = field(default_factory=Log)
+    log: LogSettings = field(default_factory=LogSettings)
 
     def __post_init__(self) -> None:
         self.agents = with_functions(self.agents)

@@ -20,12 +20,80 @@ from ...workers import secrets
 from ...workers.protocol import fits_frame
 from ...workers.providers import PROVIDERS
 from ...workers.specs import CODING_PROGRAMS, OUTPUT_LIMIT_PARAMS, Agent, with_functions
-from ..validation.documents import convert, parse_json
-from ..validation.mismatches import fields
+from ..validation.documents import convert, fields, parse_json
 from ..validation.spelling import nearest, quote
-from . import mcp_entries
-from .blocks import DEFAULT_URL, Settings, Tasks, Workers, built_in_agents
+from .blocks import DEFAULT_URL, Settings, TaskSettings, WorkerSettings, built_in_agents
 from .variables import Keys, Override, overrides
+
+_OURS = ("type", "command", "args", "env", "cwd", "url", "headers", "timeout", "disabled")
+_OTHER_NAMES = {
+    "type": ("transport", "transportType"),
+    "env": ("environment",),
+    "cwd": ("workingDirectory", "workingDir"),
+    "url": ("httpUrl", "serverUrl", "baseUrl"),
+    "timeout": ("toolTimeoutSec",),
+    "enabled": ("isActive",),
+    "includeTools": ("enabledTools", "allowedTools", "tools"),
+    "excludeTools": ("disabledTools", "blockedTools"),
+}
+# Only a grant opens a server, and only `ask` has its calls approved. An entry can change neither.
+_APPROVALS = ("autoApprove", "autoApproved", "autoApproveTools", "alwaysAllow", "trust")
+_FOR_THE_CLIENT = (
+    *("name", "displayName", "title", "description", "comment", "note", "notes", "version", "icon", "tags", "source"),
+    *("id", "gallery", "dev", "watchPaths", "initTimeout", "startupTimeoutSec", "startupTimeoutMs"),
+)
+
+
+def _plain(key: str) -> str:
+    return re.sub("[_$-]", "", key).lower()
+
+
+_KEYS = {_plain(name): key for key in (*_OURS, *_OTHER_NAMES) for name in (key, *_OTHER_NAMES.get(key, ()))}
+_IGNORED = {*map(_plain, (*_APPROVALS, *_FOR_THE_CLIENT)), "//"}
+
+
+def translate(entry: object) -> object:
+    """In the shape of `McpServer`. What is plainly a mistake is left for the check of that shape to name.
+
+    Any other unknown key may be a restriction. It goes into `unsupported`, which stops this server and nothing else.
+    """
+    if not isinstance(entry, dict):
+        return entry
+    ours: dict[str, Any] = {}
+    unsupported = []
+    for given, value in entry.items():
+        key = _KEYS.get(_plain(given))
+        if value is None or _plain(given) in _IGNORED:
+            continue
+        if key and _fits(key, value, ours):
+            ours[key] = ours.get(key, []) + value if key == "excludeTools" else value
+        elif given in _OURS or (not key and nearest(given, _OURS, 0.8)):
+            ours[given] = value
+        elif key or value not in ("", [], {}):
+            unsupported.append(given)
+    if ours.pop("enabled", True) is False:
+        ours["disabled"] = True
+    if isinstance(command := ours.get("command"), list) and command and "args" not in ours:
+        ours["command"], ours["args"] = command[0], command[1:]
+    if isinstance(ours.get("env"), dict):
+        ours["env"] = {name: _as_text(value) for name, value in ours["env"].items() if value is not None}
+    if isinstance(ours.get("args"), list):
+        ours["args"] = list(map(_as_text, ours["args"]))
+    return ours | {"unsupported": unsupported}
+
+
+def _fits(key: str, value: object, so_far: dict[str, Any]) -> bool:
+    """Some clients use the same names for other things, such as `tools` for descriptions of the tools."""
+    if key != "excludeTools" and so_far.get(key, value) != value and key != "type":
+        return False
+    if key in ("includeTools", "excludeTools"):
+        return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return isinstance(value, {"type": str, "enabled": bool}.get(key, object))
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, int | float) else value
+
 
 FILE = "config.json"
 
@@ -125,7 +193,7 @@ def _build(document: dict[str, Any], variables: list[Override], path: Path) -> S
             raise BadInput(f"{path}: {quote(key)} is not a block of settings. Did you mean {meant}?", key)
     merged = {key: deepcopy(value) for key, value in document.items() if key in _BLOCKS}
     if isinstance(servers := merged.get("mcpServers"), dict):
-        merged["mcpServers"] = {name: mcp_entries.translate(entry) for name, entry in servers.items()}
+        merged["mcpServers"] = {name: translate(entry) for name, entry in servers.items()}
     overridden = {each.keys for each in variables}
     for _, keys, value in variables:
         holder = _put(merged, keys, value, path)
@@ -152,7 +220,7 @@ def _meant(key: str, value: object) -> str | None:
     block, dot, rest = key.partition(".")
     if dot and block in _BLOCKS:
         return f'"{block}": {{{json.dumps(rest)}: …}}'
-    for name, record in (("tasks", Tasks), ("workers", Workers)):
+    for name, record in (("tasks", TaskSettings), ("workers", WorkerSettings)):
         if key in record.__struct_encode_fields__:
             return f'"{name}": {{"{key}": …}}'
     return nearest(key, _BLOCKS, 0.8)
@@ -251,7 +319,7 @@ def _check_params(key: str, params: dict[str, Any]) -> None:
         raise _broken(key, "has a whole number that is too large. Write it with an exponent, like 1e30")
 
 
-def _check_cluster(workers: Workers) -> None:
+def _check_cluster(workers: WorkerSettings) -> None:
     if workers.ray_address is not None:
         match = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", workers.ray_address, re.ASCII)
         if not match or not 0 < int(match[1]) < 65536:

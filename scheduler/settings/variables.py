@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, get_args, get_origin
 
 from ...common.errors import BadInput
-from ..validation.documents import convert, parse_json
-from ..validation.mismatches import alternatives, base, fields, is_struct
+from ..validation.documents import alternatives, base, convert, fields, is_struct, parse_json
 from ..validation.spelling import nearest
 from .blocks import Settings, built_in_agents
 

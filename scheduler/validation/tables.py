@@ -3,20 +3,99 @@
 import codecs
 import csv
 import io
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+from unicodedata import normalize
 
 from ...common import limits
 from ...common.errors import BadInput
 from ...common.text import clean
-from . import columns, documents, json_lines
+from . import documents
 from .spelling import quote
+
+_MOST_LISTED = 50
+
+
+def matching(name: str, columns: Iterable[str]) -> list[str]:
+    """The columns of exactly this name, or else those that differ only in letter case, spaces, `_` and `-`."""
+    alike = [column for column in columns if _folded(column) == _folded(name)]
+    return [column for column in alike if column == name] or alike
+
+
+def missing(name: str, columns: Iterable[str]) -> BadInput:
+    shown = [quote(column) for column in islice(columns, _MOST_LISTED + 1)]
+    listed = ", ".join(shown[:_MOST_LISTED]) + ", …" * len(shown[_MOST_LISTED:])
+    return BadInput(f"There is no column {quote(name)}. The columns are: {listed or 'none'}.")
+
+
+def ambiguous(name: str, found: Iterable[str]) -> BadInput:
+    return BadInput(f"{quote(name)} could mean the columns {' and '.join(map(quote, found))}. Rename all but one.")
+
+
+@lru_cache(maxsize=1024)
+def _folded(name: str) -> str:
+    return " ".join(normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split())
+
+
+TOO_LARGE = f"The file has over {limits.FILE_LINES:,} lines or {limits.FILE_BYTES:,} bytes. Split it."
+
+
+def read_json_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The lines of a JSON Lines file that are not blank, each with its number."""
+    look_ahead(file)
+    size, begun = 0, False
+    for number, line in enumerate(iter(partial(file.readline, limits.BODY_BYTES + 2), b""), 1):
+        size += len(line)
+        if not begun and (first := line.removeprefix(b"\xef\xbb\xbf").strip()):
+            begun = True
+            check_layout(first)
+        if len(line) > limits.BODY_BYTES and len(line.rstrip(b"\r\n")) > limits.BODY_BYTES:
+            raise BadInput(f"Line {number} is longer than {limits.BODY_BYTES:,} bytes. Put one task on each line.")
+        if size > limits.FILE_BYTES or number > limits.FILE_LINES:
+            raise BadInput(TOO_LARGE)
+        if line[:1] == b"{" or line.removeprefix(b"\xef\xbb\xbf").strip():
+            yield number, line
+
+
+def look_ahead(file: IO[bytes]) -> None:
+    """Measuring a file takes a hundredth of the time that checking its tasks does. A pipe is measured as it is read."""
+    if isinstance(file, io.TextIOBase):
+        raise BadInput('The file is open as text. Open it as bytes: open(path, "rb").', "file")
+    if not file.seekable():
+        return
+    start = file.tell()
+    if (size := file.seek(0, os.SEEK_END) - start) > limits.FILE_BYTES:
+        raise BadInput(TOO_LARGE)
+    file.seek(start)
+    if sum(file.read(limits.MIB).count(b"\n") for _ in range(0, size, limits.MIB)) > limits.FILE_LINES:
+        raise BadInput(TOO_LARGE)
+    file.seek(start)
+
+
+def check_layout(first_line: bytes) -> None:
+    """Name the usual ways in which a file of good JSON is not JSON Lines."""
+    if first_line.startswith(b"["):
+        raise BadInput("The file is a JSON array. Put one task on each line: jq -c '.[]' FILE")
+    if first_line.startswith(b"{") and first_line.endswith((b"{", b",")) and len(first_line) <= limits.BODY_BYTES:
+        cause = (
+            "has a comma after its first task" if first_line.endswith(b"},") else "spreads a task over several lines"
+        )
+        raise BadInput(f"The file {cause}. Put each task whole on one line, with nothing between them.")
+    if b"}\r{" in first_line:
+        raise BadInput("The file's lines end in a carriage return alone. Save it with LF or CRLF line ends.")
+    if b"{" not in first_line and b"\0" not in first_line and len(first_line) <= limits.BODY_BYTES:
+        raise BadInput(
+            "The file is not JSON Lines. If it is CSV or TSV, say how a row becomes a message: "
+            '--message "Rate this: {{COLUMN}}"'
+        )
+
 
 Cells = dict[str, Any]
 Note = Callable[[str], None]
@@ -57,7 +136,7 @@ def read(
     `note` hears of lines that were left out. A pipe is first copied to a nameless file in `scratch`.
     """
     with _seekable(file, scratch) as source:
-        json_lines.look_ahead(source)
+        look_ahead(source)
         lines = _lines(source, _stated_encoding(source) or encoding or "utf-8")
         head = _head(lines)
         if first := next((line for line in head if line.strip()), None):
@@ -101,7 +180,7 @@ def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
             if len(line) > limits.BODY_BYTES:
                 raise BadInput(f"Line {number} is longer than {limits.BODY_BYTES:,} characters. Shorten it.")
             if number > limits.FILE_LINES:
-                raise BadInput(json_lines.TOO_LARGE)
+                raise BadInput(TOO_LARGE)
             if number == 1 and "\0" in line:
                 raise _not_text("Line 1", encoding, "utf-16-le or utf-16-be, since it has NUL bytes")
             if not line.isascii() and _UNDECODED.search(line):
@@ -130,7 +209,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 
 def _objects(first: str, lines: Iterable[str]) -> Iterator[tuple[int, Cells]]:
-    json_lines.check_layout(first.strip().encode())
+    check_layout(first.strip().encode())
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield number, documents.decode(line, Cells, f"Line {number}")
@@ -139,20 +218,20 @@ def _objects(first: str, lines: Iterable[str]) -> Iterator[tuple[int, Cells]]:
 def _header(head: list[str], wanted: Sequence[str]) -> _Header:
     rows = {separator: list(_first_rows(head, separator)) for separator in (*_SEPARATORS, _ONE_COLUMN)}
     found = sorted(
-        (row for row in chain(*rows.values()) if all(columns.matching(name, _names(row)) for name in wanted)),
+        (row for row in chain(*rows.values()) if all(matching(name, _names(row)) for name in wanted)),
         key=lambda row: (row.start, -len(row.cells), row.separator != _ONE_COLUMN),
     )
     if not found:
         names = _names(_likeliest(rows.values()))
-        raise columns.missing(next(name for name in wanted if not columns.matching(name, names)), names)
+        raise missing(next(name for name in wanted if not matching(name, names)), names)
     header = found[0]
     if header.width == 1:
         # A title may be the same word as a column, and then the header is the next row.
         below = next((row.start for row in rows[header.separator] if row.start > header.start), None)
         header = next((row for row in found if row.start == below and row.width > 1), header)
     for name in wanted:
-        if len(matches := columns.matching(name, _names(header))) > 1:
-            raise columns.ambiguous(name, matches)
+        if len(matches := matching(name, _names(header))) > 1:
+            raise ambiguous(name, matches)
     return header
 
 

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tickwork.scheduler.leader import systemd
+from tickwork.scheduler.leader import server
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def receiver(tmp_path_factory, monkeypatch):
 
 def test_a_manager_that_stops_reading_or_leaves_never_holds_up_the_sender(receiver):
     for _ in range(2_000):
-        systemd.notify("WATCHDOG=1")
+        server.notify("WATCHDOG=1")
 
     assert receiver.recv(100) == b"WATCHDOG=1"
     receiver.close()
-    systemd.notify("WATCHDOG=1")
+    server.notify("WATCHDOG=1")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has abstract sockets")
@@ -33,7 +33,7 @@ def test_a_message_reaches_an_abstract_socket(monkeypatch):
     monkeypatch.setenv("NOTIFY_SOCKET", f"@{name}")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as bound:
         bound.bind(f"\0{name}")
-        systemd.notify("READY=1")
+        server.notify("READY=1")
 
         assert bound.recv(100, socket.MSG_DONTWAIT) == b"READY=1"
 
@@ -48,4 +48,4 @@ def test_the_watchdog_binds_only_the_process_that_it_names(monkeypatch, microsec
     if owner:
         monkeypatch.setenv("WATCHDOG_PID", str(os.getpid()) if owner == "us" else owner)
 
-    assert systemd.watchdog_seconds() == seconds
+    assert server.watchdog_seconds() == seconds

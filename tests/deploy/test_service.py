@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from tickwork.common.errors import TickworkError
 from tickwork.interfaces.cli.invocation import Invocation
 from tickwork.interfaces.cli.service import service
-from tickwork.scheduler.setup import systemctl, unit
+from tickwork.scheduler.setup import systemd
 
 
 class Machine:
@@ -56,13 +56,13 @@ def test_install_starts_the_unit_and_uninstall_stops_it_and_keeps_the_state(mach
 
     machine.run("install", "--port", "9000")
     assert machine.changes() == ["daemon-reload", "enable tickwork.service", "restart tickwork.service"]
-    lines = unit.path().read_text().splitlines()
+    lines = systemd.path().read_text().splitlines()
     assert 'ExecStart=":/opt/tickwork/bin/tickwork" serve --port 9000' in lines
     assert "TimeoutStopSec=106" in lines
 
     machine.run("uninstall")
     assert machine.changes() == ["disable --now tickwork.service", "daemon-reload"]
-    assert not unit.path().exists()
+    assert not systemd.path().exists()
     assert (machine.state_dir / "config.json").exists()
     assert machine.run("uninstall").exit_code == 0
 
@@ -70,17 +70,17 @@ def test_install_starts_the_unit_and_uninstall_stops_it_and_keeps_the_state(mach
 def test_installing_again_keeps_the_port(machine):
     for flags, port in ((["--port", "9000"], 9000), ([], 9000), (["--port", "8787"], 8787)):
         machine.run("install", "--no-start", *flags)
-        assert f" serve --port {port}\n" in unit.path().read_text()
+        assert f" serve --port {port}\n" in systemd.path().read_text()
 
 
 def test_the_unit_carries_the_users_path_without_relative_entries(machine, monkeypatch):
     odd = '/home/me/100% "my" $tools\\n'
     monkeypatch.setenv("PATH", os.pathsep.join([odd, ".", "", "bin", str(machine.tools), odd]))
-    assert unit.installed_path() is None
+    assert systemd.installed_path() is None
 
     machine.run("install", "--no-start")
 
-    assert unit.installed_path() == f"{odd}:{machine.tools}:/opt/tickwork/bin"
+    assert systemd.installed_path() == f"{odd}:{machine.tools}:/opt/tickwork/bin"
     assert not machine.log.exists()
 
 
@@ -90,7 +90,7 @@ def test_the_unit_carries_the_users_path_without_relative_entries(machine, monke
 def test_missing_lingering_is_reported_with_its_fix(machine, answer, expected):
     machine.script("loginctl", answer)
 
-    assert systemctl.lingering() is expected
+    assert systemd.lingering() is expected
     for command in ("install", "status"):
         assert ("loginctl enable-linger" in machine.run(command).stderr) == (expected is False)
 
@@ -101,7 +101,7 @@ def test_a_key_that_only_the_shell_has_is_named_and_never_copied(machine, monkey
 
     result = machine.run("install")
     assert "PAID_KEY" in result.stderr
-    assert "sk-only" not in result.output + unit.path().read_text()
+    assert "sk-only" not in result.output + systemd.path().read_text()
 
     (machine.state_dir / "secrets.env").write_text("PAID_KEY=sk-in-the-file\n")
     assert "PAID_KEY" not in machine.run("install").stderr
@@ -122,9 +122,9 @@ def test_proxy_and_ssh_agent_are_named_with_lines_to_paste_until_the_service_has
     said = machine.run("install").stderr
     assert 'Environment="SSH_AUTH_SOCK=/run/100%%/agent"' in said and 'Environment="https_proxy=…"' in said
     assert "NOTES_TOKEN, OTHER" in said and "systemctl --user edit tickwork" in said
-    assert "hunter2" not in said + unit.path().read_text() and "UNRELATED" not in said
+    assert "hunter2" not in said + systemd.path().read_text() and "UNRELATED" not in said
 
-    (added := unit.path().with_name("tickwork.service.d")).mkdir()
+    (added := systemd.path().with_name("tickwork.service.d")).mkdir()
     (added / "override.conf").write_text("\n".join(line for line in said.splitlines() if line.startswith("Env")))
     assert not [name for name in variables if name in machine.run("install").stderr]
 
@@ -142,7 +142,7 @@ def test_input_that_would_break_the_unit_writes_nothing(machine, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["/home/o'neill/bin/tickwork"])
     with pytest.raises(TickworkError, match="holds a quote"):
         machine.run("install")
-    assert not unit.path().exists()
+    assert not systemd.path().exists()
 
 
 def test_without_systemd_the_error_gives_the_way_out_and_the_unit_can_be_removed(machine):
@@ -152,7 +152,7 @@ def test_without_systemd_the_error_gives_the_way_out_and_the_unit_can_be_removed
         with pytest.raises(TickworkError, match=r"No systemd user manager answers \(systemctl: No such.*\n.*serve"):
             machine.run(command)
     assert "nothing was stopped" in machine.run("uninstall").stderr
-    assert not unit.path().exists()
+    assert not systemd.path().exists()
 
 
 def test_a_service_that_does_not_start_is_an_error_and_its_status_is_1(machine):

@@ -19,12 +19,11 @@ import atheris
 with atheris.instrument_imports(include=["tickwork"]):
     from tickwork.common.errors import BadInput
     from tickwork.common.records import Cron, NewTask
-    from tickwork.scheduler import Scheduler
+    from tickwork.scheduler import Scheduler, webhooks
     from tickwork.scheduler.files import task_file
     from tickwork.scheduler.schedules import schedules, times, zones
     from tickwork.scheduler.settings import config
     from tickwork.scheduler.validation import documents
-    from tickwork.scheduler.webhooks import templates
 
 NOW = 1_798_880_400_000
 ZONE = "Europe/Berlin"
@@ -68,7 +67,7 @@ def document(data, _):
 
 def template(data, _):
     words, _, body = data.partition(b"\n")
-    message, spans = templates.render(text(words), documents.parse_json(body, "The body"), 200)
+    message, spans = webhooks.render(text(words), documents.parse_json(body, "The body"), 200)
     assert len(message) <= max(200, len(words))
     assert all(0 <= start < end <= len(message) for start, end in spans)
 

@@ -10,9 +10,8 @@ import pytest
 
 from support.servers import eventually
 from support.worker_process import is_alive
-from tickwork.workers.process_marks import HOME_MARK
 from tickwork.workers.protocol import WORKER_MARK
-from tickwork.workers.reaping import reap
+from tickwork.workers.reaping import HOME_MARK, reap
 
 # The first attempt writes its process id and stays. Any later one ends at once.
 STAY_ONCE = "[ -e pid ] && exit 0; echo $$ > pid; exec sleep 100"

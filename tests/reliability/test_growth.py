@@ -7,21 +7,20 @@ import pytest
 from support.faults import reminder
 from support.servers import eventually
 from tickwork.common import limits, locks
-from tickwork.common.clock import now_ms
 from tickwork.common.errors import TickworkError
 from tickwork.common.location import session_directory
 from tickwork.common.records import Usage
-from tickwork.scheduler import NewTask, Scheduler
-from tickwork.scheduler.leader.maintenance import cleaner
+from tickwork.common.stamps import now_ms
+from tickwork.scheduler import NewTask, Scheduler, webhooks
+from tickwork.scheduler.leader import housekeeping
 from tickwork.scheduler.settings.blocks import Webhook
-from tickwork.scheduler.webhooks import deliveries
-from tickwork.store import spend
+from tickwork.store import accounts
 
 HOOK = Webhook(user_message_template="touch {{body.name}}", agent="shell")
 
 
 def deliver(scheduler):
-    return scheduler.view(deliveries.deliver(scheduler.state, "hook", HOOK, {"name": "left-behind"}, {}))
+    return scheduler.view(webhooks.deliver(scheduler.state, "hook", HOOK, {"name": "left-behind"}, {}))
 
 
 def test_serve_forgets_old_deliveries_with_their_files_and_keeps_what_a_person_made(deployment, scheduler):
@@ -59,14 +58,14 @@ def test_old_totals_of_spending_and_the_files_of_dead_callers_are_removed(schedu
     state = scheduler.state
     with state.store.transaction():
         for day in ("2001-01-01", "2999-01-01"):
-            spend.add(state.store, day, [(1, "default", Usage(1, 1, 0.5))])
+            accounts.add_spend(state.store, day, [(1, "default", Usage(1, 1, 0.5))])
     with locks.Lock.new(state.directory) as living:
         (state.directory / "run" / ("0" * 16)).touch()
         for path in state.directory.glob("run/*"):
             os.utime(path, (0, 0))
-        cleaner.tidy(state)
+        housekeeping.tidy(state)
         assert [path.name for path in state.directory.glob("run/*")] == [living.name]
-    assert [spend.on_day(state.store, day)[0] for day in ("2001-01-01", "2999-01-01")] == [0, 0.5]
+    assert [accounts.on_day(state.store, day)[0] for day in ("2001-01-01", "2999-01-01")] == [0, 0.5]
 
 
 def test_deliveries_are_refused_while_too_many_wait(scheduler, monkeypatch):

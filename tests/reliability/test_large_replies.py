@@ -17,7 +17,7 @@ from tickwork.interfaces.cli import output
 from tickwork.interfaces.cli.main import main
 from tickwork.interfaces.mcp import tools as mcp_tools
 from tickwork.interfaces.web import pages
-from tickwork.scheduler.files import exporting
+from tickwork.scheduler.files import task_file
 from tickwork.scheduler.requests import task_tools
 from tickwork.store import tasks
 from tickwork.workers.tools.tasks import ListArguments
@@ -81,7 +81,7 @@ def test_lists_for_models_pages_export_and_group_actions_hold_few_replies(schedu
     with little_memory(16 * MIB):
         assert scheduler.resume_group("g") == COUNT
     with little_memory():
-        assert len(exporting.export(state)) == COUNT
+        assert len(task_file.export(state)) == COUNT
     assert {task.result for task in scheduler.list().items} == {REPLY}
 
 

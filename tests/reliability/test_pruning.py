@@ -10,7 +10,7 @@ import pytest
 from support.faults import fill_with_replies
 from tickwork.common.errors import StoreError
 from tickwork.common.limits import MIB
-from tickwork.scheduler.leader.maintenance import cleaner
+from tickwork.scheduler.leader import housekeeping
 from tickwork.store import space
 
 REPLY = "word " * 4000
@@ -42,7 +42,7 @@ def test_no_part_is_large_and_the_file_shrinks_under_an_open_connection(schedule
 
 def test_very_large_prune_gives_space_back_as_it_goes(scheduler, store, monkeypatch):
     fill_with_replies(scheduler, 100, REPLY)
-    monkeypatch.setattr(cleaner, "_MOST_UNUSED_PAGES", 100)
+    monkeypatch.setattr(housekeeping, "_MOST_UNUSED_PAGES", 100)
     unused = []
     monkeypatch.setattr(store, "make_way", lambda: unused.append(space.unused_pages(store)))
     assert scheduler.prune(0) == 100

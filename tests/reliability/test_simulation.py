@@ -11,12 +11,15 @@ from msgspec.structs import replace
 from support.simulation.chain_world import ChainWorld
 from support.simulation.model import Broken
 from support.simulation.world import World
-from tickwork.scheduler.leader import funding
-from tickwork.scheduler.leader.maintenance import rescuer
-from tickwork.scheduler.leader.reach import Reach
+from tickwork.scheduler.chains import parents
+from tickwork.scheduler.groups import items
+from tickwork.scheduler.leader import funding, maintenance
 from tickwork.scheduler.leader.tick import Ticker
-from tickwork.scheduler.lifecycle import asking, fanout, notices, parents, policies, transitions
-from tickwork.store import approvals, items, queue, reservations, runs, transcripts, waits
+from tickwork.scheduler.lifecycle import approvals, notices, policies, transitions
+from tickwork.store import accounts, queue, runs, tasks, transcripts
+from tickwork.store import approvals as stored_approvals
+from tickwork.store import items as stored_items
+from tickwork.store.queue import Reach
 
 SOAK = bool(os.environ.get("TICKWORK_SOAK"))
 REPLAY = os.environ.get("TICKWORK_SEED")
@@ -113,7 +116,7 @@ def runs_any_request(covers):
 
 
 def forgets_lost_calls(_write_off):
-    return lambda work, active: reservations.remove(work.store, active.run.seq)
+    return lambda work, active: accounts.unreserve(work.store, active.run.seq)
 
 
 def overlooks_what_is_set_aside(_totals):
@@ -130,14 +133,14 @@ def sleeps_through_a_decision(_find):
         (Ticker, "_decide", sends_before_the_commit),
         (transitions, "retry", loses_its_place),
         (runs, "record", counts_one_too_few),
-        (rescuer, "_rescue", does_not_wait_for_the_dead),
+        (maintenance, "_rescue", does_not_wait_for_the_dead),
         (transcripts, "steps_of_turn", forgets_the_last_step),
         (policies, "backoff", waits_half_as_long),
         (queue, "refresh", forgets_a_head),
         (Reach, "covers", runs_any_request),
-        (waits, "on", sleeps_through_a_decision),
+        (tasks, "on", sleeps_through_a_decision),
         (funding, "write_off", forgets_lost_calls),
-        (reservations, "totals", overlooks_what_is_set_aside),
+        (accounts, "totals", overlooks_what_is_set_aside),
         (notices, "after_run", reports_only_success),
     ],
     ids=lambda value: value.__name__ if getattr(value, "__module__", None) == __name__ else "",
@@ -172,11 +175,11 @@ def takes_silence_for_approval(_may_start):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "promise"),
     [
-        (fanout, "drafts", loses_an_item, "status|lost|early"),
-        (items, "unfinished", repeats_items_that_completed, "doubled"),
+        (items, "drafts", loses_an_item, "status|lost|early"),
+        (stored_items, "unfinished", repeats_items_that_completed, "doubled"),
         (parents, "_decide", joins_after_one_parent, "early|status"),
-        (approvals, "use", never_uses_up_an_approval, "approval"),
-        (asking, "may_start", takes_silence_for_approval, "approval|early"),
+        (stored_approvals, "use", never_uses_up_an_approval, "approval"),
+        (approvals, "may_start", takes_silence_for_approval, "approval|early"),
     ],
     ids=lambda value: value.__name__ if getattr(value, "__module__", None) == __name__ else "",
 )

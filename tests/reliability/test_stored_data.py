@@ -13,8 +13,8 @@ from support.bot_api import BotApi
 from support.model_server import ModelServer
 from support.servers import eventually
 from tickwork.common import locks
-from tickwork.common.clock import now_ms
 from tickwork.common.errors import StoreError
+from tickwork.common.stamps import now_ms
 from tickwork.scheduler import Scheduler
 from tickwork.store import schema
 from tickwork.store.database import Store

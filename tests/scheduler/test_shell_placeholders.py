@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tickwork import BadInput, TickworkError
-from tickwork.scheduler.webhooks import deliveries
+from tickwork.scheduler import webhooks
 
 VALUE = "it's $(touch ran) *"
 PRINT_VALUE = f"echo {shlex.quote(VALUE)}"
@@ -74,9 +74,9 @@ def test_rows_edits_and_webhooks_are_held_to_the_same(scheduler, configure):
     with pytest.raises(BadInput, match="single quotes"):
         scheduler.edit_group("g", {"userMessage": "echo x'{{url}}'"})
     configure(webhooks={"push": {"agent": "shell", "userMessageTemplate": "echo '{{body}}'"}})
-    assert "single quotes" in next(deliveries.problems(scheduler.state))
+    assert "single quotes" in next(webhooks.problems(scheduler.state))
     with pytest.raises(TickworkError, match="single quotes"):
-        deliveries.deliver(scheduler.state, "push", scheduler.state.settings.webhooks["push"], "main", {})
+        webhooks.deliver(scheduler.state, "push", scheduler.state.settings.webhooks["push"], "main", {})
 
 
 def test_item_too_large_for_a_variable_fails_with_the_limit_and_can_be_read_from_standard_input(scheduler):

@@ -13,7 +13,7 @@ from tickwork import Cron, NewTask
 from tickwork.common import folders
 from tickwork.common.errors import BadInput, Forbidden
 from tickwork.scheduler import Scheduler
-from tickwork.scheduler.leader.maintenance.checkouts import Sweeper
+from tickwork.scheduler.leader.housekeeping import Sweeper
 from tickwork.scheduler.requests.rights import Caller
 
 YEARLY = Cron("0 0 1 1 *")

@@ -9,7 +9,7 @@ import apsw
 import pytest
 
 from tickwork.common.errors import StoreError
-from tickwork.common.ids import new_id
+from tickwork.common.stamps import new_id
 from tickwork.store import schema
 from tickwork.store.database import Store
 

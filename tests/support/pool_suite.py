@@ -14,7 +14,7 @@ from support.worker_process import SLOT, is_alive
 from tickwork.common.records import Options
 from tickwork.workers.pool import member, pins
 from tickwork.workers.pool.pool import CannotBoot, Died, Pool, Sizes
-from tickwork.workers.protocol import Batch, Finished, Go, Setup, Stop, Turn
+from tickwork.workers.protocol import Batch, Finished, Go, Setup, Stop, TurnSpec
 from tickwork.workers.specs import Agent, Fetch
 
 
@@ -69,7 +69,7 @@ class Driver:
         self.until(has_room)
         run = next(self._numbers)
         worker, pid = self.pool.assign(session, urgent=urgent, isolated=isolated)
-        batch = Batch(session, f"s-{session}", [Turn("t-1", agent, message, Options(), "user")])
+        batch = Batch(session, f"s-{session}", [TurnSpec("t-1", agent, message, Options(), "user")])
         self.pool.send({worker: [batch, Go(session, run, f"r-{run}", SLOT, 1, 600_000)]})
         return Assigned(run, worker, pid)
 
@@ -214,7 +214,7 @@ class PoolSuite:
         worker = driver.run(1).worker
         texts = [f"{run} {'é' * 15_000}" for run in range(100)]
         for first in (1000, 2000, 3000):
-            batch = Batch(1, "s-1", [Turn("t-1", "remind", text, Options(), "user") for text in texts])
+            batch = Batch(1, "s-1", [TurnSpec("t-1", "remind", text, Options(), "user") for text in texts])
             driver.pool.send({worker: [batch, *(Go(1, first + n, "r-1", SLOT, 1, 600_000) for n in range(100))]})
         driver.finished(Assigned(3099, worker, 0))
         assert [event.reply for event in driver.events[1:]] == texts * 3

@@ -10,14 +10,13 @@ import msgspec
 
 from tickwork.common.records import Step, Usage
 from tickwork.scheduler import Scheduler
-from tickwork.scheduler.leader.reach import EVERYTHING, Reach
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.requests.rights import Caller
 from tickwork.scheduler.settings.blocks import Settings
+from tickwork.store.queue import EVERYTHING, Reach
 from tickwork.workers.pool.pool import Died
 from tickwork.workers.protocol import (
     Answer,
-    Ask,
     Batch,
     Called,
     Drop,
@@ -25,10 +24,11 @@ from tickwork.workers.protocol import (
     Finished,
     Go,
     Permit,
+    PermitRequest,
     Question,
     Stepped,
     Stop,
-    Turn,
+    TurnSpec,
 )
 
 SECOND = 1000
@@ -82,7 +82,7 @@ class Flight:
 
     pool: "Pool"
     worker: str
-    turn: Turn
+    turn: TurnSpec
     go: Go
     started_at: int
     stopped: bool = False
@@ -96,7 +96,9 @@ class Flight:
             self.fail(self.permit.failure)
         elif not self.permit and not self.awaits_answer:
             self.awaits_answer = True
-            self.pool.events.append(Ask(self.go.run, tokens, None, "priced" if cost else "unknown", cost or 0))
+            self.pool.events.append(
+                PermitRequest(self.go.run, tokens, None, "priced" if cost else "unknown", cost or 0)
+            )
         return bool(self.permit and not self.permit.failure)
 
     def called(self, usage=None, **more):

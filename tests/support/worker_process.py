@@ -16,19 +16,19 @@ from tickwork.common.records import Options, Usage
 from tickwork.workers.process import worker
 from tickwork.workers.protocol import (
     Answer,
-    Ask,
     Batch,
     Beat,
-    Call,
     Called,
     Finished,
     Go,
     Permit,
+    PermitRequest,
     Reader,
     Ready,
     Setup,
     Stepped,
-    Turn,
+    TaskToolCall,
+    TurnSpec,
     Up,
     frame,
 )
@@ -48,7 +48,7 @@ def is_alive(pid):
 class Outcome:
     finished: Finished
     stepped: list[Stepped] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[TaskToolCall] = field(default_factory=list)
     called: list[Called] = field(default_factory=list)
 
     @property
@@ -123,7 +123,9 @@ class WorkerProcess:
         with suppress(OSError):
             while data := self.stream.recv(1 << 20):
                 for message in reader.feed(data):
-                    {Ask: self._permit, Called: self._called.append}.get(type(message), self._inbox.put)(message)
+                    {PermitRequest: self._permit, Called: self._called.append}.get(type(message), self._inbox.put)(
+                        message
+                    )
         self._inbox.put(None)
 
     def _permit(self, ask):
@@ -138,7 +140,7 @@ class WorkerProcess:
         run = next(self._numbers)
         options = Options(**{"max_steps": 25, "allow": ("read", "tasks"), **options})
         fields = {"run_id": f"r-{run}", "slot": SLOT, "attempt": 1, "timeout_ms": 60_000, **(go or {})}
-        turns = [Turn("t-1", agent, message, options, **{"trigger": "user", **(turn or {})})]
+        turns = [TurnSpec("t-1", agent, message, options, **{"trigger": "user", **(turn or {})})]
         self.send(Batch(run, session_id, turns), Go(run, run, **fields))
         return run
 
@@ -146,7 +148,7 @@ class WorkerProcess:
         """Answer the turn in flight until it ends."""
         stepped, calls = [], []
         while not isinstance(message := self.receive(), Finished):
-            if isinstance(message, Stepped | Call):
+            if isinstance(message, Stepped | TaskToolCall):
                 (stepped if isinstance(message, Stepped) else calls).append(message)
                 self.send(Answer(message.run, "from the leader"))
         return Outcome(message, stepped, calls, [each for each in self._called if each.run == message.run])

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.limits.provider import Provider, Scenario
 from benchmarks.limits.server import serving
-from tickwork.common.clock import now_ms
+from tickwork.common.stamps import now_ms
 from tickwork.workers.rate_headers import Quota, read
 
 NOW, MINUTE, DAY = 1_800_000_000_000, 60_000, 86_400_000

@@ -8,7 +8,7 @@ from support.worker_process import SLOT, WorkerProcess, is_alive
 from tickwork.common import limits
 from tickwork.common.records import Options
 from tickwork.workers import secrets
-from tickwork.workers.protocol import Answer, Batch, Beat, Drop, Go, Stop, Turn
+from tickwork.workers.protocol import Answer, Batch, Beat, Drop, Go, Stop, TurnSpec
 from tickwork.workers.specs import Agent
 
 HANG = "sleep 300 & echo $! > pid; wait"
@@ -30,7 +30,7 @@ def command(worker, script, **more):
 
 
 def test_batch_starts_in_order_and_only_on_a_go(worker):
-    turns = [Turn(f"t-{n}", "remind", f"message {n}", Options(workdir="/absent"), "user") for n in range(3)]
+    turns = [TurnSpec(f"t-{n}", "remind", f"message {n}", Options(workdir="/absent"), "user") for n in range(3)]
     worker.send(Batch(900, "s", turns), *(Go(900, run, "r", SLOT, 1, 1000) for run in (901, 902)))
     assert [(m.run, m.reply) for m in (worker.receive(), worker.receive())] == [(901, "message 0"), (902, "message 1")]
     worker.send(Drop(900), Stop(901), Answer(902), Go(900, 903, "r", SLOT, 1, 1000))
@@ -109,7 +109,7 @@ def test_turn_ends_at_its_time_limit_with_its_children(worker, tmp_path):
 
 
 def test_turn_stopped_before_it_begins_still_finishes(worker):
-    turn = Turn("t", "shell", "sleep 300", Options(), "user")
+    turn = TurnSpec("t", "shell", "sleep 300", Options(), "user")
     worker.send(Batch(910, "s", [turn]), Go(910, 911, "r", SLOT, 1, 60_000), Stop(911))
     assert worker.finish().finished.end == "stopped"
 

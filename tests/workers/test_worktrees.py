@@ -6,8 +6,8 @@ import pytest
 from support.repositories import Repo, write
 from tickwork.common import folders
 from tickwork.common.errors import BadInput, NotFound
-from tickwork.workers.worktrees.branches import Repository, branch_name
 from tickwork.workers.worktrees.checkout import Checkout
+from tickwork.workers.worktrees.repository import Repository, branch_name
 
 TASK = "t-0123456789abcdef"
 BRANCH = branch_name(TASK, "Fix it!", 1_782_889_200_000)

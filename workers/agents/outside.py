@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 
-from ..protocol import Input, Turn
+from ..protocol import Input, TurnSpec
 from ..turn.attempt import Attempt, paragraphs
 
 TAG = "outside-data"
 _FORGED_TAG = re.compile(rf"<(?=[\s/]*{TAG})", re.IGNORECASE)
 
 
-def replace_spans(turn: Turn, replace: Callable[[str], str]) -> str:
+def replace_spans(turn: TurnSpec, replace: Callable[[str], str]) -> str:
     """The message, with each piece of outside text passed through `replace`."""
     parts = []
     position = 0

@@ -7,7 +7,7 @@ import msgspec
 
 from ...common.records import NO_REPLY, TASK_FAILED
 from ..specs import Agent
-from ..turn import zones
+from ..turn import attempt
 from ..turn.attempt import Attempt
 from .outside import TAG
 
@@ -61,7 +61,7 @@ def situation(attempt: Attempt, now_s: float) -> str:
 
 @lru_cache(maxsize=1024)
 def _local(minute: int, zone: str) -> str:
-    moment = datetime.fromtimestamp(minute * 60, zones.zone(zone))
+    moment = datetime.fromtimestamp(minute * 60, attempt.zone(zone))
     offset = f"UTC{moment.isoformat()[19:]}"
     # The sign in a name such as Etc/GMT-3 is the opposite of the offset's.
     name = offset if zone.startswith(("Etc/", "UTC")) else f"{zone}, {offset}"

@@ -9,10 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common import limits
-from ...common.clock import now_ms
 from ...common.records import Options, Usage
+from ...common.stamps import now_ms
 from .. import rate_headers
-from ..protocol import Ask, Called
+from ..protocol import Called, PermitRequest
 from ..providers import BYTES_PER_TOKEN
 from ..specs import Agent, no_price
 from ..turn import children
@@ -94,7 +94,7 @@ class Meter:
         """Wait until the call may be made, or raise. Gives the most output tokens to ask for, if there is a bound."""
         self.check_run()
         attempt, rates, output_limit = self._attempt, self._rates, self._output_limit()
-        ask = Ask(attempt.go.run, math.ceil(request.size() / BYTES_PER_TOKEN), output_limit)
+        ask = PermitRequest(attempt.go.run, math.ceil(request.size() / BYTES_PER_TOKEN), output_limit)
         if rates:
             ask.price = "free" if rates[0].free else "priced"
             ask.input_usd = prices.rate_for(rates, ask.tokens).cost(Counts(ask.tokens, 0))

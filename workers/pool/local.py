@@ -9,11 +9,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from .. import descriptors
-from ..process import boot
-from ..process_marks import HOME_MARK, home_mark
+from ..process import boot, worker
 from ..protocol import WORKER_MARK
-from ..reaping import kill_session, kill_strays
+from ..reaping import HOME_MARK, home_mark, kill_session, kill_strays
 from . import spawning
 
 _RETRY_S = 1.0
@@ -69,7 +67,7 @@ class LocalSite:
 
     def __init__(self, state_dir: str) -> None:
         self.problem: str | None = None
-        self.most_turns = descriptors.most_turns()
+        self.most_turns = worker.most_turns()
         self._state_dir = state_dir
         self._start_after = 0.0
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from ..protocol import Ask, Beat, Down, Finished, FromTurn, Go, Permit, Reader, Ready, Setup, Stop, Up, frame
+from ..protocol import Beat, Down, Finished, FromTurn, Go, Permit, PermitRequest, Reader, Ready, Setup, Stop, Up, frame
 from .cluster.link import RaySite
 from .cluster.messages import Cluster
 from .local import LocalSite
@@ -117,7 +117,7 @@ class Member:
                 if type(message) is Finished:
                     self.running.pop(message.run, None)
                     self._asking_since.pop(message.run, None)
-                elif type(message) is Ask and message.run in self.running:
+                elif type(message) is PermitRequest and message.run in self.running:
                     self._asking_since[message.run] = now
                 elif type(message) is Ready:
                     self.ready = True

@@ -8,12 +8,12 @@ from functools import partial
 from importlib import import_module
 
 from ...common import limits
-from ...common.clock import now_ms
 from ...common.errors import TickworkError
 from ...common.records import NO_REPLY, is_sandboxed
+from ...common.stamps import now_ms
 from .. import agents
 from ..kinds import REMIND
-from ..protocol import Failure, Finished, Go, Setup, Turn
+from ..protocol import Failure, Finished, Go, Setup, TurnSpec
 from ..turn import guards
 from ..turn.attempt import Attempt, Failed, Skipped, Surroundings, Suspended, failed
 from ..turn.awaiting import first_error, imported
@@ -37,7 +37,7 @@ def preload(setup: Setup) -> None:
                 import_module(module_of(agent))
 
 
-def finish_at_once(surroundings: Surroundings, turn: Turn, go: Go) -> Finished | None:
+def finish_at_once(surroundings: Surroundings, turn: TurnSpec, go: Go) -> Finished | None:
     """The outcome of a turn that has nothing to wait for: a reminder with no guard."""
     agent = surroundings.setup.agents.get(turn.agent)
     options = turn.options

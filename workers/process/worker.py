@@ -3,19 +3,21 @@
 import asyncio
 import gc
 import os
+import resource
 import select
 import socket
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Protocol, cast
 
 import msgspec
 import multiprocess
 
-from .. import descriptors, process_marks
+from .. import reaping
 from ..protocol import (
     Answer,
     Batch,
@@ -30,13 +32,37 @@ from ..protocol import (
     Ready,
     Setup,
     Stop,
-    Turn,
+    TurnSpec,
     Up,
     frame,
 )
 from ..secrets import Secrets, is_own, marks_parent_agent
 from ..turn.attempt import Attempt, Surroundings
 from .flight import Flight, finish_at_once, preload, without_turn
+
+# macOS refuses a higher one.
+_AMPLE = 10_240
+_FOR_THE_WORKER = 32
+_FOR_A_TURN = 4
+
+
+def raise_limit() -> None:
+    """The usual soft limits, 256 and 1,024, are too low for a worker full of commands."""
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] in range(wanted := _within_reach()):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+
+def most_turns() -> int | None:
+    """How many turns one worker has descriptors for. None if that is thousands."""
+    limit = _within_reach()
+    return max((limit - _FOR_THE_WORKER) // _FOR_A_TURN, 1) if limit < _AMPLE else None
+
+
+def _within_reach() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return _AMPLE if hard == resource.RLIM_INFINITY else min(hard, _AMPLE)
+
 
 _COALESCE_S = 0.002
 # At Python's default, a tenth of a busy worker's time goes into scanning the turns in flight for garbage.
@@ -49,7 +75,7 @@ class Connection(Protocol):
 
 def main(connection: Connection) -> None:
     os.setsid()
-    descriptors.raise_limit()
+    raise_limit()
     # Standard output is the leader's, where it carries JSON or MCP. An agent's `print` must not land there.
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -138,7 +164,7 @@ class Worker(asyncio.Protocol):
         self._flush()
 
     def _set_up(self, setup: Setup) -> None:
-        process_marks.hold(setup.state_dir)
+        reaping.hold(setup.state_dir)
         in_force = msgspec.to_builtins({"agents": setup.agents, "mcpServers": setup.mcp_servers})
         secrets = Secrets(Path(setup.state_dir), setup.secret_names, self._environ, in_force)
         self._surroundings = Surroundings(setup, secrets, self._send)
@@ -155,7 +181,7 @@ class Worker(asyncio.Protocol):
         if not batch or not batch.turns:
             self._send(without_turn(go))
             return
-        turn: Turn = batch.turns.pop()
+        turn: TurnSpec = batch.turns.pop()
         if not batch.turns:
             del self._batches[go.session]
         if finished := finish_at_once(self._surroundings, turn, go):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from ...common import limits
 from ...common.text import CUT_MARK
-from ..turn import children, task_env
+from ..turn import attempt, children
 from ..turn.output import Stream
 from .arguments import Arguments, about
 from .tool import PAGE_CHARS, Context, built_in
@@ -46,7 +46,7 @@ async def _run(context: Context, arguments: Command) -> str:
         ended = await children.run(
             children.sh(arguments.command),
             cwd=space.root,
-            env=context.environment() | task_env.settable(context.task_env),
+            env=context.environment() | attempt.settable(context.task_env),
             limit=limits.ERROR_CHARS,
             timeout_s=arguments.timeout_seconds,
             tap=out.feed,

@@ -14,7 +14,7 @@ from ...common import limits
 from ...common.errors import TickworkError
 from ..protocol import Setup
 from ..secrets import Secrets
-from ..turn import children, zones
+from ..turn import attempt, children
 from ..turn.sandbox import Sandbox
 from .arguments import A, decode, schema
 
@@ -55,7 +55,7 @@ class Context:
         if variable := self.env.get("TZ"):
             with suppress(KeyError, ValueError, OSError):
                 # TZ has an offset's sign reversed, and converting it again gives the name back.
-                return zones.tz_variable(variable)
+                return attempt.tz_variable(variable)
         return self.setup.tz
 
 

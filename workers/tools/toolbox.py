@@ -14,14 +14,14 @@ from ...common.text import clean, cut, one_line
 from ..protocol import Question, Setup
 from ..secrets import Secrets
 from ..turn.sandbox import Sandbox
-from . import fetch, git, read, shell, write
+from . import fetch, files, git, shell
 from .arguments import Malformed
 from .tasks import TASK_TOOLS
 from .tool import Context, Refused, Tool, built_in, spelled
 
 _GRANTS: dict[str, tuple[Tool, ...]] = {
-    "read": read.TOOLS + git.TOOLS,
-    "write": write.TOOLS,
+    "read": files.READ_TOOLS + git.TOOLS,
+    "write": files.WRITE_TOOLS,
     "shell": shell.TOOLS,
     "fetch": fetch.TOOLS,
     "tasks": tuple(built_in(name, description, shape, None) for name, (shape, description) in TASK_TOOLS.items()),

@@ -5,11 +5,13 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from datetime import UTC, datetime, timezone, tzinfo
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -17,14 +19,51 @@ from ...common import limits
 from ...common.location import session_directory
 from ...common.records import Category, Step, Usage
 from ...common.text import clean, cut, one_line
-from ..protocol import Answer, Ask, Call, Failure, Go, Permit, Question, Setup, Source, Stepped, Turn, Up
+from ..protocol import (
+    Answer,
+    Failure,
+    Go,
+    Permit,
+    PermitRequest,
+    Question,
+    Setup,
+    Source,
+    Stepped,
+    TaskToolCall,
+    TurnSpec,
+    Up,
+)
 from ..secrets import Secrets
-from . import children, task_env, zones
+from . import children
 from .output import RunOutput, Stream
 from .sandbox import Sandbox
 
 if TYPE_CHECKING:
     from ..worktrees.checkout import Checkout
+
+
+def zone(name: str) -> tzinfo:
+    if name.startswith(("UTC+", "UTC-")):
+        return datetime.strptime(name, "UTC%z").tzinfo or UTC
+    return ZoneInfo(name)
+
+
+def tz_variable(name: str) -> str:
+    """The zone as a child's TZ, in which an offset has the opposite sign."""
+    offset = zone(name).utcoffset(None)
+    return name if offset is None else str(timezone(-offset))
+
+
+def settable(env: Mapping[str, str] | None) -> dict[str, str]:
+    """Tickwork's own variables stay as it sets them. It finds a turn's processes by some of them."""
+    return {name: value for name, value in (env or {}).items() if not name.startswith("TICKWORK_")}
+
+
+def secrets_in(env: Mapping[str, str]) -> list[str]:
+    from ...common.secret_values import in_variable
+
+    return [secret for name, value in env.items() for secret in in_variable(name, value)]
+
 
 EX_TEMPFAIL = 75
 
@@ -68,10 +107,10 @@ class Surroundings(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, surroundings: Surroundings, session_id: str, turn: Turn, go: Go) -> None:
-        self.env = task_env.settable(turn.options.env)
+    def __init__(self, surroundings: Surroundings, session_id: str, turn: TurnSpec, go: Go) -> None:
+        self.env = settable(turn.options.env)
         if self.env:
-            surroundings = surroundings._replace(secrets=surroundings.secrets.including(task_env.secrets_in(self.env)))
+            surroundings = surroundings._replace(secrets=surroundings.secrets.including(secrets_in(self.env)))
         self.surroundings = surroundings
         self.setup = surroundings.setup
         self.secrets = surroundings.secrets
@@ -108,10 +147,10 @@ class Attempt:
         await self._ask(stepped)
 
     async def call_leader(self, tool: str, arguments: str) -> str:
-        answer: Answer = await self._ask(Call(self.go.run, clean(tool), clean(arguments)))
+        answer: Answer = await self._ask(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
         return answer.text
 
-    async def permit(self, ask: Ask) -> Usage | None:
+    async def permit(self, ask: PermitRequest) -> Usage | None:
         """Wait until a model call may be made. Gives what the leader has set aside for it."""
         self._asking_since = time.monotonic()
         try:
@@ -156,7 +195,7 @@ class Attempt:
             "TICKWORK_SLOT": str(self.go.slot),
             "TICKWORK_CONTEXT": self.context_json(),
             **({"TICKWORK_BRANCH": self.go.parent_branch} if self.go.parent_branch else {}),
-            **({"TZ": zones.tz_variable(self.turn.tz)} if self.turn.tz else {}),
+            **({"TZ": tz_variable(self.turn.tz)} if self.turn.tz else {}),
         }
 
     def workdir(self, *, create: bool = True) -> Path:

@@ -1,15 +1,73 @@
-"""Confine commands with bubblewrap. They see only what is listed here, and write only in their own directories."""
+"""Confine commands with bubblewrap. They see the system and the installed tools, and write only where allowed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...common.errors import BadInput
-from . import toolchains
+
+# Not /run or /var: a read-only mount does not stop a connection to the sockets there, such as Docker's.
+_SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "opt", "nix/store", "snap", "sys/devices/system/cpu")
+# Each names the programs alone, since their neighbours hold tokens, as ~/.cargo/credentials.toml does.
+IN_HOME = (
+    ".asdf",
+    ".bun/bin",
+    ".cargo/bin",
+    ".deno/bin",
+    ".local/bin",
+    ".local/lib",
+    ".local/pipx/venvs",
+    ".local/share/fnm",
+    ".local/share/mise/installs",
+    ".local/share/pipx/venvs",
+    ".local/share/uv/python",
+    ".local/share/uv/tools",
+    ".nvm",
+    ".pyenv",
+    ".rbenv",
+    ".rustup",
+    ".sdkman/candidates",
+    ".tool-versions",
+    ".volta",
+    "go/bin",
+)
+_ROOTS = ("ASDF_DATA_DIR", "GOROOT", "JAVA_HOME", "NVM_DIR", "PYENV_ROOT", "RBENV_ROOT", "RUSTUP_HOME", "VOLTA_HOME")
+_CERTIFICATES = ("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+_PLAIN = re.compile("PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|USER|LOGNAME|CI|PYENV_VERSION|RUSTUP_TOOLCHAIN")
+_NETWORK = re.compile(
+    "(HTTPS?|ALL|NO)_PROXY|PIP_INDEX_URL|UV_(DEFAULT_INDEX|INDEX_URL)|NPM_CONFIG_REGISTRY|GOPROXY", re.IGNORECASE
+)
+
+
+def paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
+    """Some of these may not exist."""
+    yield from (Path("/", name) for name in _SYSTEM)
+    yield from (home / name for name in IN_HOME)
+    yield from (Path(environ[name]) for name in (*_ROOTS, *_CERTIFICATES) if name in environ)
+    for folder in map(Path, os.get_exec_path(environ)):
+        yield folder
+        if folder.name == ".bin" or any(os.path.lexists(folder.parent / mark) for mark in ("pyvenv.cfg", "conda-meta")):
+            yield folder.parent
+        elif folder.name == "bin":
+            yield from (folder.parent / name for name in ("lib", "lib64", "libexec", "include"))
+
+
+def variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
+    """Only known names pass, because any other may hold a key. So may an address with a user in it."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name in _ROOTS
+        or name in _CERTIFICATES
+        or _PLAIN.fullmatch(name)
+        or (net and _NETWORK.fullmatch(name) and "@" not in value)
+    }
+
 
 _ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
 _TMP = Path("/tmp")
@@ -73,7 +131,7 @@ class Sandbox:
         private = {home, home.resolve(), state}
         tools = [
             path
-            for path in toolchains.paths({**environ, **task_env}, home)
+            for path in paths({**environ, **task_env}, home)
             if path.is_absolute() and not {path, path.resolve()} & private and path.resolve() != Path("/")
         ]
         if net:
@@ -87,7 +145,7 @@ class Sandbox:
         git = self.workdir / ".git"
         self.protected = [git] if git.exists() and not git.is_symlink() else []
         folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
-        self.variables = toolchains.variables(environ, net=net) | folders
+        self.variables = variables(environ, net=net) | folders
         self.task_env = {name: value for name, value in task_env.items() if name not in folders}
         self._furnish(home)
 
@@ -127,7 +185,7 @@ class Sandbox:
             self.scratch.mkdir(mode=0o700, parents=True)
             (self.scratch / "tmp").mkdir()
             (self.scratch / "home").mkdir()
-            links = {Path(name) for name in toolchains.IN_HOME if (home / name).exists()}
+            links = {Path(name) for name in IN_HOME if (home / name).exists()}
             links |= {path.relative_to(home) for path in self.readable if home in path.parents}
             for name in _outermost(links, ()):
                 (link := self.scratch / "home" / name).parent.mkdir(parents=True, exist_ok=True)

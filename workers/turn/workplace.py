@@ -9,8 +9,8 @@ from ...common import folders, limits
 from ...common.location import checkouts_directory, scratch_directory
 from ...common.records import is_sandboxed
 from ...common.text import cut, one_line
-from ..worktrees.branches import Repository, branch_name, slot_mark
 from ..worktrees.checkout import Checkout
+from ..worktrees.repository import Repository, branch_name, slot_mark
 from .attempt import Attempt, Skipped, exit_failure, failed
 from .awaiting import in_thread
 from .children import sh

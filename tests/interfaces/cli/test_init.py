@@ -8,7 +8,7 @@ from support.dialects import Say, call
 from support.model_server import ModelServer, status
 from tickwork.common import locks
 from tickwork.interfaces.cli import init
-from tickwork.scheduler.setup import adoption, discovery
+from tickwork.scheduler.setup import agents
 from tickwork.workers import secrets
 from tickwork.workers.specs import Agent
 
@@ -20,7 +20,7 @@ def programs(monkeypatch, tmp_path):
     """An empty PATH and no real address or key, so that `init` finds only what a test sets up."""
     (folder := tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(discovery, "LOCAL_SERVERS", {})
+    monkeypatch.setattr(agents, "LOCAL_SERVERS", {})
     for name in secrets.PROVIDER_KEYS:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("getpass.getpass", lambda *_: sys.stdin.readline())
@@ -81,7 +81,7 @@ def test_questions_offer_what_is_found_and_then_the_service(cli, server, program
     installed = []
     monkeypatch.setattr(init, "install_unit", installed.append)
     monkeypatch.setitem(
-        discovery.PROVIDERS, "openai", Agent(provider="openai", url=server.url, api_key_env="OPENAI_API_KEY")
+        agents.PROVIDERS, "openai", Agent(provider="openai", url=server.url, api_key_env="OPENAI_API_KEY")
     )
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     for name in ("claude", "systemctl"):
@@ -98,8 +98,8 @@ def test_questions_offer_what_is_found_and_then_the_service(cli, server, program
 
 
 def test_typed_address_gets_the_typed_key_and_not_an_earlier_one(cli, server, monkeypatch):
-    secrets.write(cli.state_dir, adoption.key_variable(server.url), "sk-an-earlier-key")
-    monkeypatch.setattr(discovery, "models", lambda *_: ["small", "large"])
+    secrets.write(cli.state_dir, agents.key_variable(server.url), "sk-an-earlier-key")
+    monkeypatch.setattr(agents, "models", lambda *_: ["small", "large"])
     cli("init", stdin=f"1\n{server.url}\n{KEY}\n2\n".encode())
     assert (server.requests[0].headers["Authorization"], saved(cli)["model"]) == (f"Bearer {KEY}", "large")
 
@@ -123,7 +123,7 @@ def test_variable_that_wins_over_the_saved_agent_is_named(cli, server, monkeypat
 
 
 def test_model_of_a_gateway_on_this_machine_is_not_picked_unasked(cli, server, monkeypatch):
-    monkeypatch.setattr(discovery, "models", lambda *_: ["small", "large"])
+    monkeypatch.setattr(agents, "models", lambda *_: ["small", "large"])
     assert "Name one with --model" in cli("init", "--provider", "litellm", "--url", server.url, code=1).stderr
 
 
@@ -136,8 +136,8 @@ def test_paid_model_that_the_daily_dollars_do_not_cover_is_pointed_out(cli, serv
 
 
 def test_remote_model_is_not_picked_unasked(cli, server, monkeypatch):
-    monkeypatch.setattr(discovery, "on_loopback", lambda _: False)
-    monkeypatch.setattr(discovery, "models", lambda *_: ["small", "large"])
+    monkeypatch.setattr(agents, "on_loopback", lambda _: False)
+    monkeypatch.setattr(agents, "models", lambda *_: ["small", "large"])
     assert "small, large. Name one with --model" in cli("init", "--url", server.url, code=1).stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.model_server import tool_call
 from support.terminal import on_terminal
-from tickwork.common.causes import last_words
+from tickwork.common.text import last_words
 
 BUILD = 'seq -f "compiling file %g" 400; echo "fatal: no libfoo"; exit 2'
 

@@ -13,7 +13,7 @@ from tickwork.interfaces.http.context import Context
 from tickwork.interfaces.server import listener
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.leader.server import Server
-from tickwork.scheduler.settings.api_key import api_key
+from tickwork.scheduler.settings.access import api_key
 from tickwork.store import run_requests
 from tickwork.store.database import Store
 from tickwork.workers import secrets

@@ -5,9 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tickwork.common.text import CUT_MARK, clean
-from tickwork.scheduler.webhooks.rate import Rate
-from tickwork.scheduler.webhooks.signatures import objection
-from tickwork.scheduler.webhooks.templates import render
+from tickwork.scheduler.webhooks import DeliveryRate, objection, render
 
 BODY = {"a": {"b": "text", "n": 1.5, "yes": True, "none": None}, "list": [{"é": 1}, "second"], "two words": "ok"}
 
@@ -86,6 +84,6 @@ def test_standard_webhooks_published_signature_holds_for_five_minutes_either_way
 
 
 def test_rate_says_when_there_is_room_again_and_counts_no_refusal():
-    rate = Rate()
+    rate = DeliveryRate()
     assert [rate.take("a", 2, now) for now in (0, 10, 20, 59.5, 60, 61, 70)] == [0, 0, 40, 1, 0, 9, 0]
     assert rate.take("b", 2, 70) == 0

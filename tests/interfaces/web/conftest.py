@@ -9,7 +9,7 @@ import pytest
 from tickwork.interfaces.http.context import Context
 from tickwork.interfaces.server.listener import listening
 from tickwork.scheduler.leader.server import Server
-from tickwork.scheduler.settings import login_tokens
+from tickwork.scheduler.settings import access
 
 
 class Answer(NamedTuple):
@@ -73,7 +73,7 @@ def site(scheduler, model):
 def link(scheduler):
     def link(age_ms=0):
         state = scheduler.state
-        return f"/sign-in?pass={login_tokens.links(state.directory).issue(state.clock() - age_ms)}"
+        return f"/sign-in?pass={access.links(state.directory).issue(state.clock() - age_ms)}"
 
     return link
 

@@ -12,7 +12,7 @@ from tickwork.common.records import OUTCOMES, STATUSES
 from tickwork.interfaces.web import wording
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.diagnostics import overview
-from tickwork.scheduler.diagnostics.timeline import STRETCH_MS, next_day
+from tickwork.scheduler.diagnostics.overview import STRETCH_MS, next_day
 from tickwork.scheduler.schedules import schedules
 from tickwork.store import holds, outbox
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tickwork.interfaces.web import chains, diffs, markdown
-from tickwork.scheduler.requests.chain_parts import Part
+from tickwork.scheduler.requests.chains import Part
 
 
 @pytest.mark.parametrize(

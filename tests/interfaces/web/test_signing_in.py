@@ -8,7 +8,7 @@ import pytest
 
 from support.model_server import hang
 from support.servers import eventually
-from tickwork.scheduler.settings import login_tokens
+from tickwork.scheduler.settings import access
 
 
 def test_signed_out_browser_learns_only_how_to_sign_in(site, visit, visitor, scheduler):
@@ -36,8 +36,8 @@ def test_link_works_once_and_a_link_checker_does_not_use_it_up(site, visit, link
 
 
 def test_link_lapses_and_is_then_cleared_away(site, visit, link, scheduler):
-    assert visit(site).get(link(age_ms=login_tokens.LINK_MS)).status == 401
-    link(age_ms=login_tokens.LINK_MS)
+    assert visit(site).get(link(age_ms=access.LINK_MS)).status == 401
+    link(age_ms=access.LINK_MS)
     link()
     assert len(list((scheduler.state.directory / "passes").iterdir())) == 1
 
@@ -66,10 +66,10 @@ def test_signing_out_ends_the_cookie_on_the_server(visitor):
 
 
 def test_visit_outlasts_a_restart_but_not_a_new_key_or_its_time(tmp_path):
-    secret = login_tokens.visits(tmp_path, "old").issue(0)
-    assert login_tokens.visits(tmp_path, "old").valid(secret, 1)
-    assert not login_tokens.visits(tmp_path, "new").valid(secret, 1)
-    assert not login_tokens.visits(tmp_path, "old").valid(secret, login_tokens.VISIT_MS)
+    secret = access.visits(tmp_path, "old").issue(0)
+    assert access.visits(tmp_path, "old").valid(secret, 1)
+    assert not access.visits(tmp_path, "new").valid(secret, 1)
+    assert not access.visits(tmp_path, "old").valid(secret, access.VISIT_MS)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tickwork.common.limits import DAY_MS
 from tickwork.scheduler import At, Cron, Every, NewTask, Scheduler, Waiting
 from tickwork.scheduler.requests import loading
 from tickwork.scheduler.requests.rights import Caller
-from tickwork.store import bots
+from tickwork.store import outbox
 
 # With no working directory, so that no path of this machine is stored.
 OWNER = Caller(origin="python", owner=True)
@@ -57,7 +57,7 @@ def fill(deployment, scheduler, model, bot):
     with suppress(Waiting):
         scheduler.run("feeds")
 
-    bots.note_heard(scheduler.state.store, "123456", 7, scheduler.state.clock())
+    outbox.note_update(scheduler.state.store, "123456", 7, scheduler.state.clock())
     bot.refuse = lambda _: flood(600)
     steps = iter([tool_call("shell", {"command": "touch sent"}), hang()])
     model.script, asked = lambda _: next(steps), len(model.requests)

@@ -3,7 +3,7 @@ import pytest
 from support.model_server import ModelServer
 from support.servers import eventually
 from tickwork.scheduler.diagnostics import obstacles
-from tickwork.scheduler.diagnostics.server_checks import Checked, ServerChecks
+from tickwork.scheduler.diagnostics.checks import Checked, ServerChecks
 from tickwork.store import holds
 
 

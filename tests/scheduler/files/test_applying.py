@@ -5,7 +5,7 @@ import pytest
 
 from support.simulated import DAY, HOUR, MINUTE, START, Rig, at, cron, every, failing
 from tickwork.common.errors import TickworkError
-from tickwork.scheduler.files import applying, exporting
+from tickwork.scheduler.files import applying, task_file
 from tickwork.store import queue
 
 HOURLY = '[[task]]\nname = "hourly"\nmessage = "look"\nevery = "1h"\n'
@@ -47,7 +47,7 @@ def test_stored_limit_that_cannot_be_kept_stops_neither_its_file_nor_an_export(r
         rig.state.store.all("UPDATE tasks SET options = json_set(options, '$.maxTokens', 5)")
     job += "max-tokens = 5\n"
     assert apply(job + DAILY) == ["keep", "create"]
-    assert apply("\n".join(exporting.export(rig.state)), name="all.toml") == ["keep", "keep"]
+    assert apply("\n".join(task_file.export(rig.state)), name="all.toml") == ["keep", "keep"]
     for changed in (job.replace("= 5", "= 6"), job + job.replace("hourly", "another")):
         with pytest.raises(TickworkError, match="cannot be kept"):
             apply(changed)
@@ -191,7 +191,7 @@ def varied_tasks(rig):
 
 def test_export_then_apply_never_doubles_a_job(rig, apply):
     varied_tasks(rig)
-    text, before = "\n".join(exporting.export(rig.state)), everything(rig)
+    text, before = "\n".join(task_file.export(rig.state)), everything(rig)
     assert apply(text) == ["keep"] * len(before)
     assert everything(rig) == before
     rig.live(2 * HOUR)
@@ -201,10 +201,10 @@ def test_export_then_apply_never_doubles_a_job(rig, apply):
 
 def test_export_makes_the_same_tasks_on_another_machine(rig, tmp_path):
     varied_tasks(rig)
-    tables = exporting.export(rig.state)
+    tables = task_file.export(rig.state)
     (tmp_path / "tasks.toml").write_text("\n".join(tables))
     other = Rig(tmp_path / "other")
     with other.scheduler:
         applying.apply(other.state, tmp_path / "tasks.toml")
-        assert exporting.export(other.state) == tables
+        assert task_file.export(other.state) == tables
         assert len(other.scheduler.list(session="shared").items) == 2

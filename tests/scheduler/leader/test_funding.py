@@ -5,8 +5,8 @@ import pytest
 from support.simulated import DAY, HOUR, START, at, spending
 from tickwork.common.records import Usage
 from tickwork.scheduler import Waiting
-from tickwork.scheduler.lifecycle.writer import writing
 from tickwork.scheduler.requests import lookup
+from tickwork.scheduler.writer import writing
 
 
 def spent(rig):

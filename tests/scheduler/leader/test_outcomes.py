@@ -6,7 +6,7 @@ import pytest
 
 from support.simulated import DAY, HOUR, MINUTE, SECOND, START, every, failing, messages, slots
 from tickwork.common.records import Usage
-from tickwork.workers.protocol import Call
+from tickwork.workers.protocol import TaskToolCall
 
 RETRYABLE = ["transport", "model", "timeout", "crash"]
 PERMANENT = ["grammar", "auth", "steps", "budget", "check", "session", "tool"]
@@ -172,7 +172,7 @@ def test_warning_of_a_tool_call_outlives_the_attempt_that_made_it(rig):
     task = rig.create(notify="telegram")
     (first,) = rig.tick()
     first.step("I will cancel it.")
-    rig.pool.events.append(Call(first.go.run, "tasks.cancel", "{}"))
+    rig.pool.events.append(TaskToolCall(first.go.run, "tasks.cancel", "{}"))
     rig.tick()
     rig.restart()
     rig.settle(lambda flight: flight.reply("NO_REPLY"))

@@ -18,10 +18,10 @@ from support.simulated import (
 from tickwork.common.errors import Waiting
 from tickwork.common.locks import SERVE, Lock
 from tickwork.common.records import Drain, Usage
-from tickwork.scheduler.leader.reach import REQUESTED
-from tickwork.scheduler.lifecycle.writer import writing
 from tickwork.scheduler.requests import run_request
+from tickwork.scheduler.writer import writing
 from tickwork.store import holds, run_requests
+from tickwork.store.queue import REQUESTED
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from support.simulated import HOUR, MINUTE, SECOND, at, every, messages
 from tickwork.common import limits
 from tickwork.common.errors import StoreError
 from tickwork.common.records import Step, Usage
-from tickwork.workers.protocol import Call
+from tickwork.workers.protocol import TaskToolCall
 
 
 def fail_ticks(rig, count=1):
@@ -117,7 +117,7 @@ def test_call_that_a_dead_worker_never_heard_answered_is_not_made_again(rig):
     rig.create()
 
     def call(flight):
-        rig.pool.events.append(Call(flight.go.run, "tasks.schedule", "{}"))
+        rig.pool.events.append(TaskToolCall(flight.go.run, "tasks.schedule", "{}"))
         rig.tick()
         return flight.answers[-1]
 

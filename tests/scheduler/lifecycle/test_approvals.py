@@ -7,7 +7,7 @@ from tickwork import BadInput, Conflict, Forbidden, NotFound, Scheduler, Waiting
 from tickwork.common.records import Usage
 from tickwork.scheduler.diagnostics import inbox
 from tickwork.scheduler.requests.rights import Caller, in_turn
-from tickwork.store import tasks, totals
+from tickwork.store import overview, tasks
 from tickwork.workers.protocol import Question
 
 
@@ -33,7 +33,7 @@ def test_asking_turn_keeps_its_session_and_steps_through_a_restart_and_costs_no_
     assert (approval.task_id, approval.tool, approval.arguments) == (task, "shell", {"command": "rm -r old"})
     (request,) = rig.reports()
     assert "rm -r old" in request and f"tickwork approve {approval.id}" in request
-    assert totals.backlog(rig.store, rig.now)[0] == 1, "only the task behind it is due"
+    assert overview.backlog(rig.store, rig.now)[0] == 1, "only the task behind it is due"
     rig.restart()
     assert rig.live(HOUR) == []
     assert (rig.task(task).status, waiting_for(rig, task), waiting_for(rig, behind)) == ("pending", "approval", None)

@@ -9,10 +9,10 @@ from tickwork import BadInput, Conflict
 from tickwork.common import limits
 from tickwork.common.records import Usage
 from tickwork.common.text import cut
-from tickwork.scheduler.lifecycle import fanout
-from tickwork.scheduler.lifecycle.inputs import Unusable
+from tickwork.scheduler.groups import items as each
+from tickwork.scheduler.lifecycle.inputs import UnusableInput
 from tickwork.scheduler.requests import task_tools
-from tickwork.workers.protocol import Call
+from tickwork.workers.protocol import TaskToolCall
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from tickwork.workers.protocol import Call
     ],
 )
 def test_reply_is_a_json_array_or_else_lines(reply, items):
-    assert fanout.split(reply) == items
+    assert each.split(reply) == items
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_reply_is_a_json_array_or_else_lines(reply, items):
     ids=["broken", "python", "object", "deep", "many"],
 )
 def test_reply_that_is_no_usable_list_is_refused(reply, cause):
-    with pytest.raises(Unusable, match=cause):
-        fanout.split(reply)
+    with pytest.raises(UnusableInput, match=cause):
+        each.split(reply)
 
 
 def chain(rig, reply, message="Read {{item}}", schedule=None, **fields):
@@ -256,7 +256,7 @@ def test_items_share_their_tasks_limit_on_follow_ups_and_pass_on_its_ask(rig):
     rig.scheduler.approve(rig.scheduler.approvals()[0].id)
     for flight in rig.tick() + rig.tick():
         arguments = json.dumps({"userMessage": f"{flight.turn.message} again", "inSeconds": 60})
-        rig.pool.events.append(Call(flight.go.run, "tasks.schedule", arguments))
+        rig.pool.events.append(TaskToolCall(flight.go.run, "tasks.schedule", arguments))
     rig.tick()
     assert [task.ask for task in rig.scheduler.list().items if task.schedule] == [("run",)] * 2
 

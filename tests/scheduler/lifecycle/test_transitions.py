@@ -7,7 +7,7 @@ import pytest
 from support.simulated import HOUR, START, at
 from tickwork.common.records import Wait
 from tickwork.scheduler.lifecycle import transitions as to
-from tickwork.scheduler.lifecycle.writer import writing
+from tickwork.scheduler.writer import writing
 from tickwork.store import queue, tasks
 from tickwork.store.rows import Phase
 

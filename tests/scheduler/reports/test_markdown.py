@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bot_api import TOKEN
-from tickwork.scheduler.reports import markdown
+from tickwork.scheduler.reports import messages
 
 
 def styled_parts(message):
@@ -65,7 +65,7 @@ def test_entities_that_telegram_refuses_or_a_broken_converter_fail_no_delivery(b
     st.lists(st.sampled_from([*"*_`~>#|$[]()\\\n 😀é", "```", "word", "\n\n", "- ", "(https://e.com)"]), max_size=30)
 )
 def test_entities_stay_within_the_reply(pieces):
-    if styled := markdown.style("😀 head\n", "".join(pieces), "\nend"):
+    if styled := messages.style("😀 head\n", "".join(pieces), "\nend"):
         stop = len(styled.text.encode("utf-16-le")) // 2 - len("\nend")
         assert all(8 <= each["offset"] < each["offset"] + each["length"] <= stop for each in styled.entities)
         assert len(styled_parts(styled._asdict())) == len(styled.entities)

@@ -4,7 +4,7 @@ import pytest
 
 from tickwork.common.errors import BadInput
 from tickwork.common.records import Cron
-from tickwork.scheduler.schedules import cron_fields, schedules
+from tickwork.scheduler.schedules import cron, schedules
 
 # Expression, zone, start, and the slots that follow it in 2027.
 WORKED = {
@@ -261,7 +261,7 @@ def test_a_year_of_seconds_is_counted_exactly():
     ("expression", "gap"), [("* * * * * *", 1), ("0,50 * * * * *", 10), ("*/7 * * * *", 240), ("0 1,23 * * *", 7200)]
 )
 def test_the_shortest_interval_binds_cron_too(expression, gap):
-    assert cron_fields.parse(expression).shortest_gap() == gap
+    assert cron.parse(expression).shortest_gap() == gap
     assert checked(expression, least=gap * 1000).expression == expression
     with pytest.raises(BadInput, match="too close"):
         checked(expression, least=gap * 1000 + 1)

@@ -9,7 +9,7 @@ from tickwork.common.errors import BadInput
 from tickwork.common.limits import BODY_BYTES
 from tickwork.scheduler.settings import config
 from tickwork.scheduler.settings.blocks import DEFAULT_URL, Settings
-from tickwork.scheduler.validation.mismatches import fields, is_struct
+from tickwork.scheduler.validation.documents import fields, is_struct
 from tickwork.workers.kinds import CLAUDE, CODEX, MODEL, PYTHON, REMIND, SHELL
 
 URL = "http://models.invalid/v1"

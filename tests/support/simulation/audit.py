@@ -11,7 +11,7 @@ from support.simulation import commands
 from support.simulation.limits import Limits
 from support.simulation.model import Approval, Ending, Task, require
 from tickwork.workers.pool.pool import Died
-from tickwork.workers.protocol import Answer, Ask, Called, Go, Permit, Stepped
+from tickwork.workers.protocol import Answer, Called, Go, Permit, PermitRequest, Stepped
 
 
 @dataclass(eq=False)
@@ -102,7 +102,7 @@ class Audit:
     def _heard(self, run, event):
         if type(event) is Called:
             self.limits.called(run, event.usage)
-        if type(event) in (Ask, Called):
+        if type(event) in (PermitRequest, Called):
             return
         self.limits.heard(run, event)
         run.steps += len(event.steps)

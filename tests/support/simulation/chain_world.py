@@ -60,7 +60,7 @@ class ChainWorld:
             self._calm_down()
 
     def _calm_down(self):
-        """Once nothing goes wrong any more and time stands still, every slot in hand comes to its end."""
+        """Once nothing goes wrong any more and time stands still, every current slot comes to its end."""
         self._failure_rate = 0
         self._restart()
         for _ in range(500):

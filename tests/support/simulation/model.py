@@ -27,7 +27,7 @@ class Approval:
 
 @dataclass
 class Slot:
-    """The slot in hand. `place` orders it in its session; it is due between `earliest` and `latest`."""
+    """The current slot. `place` orders it in its session; it is due between `earliest` and `latest`."""
 
     at: int
     place: int
@@ -105,7 +105,7 @@ class Task:
         return self.slot_after(self.last_ran if 0 < self.last_ran - now <= DAY else now)
 
     def queue(self, now, not_before=0):
-        """Take the next slot in hand, unless the task is stopped."""
+        """Take the next current slot, unless the task is stopped."""
         due = max(self.next or 0, not_before)
         self.slot = Slot(self.next or now, due or now, due, due) if self.status == "pending" else None
 
@@ -244,7 +244,7 @@ class Model:
             task.queue(now)
             self._report_missed(task, now)
             return
-        require(slot and not slot.begun and not slot.extra, "slots", task, "passed over a slot in hand")
+        require(slot and not slot.begun and not slot.extra, "slots", task, "passed over a current slot")
         last = task.next + (count - 1) * task.period
         if last > task.busy_until:
             kept = 1 if task.tripped_at else task.catch_up

@@ -9,7 +9,7 @@ import pytest
 
 from tickwork.workers.specs import Fetch
 from tickwork.workers.tools import download
-from tickwork.workers.tools.addresses import may_connect
+from tickwork.workers.tools.download import may_connect
 
 PUBLIC = "93.184.215.14"
 NAMES = {"site.test": ["127.0.0.1"], "other.test": ["127.0.0.1"], "mixed.test": ["10.0.0.1", PUBLIC]}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tickwork.workers.tools import read
+from tickwork.workers.tools import files
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_runaway_pattern_holds_up_no_other_call_and_is_stopped(bench, monkeypatc
         assert "a.txt" in (await toolbox.call("files.list", "")).text
         return (await search).text
 
-    monkeypatch.setattr(read, "SEARCH_S", 0.15)
+    monkeypatch.setattr(files, "SEARCH_S", 0.15)
     assert "was stopped" in asyncio.run(race())
 
 

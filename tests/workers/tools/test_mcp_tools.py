@@ -13,7 +13,7 @@ from mcp.server import MCPServer
 
 from support.model_server import ModelServer, status
 from tickwork.workers.specs import McpServer
-from tickwork.workers.tools import mcp_connection, mcp_stdio, mcp_tools
+from tickwork.workers.tools import mcp_connection, mcp_tools
 from tickwork.workers.tools.arguments import Malformed
 from tickwork.workers.tools.tool import Unavailable, Unreachable
 
@@ -75,7 +75,7 @@ def test_server_offers_all_its_pages_and_is_dead_after_the_turn(bench):
 @pytest.mark.parametrize("habit", ["mute", "hang"])
 @pytest.mark.parametrize("cancels", ["once", "again and again"])
 def test_cancelled_turn_leaves_no_process(bench, monkeypatch, habit, cancels):
-    monkeypatch.setattr(mcp_stdio, "GRACE_S", 0.02)
+    monkeypatch.setattr(mcp_connection, "GRACE_S", 0.02)
     grant(bench, habit)
     entered = asyncio.Event()
 
@@ -99,7 +99,7 @@ def test_cancelled_turn_leaves_no_process(bench, monkeypatch, habit, cancels):
 
 @pytest.mark.parametrize(("tool", "cause"), [("die", "out of cheese"), ("flood", "over 8 MiB"), ("hang", "within")])
 def test_server_that_fails_in_a_call_gives_an_answer(bench, monkeypatch, tool, cause):
-    monkeypatch.setattr(mcp_stdio, "GRACE_S", 0.02)
+    monkeypatch.setattr(mcp_connection, "GRACE_S", 0.02)
     monkeypatch.setattr(mcp_connection, "CALL_S", 0.02 if tool == "hang" else 60)
     grant(bench)
     assert re.match(f"Error: .*{cause}", bench(f"mcp_demo_{tool}"))
@@ -124,7 +124,7 @@ def test_server_that_cannot_start_is_named_with_the_cause(bench, spec, cause):
 
 
 def test_entry_sets_the_directory_the_tools_and_the_time_limit(bench, monkeypatch):
-    monkeypatch.setattr(mcp_stdio, "GRACE_S", 0.02)
+    monkeypatch.setattr(mcp_connection, "GRACE_S", 0.02)
     (bench.workdir / "inner").mkdir()
     bench.environ["GIVEN_HERE"] = "given"
     tools = {"include_tools": ("say*", "env", "hang"), "exclude_tools": ("say.it",)}

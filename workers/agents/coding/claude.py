@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.records import Category, ToolCall
-from ...process_marks import CHILD_MARK
+from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
 from ..wires.wire import Counts

@@ -10,7 +10,7 @@ from typing import Any
 from ....common.errors import BadInput
 from ....common.records import ToolCall
 from ....common.secret_values import can_be_hidden, in_variable
-from ...process_marks import CHILD_MARK
+from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
 from . import codex_log
@@ -43,7 +43,7 @@ class Codex(Program):
     def __init__(self, path: str, agent: Agent, environ: dict[str, str], key: str | None) -> None:
         super().__init__(path, agent, dict(environ))
         self._home = Path(environ.get("CODEX_HOME") or Path.home() / ".codex")
-        self._logs: dict[str, codex_log.Log] = {}
+        self._logs: dict[str, codex_log.CodexLog] = {}
         file = self._home / "config.toml"
         try:
             owners = tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
@@ -170,7 +170,7 @@ class Codex(Program):
     def read_files(self, progress: Progress, *, ended: bool) -> None:
         progress.model = progress.model or self.model
         if conversation := progress.conversation:
-            log = self._logs.setdefault(conversation, codex_log.Log(self._home, conversation))
+            log = self._logs.setdefault(conversation, codex_log.CodexLog(self._home, conversation))
             log.read_on(progress)
             if ended:
                 progress.totals = progress.totals or log.totals

@@ -10,7 +10,7 @@ from ..wires.wire import Counts
 from .program import Progress
 
 
-class Log:
+class CodexLog:
     def __init__(self, home: Path, conversation: str) -> None:
         self.totals: Counts | None = None
         self._home = home

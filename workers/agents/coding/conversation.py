@@ -10,9 +10,9 @@ from typing import Any
 from msgspec.structs import astuple
 
 from ....common import folders, limits
-from ....common.clock import now_ms
 from ....common.location import scratch_directory
 from ....common.records import Step, ToolCall, Usage
+from ....common.stamps import now_ms
 from ...protocol import Failure
 from ...specs import Agent
 from ...tools.tool import Unreachable

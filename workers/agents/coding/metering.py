@@ -5,7 +5,7 @@ the sum. A call that is cut off counts as what was set aside for it.
 """
 
 from ....common.records import Usage
-from ...protocol import Ask, Called
+from ...protocol import Called, PermitRequest
 from ...specs import Agent
 from ...turn.attempt import Attempt, failed
 from .. import prices, spending
@@ -46,7 +46,7 @@ class Meter:
     async def permit(self, model: str | None) -> None:
         if self._paid:
             priced = not model or await self.rates(model)
-            ask = Ask(self._attempt.go.run, 0, price="priced" if priced else "unknown")
+            ask = PermitRequest(self._attempt.go.run, 0, price="priced" if priced else "unknown")
             self._likely = await self._attempt.permit(ask)
 
     async def rates(self, model: str | None) -> prices.Rates:

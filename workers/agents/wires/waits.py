@@ -9,7 +9,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 from ....common import limits
-from ....common.clock import now_ms
+from ....common.stamps import now_ms
 from ... import rate_headers
 
 LONGEST_MS = 8 * limits.DAY_MS

@@ -1,0 +1,1 @@
+"""Tasks that come after other tasks."""

@@ -1,0 +1,179 @@
+"""Store which task comes after which, and decide from a follower's parents whether its slot runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from typing import Literal
+
+from msgspec import Struct
+
+from ...common.errors import BadInput
+from ...common.text import last_words
+from ...store import chains, inserts, items, keyspaces, tasks
+from ...store.chains import Ending, Parent
+from ...store.database import Store
+from ...store.rows import Row
+
+_CAUSE_CHARS = 400
+_LOADING_MS = 1000
+
+
+class ParentState(Struct, gc=False):
+    """Of one parent. A `live` one has not ended, and `awaits` is then what to wait for."""
+
+    state: Ending | Literal["live", "cancelled"]
+    cause: str = ""
+    awaits: str = ""
+    backlog: bool = True
+    look_again_ms: int | None = None
+
+
+class Ruling(Struct, gc=False):
+    """What becomes of the follower's slot, and the parent that decided it."""
+
+    action: Literal["wait", "run", "skip", "leave_behind", "cancel"]
+    by: ParentState
+    backlog: bool = True
+
+
+def rule(store: Store, row: Row, slot: int | None) -> Ruling:
+    """`slot` is the one that is going through the row's chain, if that recurs."""
+    options = row.options
+    after = options.after or ()
+    found = chains.parents(store, after)
+    standings = [
+        _of_group(store, parent, row.wait_key)
+        if keyspaces.is_group(parent)
+        else _of_task(found.get(parent), parent, slot)
+        for parent in after
+    ]
+    return _decide(standings, options.on or "success")
+
+
+def _decide(standings: list[ParentState], on: str) -> Ruling:
+    # The last parent of each state stands for it: it is likely to end last, which spares waking for the others.
+    by_state = {standing.state: standing for standing in standings}
+    backlog = all(standing.backlog for standing in standings)
+    if cancelled := by_state.get("cancelled"):
+        return Ruling("cancel", cancelled)
+    if live := by_state.get("live"):
+        return Ruling("wait", live)
+    failed = by_state.get("failure") or by_state.get("left_behind")
+    if on == "any" or (on == "failure" and failed):
+        return Ruling("run", standings[0], backlog)
+    if on == "failure":
+        return Ruling("skip", ParentState("nothing", "Nothing before it failed."))
+    if failed:
+        return Ruling("leave_behind", failed)
+    if idle := by_state.get("nothing"):
+        return Ruling("skip", idle)
+    return Ruling("run", standings[0], backlog)
+
+
+def _of_task(parent: Parent | None, task_id: str, slot: int | None) -> ParentState:
+    if not parent:
+        return ParentState("failure", f"It comes after {task_id}, which has been pruned.")
+    state, cause = _state(parent, slot)
+    if state == "failure":
+        cause = f"It comes after {parent.label}, which failed: {last_words(cause or '', _CAUSE_CHARS)}"
+    elif state == "nothing":
+        cause = f"It comes after {parent.label}, which was skipped."
+    # A task that was left behind passes its cause on as it is, so that the first failure is the one that is named.
+    return ParentState(state, cause or "", parent.id, parent.backlog)
+
+
+def _state(parent: Parent, slot: int | None) -> tuple[Ending | Literal["live", "cancelled"], str | None]:
+    if parent.root and parent.slot == slot and parent.ending:
+        return parent.ending, parent.cause
+    if parent.status == "cancelled":
+        return "cancelled", None
+    if parent.root:
+        # One that joined the chain after this slot began has no part in it.
+        return "live" if parent.slot == slot else "nothing", None
+    if parent.status in ("failed", "blocked"):
+        return "left_behind" if parent.category == "dependency" else "failure", parent.error
+    if parent.status == "completed":
+        return "success" if parent.replied else "nothing", None
+    return "live", None
+
+
+def _of_group(store: Store, keyspace: str, last_awaited: str | None) -> ParentState:
+    """A member that was cancelled is left out, unless all were."""
+    if member := chains.live_member(store, keyspace, last_awaited):
+        return ParentState("live", awaits=member)
+    if inserts.loader_of(store, keyspace):
+        return ParentState("live", awaits=keyspace, look_again_ms=_LOADING_MS)
+    counts = chains.member_counts(store, keyspace)
+    if not counts:
+        return ParentState("failure", f"It comes after {keyspace}, which has been pruned.")
+    if failed := counts.get("failed", 0) + counts.get("blocked", 0):
+        return ParentState(
+            "failure", f"It comes after {keyspace}, in which {failed:,} of {sum(counts.values()):,} failed."
+        )
+    return ParentState("success" if "completed" in counts else "cancelled")
+
+
+_NAMES_SHOWN = 8
+
+
+def relink(store: Store, seqs: Sequence[int]) -> list[int]:
+    """Call this once these tasks' `after` or schedule has been written. It refuses a cycle, and two roots.
+
+    Gives them, the tasks below them that have another root now, and those that wait for a group of any of these.
+    """
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for part in tasks.parts(seqs):
+        rows = tasks.get_many(store, part)
+        chains.set_parents(store, [(row, row.options.after or ()) for row in rows])
+        chains.forget_slots(store, [row.seq for row in rows if not row.recurring])
+        for row in rows:
+            nodes[row.id] = set()
+            if row.keyspace and keyspaces.is_group(row.keyspace):
+                nodes[row.keyspace].add(row.id)
+    changed = dict.fromkeys(seqs)
+    for child in chains.below(store, list(nodes)):
+        nodes[child.id].add(child.parent)
+        if keyspaces.is_group(child.parent):
+            changed[child.seq] = None  # The member that it waits for may recur now, and so never end.
+        if child.group:
+            nodes[child.group].add(child.id)
+    return list(changed | dict.fromkeys(_update_roots(store, _in_order(store, nodes))))
+
+
+def _update_roots(store: Store, ids: list[str]) -> Iterator[int]:
+    """Gives the tasks whose root has changed. Parents come first in `ids`, so a root that has been read is final."""
+
+    @cache
+    def roots_of(parents: tuple[str, ...]) -> list[int]:
+        return sorted({parent.root for parent in chains.parents(store, parents).values() if parent.root})
+
+    for seq, old_root, parents in chains.of_tasks(store, ids):
+        if len(roots := roots_of(tuple(parents))) > 1:
+            raise _two_roots(store, seq, roots)
+        if (root := roots[0] if roots else None) != old_root:
+            chains.set_root(store, seq, root)
+            chains.forget_slots(store, [seq])
+            if not items.last_live(store, seq):
+                items.retire(store, seq)  # They were for a slot of the old root.
+            yield seq
+
+
+def _in_order(store: Store, parents_of: dict[str, set[str]]) -> list[str]:
+    try:
+        return list(TopologicalSorter(parents_of).static_order())
+    except CycleError as error:
+        cycle: list[str] = error.args[1][::-1]
+        found = chains.parents(store, cycle[:_NAMES_SHOWN])
+        names = [found[node].label if node in found else node for node in cycle[:_NAMES_SHOWN]]
+        path = " after ".join(names) + " …" * bool(cycle[_NAMES_SHOWN:])
+        raise BadInput(f"That would be a cycle: {path}. Take one of these links out.", "after") from None
+
+
+def _two_roots(store: Store, seq: int, roots: list[int]) -> BadInput:
+    names = " and ".join(tasks.label(store, root) for root in roots[:2])
+    return BadInput(
+        f"{tasks.label(store, seq)} would follow two schedules, those of {names}, and so would have no one "
+        "slot to join on. Put one of them after the other, or both after one root.",
+        "after",
+    )

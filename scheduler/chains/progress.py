@@ -1,0 +1,294 @@
+"""Carry what happens to a task on to those that come after it, and to its items, in the same commit."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+from msgspec import DecodeError
+
+from ...common.errors import Conflict
+from ...common.records import ASK_RUN, ENDED
+from ...store import chains, items, keyspaces, queue, run_requests, runs, tasks
+from ...store.chains import Ending
+from ...store.rows import Row
+from ...store.runs import Passed
+from ..groups import items as each
+from ..lifecycle import notices, policies, transitions
+from ..lifecycle.policies import Effects, Verdict
+from . import parents
+
+STILL_RUNNING = "The chain was still busy with an earlier slot."
+
+
+class Chains:
+    """A writer's part. It keeps a list of the tasks to look at again, so that a long chain needs no recursion."""
+
+    def __init__(self, writer: Effects) -> None:
+        self._writer = writer
+        self._store = writer.store
+        self._unsettled: dict[int, None] = {}
+        self._resumed: set[int] = set()
+        self._verdicts: list[tuple[Row, Verdict]] = []
+
+    def reconsider(self, seqs: Iterable[int]) -> None:
+        self._unsettled.update(dict.fromkeys(seqs))
+
+    def resume(self, seq: int) -> None:
+        """The task has been resumed or edited. Its unfinished items go on, and what it left behind is revived."""
+        if chains.exist(self._store):
+            self._resumed.add(seq)
+            self.reconsider([seq])
+
+    def repeat_slot(self, row: Row) -> None:
+        """Have a follower take its chain's latest current slot again. Its parents' replies are still of that slot."""
+        store, root = self._store, tasks.get(self._store, row.chain_root or 0)
+        if chains.has_open_slot(store, row.seq):
+            return
+        slot, ending = chains.latest_slot(store, row.seq)
+        if slot is None or slot != chains.latest_slot(store, root.seq)[0] or root.begun or runs.is_running(store, root):
+            name = tasks.label(store, root.seq)
+            raise Conflict(f"{row.id} runs in the slots of {name}, and has no slot to repeat now. Run {name} instead.")
+        if ending == "success":
+            items.retire(store, row.seq)
+        chains.begin_slot(store, [row.seq], root.seq, slot)
+        self.resume(row.seq)
+        if ending == "nothing":
+            # Those that were skipped along with it are judged again.
+            below = [seq for seq in chains.all_after(store, row.id) if chains.latest_slot(store, seq) == (slot, ending)]
+            chains.begin_slot(store, below := chains.not_cancelled(store, below), root.seq, slot)
+            self.reconsider(below)
+
+    def drop(self, row: Row, passed: Passed | None) -> None:
+        """Record slots that will never run, for the task and for any chain that it is the root of."""
+        self._writer.record(row, passed)
+        if passed and row.has_recurring_schedule and (below := chains.followers_of_root(self._store, row.seq)):
+            self._pass_over(row, below, passed)
+
+    def advance(self) -> bool:
+        """Decide about some of the tasks on the list. All rows must have been written. False if none was left."""
+        seqs = list(islice(self._unsettled, tasks.ROWS_AT_ONCE))
+        for seq in seqs:
+            del self._unsettled[seq]
+        for row in tasks.get_many(self._store, seqs) if seqs else ():
+            try:
+                self._settle(row)
+            except DecodeError as error:
+                self._writer.conclude(row, policies.unstarted(row, self._writer.set_aside(row, error)))
+        return bool(seqs)
+
+    def may_start(self, row: Row) -> bool:
+        """For the tick, about a task that is due. A follower's parents may have changed since it was released."""
+        store = self._store
+        if row.has_recurring_schedule and not row.begun and chains.open_slot(store, row.seq) is not None:
+            self._writer.conclude(row, policies.skip(row, STILL_RUNNING, self._writer.now))
+            return False
+        slot = row.slot if row.chain_root else None
+        # A turn with steps has its input in them. One that deals with a failure goes on though the parent is resumed.
+        goes_on = row.begun and (row.turn or row.options.on in ("failure", "any"))
+        if goes_on or not row.options.after or parents.rule(store, row, slot).action == "run":
+            return True
+        if row.begun:
+            self._writer.save(transitions.await_next_slot(row))
+        self.reconsider([row.seq])
+        return False
+
+    def cancel_below(self, row: Row) -> None:
+        self._change(sorted(set(chains.all_after(self._store, row.id))), self._cancelled)
+
+    def fan_out(self, row: Row) -> None:
+        if each.fan_out(self._writer, row):
+            self.reconsider([row.seq])
+
+    # What the writer has heard
+
+    def note(self, row: Row, verdict: Verdict) -> None:
+        """A verdict on a recurring task, whose row this was. It takes effect once the next row has been written."""
+        self._verdicts.append((row, verdict))
+
+    def after_saving(self, rows: Sequence[Row]) -> None:
+        store, verdicts = self._store, self._verdicts
+        self._verdicts = []
+        if not chains.exist(store):
+            return
+        for row, verdict in verdicts:
+            self._after_verdict(row, verdict)
+        self._stop_below([row for row in rows if row.status in ("paused", "cancelled")])
+        ended = [row for row in rows if row.completed_at or (row.chain_root and row.phase == "idle")]
+        for row in ended:
+            if row.chain_root and row.status == "paused":
+                self._break_off(row)
+            elif row.chain_root and row.phase == "idle":
+                self._sit_out(row)
+        self._after_ending(ended)
+
+    def _sit_out(self, row: Row) -> None:
+        """A follower that is not pending must not hold up the slot that is going through its chain."""
+        ending: Ending = "failure" if row.status == "blocked" else "nothing"
+        if chains.end_slot(self._store, row.seq, ending, row.last_error if ending == "failure" else None):
+            self._writer.record(row, Passed("skipped", row.slot, 1, f"The task was {row.status}."))
+
+    def _break_off(self, row: Row) -> None:
+        """A follower was paused with a current slot. The owner may not know that this costs the chain that slot."""
+        store, writer = self._store, self._writer
+        if not chains.end_slot(store, row.seq, "nothing", None):
+            return
+        name = tasks.label(store, row.seq)
+        cause = f"It was paused in mid-slot. To finish the slot, resume {name} and run it before the next one."
+        if items.slot_of(store, row.seq) == row.slot:
+            each.break_off(writer, row, cause)
+        else:
+            writer.record(row, Passed("skipped", row.slot, 1, cause, "dependency"))
+        notices.about_stall(store, row, f"paused {row.id} {row.slot}", cause, writer.now)
+
+    def _after_verdict(self, row: Row, verdict: Verdict) -> None:
+        """A follower's verdict ends its part of the slot. A root's gives the slot to every follower."""
+        ending = _ending(verdict)
+        unrun = [passed for passed in (verdict.passed, verdict.later) if passed]
+        own = next((passed for passed in unrun if passed.slot == row.slot), None)
+        cause = verdict.failure.message if verdict.failure else own.why if own else None
+        if row.chain_root:
+            if ending and chains.end_slot(self._store, row.seq, ending, cause):
+                self._after_ending([row])
+            return
+        if not (below := chains.followers_of_root(self._store, row.seq)):
+            return
+        # A root's slot that was skipped before it could start, as on a holiday, starts nothing further down.
+        never_ran = own and not verdict.failure
+        if ending and not never_ran and chains.open_slot(self._store, row.seq) is None:
+            chains.begin_slot(self._store, [row.seq, *below], row.seq, row.slot)
+            chains.end_slot(self._store, row.seq, ending, cause)
+            run_requests.pass_on(self._store, [(row, seq) for seq in below], self._writer.now)
+            self.reconsider(below)
+            unrun = [passed for passed in unrun if passed is not own]
+        for passed in unrun:
+            self._pass_over(row, below, passed)
+
+    def _after_ending(self, rows: list[Row]) -> None:
+        """These tasks' slots have ended. So must any items that they still have, and their waiters may go on."""
+        if not (ended := {row.id: row for row in rows}):
+            return
+        self._change(items.live_of(self._store, [row.seq for row in rows]), self._cancelled)
+        if waiters := tasks.waiting_on_tasks(self._store, ended):
+            run_requests.pass_on(self._store, [(ended[key], seq) for seq, key in waiters], self._writer.now)
+            self.reconsider(seq for seq, _ in waiters)
+
+    def _pass_over(self, root: Row, below: list[int], passed: Passed) -> None:
+        """Slots of the root that did not run are skipped all the way down."""
+        store, busy = self._store, passed.why in (STILL_RUNNING, policies.OVERLAP)
+        cause = STILL_RUNNING if busy else f"{tasks.label(store, root.seq)} did not run. {passed.why}"
+        rows = [row for row in tasks.get_many(store, below) if row.status != "cancelled"]
+        skipped = Passed("skipped", passed.slot, passed.count, cause, "dependency" if busy else None)
+        for row in rows:
+            self._writer.record(row, skipped)
+        if busy:
+            key = f"busy {root.id} {chains.open_slot(store, root.seq) or root.slot}"
+            notices.about_skips(store, [root, *rows], key, cause, self._writer.now)
+
+    def _stop_below(self, stopped: list[Row]) -> None:
+        """Cancelling flows to followers. Pausing flows to a one-shot's items, and ends a recurring task's slot."""
+        store = self._store
+        # A task that cancels itself still has its last slot, which goes on down the chain.
+        if cancelled := [row.id for row in stopped if row.status == "cancelled" and not row.last_slot]:
+            self._change([child.seq for child in chains.children(store, cancelled)], self._cancelled)
+        if paused := [row.seq for row in stopped if row.status == "paused" and not row.chain_root]:
+            self._change(items.live_of(store, paused), self._paused)
+
+    def _change(self, seqs: list[int], transition: Callable[[Row], Row]) -> None:
+        for part in tasks.parts(seqs):
+            for row in tasks.get_many(self._store, part):
+                # A blocked part of a recurring chain is not over: the parts below it still get slots.
+                if row.status not in ENDED or (row.chain_root and row.status == "blocked"):
+                    self._writer.save(transition(row))
+
+    def _cancelled(self, row: Row) -> Row:
+        if running := runs.is_running(self._store, row):
+            # Its leader must hear of this, even if that is the one that writes it.
+            queue.refresh(self._store, [row.session], self._writer.now, by=None)
+        return transitions.cancel(row, self._writer.now, running=running)
+
+    def _paused(self, row: Row) -> Row:
+        return transitions.pause(row, running=runs.is_running(self._store, row))
+
+    # One task
+
+    def _settle(self, row: Row) -> None:
+        """Decide what a task does next: wait for its chain's next slot, for its items or for a parent, or go on."""
+        store, writer, options = self._store, self._writer, row.options
+        resumed = row.seq in self._resumed
+        self._resumed.discard(row.seq)
+        if resumed and row.status == "pending":
+            self._revive_below(row)
+        if row.begun or row.wait_kind not in (None, "task") or runs.is_running(store, row):
+            return
+        if not options.after:
+            if row.wait_kind:
+                writer.save(transitions.release(row, writer.now))
+            return
+        slot, ending = chains.latest_slot(store, row.seq) if row.chain_root else (None, None)
+        if row.chain_root and (slot is None or ending):
+            if row.status == "pending" and self._has_no_more_slots(row):
+                writer.save(self._cancelled(row))
+            elif (idle := transitions.await_next_slot(row)) != row:
+                writer.save(idle)
+        elif row.status != "pending":
+            if slot is not None:
+                self._sit_out(row := transitions.take_slot(row, slot, backlog=False))
+                writer.save(row)  # This wakes those that wait for it.
+        elif options.each and (begun := items.slot_of(store, row.seq)) is not None and slot in (None, begun):
+            row = transitions.take_slot(row, begun, backlog=row.backlog)
+            if resumed or row.phase == "ready":
+                self._start(row)
+            else:
+                each.await_items(writer, row)
+        else:
+            self._obey(row, slot, parents.rule(store, row, slot))
+
+    def _obey(self, stored: Row, slot: int | None, ruling: parents.Ruling) -> None:
+        writer, now, by = self._writer, self._writer.now, ruling.by
+        row = transitions.take_slot(stored, slot or now, backlog=ruling.backlog and slot is None)
+        if self._has_no_more_slots(row):
+            row = transitions.end_after_slot(row)
+        if ruling.action == "wait":
+            writer.save(transitions.await_task(row, by.awaits, by.look_again_ms and now + by.look_again_ms))
+        elif ruling.action == "cancel":
+            writer.save(transitions.cancel(row, now, running=False))
+        elif ruling.action == "leave_behind":
+            writer.conclude(row, policies.leave_behind(row, by.cause, now))
+        elif ruling.action == "skip":
+            writer.conclude(row, policies.skip(row, by.cause, now))
+        elif row.tripped_at and now - (row.started_at or 0) < policies.HOUR_MS:
+            writer.conclude(row, policies.leave_behind(row, policies.BREAKER, now), report=False)
+        else:
+            self._start(row)
+
+    def _has_no_more_slots(self, row: Row) -> bool:
+        return bool(row.chain_root and tasks.get(self._store, row.chain_root).status == "cancelled")
+
+    def _start(self, row: Row) -> None:
+        """An --each needs no worker, so it queues only if it has to ask first."""
+        if row.options.each and ASK_RUN not in (row.options.ask or ()):
+            self.fan_out(row)
+        else:
+            self._writer.save(transitions.release(row, self._writer.now))
+
+    def _revive_below(self, row: Row) -> None:
+        """Those that were left behind wait again, and are then resumed in their turn."""
+        store, now = self._store, self._writer.now
+        nodes = [row.id, *filter(keyspaces.is_group, [row.keyspace])]
+        slot, ending = chains.latest_slot(store, row.seq)
+        root = None if ending else row.chain_root
+        for child in tasks.get_many(store, [link.seq for link in chains.children(store, filter(None, nodes))]):
+            if child.status == "blocked" and child.last_error_category == "dependency":
+                self._writer.save(transitions.resume_one_shot(transitions.fail(child, None, None), now))
+                self.resume(child.seq)
+            elif root and slot and chains.latest_slot(store, child.seq) == (slot, "left_behind"):
+                chains.begin_slot(store, [child.seq], root, slot)
+                self.resume(child.seq)
+
+
+def _ending(verdict: Verdict) -> Ending | None:
+    """None if the slot goes on, or if a later one takes its place."""
+    if verdict.outcome == "completed":
+        return "success"
+    if verdict.outcome == "skipped":
+        return "left_behind" if verdict.failure else "nothing"
+    return "failure" if verdict.failure and verdict.outcome in ("failed", "blocked", "missed") else None

@@ -1,0 +1,265 @@
+"""Whether agents, their servers and the sandbox could run a turn, found out without running one."""
+
+import shutil
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date
+from http.client import HTTPException
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...common.errors import TickworkError
+from ...common.limits import ERROR_CHARS
+from ...common.records import Record
+from ...store import holds, overview
+from ...workers import providers, secrets
+from ...workers.agents import credentials
+from ...workers.agents.python_call import locate
+from ...workers.agents.wires.wire import Credentials
+from ...workers.specs import CODING_PROGRAMS, Agent, on_loopback, shown_url
+from ...workers.turn import sandbox
+from ...workers.turn.attempt import Failed
+from .. import outbound
+from ..requests.admission import DEFAULT_AGENT
+from ..settings.blocks import built_in_agents
+from ..setup import agents
+from ..state import State
+
+PATIENCE_S = 5
+
+
+class Finding(Record):
+    """A `problem` stops work or loses some. `advice` does neither, as things stand."""
+
+    check: str
+    level: Literal["ok", "advice", "problem"]
+    message: str
+    fix: str | None = None
+
+
+def ask(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> tuple[int | None, str]:
+    """The status of a GET and the start of its body; or None, and why there was no answer."""
+    try:
+        status, body = outbound.request(url, headers, timeout_s=PATIENCE_S, most=ERROR_CHARS, direct=direct)
+        return status, body.decode(errors="replace")
+    except OSError as error:
+        return None, str(getattr(error, "reason", error))
+    except (ValueError, HTTPException):
+        # Their messages quote the address or the header, and so perhaps a key.
+        return None, "the address, the key or the answer is not valid HTTP"
+
+
+# Agents are checked side by side, and the library's modules import each other.
+_importing = threading.Lock()
+
+
+def retirement_notice(title: str, name: str, agent: Agent, *, used: bool) -> Finding | None:
+    provider = agent.known_provider
+    if not provider or not provider.library_name or not agent.model:
+        return None
+    with _importing:
+        from pydantic_ai.exceptions import UserError
+        from pydantic_ai.providers import infer_provider_class
+
+        try:
+            profile = infer_provider_class(provider.library_name).model_profile(agent.model.removeprefix("models/"))
+        except UserError as error:
+            return Finding(title, "problem", str(error), f"Correct agents.{name}.model.")
+    if not profile or not (plan := profile.get("deprecation")):
+        return None
+    day = plan.retirement_date
+    over = day is not None and day <= date.today()
+    message = f"{agent.model} {'was' if over else 'is to be'} retired{f' on {day}' if day else ''}."
+    if plan.rerouted_to:
+        message += f" From then on, {plan.rerouted_to} answers in its place."
+    fix = f"Set agents.{name}.model to {plan.replacement or 'a current model'}. See {plan.source_url}"
+    return Finding(title, "problem" if over and used and not plan.rerouted_to else "advice", message, fix)
+
+
+def coding_agent(title: str, directory: Path, spec: Agent) -> Finding:
+    from ...workers.agents.coding import process
+    from ...workers.turn.attempt import Failed
+
+    try:
+        program = process.find(spec, secrets.Secrets(directory))
+        paid = program.billing()
+        version = program.ask("--version").stdout.strip()
+        knows = program.needed_flag in program.ask(*program.help).stdout
+    except (TickworkError, Failed, OSError) as error:
+        return Finding(title, "problem", str(error), "Correct that, and run `tickwork doctor` again.")
+    if not knows:
+        return Finding(title, "problem", f"{version} is too old to be confined.", f"Run `{spec.cli} update`.")
+    if paid is None:
+        return Finding(title, "problem", f"{program.title} is not signed in.", f"Run `{program.sign_in}`.")
+    return Finding(title, "ok", f"{program.path} is {version}, on {'a key' if paid else 'a subscription'}.")
+
+
+def old_form(title: str, name: str, command: tuple[str, ...]) -> Finding | None:
+    if (cli := Path(command[0]).name) not in CODING_PROGRAMS or not shutil.which(command[0]):
+        return None
+    cause = f"As a plain command, {cli} gets no grants, is not resumed, and spends outside the budget."
+    return Finding(title, "advice", cause, f'Set agents.{name} to {{"cli": "{cli}"}}.')
+
+
+def confinement(*, needed: bool) -> Finding:
+    try:
+        return Finding("sandbox", "ok", f"{sandbox.bubblewrap()} can make one.")
+    except TickworkError as error:
+        cause, _, fix = str(error).partition(". ")
+        return Finding("sandbox", "problem" if needed else "advice", f"{cause}.", fix)
+
+
+def check(directory: Path, name: str, agent: Agent, workdirs: Sequence[str] | None, unit_path: str | None) -> Finding:
+    """`workdirs` are those of its pending tasks, or None if it has none. `unit_path` is the service's PATH."""
+    title = f"agent {name}"
+    if name == DEFAULT_AGENT and workdirs is None and agent == built_in_agents()[name]:
+        return Finding(title, "advice", "It has not been set up, and no task uses it.", "Run `tickwork init`.")
+    if agent.command:
+        found = _command(title, agent.command[0], workdirs or (), unit_path)
+        return (found.level == "ok" and old_form(title, name, agent.command)) or found
+    if agent.cli:
+        found = coding_agent(title, directory, agent)
+        for_service = _command(title, agent.cli, (), unit_path)
+        return for_service if found.level == "ok" != for_service.level else found
+    if agent.python:
+        return _python(title, agent.python, [*(workdirs or ()), str(directory)], used=workdirs is not None)
+    if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
+        return Finding(title, "problem", "Its model cannot be asked.", cause)
+    keys = secrets.Secrets(directory)
+    for variable in agent.secret_names:
+        fix = f"Add {variable}=… to {directory / secrets.FILE_NAME}."
+        if not keys.get(variable):
+            return Finding(title, "problem", f"Its key, {variable}, is not set.", fix)
+        if unit_path is not None and variable not in secrets.read(directory):
+            return Finding(title, "problem", f"Only your shell has {variable}, so the service has no key.", fix)
+    try:
+        found = _model(title, name, agent, credentials.of(agent, keys))
+    except Failed as error:
+        return Finding(title, "problem", str(error), f"Correct it in {directory / secrets.FILE_NAME}.")
+    notice = retirement_notice(title, name, agent, used=workdirs is not None)
+    if not notice:
+        return found
+    if found.level == "problem":
+        return replace(found, message=f"{found.message} {notice.message}")
+    return notice
+
+
+def _command(title: str, program: str, workdirs: Sequence[str], unit_path: str | None) -> Finding:
+    if "/" in program:
+        paths = [Path(folder, program) for folder in workdirs or ["."]]
+        if missing := next((path for path in paths if not shutil.which(path.absolute())), None):
+            fix = "Make it executable, or correct the agent's command."
+            return Finding(title, "problem", f"{missing} is not a program that can be run.", fix)
+        return Finding(title, "ok", f"{paths[0]} can be run.")
+    if found := shutil.which(program, path=unit_path):
+        return Finding(title, "ok", f"{program} is {found}.")
+    if shutil.which(program):
+        fix = "Run `tickwork service install` from this shell."
+        return Finding(title, "problem", f"Your shell finds {program}, but the service's PATH does not.", fix)
+    return Finding(title, "problem", f"{program} is not on PATH.", "Install it, or give its full path in config.json.")
+
+
+def _python(title: str, target: str, folders: list[str], *, used: bool) -> Finding:
+    """The module is not imported, as that would run its code."""
+    package = target.partition(":")[0].partition(".")[0]
+    if locate(target, folders).home or (package and (PathFinder.find_spec(package, folders) or find_spec(package))):
+        return Finding(title, "ok", f"The module of {target} is there.")
+    fix = "Put it in the task's working directory or the state directory, or install it."
+    return Finding(title, "problem" if used else "advice", f"The module of {target} was not found.", fix)
+
+
+def _model(title: str, name: str, agent: Agent, keys: Credentials) -> Finding:
+    if not (asked := agents.listing_request(agent, keys.key, keys.headers)):
+        return Finding(title, "ok", f"It is set up. {agent.provider} has no list of models to ask for.")
+    address = shown_url(asked[0]).removesuffix("/models")
+    listed = agents.models(agent, keys.key, PATIENCE_S, keys.headers)
+    if listed is not None:
+        # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is no proof.
+        if agent.model and not any(agent.model.removeprefix("models/") in each for each in listed):
+            fix = f"Check agents.{name}.model. It lists: {', '.join(listed[:5]) or 'nothing'}."
+            return Finding(title, "advice", f"{address} answers, but does not list {agent.model}.", fix)
+        return Finding(title, "ok", f"{address} answers.")
+    status, cause = ask(*asked)
+    if status is None:
+        fix = f"Start it, or correct agents.{name}.url."
+        return Finding(title, "problem", f"{address} cannot be reached: {cause}.", fix)
+    if status == 401 and "@" not in (agent.url or ""):
+        fix = f"Put a valid key in {secrets.FILE_NAME}, and name its variable in agents.{name}.apiKeyEnv."
+        return Finding(title, "problem", f"{address} refuses the key (401).", fix)
+    if status >= 500:
+        return Finding(title, "problem", f"{address} answers {status}.", "Look at the server's log or status page.")
+    fix = f"If its tasks fail, check agents.{name}.url, which usually ends in /v1, and its key."
+    return Finding(title, "advice", f"{address} answers {status}, with no list of models.", fix)
+
+
+_LOCAL_EVERY_MS = 5_000
+_REMOTE_EVERY_MS = 60_000
+_OUTDATED_MS = 120_000
+_FIRST_WAIT_S = 0.3
+
+
+class Checked(Struct, frozen=True):
+    """`problem` is None if the agent's server answered."""
+
+    problem: str | None
+    at: int
+
+
+class ServerChecks:
+    """Each check has a thread of its own, so a server that hangs holds up nobody."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._latest: dict[str, Checked] = {}
+        self._threads: dict[str, threading.Thread] = {}
+        self._lock = threading.Lock()
+
+    def latest(self) -> dict[str, Checked]:
+        """By agent. This also starts the checks that are due."""
+        now, names = self._state.clock(), self._needed()
+        with self._lock:
+            started = {name: self._start(name) for name in names if self._is_due(name, now)}
+        # Most servers answer at once, which spares the first page of the morning a look at last night's state.
+        deadline = time.monotonic() + _FIRST_WAIT_S
+        for name, thread in started.items():
+            if not self._recent(name, now):
+                thread.join(deadline - time.monotonic())
+        return {name: checked for name in names if (checked := self._recent(name, now))}
+
+    def _needed(self) -> list[str]:
+        store, settings = self._state.store, self._state.settings
+        if settings.workers.ray_address:
+            return []  # Only the nodes can tell what they reach.
+        held = {hold.agent for hold in holds.current(store)}
+        models = (name for name, kind in settings.kinds.items() if kind.tools and not kind.coding)
+        return [name for name in models if name in held or overview.has_work(store, name)]
+
+    def _recent(self, name: str, now: int) -> Checked | None:
+        checked = self._latest.get(name)
+        return checked if checked and now - checked.at < _OUTDATED_MS else None
+
+    def _is_due(self, name: str, now: int) -> bool:
+        if name in self._threads and self._threads[name].is_alive():
+            return False
+        every = _LOCAL_EVERY_MS if on_loopback(self._state.settings.agents[name].url) else _REMOTE_EVERY_MS
+        return name not in self._latest or abs(now - self._latest[name].at) >= every
+
+    def _start(self, name: str) -> threading.Thread:
+        thread = self._threads[name] = threading.Thread(target=self._check, args=[name], name="check", daemon=True)
+        thread.start()
+        return thread
+
+    def _check(self, name: str) -> None:
+        state = self._state
+        # The settings may have been reloaded without this agent, or the file of keys may be unreadable for a moment.
+        with suppress(KeyError, TickworkError):
+            found = check(state.directory, name, state.settings.agents[name], (), None)
+            problem = f"{found.message} {found.fix}" if found.level == "problem" else None
+            self._latest[name] = Checked(problem, state.clock())

@@ -1,0 +1,207 @@
+"""The slot of an --each task: split its input into items, wait for them, and gather their replies."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from ...common import limits
+from ...common.records import ASK_RUN, NO_REPLY
+from ...common.stamps import new_id
+from ...common.templates import ABSENT, Template, as_text, look_up
+from ...common.text import clean, cut
+from ...store import accounts, items, pruning, queue, run_requests, runs, sessions, tasks
+from ...store.database import Store, as_json
+from ...store.inserts import Draft, Source
+from ...store.rows import Row
+from ...workers.protocol import Failure
+from ..lifecycle import inputs, notices, policies, transitions
+from ..lifecycle.inputs import UnusableInput
+from ..lifecycle.policies import Effects
+
+_FENCE = re.compile(r"^ {0,3}(```|~~~)[^\n]*+\n(.*?)^ {0,3}\1", re.MULTILINE | re.DOTALL)
+
+
+def split(reply: str) -> list[object]:
+    """A JSON array, in a code fence or not, or else the lines that are not empty."""
+    text = reply.removeprefix("\ufeff").strip()
+    if text == NO_REPLY:
+        return []
+    fenced = [found[2].strip() for found in islice(_FENCE.finditer(text), 2)] if text[:1] != "[" else []
+    only_block = fenced if len(fenced) == 1 else []
+    for candidate in (text, *only_block):
+        if candidate.startswith("["):
+            with suppress(msgspec.DecodeError):
+                return _within_limit(_array(candidate))
+            _refuse_broken_array(candidate)
+        elif candidate.startswith("{") and "\n" in candidate and isinstance(_with_fields(candidate), dict):
+            raise UnusableInput("The reply is one JSON object, not a list. Have that task reply with an array.")
+    # A reply that is one code block means the lines in it.
+    lines = only_block[0] if only_block and _FENCE.fullmatch(text) else text
+    return _within_limit([line.strip() for line in re.split("[\r\n]", lines) if line.strip()])
+
+
+def _array(text: str) -> list[object]:
+    try:
+        return msgspec.json.decode(text, type=list[object])
+    except RecursionError:
+        raise UnusableInput("The array of items nests too deep.") from None
+
+
+def _refuse_broken_array(text: str) -> None:
+    """Lines such as `[INFO] x` are items. The lines of a broken array would be nonsense, each of them paid for."""
+    if re.match(r"""\[\s*(["'{]|$)|\[[ \t\r]*\n""", text) and not re.match(r"\[[^\n]*\][^\n]*\n\s*\[", text):
+        raise UnusableInput("The reply starts like a JSON array, and is not valid JSON. Give that task a --schema.")
+
+
+def _within_limit(found: Sequence[object]) -> list[object]:
+    if len(found) > limits.ITEMS:
+        raise UnusableInput(
+            f"The task before it gave {len(found):,} items, and the limit is {limits.ITEMS:,}. None ran."
+        )
+    return list(found)
+
+
+def _drafts(store: Store, row: Row, values: Sequence[object]) -> list[Draft]:
+    """An item has all of its task's options but those that say when the task runs."""
+    options = row.options
+    ask = tuple(grant for grant in options.ask or () if grant != ASK_RUN) or None
+    options_json = as_json(replace(options, after=None, on=None, each=False, fresh=True, ask=ask))
+    rights = "\n".join(sessions.rights_in(store, sessions.id_of(store, row.session)))
+    template = Template(row.message, "item")
+    paths = [name.split(".")[1:] for name in template.names]
+    absent, size, made = set(template.names), 0, []
+    for number, (value, item_id) in enumerate(zip(values, sorted(new_id("t") for _ in values), strict=True), 1):
+        fields = _with_fields(value) if any(paths) else value
+        found = [look_up(fields, path) if path else value for path in paths]
+        absent -= {name for name, each in zip(template.names, found, strict=True) if each is not ABSENT}
+        message, outside = template.fill([clean(as_text(each)) for each in found])
+        if (size := size + len(message)) > limits.ITEMS_BYTES:
+            raise UnusableInput(f"The items' messages come to more than {limits.ITEMS_BYTES:,} characters. None ran.")
+        draft = Draft(item_id, str(number), None, None, row.agent, message, options_json, rights, None, None, None)
+        draft.outside_json, draft.cells_json = as_json(outside) if outside else None, as_json(value)
+        made.append(draft)
+    if absent:
+        raise UnusableInput(f"No item has {{{{{min(absent)}}}}}. The first is: {cut(as_text(values[0]), 200)}")
+    return made
+
+
+def _with_fields(value: object) -> object:
+    """A line of JSON, or a reply that fits a schema, has fields too."""
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(value)
+    return value
+
+
+NO_ITEMS = "The task before it gave no items."
+ALL_SKIPPED = "Its condition said of each item that there was nothing to do."
+
+
+def fan_out(writer: Effects, row: Row) -> bool:
+    """Make the items of the current slot. If it has them already, those that have not completed go on.
+
+    False if the slot has ended instead. Otherwise, call `await_items` once the writer has written its rows.
+    """
+    store, now = writer.store, writer.now
+    if items.slot_of(store, row.seq) != row.slot:
+        items.retire(store, row.seq)
+        pruning.delete(store, items.removable(store, row.seq))
+        accounts.remove_cap(store, items.keyspace(row))
+    try:
+        # The parent may have been run again since the items were made, and two lists must not be mixed.
+        values = items.values(store, row.seq) or split(inputs.of(store, row)[0].text)
+        drafts = _drafts(store, row, values) if values else []
+    except inputs.UnusableInput as error:
+        writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
+        return False
+    if not drafts:
+        writer.conclude(row, policies.skip(row, NO_ITEMS, now))
+        return False
+    _restart(writer, row, {draft.key: draft for draft in drafts})
+    writer.insert(Source(row.slot, "item", row.trigger, items.keyspace(row), item_of=row.seq), drafts)
+    accounts.set_cap(store, items.keyspace(row), row.options.max_cost_usd)
+    run_requests.pass_on(store, [(row, seq) for seq in items.unfinished(store, row.seq)], now)
+    writer.save(transitions.await_task(row, row.id))
+    return True
+
+
+def _restart(writer: Effects, row: Row, drafts: dict[str | None, Draft]) -> None:
+    """The task may have been edited since its items were made."""
+    store, now = writer.store, writer.now
+    keys = items.unfinished(store, row.seq)
+    unfinished = tasks.get_many(store, list(keys))
+    # Whoever is running one must read it again, even if that is the leader that writes this.
+    queue.refresh(store, [item.session for item in unfinished], now, by=None)
+    for item in unfinished:
+        edited = transitions.redefine(item, drafts[keys[item.seq]], running=runs.is_running(store, item))
+        tasks.redefine(store, edited, None)
+        writer.save(
+            transitions.wake(edited, now) if item.status == "pending" else transitions.resume_one_shot(edited, now)
+        )
+
+
+def await_items(writer: Effects, row: Row) -> None:
+    if item := items.last_live(writer.store, row.seq):
+        writer.save(transitions.await_task(row, item))
+    elif items.all_skipped(writer.store, row.seq):
+        writer.conclude(row, policies.skip(row, ALL_SKIPPED, writer.now))
+    else:
+        _gather(writer, row)
+
+
+def _gather(writer: Effects, stored: Row) -> None:
+    """End the slot, with one run and one report for all of its items."""
+    store, now = writer.store, writer.now
+    used = items.used(store, stored.seq)
+    warnings = list(islice(dict.fromkeys(items.warnings(store, stored.seq)), limits.WARNINGS_PER_RUN))
+    row = transitions.note_start(transitions.charge(stored), used.started_at or now)
+    run = runs.Closed(writer.number_run(), "failed", used.started_at or now, now, model=used.model)
+    if failure := _failure(store, row):
+        told = verdict = policies.end_slot(row, "failed", failure, now, paid=bool(used.cost_usd))
+        run.error, run.error_category = failure.message, failure.category
+    else:
+        replies = items.replies(store, row.seq)
+        result = as_json(replies)
+        verdict = policies.end_slot(transitions.succeed(row, result, None, now), "completed", None, now)
+        told = replace(verdict, row=transitions.show(verdict.row, _readable(replies)))
+        run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
+    _add_run(store, row, run, used, warnings)
+    accounts.remove_cap(store, items.keyspace(row))
+    writer.conclude(stored, verdict, report=False)
+    notices.after_run(store, told, now, row.attempts, now - run.started_at, warnings)
+
+
+def break_off(writer: Effects, row: Row, cause: str) -> None:
+    """The slot ends before its items have. Its run keeps what they cost, since the next slot removes them."""
+    used, now = items.used(writer.store, row.seq), writer.now
+    run = runs.Closed(
+        writer.number_run(), "skipped", used.started_at or now, now, None, cause, "dependency", used.model
+    )
+    _add_run(writer.store, transitions.charge(row), run, used, [])
+
+
+def _add_run(store: Store, row: Row, run: runs.Closed, used: items.Used, warnings: list[str]) -> None:
+    sums = used.input_tokens, used.output_tokens, used.cost_usd, used.nominal_usd
+    runs.add_summary(store, row, run, sums, warnings)
+
+
+def _failure(store: Store, row: Row) -> Failure | None:
+    if first := items.first_failed(store, row.seq):
+        counts = items.counts(store, row.seq)
+        total = sum(counts.values())
+        tally = f"{total - counts.get('completed', 0):,} of {total:,} items failed."
+        cause = f"{tally} Item {first.key} ({first.id}): {first.error or 'It was cancelled.'}"
+        return Failure(first.category or "tool", cut(cause, limits.ERROR_CHARS))
+    if (size := items.reply_bytes(store, row.seq)) > limits.ITEMS_BYTES:
+        cause = f"The items' replies come to {size:,} bytes, and the limit is {limits.ITEMS_BYTES:,}."
+        return Failure("tool", f"{cause} Have the items write to files, and reply with the paths.")
+    return None
+
+
+def _readable(replies: list[str | None]) -> str:
+    """For a report, in place of the JSON array."""
+    return "\n\n".join(reply for reply in replies if reply and reply != NO_REPLY) or NO_REPLY

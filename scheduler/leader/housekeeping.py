@@ -1,0 +1,203 @@
+"""A leader's slow work, done on threads: prune old tasks, finish abandoned checkouts, and load holiday calendars."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ...common import folders, limits, locks
+from ...common.errors import StoreError, TickworkError
+from ...common.location import checkouts_directory, scratch_directory, session_directory
+from ...common.records import At
+from ...store import accounts, overview, pruning, runs, space, tasks
+from ...store.database import Store
+from ...store.rows import Row
+from ..schedules import holidays
+from ..schedules.times import local_day
+from ..state import State
+
+_TIDY_EVERY_S = 3600
+_MOST_UNUSED_PAGES = 100_000
+"""Giving pages back takes time in the square of their number, so a very large prune does it as it goes."""
+
+
+def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
+    """In parts, each of which fits on the disk and holds the write lock only briefly."""
+    store, removed = state.store, 0
+    space.checkpoint(store)
+    for number, part in enumerate(pruning.in_parts(store, candidates)):
+        if number:
+            store.make_way()
+        if len(part) == 1:
+            _shorten(store, part[0], ended_by)
+        with store.transaction():
+            count, sessions = pruning.remove(store, part, ended_by)
+        removed += count
+        for session in sessions:
+            shutil.rmtree(session_directory(state.directory, session), ignore_errors=True)
+        space.checkpoint(store)
+        if space.unused_pages(store) > _MOST_UNUSED_PAGES:
+            store.make_way()
+            space.give_back(store)
+    space.give_back(store)
+    return removed
+
+
+def _shorten(store: Store, task: int, ended_by: int) -> None:
+    """Remove in several commits the history of a task that is too large for one."""
+    while True:
+        with store.transaction():
+            if not pruning.shorten(store, task, ended_by):
+                return
+        space.checkpoint(store)
+        store.make_way()
+
+
+def tidy(state: State) -> None:
+    """Tasks that a person or their program made are left for `prune`: their results and keys may still be wanted."""
+    store, now = state.store, state.clock()
+    ended_by = now - limits.CAUSED_DAYS_KEPT * limits.DAY_MS
+    prune(state, pruning.caused(store, ended_by), ended_by)
+    with store.transaction():
+        accounts.forget_before(store, accounts.TOTAL, local_day(now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
+    locks.sweep(state.directory)
+
+
+@contextmanager
+def hourly(state: State, complain: Callable[[Exception], None]) -> Iterator[None]:
+    """Run `tidy` on a thread, since a directory may take long to remove. It is safe to kill at any point."""
+    stopping = threading.Event()
+
+    def keep_tidy() -> None:
+        while not stopping.is_set():
+            try:
+                tidy(state)
+            except (StoreError, OSError) as error:
+                complain(error)
+            state.store.close()
+            stopping.wait(_TIDY_EVERY_S)
+
+    threading.Thread(target=keep_tidy, name="cleaner", daemon=True).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+
+
+_SWEEP_EVERY_S = 1
+_AFTER_A_FAULT_S = 3600
+_FAULTS = (TickworkError, OSError, ValueError)
+
+
+def _owner(state: State, checkout: Path) -> tuple[Row | None, int]:
+    """Its task, unless that was pruned, and its slot."""
+    task_id, _, slot = checkout.name.rpartition("@")
+    return tasks.find(state.store, task_id), int(slot)
+
+
+def _is_over(state: State, checkout: Path) -> bool:
+    row, slot = _owner(state, checkout)
+    return not row or row.slot != slot or row.phase == "idle"
+
+
+def _finish(state: State, folder: Path) -> None:
+    from ...workers.worktrees.checkout import Checkout
+
+    checkout, (row, slot) = Checkout(folder), _owner(state, folder)
+    if (saved := checkout.save()) and row:
+        with state.store.transaction():
+            runs.set_branch(state.store, row.seq, slot, *saved)
+    checkout.remove()
+
+
+class Sweeper:
+    """Sweeps for a leader, on a thread, since git and a large directory take their time."""
+
+    def __init__(self, state: State, log: Callable[[str], None]) -> None:
+        self._state = state
+        self._log = log
+        self._folders = checkouts_directory(state.directory), scratch_directory(state.directory)
+        self._thread: threading.Thread | None = None
+        self._next_at = 0.0
+        self._faults: dict[Path, float] = {}
+
+    def poke(self) -> None:
+        """Call this after each tick."""
+        if (now := time.monotonic()) < self._next_at or (self._thread and self._thread.is_alive()):
+            return
+        self._next_at = now + _SWEEP_EVERY_S
+        found = [path for folder in self._folders for path in folder.glob("*") if self._faults.get(path, 0) <= now]
+        if paths := list(filter(self._may_be_left, found)):
+            self._thread = threading.Thread(target=self._sweep, args=(paths,), name="checkouts", daemon=True)
+            self._thread.start()
+
+    def finish(self) -> None:
+        """Sweep now and wait for it, so that a command leaves nothing behind."""
+        self._wait()
+        self._next_at = 0
+        self.poke()
+        self._wait()
+
+    def _may_be_left(self, path: Path) -> bool:
+        """A quick look, which spares a thread. The sweep looks again with the lock, and reports any fault."""
+        try:
+            with folders.held(path, create=False) as unused:
+                return unused and (self._is_scratch(path) or _is_over(self._state, path))
+        except _FAULTS:
+            return True
+
+    def _is_scratch(self, path: Path) -> bool:
+        return path.parent == scratch_directory(self._state.directory)
+
+    def _wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _sweep(self, paths: list[Path]) -> None:
+        """A checkout that cannot be committed is left, so that no work is lost."""
+        for path in paths:
+            try:
+                with folders.held(path, create=False) as unused:
+                    if unused and self._is_scratch(path):
+                        folders.remove(path)
+                    elif unused and _is_over(self._state, path):
+                        _finish(self._state, path)
+            except _FAULTS as error:
+                self._faults[path] = time.monotonic() + _AFTER_A_FAULT_S
+                self._log(f"{path} is kept, because it cannot be finished: {error}")
+        self._state.store.close()
+
+
+_LOOK_MS = 1000
+_AHEAD_MS = 60_000
+_MOST_TASKS = 500
+
+
+class Calendars:
+    """It loads nothing until a task with --except-holidays is nearly due, so that an idle `serve` stays light."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._looked_at = 0
+        self._loaded: set[str] = set()
+
+    def look_ahead(self) -> None:
+        state, now = self._state, self._state.clock()
+        if 0 <= now - self._looked_at < _LOOK_MS:
+            return
+        self._looked_at = now
+        until = now + state.settings.tasks.scheduler_tick_ms + _AHEAD_MS
+        with suppress(StoreError):
+            coming = overview.upcoming(state.store, now, until, _MOST_TASKS)
+            if places := set(tasks.holiday_places(state.store, coming)) - self._loaded:
+                self._loaded |= places
+                threading.Thread(target=_load, args=[places, now], name="holidays", daemon=True).start()
+
+
+def _load(places: set[str], now: int) -> None:
+    for place in places:
+        # The tick would meet the same error, and report it.
+        with suppress(Exception):
+            holidays.name_of(place, At(now), now)

@@ -1,0 +1,88 @@
+"""Ask the owner before a tool call or a slot, and act on the answer."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ...common.records import ASK_RUN, Wait
+from ...common.stamps import new_id
+from ...store import approvals, chains, transcripts
+from ...store.approvals import StoredApproval
+from ...store.database import Store, as_json
+from ...store.rows import Row
+from ...workers.protocol import Decision, Input, Question
+from ..schedules.schedules import next_slot
+from ..schedules.times import format_duration
+from . import notices, policies, transitions
+from .policies import Effects
+
+# What a slot would do, beside its agent, message and input. The values of `env` may be secrets.
+_SHOWN = ("workdir", "allow", "context", "if", "ifChanged", "setup", "check", "base")
+
+
+def ask(store: Store, row: Row, question: Question, now: int, patience_ms: int) -> Wait:
+    """Store a question, and send it to the task's channel. The task must be suspended on the wait in this commit."""
+    step = None if question.tool == ASK_RUN else transcripts.last_step(store, row.turn)
+    new = StoredApproval(new_id("a"), row.seq, step, now, now + patience_ms, question.tool, question.arguments)
+    approvals.add(store, new)
+    if row.status == "pending":
+        (approval,) = approvals.find(store, new.id, now)
+        notices.about_approval(store, row, msgspec.structs.replace(approval, state="pending"), now)
+    # The wait is looked at once before its end, when the first slot is lost behind it.
+    lost_at = next_slot(*policies.repeating(row), max(row.slot, now)) if row.has_recurring_schedule else new.expires_at
+    return Wait("approval", new.id, min(new.expires_at, lost_at))
+
+
+def after_deadline(writer: Effects, row: Row) -> Row:
+    """The next row of a task whose wait for an approval has reached its deadline."""
+    asked = approvals.get(writer.store, row.wait_key or "")
+    if asked.expires_at <= writer.now:
+        return transitions.wake(row, writer.now)
+    cause = f"Its slots are skipped while it waits for an approval: tickwork approve {asked.id}"
+    notices.about_skips(writer.store, [row], f"behind {asked.id}", cause, writer.now)
+    return transitions.extend_wait(row, asked.expires_at)
+
+
+def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
+    """What the owner said of the call that a resumed turn would make first, if they were asked."""
+    step = transcripts.last_step(store, row.turn)
+    if not step or not (asked := approvals.latest(store, row.seq, step)):
+        return None
+    question = Question(asked.tool, asked.arguments)
+    if denial := _denial(asked, now):
+        return Decision(question, "denied", denial)
+    return Decision(question, "used" if asked.used else "approved" if asked.decision else "open")
+
+
+def may_start(writer: Effects, row: Row, inputs: Sequence[Input], patience_ms: int) -> bool:
+    """For a task with --ask run. One approval covers every attempt at a slot, while what it would do stays the same."""
+    store, now = writer.store, writer.now
+    question = Question(ASK_RUN, _about_slot(store, row, inputs))
+    asked = approvals.latest(store, row.seq, None) if row.begun else None
+    if asked and asked.arguments == question.arguments:
+        if asked.decision == "approved":
+            return True
+        if denial := _denial(asked, now):
+            # The owner knows of a slot that they denied. The category puts one that they never saw in the inbox.
+            writer.conclude(row, policies.skip(row, denial, now, None if asked.decision else "timeout"))
+            if not asked.decision:
+                notices.about_stall(store, row, f"expired {asked.id}", denial, now)
+            return False
+    writer.save(transitions.suspend(row, ask(store, row, question, now, patience_ms)))
+    return False
+
+
+def _about_slot(store: Store, row: Row, inputs: Sequence[Input]) -> str:
+    options = msgspec.to_builtins(row.options)
+    shown = {name: options.get(name) for name in _SHOWN}
+    shown |= {"env": list(row.options.env or ()), "input": [each.text for each in inputs]}
+    shown["branch"] = chains.branches(store, row.options.after or ())
+    return as_json({"agent": row.agent, "message": row.message} | {name: each for name, each in shown.items() if each})
+
+
+def _denial(asked: StoredApproval, now: int) -> str | None:
+    if asked.decision == "denied":
+        return f"The owner denied it: {asked.reason}" if asked.reason else "The owner denied it."
+    if not asked.decision and asked.expires_at <= now:
+        return f"Nobody approved it within {format_duration(asked.expires_at - asked.created_at)}, so it was denied."
+    return None

@@ -1,0 +1,155 @@
+"""What keeps a task from going on, until when, and how to say so. The tick, commands and pages all ask here."""
+
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from ...common import locks
+from ...common.locks import SERVE
+from ...common.records import ENDED, WaitingFor, WaitKind
+from ...store import chains, holds, items, keyspaces, queue, run_requests, runs, tasks
+from ...store.holds import EVERY_AGENT, Hold
+from ...store.keyspaces import group_name
+from ...store.queue import ReadyQueue
+from ...store.rows import Row
+from ..accounts.daily import Today
+from ..schedules.times import format_local
+from ..state import State
+from .policies import BREAKER
+
+_WAITS: dict[WaitKind, str] = {
+    "task": "It waits for {key} to end.",
+    "approval": "It waits for the owner: `tickwork approvals` shows what for. To allow it:\ntickwork approve {key}",
+    "budget": "The group {key} has spent its --max-total-usd. `tickwork task edit --group {key}` can raise that.",
+}
+
+
+class Blocker(Struct, frozen=True):
+    """`until` is infinite if no end is known. Once it has passed, one turn at a time may probe the agent."""
+
+    waiting_for: WaitingFor
+    until: float
+    cause: Hold | Row
+
+    @property
+    def sentence(self) -> str:
+        cause = self.cause
+        if isinstance(cause, Hold):
+            return describe(cause)
+        assert cause.wait_kind and cause.wait_key
+        return _WAITS[cause.wait_kind].format(key=group_name(cause.wait_key))
+
+
+def blocker(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> Blocker | None:
+    """The task's own stored wait, or else the longest of the holds that cover it."""
+    if isinstance(task, Row) and task.wait_kind:
+        return Blocker(task.wait_kind, task.wait_until or math.inf, task)
+    found = [
+        Blocker("budget" if hold.daily else "agent", math.inf if hold.reason == "pool" else hold.until, hold)
+        for hold in in_force
+        if covers(hold, task)
+    ]
+    return max(found, key=lambda each: each.until, default=None)
+
+
+def covers(hold: Hold, task: Row | ReadyQueue) -> bool:
+    return hold.agent in (task.agent, EVERY_AGENT) and (hold.scope == "all" or bool(getattr(task, hold.scope)))
+
+
+def has_ended(hold: Hold, now: int, *, probed: bool) -> bool:
+    """Past its time, a hold on an outage lasts only while a leader is probing. With none, it says nothing about now."""
+    return hold.until <= now and (hold.daily or not probed)
+
+
+def binds(hold: Hold, today: Today) -> bool:
+    """Commands share what is spent, but each has its own limits. So a daily hold may be another command's."""
+    if hold.reason == "budget":
+        return today.usd_left(backlog=hold.scope == "backlog") <= 0
+    if hold.reason == "token_cap":
+        return today.tokens_left(hold.agent, backlog=hold.scope == "backlog") <= 0
+    return hold.reason != "turn_cap" or today.capped_turns_left <= 0
+
+
+def holds_in_force(state: State) -> list[Hold]:
+    """For whoever is not the tick. While `serve` runs, its limits count, and not this process's."""
+    if not (stored := holds.current(state.store)):
+        return []
+    now, serving = state.clock(), state.alive(locks.SERVE)
+    probed, today = serving or bool(locks.leaders(state.directory)), Today(state.store, state.settings.budget, now)
+    return [hold for hold in stored if not has_ended(hold, now, probed=probed) and (serving or binds(hold, today))]
+
+
+def describe(hold: Hold) -> str:
+    if hold.daily or hold.reason == "pool":
+        return hold.message
+    until = f" until {format_local(hold.until)}" if hold.announced else ""
+    return f"The agent {hold.agent} is held{until}: {hold.message}"
+
+
+NO_SCHEDULER = "No scheduler is running. Start one with `tickwork serve`, or `tickwork service install` to keep it on."
+
+
+def nobody_fires(state: State) -> str | None:
+    """Why a task would not fire by itself, if it would not."""
+    settings = state.settings.tasks
+    if not settings.enabled or not settings.scheduler_enabled:
+        return f"tasks.{'schedulerEnabled' if settings.enabled else 'enabled'} is off, so no task fires by itself."
+    return None if state.alive(SERVE) else NO_SCHEDULER
+
+
+def stalled(state: State, session: int) -> str | None:
+    """Names the stopped process that has taken the session or, with no `serve`, is next to run it."""
+    owner, requester = queue.claimant(state.store, session)
+    name = owner or (requester if requester and not state.alive(SERVE) else None)
+    if name and (holder := locks.holder(state.directory, name)) and holder.is_stopped():
+        return f"Its session is stalled. {_about_stopped(holder)}"
+    return None
+
+
+def stopped_leaders(state: State) -> list[str]:
+    stopped = [leader for leader in locks.leaders(state.directory) if leader.is_stopped()]
+    return [f"Some sessions are stalled. {_about_stopped(leader)}" for leader in stopped]
+
+
+def _about_stopped(holder: locks.Holder) -> str:
+    return f"Tickwork's process {holder.pid} is stopped, as by Ctrl-Z. Resume it with `fg`, or end it."
+
+
+def why_waiting(state: State, row: Row, blocker: Blocker | None) -> str | None:
+    store, now = state.store, state.clock()
+    if row.phase == "idle":
+        return None
+    if row.phase == "scheduled" and not row.is_due(now):
+        return BREAKER if row.tripped_at else None
+    if (cause := stalled(state, row.session)) or runs.is_running(store, row):
+        return cause
+    if blocker:
+        return about_chain(state, row) if blocker.waiting_for == "task" else blocker.sentence
+    if (cause := nobody_fires(state)) and not (run_requests.covers(store, row) and locks.leaders(state.directory)):
+        return cause
+    if row.due_at and row.due_at > now:
+        return f"It will be tried again at {format_local(row.due_at)}."
+    run = runs.open_in(store, row.session)
+    first = tasks.get(store, run.task) if run else queue.head(store, row.session)
+    if first and first.seq != row.seq:
+        return f"Its session runs one task at a time, and {first.id} is ahead of it."
+    limit = state.settings.max_concurrent.get(row.agent)
+    own = f"{limit} turns of the agent {row.agent} (maxConcurrent) and " if limit else ""
+    return f"It takes the next free place: at most {own}{state.settings.workers.most_turns} turns in all run at once."
+
+
+def about_chain(state: State, row: Row) -> str:
+    store, key = state.store, row.wait_key or ""
+    after = chains.parents_of(store, [row.seq])
+    if row.chain_root and not chains.has_open_slot(store, row.seq):
+        return f"It waits for the next slot of {tasks.label(store, row.chain_root)}."
+    if key in after and not keyspaces.is_group(key):
+        return f"It waits for {next((each.label for each in chains.parents(store, [key]).values()), key)} to end."
+    if counts := items.counts(store, row.seq):
+        left = sum(count for status, count in counts.items() if status not in ENDED)
+        sentence = f"It waits for {left:,} of its {sum(counts.values()):,} items."
+        awaited = tasks.find(store, key)
+        held = awaited and blocker(awaited, holds_in_force(state))
+        return f"{sentence} {held.sentence}" if held else sentence
+    return f"It waits for {' and '.join(filter(keyspaces.is_group, after))} to end."

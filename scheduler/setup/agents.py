@@ -1,0 +1,261 @@
+"""Find what could be the `default` agent on this machine, try it, and adopt it."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...common.errors import BadInput, TickworkError
+from ...common.limits import MODEL_ANSWER_BYTES
+from ...common.records import NewTask
+from ...workers import providers, secrets
+from ...workers.secrets import Secrets
+from ...workers.specs import Agent, on_loopback
+from .. import outbound
+from ..requests.admission import DEFAULT_AGENT
+from ..service import Scheduler
+from ..settings import config
+from ..settings.blocks import DEFAULT_URL, Settings, TaskSettings, WorkerSettings, built_in_agents
+
+LOCAL_SERVERS = {
+    DEFAULT_URL: "llama.cpp",
+    "http://127.0.0.1:11434/v1": "Ollama",
+    "http://127.0.0.1:1234/v1": "LM Studio",
+}
+PROVIDERS = {name: Agent(provider=name, api_key_env=each.key_variable) for name, each in providers.OFFERED.items()}
+
+_PROBE_S = 2
+_PATIENCE_S = 10
+
+
+class Offer(Struct):
+    label: str
+    agent: Agent
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Listing(Struct):
+    # Ollama sends null while it has no model.
+    data: list[_Model] | None
+
+
+def offers(servers: Sequence[str], secrets: Secrets) -> list[Offer]:
+    """Only `servers` are asked. A provider hears nothing until it is chosen."""
+    with ThreadPoolExecutor() as threads:
+        listed = threads.map(lambda url: models(Agent(url=url), None, _PROBE_S), servers)
+    found = [
+        Offer(f"{LOCAL_SERVERS.get(url, 'The server')} at {url}", Agent(url=url))
+        for url, names in zip(servers, listed, strict=True)
+        if names is not None
+    ]
+    for name, agent in PROVIDERS.items():
+        if secrets.get(agent.api_key_env or ""):
+            found.append(Offer(f"{name}, with the key in {agent.api_key_env}", agent))
+    return found + [
+        Offer(f"The coding agent {name}", agent)
+        for name, agent in built_in_agents().items()
+        if agent.cli and shutil.which(agent.cli)
+    ]
+
+
+def model_agent(provider: str | None, url: str | None) -> Agent:
+    """With the usual variable for its key, if it is a provider's."""
+    try:
+        known = providers.PROVIDERS[provider] if provider else providers.at(url or "")
+    except ValueError:
+        known = None  # The check of the agent says what is wrong with the url.
+    return Agent(provider=provider, url=url, api_key_env=known.key_variable if known else None)
+
+
+def base_url(typed: str, key: str | None) -> str:
+    """People give a server's address with the route that is added later, or without its `/v1`."""
+    url = typed.strip().rstrip("/").removesuffix("/chat/completions")
+    return f"{url}/v1" if not urlsplit(url).path and models(Agent(url=f"{url}/v1"), key) is not None else url
+
+
+def listing_request(
+    agent: Agent, key: str | None, headers: Mapping[str, str] = {}
+) -> tuple[str, dict[str, str]] | None:
+    """The address and headers that ask for the agent's list of models. None if its provider has no such route."""
+    provider = agent.known_provider or providers.at(agent.url or "")
+    if provider and (provider.extra or not provider.url):
+        return None
+    parts = urlsplit(f"{provider.base(agent.url)}{provider.path}" if provider else agent.url or "")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    sent = {"authorization": f"Bearer {key}"} if key else {}
+    if key and provider is providers.OFFERED["anthropic"]:
+        sent = {"x-api-key": key, "anthropic-version": "2023-06-01"}
+    address = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=f"{path}/models").geturl()
+    return address, sent | dict(headers)
+
+
+def models(
+    agent: Agent, key: str | None, timeout_s: float = _PATIENCE_S, headers: Mapping[str, str] = {}
+) -> list[str] | None:
+    """The chat models that the agent's server lists, or None if it gives no list."""
+    try:
+        if not (asked := listing_request(agent, key, headers)):
+            return None
+        status, body = outbound.request(*asked, timeout_s=timeout_s, most=MODEL_ANSWER_BYTES)
+        listing = msgspec.json.decode(body, type=_Listing)
+    except (OSError, ValueError, HTTPException, RecursionError, msgspec.DecodeError):
+        return None
+    names = [model.id.removeprefix("models/") if agent.provider else model.id for model in listing.data or ()]
+    return [name for name in names if "embed" not in name.lower()] if status < 300 else None
+
+
+def only_model(agent: Agent, names: Sequence[str]) -> str | None:
+    """A paid server's models differ too much in price to pick one unasked."""
+    provider = agent.known_provider
+    if names[1:] and (not on_loopback(agent.address) or (provider and not provider.free)):
+        raise BadInput(f"The server has {len(names):,} models, such as {', '.join(names[:5])}. Name one with --model.")
+    return names[0] if names else None
+
+
+_GREETING = "Say hello in five words or fewer."
+_WITH_A_TOOL = "List the files in the working directory. Then say hello in five words or fewer."
+_AN_EDIT = "Create the file hello.txt, with the word hello in it. Then say so in five words or fewer."
+# A local server may have to load its model first.
+_TRIAL_MS = 180_000
+_TRIAL_STEPS = 4
+
+
+class Trial(NamedTuple):
+    reply: str
+    doubt: str | None
+    """Why tasks that need tools may not work, if the trial gave cause to think so."""
+    priced: bool = True
+
+
+def command_agent(command: str) -> Agent:
+    try:
+        program, *arguments = shlex.split(command) or [""]
+    except ValueError as error:
+        raise BadInput(f"--command cannot be split into words: {str(error).lower()}.") from None
+    # Each task has a directory of its own, where a relative path would find another program or none.
+    if "/" in program:
+        program = str(Path(os.path.expanduser(program)).absolute())  # noqa: PTH111 (keeps `~nobody`)
+    return Agent(command=(program, *arguments))
+
+
+def keeping_settings(state_dir: Path, agent: Agent) -> Agent:
+    """Choosing the same agent again, as for a new key, keeps its prices and limits."""
+    present = config.load(state_dir, environ={}).agents[DEFAULT_AGENT]
+    same = _identity(present) == _identity(agent)
+    return replace(present, provider=agent.provider, url=agent.url, api_key_env=agent.api_key_env) if same else agent
+
+
+def _identity(agent: Agent) -> object:
+    provider = agent.known_provider
+    return provider, provider.base(agent.url) if provider else agent.url, agent.model, agent.command, agent.cli
+
+
+def key_variable(url: str) -> str:
+    """A name for each server, since a `serve` that has not reloaded would send a shared one to the old address."""
+    server = url.strip().split("://", 1)[-1].partition("/")[0].rpartition("@")[2]
+    return f"API_KEY_{re.sub('[^A-Z0-9]+', '_', server.upper())}"
+
+
+def check_key(key: str | None) -> None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise BadInput("The key holds a line break or a character that no key has. Give it alone, on one line.")
+
+
+def known_key(state_dir: Path, agent: Agent) -> str | None:
+    return secrets.Secrets(state_dir).get(agent.api_key_env) if agent.api_key_env else None
+
+
+def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
+    """The turn has a store of its own: a running `serve` cannot take it, and nothing stays."""
+    settings = Settings(
+        agents=built_in_agents() | {DEFAULT_AGENT: agent},
+        tasks=TaskSettings(hold_ms=1000),
+        workers=WorkerSettings(count=1),
+    )
+    # Keys reach the worker through the environment, so that none is copied to a temporary file.
+    before = dict(os.environ)
+    os.environ.update({} if agent.cli else secrets.Secrets(state_dir).from_file())
+    if agent.api_key_env and key:
+        os.environ[agent.api_key_env] = key
+    try:
+        with (
+            TemporaryDirectory(prefix="tickwork-") as root,
+            Scheduler(Path(root, "state"), settings=settings) as trying,
+        ):
+            if agent.cli:
+                return _edit_trial(trying, Path(root, "work"))
+            return _trial(trying, Path(root, "work"), tools=agent.kind(DEFAULT_AGENT).tools)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _trial(scheduler: Scheduler, workdir: Path, *, tools: bool) -> Trial:
+    new = NewTask(user_message=_GREETING, max_attempts=1, timeout_ms=_TRIAL_MS)
+    if tools:
+        workdir.mkdir()
+        (workdir / "hello.txt").touch()
+        new = replace(new, user_message=_WITH_A_TOOL, allow=("read",), workdir=str(workdir), max_steps=_TRIAL_STEPS)
+    task = scheduler.wait(scheduler.create(new).id)
+    runs = scheduler.runs(task.id).items
+    priced = not tools or any(run.cost_usd is not None for run in runs)
+    # After these the server and the key are known to work, and the model may still do for plain prompts.
+    if task.last_error_category in ("gave_up", "steps", "grammar"):
+        return Trial("", task.last_error, priced)
+    if task.status != "completed":
+        raise TickworkError(task.last_error or f"The turn ended {task.status}.")
+    called = any(step.role == "tool" for run in runs for step in scheduler.steps(run))
+    doubt = "The model called no tool, or its server takes none." if tools and not called else None
+    return Trial(task.result or "", doubt, priced)
+
+
+def _edit_trial(scheduler: Scheduler, workdir: Path) -> Trial:
+    """A real edit in a new repository, as a nightly job would make it."""
+    from ...workers.turn.sandbox import bubblewrap
+    from ...workers.worktrees.repository import Git
+
+    Git()("init", workdir)
+    grants, doubt = None, None
+    try:
+        bubblewrap()
+    except BadInput as error:
+        grants, doubt = ("read", "write"), str(error)
+    new = NewTask(
+        user_message=_AN_EDIT, workdir=str(workdir), worktree=True, allow=grants, max_attempts=1, timeout_ms=_TRIAL_MS
+    )
+    task = scheduler.wait(scheduler.create(new).id)
+    if task.status != "completed":
+        raise TickworkError(task.last_error or f"The turn ended {task.status}.")
+    if not scheduler.runs(task.id).items[0].branch:
+        raise TickworkError(f"It was asked to make a file, and made none. It replied: {task.result}")
+    return Trial(task.result or "", doubt)
+
+
+def adopt(state_dir: Path, agent: Agent, key: str | None) -> None:
+    """The key is kept even if the shell has it, since a service does not see the shell's variables."""
+    if agent.api_key_env and key:
+        secrets.write(state_dir, agent.api_key_env, key)
+    defaults = msgspec.to_builtins(Agent())
+    chosen = {name: value for name, value in msgspec.to_builtins(agent).items() if value != defaults[name]}
+    config.update(state_dir, f"agents.{DEFAULT_AGENT}", chosen)
+
+
+def overridden(state_dir: Path, agent: Agent, key: str | None) -> str | None:
+    """The variables that would win over what `adopt` wrote, if there are any."""
+    if config.load(state_dir).agents[DEFAULT_AGENT] != agent:
+        return "TICKWORK_AGENTS_DEFAULT_*"
+    return agent.api_key_env if key and known_key(state_dir, agent) != key else None

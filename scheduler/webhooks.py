@@ -1,0 +1,277 @@
+"""Turn a webhook's delivery into a task: check its signature, its rate and its filter, and fill in the message."""
+
+import base64
+import hmac
+import math
+import re
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from hashlib import sha256
+
+from msgspec import structs
+
+from ..common import limits
+from ..common.errors import BadInput, NotFound, TickworkError
+from ..common.limits import MESSAGE_CHARS
+from ..common.records import NewTask, Options
+from ..common.stamps import new_id
+from ..common.templates import Spans, Template, as_text, look_up
+from ..common.text import CUT_MARK, clean, cut
+from .requests import creation
+from .requests.admission import DEFAULT_AGENT, Admission
+from .requests.rights import Caller
+from .settings.blocks import Webhook
+from .state import State
+from .validation.spelling import quote
+
+TOLERANCE_S = 300
+PROOFS = {
+    "webhookSecret": "X-Webhook-Secret",
+    "gitlabToken": "X-Gitlab-Token",
+    "githubSignature": "X-Hub-Signature-256",
+    "standardSignature": "webhook-signature",
+    "svixSignature": "svix-signature",
+}
+
+
+def same(given: str, expected: str) -> bool:
+    """In constant time, and for any text."""
+    return hmac.compare_digest(_bytes(given), _bytes(expected))
+
+
+def objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int) -> str | None:
+    """Why the delivery is not believed. None if one of its proofs holds. `headers` has names in lower case."""
+    cause = f"The delivery has no proof of the secret. Send one of {', '.join(PROOFS.values())}."
+    for name in (PROOFS["webhookSecret"], PROOFS["gitlabToken"]):
+        if name.lower() in headers:
+            if same(headers[name.lower()], secret):
+                return None
+            cause = f"{name} is not this webhook's secret."
+    if "x-hub-signature-256" in headers:
+        if same(headers["x-hub-signature-256"].lower(), f"sha256={hmac.digest(_bytes(secret), body, 'sha256').hex()}"):
+            return None
+        cause = "X-Hub-Signature-256 does not match. Check the secret, and that no proxy changes the body."
+    return _standard_objection(secret, headers, body, now_ms) if f"{prefix(headers)}-signature" in headers else cause
+
+
+def prefix(headers: Mapping[str, str]) -> str:
+    """Svix sends the three headers of Standard Webhooks under its own name. Only one set of them is ever read."""
+    return "svix" if "svix-signature" in headers and "webhook-signature" not in headers else "webhook"
+
+
+def _standard_objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int) -> str | None:
+    name = prefix(headers)
+    delivery, timestamp = headers.get(f"{name}-id"), headers.get(f"{name}-timestamp", "")
+    if not (delivery and re.fullmatch("[0-9]{1,18}", timestamp)):
+        return f"{name}-signature needs {name}-id, and {name}-timestamp in seconds since 1970."
+    if abs(int(timestamp) - now_ms // 1000) > TOLERANCE_S:
+        return f"{name}-timestamp is more than {TOLERANCE_S} s from this machine's time. Check both clocks."
+    signed = _bytes(f"{delivery}.{timestamp}.") + body
+    expected = f"v1,{base64.b64encode(hmac.digest(_standard_key(secret), signed, 'sha256')).decode()}"
+    # A sender that is changing its secret signs with both.
+    if any(same(each, expected) for each in headers[f"{name}-signature"].split()):
+        return None
+    return f"{name}-signature does not match. Check the secret, and that no proxy changes the body."
+
+
+def _standard_key(secret: str) -> bytes:
+    """Standard Webhooks writes its key in base64. A secret that is not base64 is the key itself."""
+    encoded = secret.removeprefix("whsec_").rstrip("=")
+    with suppress(ValueError):
+        if key := base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True):
+            return key
+    return _bytes(secret)
+
+
+def _bytes(text: str) -> bytes:
+    """A header that is not UTF-8 comes with surrogates."""
+    return text.encode(errors="surrogateescape")
+
+
+_WINDOW_S = 60
+
+
+class DeliveryRate:
+    def __init__(self) -> None:
+        self._taken: dict[str, deque[float]] = defaultdict(deque)
+        self._lock = threading.Lock()
+
+    def take(self, name: str, per_minute: int, now_s: float) -> int:
+        """Count one delivery and give 0. Past the limit, count nothing and give the seconds until there is room."""
+        with self._lock:
+            taken = self._taken[name]
+            while taken and taken[0] <= now_s - _WINDOW_S:
+                taken.popleft()
+            if len(taken) >= per_minute:
+                return math.ceil(taken[-per_minute] + _WINDOW_S - now_s)
+            taken.append(now_s)
+            return 0
+
+
+def filtered_out(webhook: Webhook, body: object, headers: Mapping[str, str]) -> str | None:
+    """Values are compared as text, since forms and headers have no numbers. `headers` has names in lower case."""
+    if headers.get("x-github-event") == "ping":
+        return "GitHub's ping only tests the address."
+    when = webhook.when or {}
+    # Every name is read first, so that a forbidden one is an error whatever the delivery holds.
+    values = {name: text_at(name, body, headers) for name in when}
+    for name, wanted in when.items():
+        if values[name] not in map(as_text, wanted if isinstance(wanted, tuple) else [wanted]):
+            return f"{name} is not a value that the webhook's `when` asks for."
+    return None
+
+
+_ROOTS = ("body", "header")
+_SECRET_HEADER = re.compile("auth|cookie|token|secret|signature|hmac|passw|credential|jwt|key")
+# Bitbucket names its event in X-Event-Key.
+_NOT_SECRET = ("idempotency-key", "x-event-key")
+
+
+def text_at(name: str, body: object, headers: Mapping[str, str]) -> str:
+    """`name` is `body`, `body.a.b` or `header.NAME`. What is missing or null is empty."""
+    root, _, header = name.partition(".")
+    if root == "body":
+        return as_text(look_up(body, name.split(".")[1:]))
+    if not header:
+        raise BadInput("{{header}} names no header. Write it like {{header.X-GitHub-Event}}.")
+    if _SECRET_HEADER.search(header.lower()) and header.lower() not in _NOT_SECRET:
+        raise BadInput(f"The header {quote(header)} may carry a secret, so it cannot be read. Remove it.")
+    return headers.get(header.lower(), "")
+
+
+def render(
+    text: str, body: object, limit: int = MESSAGE_CHARS, *, headers: Mapping[str, str] = {}
+) -> tuple[str, Spans]:
+    """A webhook's message, which is cut to fit since nobody is there to shorten a delivery.
+
+    Only values are cut, the longest first. The owner's words stay whole, since the last of them may be the
+    instruction, or the end of a script.
+    """
+
+    @cache
+    def value_at(name: str) -> str:
+        return clean(text_at(name, body, headers)[: limit + 1])
+
+    template = Template(text, *_ROOTS)
+    values = [value_at(name) for name in template.names]
+    share = _share(sorted(map(len, values)), limit - sum(map(len, template.words)))
+    return template.fill([value if len(value) <= share else _cut(value, share) for value in values])
+
+
+def sample(text: str) -> tuple[str, Spans]:
+    """The message of a delivery that has every value."""
+    template = Template(text, *_ROOTS)
+    return template.fill(["x"] * len(template.names))
+
+
+def _cut(value: str, most: int) -> str:
+    return cut(value, most) if most >= len(CUT_MARK) else CUT_MARK[0]
+
+
+def _share(lengths: list[int], room: int) -> int:
+    """The most characters that one value may keep, if all are to fit. `lengths` is in rising order."""
+    for done, length in enumerate(lengths):
+        if length > (share := room // (len(lengths) - done)):
+            return share
+        room -= length
+    return max(lengths, default=0)
+
+
+_UNSIGNED_IDS = ("X-GitHub-Delivery", "Idempotency-Key")
+DELIVERY_HEADERS = ("webhook-id", "svix-id", *_UNSIGNED_IDS)
+_LIMITS = {"maxCostUsd": "max_cost_usd", "maxTokens": "max_tokens"}
+
+
+def find(state: State, name: str) -> Webhook:
+    if not (webhook := state.settings.webhooks.get(name)):
+        raise NotFound(f"There is no webhook {quote(name)}. Add it to `webhooks` in config.json.", "name")
+    return webhook
+
+
+def reason_to_ignore(name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> str | None:
+    with _blaming_settings(name):
+        return filtered_out(webhook, body, headers)
+
+
+def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> int:
+    """The task for this delivery, or the one that an earlier copy of it made. `headers` has names in lower case."""
+    # A sender may put the secret in a header of any name.
+    readable = {header: value for header, value in headers.items() if not (webhook.secret and webhook.secret in value)}
+    with _blaming_settings(name):
+        message, spans = render(webhook.user_message_template, body, headers=readable)
+    if not message.strip():
+        raise BadInput("The message would be blank: the delivery has none of the values that the template asks for.")
+    new = _task(name, webhook, message)
+    # The signed id comes first, so that a replay cannot pass for new by adding one of the others.
+    names = (f"{prefix(headers)}-id", *_UNSIGNED_IDS)
+    if key := next(filter(None, (headers.get(each.lower()) for each in names)), None):
+        new.key = _within_a_name(clean(key))
+    with _blaming_settings(name):
+        _drop_unkept_limits(state, new)
+        return creation.create(state, _caller(state), new, keyspace=f"webhook:{name}", outside=spans)[0]
+
+
+def problems(state: State) -> Iterator[str]:
+    """What is wrong in each webhook's settings, such as an agent or a channel that is not set up."""
+    admission = Admission(state, _caller(state), state.clock())
+    for name, webhook in state.settings.webhooks.items():
+        try:
+            filtered_out(webhook, {}, {})
+            render(webhook.user_message_template, {})
+            message, spans = sample(webhook.user_message_template)
+            new = _task(name, webhook, message)
+            for error in _drop_unkept_limits(state, new):
+                yield f"The webhook {name} cannot make tasks with {error.param}, so it leaves that out. {error}"
+            admission.draft(new, outside=spans)
+        except BadInput as error:
+            yield _problem(name, error)
+
+
+def _drop_unkept_limits(state: State, new: NewTask) -> list[BadInput]:
+    """Take away each limit that a program or a free model cannot keep, and give the causes.
+
+    A person who sets such a limit is refused, but a delivery that is refused may never come again. A coding agent
+    keeps its limits, since it would spend without them.
+    """
+    causes: list[BadInput] = []
+    while (new.max_cost_usd or new.max_tokens) and not state.settings.kind_of(new.agent or DEFAULT_AGENT).coding:
+        try:
+            Admission(state, _caller(state), state.clock()).draft(new)
+            break
+        except BadInput as error:
+            if error.param not in _LIMITS:
+                raise
+            setattr(new, _LIMITS[error.param], None)
+            causes.append(error)
+    return causes
+
+
+@contextmanager
+def _blaming_settings(name: str) -> Iterator[None]:
+    """The sender has done nothing wrong, and should try again once the settings are mended."""
+    try:
+        yield
+    except BadInput as error:
+        raise TickworkError(_problem(name, error)) from None
+
+
+def _caller(state: State) -> Caller:
+    """The owner wrote the webhook's settings, so `api.allow` does not bind them."""
+    return Caller(origin="http", trigger="webhook", owner=True, grants=("read",), workdir=state.settings.api.workdir)
+
+
+def _task(name: str, webhook: Webhook, message: str) -> NewTask:
+    sessions = {"ephemeral": new_id("s"), "persistent": _within_a_name(f"webhook-{name}"), "named": webhook.session_id}
+    options = {field: value for field, value in structs.asdict(webhook).items() if field in Options.__struct_fields__}
+    return NewTask(user_message=message, session_id=sessions[webhook.session_mode], agent=webhook.agent, **options)
+
+
+def _within_a_name(text: str) -> str:
+    return text if len(text) <= limits.NAME_CHARS else sha256(text.encode()).hexdigest()
+
+
+def _problem(name: str, error: BadInput) -> str:
+    return f"The webhook {name} cannot make tasks. {error}"

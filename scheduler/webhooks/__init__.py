@@ -1,1 +1,0 @@
-"""Webhooks: from a delivery to a task."""

@@ -1,0 +1,246 @@
+"""The one way to change tasks. It saves rows and runs, keeps session heads right, and wakes whoever waits."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
+
+from ..common.errors import BadInput
+from ..common.records import Outcome, WaitKind
+from ..store import accounts, chains, inbox, inserts, queue, run_requests, runs, sessions, tasks, transcripts
+from ..store.database import Store
+from ..store.inserts import Draft, Source
+from ..store.rows import Row, read_options
+from ..workers.protocol import Failure
+from .chains import parents
+from .chains.progress import Chains
+from .groups import reports
+from .lifecycle import notices, policies, transitions
+from .lifecycle.policies import Verdict
+
+
+class Writer:
+    """Use it inside a transaction. It gathers changes, and writes each kind with one statement at the end of a `with`.
+
+    `leader` names the leader that is writing, which needs no telling of changes to the sessions that it has taken.
+    """
+
+    def __init__(self, store: Store, now: int, leader: str | None = None) -> None:
+        self.store = store
+        self.now = now
+        self._leader = leader
+        self.chains = Chains(self)
+        self.unrun: list[tuple[Row, runs.Passed, Failure | None]] = []
+        """The slots that it has concluded with no run, for the log and the metrics."""
+        self.damage: list[str] = []
+        """A line for the log about each task that it has set aside."""
+        self._clear()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if not error:
+            self._write_runs()
+            if self._relinked:
+                self._link(self._relinked)
+            self._write_rows()
+            self._follow_chains()
+            self._write_sessions()
+            reports.review(self.store, self._keyspaces, self.now)
+            self._clear()
+
+    # Tasks
+
+    def insert(self, source: Source, drafts: Sequence[Draft], *, all_new: bool = False, accepted: bool = False) -> int:
+        """Add the drafts whose keys are new, and say how many those were.
+
+        Drafts that were `accepted` earlier cannot be refused any more, so those that fit no chain are blocked.
+        """
+        inserted = inserts.insert(self.store, source, drafts, all_new=all_new)
+        self.touch(inserted.sessions)
+        self._keyspaces.add(source.keyspace)
+        if inserted.joined:
+            overtaken = queue.ready_after(self.store, source.created_at, inserted.joined)
+            self.change(overtaken, lambda row: transitions.pull_forward(row, source.created_at))
+        if following := {text for text in {draft.options_json for draft in drafts} if read_options(text).after}:
+            ids = [draft.id for draft in inserted.drafts if draft.options_json in following]
+            (self._link_or_block if accepted else self.relink)(chains.seqs_of(self.store, ids))
+        return len(inserted.drafts)
+
+    def _link_or_block(self, seqs: list[int]) -> None:
+        try:
+            with self.store.transaction():
+                self._link(seqs)
+        except BadInput as error:
+            for row in tasks.get_many(self.store, seqs):
+                self.fail_unstarted(row, "blocked", Failure("tool", str(error)))
+
+    def relink(self, seqs: Sequence[int]) -> None:
+        """These tasks have other parents or another schedule now. They are checked together, at the end."""
+        self._relinked += seqs
+
+    def _link(self, seqs: Sequence[int]) -> None:
+        changed = parents.relink(self.store, seqs)
+        self.touch(tasks.sessions_of(self.store, changed))
+        self.chains.reconsider(changed)
+
+    def conclude(
+        self,
+        row: Row,
+        verdict: Verdict,
+        attempt: int = 0,
+        took_ms: int = 0,
+        warnings: Sequence[str] = (),
+        *,
+        report: bool = True,
+    ) -> None:
+        """Every verdict on a row ends here: the next row, the slots that did not run, its report and its chain."""
+        self.save(verdict.row)
+        if verdict.passed:
+            for passed in filter(None, (verdict.passed, verdict.later)):
+                self.record(verdict.row, passed)
+                self.unrun.append((verdict.row, passed, verdict.failure if passed.category else None))
+        if report and not row.item_of:
+            notices.after_run(self.store, verdict, self.now, attempt, took_ms, warnings)
+        if row.recurring:
+            self.chains.note(row, verdict)
+
+    def fail_unstarted(self, row: Row, outcome: Outcome, failure: Failure) -> None:
+        self.conclude(row, policies.fail_unstarted(row, outcome, failure, self.now))
+
+    def set_aside(self, row: Row, error: Exception) -> Verdict:
+        """The verdict on a task that cannot be decided. The caller concludes it."""
+        verdict = policies.set_aside(row, error, self.now)
+        self.damage.append(f"{row.id} is blocked. {verdict.row.last_error}")
+        return verdict
+
+    def save(self, row: Row) -> None:
+        self._rows.append(row)
+
+    def change(self, seqs: Sequence[int], transition: Callable[[Row], Row]) -> None:
+        """Apply a transition to any number of stored tasks, a few at a time."""
+        for part in tasks.parts(seqs):
+            self._write_rows()
+            self._rows += map(transition, tasks.get_many(self.store, part))
+
+    def wake(self, kind: WaitKind, keys: Iterable[str]) -> None:
+        self._write_rows()
+        self.change(tasks.waiting_on(self.store, kind, keys), lambda row: transitions.wake(row, self.now))
+
+    def cap_group(self, keyspace: str, max_total_usd: float | None) -> None:
+        """Tasks that wait at the old cap are weighed against the new one when they come to run."""
+        accounts.set_cap(self.store, keyspace, max_total_usd)
+        self.wake("budget", [keyspace])
+
+    # Runs
+
+    def number_run(self) -> int:
+        return next(self._numbers)
+
+    def open_run(self, run: runs.Open) -> None:
+        self._opened.append(run)
+
+    def close_run(self, row: Row, run: runs.Closed) -> None:
+        self._closed.append(run)
+        if row.recurring:
+            self._repeated.append((row.seq, run))
+
+    def erase_run(self, run: runs.Open) -> bool:
+        """Forget a run that never reached its agent, and leave its number unused. False if it did reach it."""
+        self._numbers  # noqa: B018 (reads the next number while the run is still there)
+        return runs.erase(self.store, run.seq)
+
+    def record(self, row: Row, passed: runs.Passed | None) -> None:
+        """Say why slots did not run."""
+        if passed:
+            self._passed.append((self.number_run(), row, passed))
+
+    # Sessions
+
+    def remember(self, row: Row, reply: str) -> None:
+        """Add a completed turn to its session's memory. What a follower was handed is for that one slot."""
+        if not row.item_of:
+            self._turns.append((row.session, None if row.turn and row.options.after else row.turn, row.message, reply))
+
+    def release(self, session: int) -> None:
+        """Give up a session that the leader had taken."""
+        self._released.append(session)
+
+    def request(self, request: str, bounds: Sequence[run_requests.Bound], due_by: int = queue.FOREVER) -> None:
+        run_requests.add(self.store, request, bounds, due_by)
+        self.touch(session for session, _, _ in bounds)
+
+    def withdraw(self, request: str, *, only_done: bool = False) -> bool:
+        """Remove a part of a run request. True if more may be left."""
+        withdrawn = run_requests.withdraw(self.store, request, only_done=only_done)
+        self.touch(withdrawn)
+        return len(withdrawn) == run_requests.PART
+
+    def delete_session(self, session: int) -> None:
+        sessions.delete(self.store, session)
+        self.touch([session])
+
+    def touch(self, changed: Iterable[int]) -> None:
+        """Have the heads of these sessions worked out again."""
+        self._touched.update(changed)
+
+    @cached_property
+    def _numbers(self) -> Iterator[int]:
+        return count(runs.next_seq(self.store))
+
+    def _clear(self) -> None:
+        self._rows: list[Row] = []
+        self._relinked: list[int] = []
+        self._opened: list[runs.Open] = []
+        self._closed: list[runs.Closed] = []
+        self._repeated: list[tuple[int, runs.Closed]] = []
+        self._passed: list[tuple[int, Row, runs.Passed]] = []
+        self._turns: list[tuple[int, str | None, str, str]] = []
+        self._released: list[int] = []
+        self._touched: set[int] = set()
+        self._keyspaces: set[str | None] = set()
+
+    def _write_runs(self) -> None:
+        store = self.store
+        runs.close(store, self._closed)
+        inbox.add(store, [run.seq for run in self._closed])
+        for task, run in self._repeated:
+            if run.outcome == "skipped":
+                runs.merge_with_previous(store, task, run.seq)
+        runs.start(store, self._opened)
+        for seq, row, passed in self._passed:
+            runs.record(store, seq, row, passed, self.now)
+        for task in {task for task, _ in self._repeated} | {row.seq for _, row, _ in self._passed}:
+            runs.trim(store, task)
+        self._opened, self._closed, self._repeated, self._passed = [], [], [], []
+
+    def _write_rows(self) -> None:
+        while rows := self._rows:
+            self._rows = []
+            tasks.save(self.store, rows, self.now)
+            self._touched.update([row.session for row in rows])
+            self._keyspaces.update([row.keyspace for row in rows])
+            self.chains.after_saving(rows)
+
+    def _follow_chains(self) -> None:
+        while self.chains.advance():
+            self._write_rows()
+        if self._passed:
+            self._write_runs()
+
+    def _write_sessions(self) -> None:
+        store = self.store
+        transcripts.add_turns(store, self._turns)
+        if self._released:
+            transcripts.trim(store, self._released)
+            queue.release(store, self._released, self.now)
+        if others := self._touched.difference(self._released):
+            queue.refresh(store, others, self.now, by=self._leader)
+
+
+@contextmanager
+def writing(store: Store, clock: Callable[[], int]) -> Iterator[Writer]:
+    """A transaction with a writer. Its time is read once the write lock is held."""
+    with store.transaction(), Writer(store, clock()) as writer:
+        yield writer

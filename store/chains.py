@@ -1,0 +1,260 @@
+"""Which task comes after which, and where the latest slot of each recurring chain stands.
+
+A parent is named by a task's id or a group's id.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct, json
+
+from ..common.records import Category, Status
+from .database import Store, as_json
+from .keyspaces import is_group, sql_is_group
+from .models import Links, Tasks, each_of
+from .rows import Row
+
+Ending = Literal["success", "failure", "left_behind", "nothing"]
+"""A part is `left_behind` when it is skipped because one before it failed. Any other skip is `nothing`."""
+
+
+def begin_slot(store: Store, seqs: Iterable[int], root: int, slot: int) -> None:
+    store.each("REPLACE INTO chain_slots VALUES (?, ?, ?, NULL, NULL)", [(seq, root, slot) for seq in seqs])
+
+
+def end_slot(store: Store, seq: int, ending: Ending, cause: str | None) -> bool:
+    """False if the task had no current slot."""
+    query = "UPDATE chain_slots SET ending = ?, cause = ? WHERE task = ? AND ending IS NULL RETURNING task"
+    return bool(store.all(query, [ending, cause, seq]))
+
+
+def latest_slot(store: Store, seq: int) -> tuple[int | None, Ending | None]:
+    found = store.all("SELECT slot, ending FROM chain_slots WHERE task = ?", [seq])
+    return found[0] if found else (None, None)
+
+
+def has_open_slot(store: Store, seq: int) -> bool:
+    """Whether this part has been given a slot that it has not ended."""
+    return bool(store.all("SELECT 1 FROM chain_slots WHERE task = ? AND ending IS NULL", [seq]))
+
+
+def slot_cause(store: Store, seq: int) -> str | None:
+    found: str | None = store.value("SELECT cause FROM chain_slots WHERE task = ?", [seq])
+    return found
+
+
+def open_slot(store: Store, root: int) -> int | None:
+    """The slot that is going through a chain, if one is."""
+    slot: int | None = store.value("SELECT slot FROM chain_slots WHERE root = ? AND ending IS NULL LIMIT 1", [root])
+    return slot
+
+
+def forget_slots(store: Store, seqs: Iterable[int]) -> None:
+    store.all("DELETE FROM chain_slots WHERE task IN (SELECT value FROM json_each(?))", [as_json(list(seqs))])
+
+
+_THESE = "IN (SELECT value FROM json_each(?))"
+
+
+class Parent(Struct, gc=False):
+    """What a follower needs to know of a task. `slot`, `ending` and `cause` are those of `chain_slots`."""
+
+    seq: int
+    id: str
+    label: str
+    status: Status
+    root: int | None
+    """The recurring task whose slots it has, which may be itself."""
+    backlog: bool
+    replied: bool
+    category: Category | None
+    error: str | None
+    slot: int | None
+    ending: Ending | None
+    cause: str | None
+
+
+class Child(Struct, gc=False):
+    parent: str
+    seq: int
+    id: str
+    group: str | None
+
+
+def exist(store: Store) -> bool:
+    return bool(store.all("SELECT 1 FROM links LIMIT 1"))
+
+
+def set_parents(store: Store, rows: Sequence[tuple[Row, Sequence[str]]]) -> None:
+    """Give each task these parents, in place of those that it had."""
+    store.each("DELETE FROM links WHERE child = ?", [(row.seq,) for row, _ in rows])
+    store.each(
+        "INSERT INTO links VALUES (?, ?, ?)",
+        [
+            (parent, row.seq, row.keyspace if is_group(row.keyspace) else None)
+            for row, after in rows
+            for parent in after
+        ],
+    )
+
+
+def parents(store: Store, ids: Sequence[str]) -> dict[str, Parent]:
+    found = store.all(
+        f"""SELECT t.seq, t.id, coalesce(t.name, t.id), t.status, iif(t.anchor IS NULL, t.chain_root, t.seq), t.backlog,
+            t.result IS NOT NULL, t.last_error_category, t.last_error, c.slot, c.ending, c.cause
+        FROM tasks t LEFT JOIN chain_slots c ON c.task = t.seq WHERE t.id {_THESE}""",
+        [as_json(ids)],
+    )
+    return {values[1]: Parent(*values) for values in found}
+
+
+def children(store: Store, of: Iterable[str]) -> list[Child]:
+    query = (
+        f"SELECT l.parent, child, id, child_group FROM links l CROSS JOIN tasks ON seq = child WHERE l.parent {_THESE}"
+    )
+    return [Child(*values) for values in store.all(query, [as_json(list(of))])]
+
+
+def below(store: Store, starts: Iterable[str]) -> list[Child]:
+    """Each link that leads down from these. What comes after a group comes after each of its members."""
+    found: list[Child] = []
+    seen = level = set(starts)
+    while level:
+        found += (reached := children(store, level))
+        level = {node for child in reached for node in (child.id, child.group) if node} - seen
+        seen |= level
+    return found
+
+
+def has_children(store: Store, parent: str) -> bool:
+    return bool(store.all("SELECT 1 FROM links WHERE parent = ? LIMIT 1", [parent]))
+
+
+def child_parts(store: Store, parent: str, limit: int) -> list[str]:
+    """The ids of the tasks that come after this, with a group's keyspace for all those of a group."""
+    return store.column(
+        """SELECT DISTINCT coalesce(child_group, (SELECT id FROM tasks WHERE seq = child)) FROM links
+        WHERE parent = ? LIMIT ?""",
+        [parent, limit],
+    )
+
+
+def parents_of(store: Store, children: Iterable[int]) -> list[str]:
+    return store.column(f"SELECT DISTINCT parent FROM links WHERE child {_THESE}", [as_json(list(children))])
+
+
+def of_tasks(store: Store, ids: Sequence[str]) -> list[tuple[int, int | None, list[str]]]:
+    """The number, root and parents of each of these tasks that may still run, in the order of `ids`."""
+    found = store.all(
+        """SELECT seq, chain_root, (SELECT json_group_array(l.parent) FROM links l WHERE child = seq)
+        FROM json_each(?) j CROSS JOIN tasks t ON t.id = j.value
+        WHERE +status NOT IN ('completed', 'cancelled') ORDER BY j.key""",
+        [as_json(ids)],
+    )
+    return [(seq, root, json.decode(parents)) for seq, root, parents in found]
+
+
+def parents_of_group(store: Store, keyspace: str) -> list[str]:
+    return store.column(Links.select(Links.parent).where(Links.child_group == keyspace).distinct())
+
+
+def seqs_of(store: Store, ids: Iterable[str]) -> list[int]:
+    return store.column(Tasks.select(Tasks.seq).where(Tasks.id.in_(each_of(ids))).order_by(Tasks.seq))
+
+
+def set_root(store: Store, seq: int, root: int | None) -> None:
+    store.all("UPDATE tasks SET chain_root = ? WHERE seq = ?", [root, seq])
+
+
+def followers_of_root(store: Store, root: int) -> list[int]:
+    """The tasks that get a slot for each of this one's."""
+    return store.column("SELECT seq FROM tasks WHERE chain_root = ? AND +status != 'cancelled'", [root])
+
+
+def live_member(store: Store, keyspace: str, last_found: str | None) -> str | None:
+    """A one-shot of a group that has not ended. Going back from the last one found spares reading the whole group."""
+    live = "keyspace = ?1 AND completed_at IS NULL AND anchor IS NULL AND chain_root IS NULL"
+    near: str | None = store.value(
+        f"""SELECT id FROM tasks INDEXED BY tasks_status WHERE status = 'pending' AND {live}
+        AND seq < (SELECT seq FROM tasks WHERE id = ?2 AND keyspace = ?1) ORDER BY seq DESC LIMIT 1""",
+        [keyspace, last_found],
+    )
+    return near or store.all(f"SELECT max(+seq), id FROM tasks WHERE {live}", [keyspace])[0][1]
+
+
+def live_members(store: Store, keyspaces: Iterable[str]) -> list[int]:
+    query = f"SELECT seq FROM tasks WHERE keyspace {_THESE} AND completed_at IS NULL"
+    return store.column(query, [as_json(list(keyspaces))])
+
+
+def member_counts(store: Store, keyspace: str) -> dict[Status, int]:
+    return dict(store.all("SELECT status, n FROM group_counts WHERE keyspace = ? AND n", [keyspace]))
+
+
+def has_recurring_member(store: Store, keyspace: str) -> bool:
+    query = "SELECT 1 FROM tasks WHERE keyspace = ? AND coalesce(anchor, chain_root) AND +status != 'cancelled' LIMIT 1"
+    return bool(store.all(query, [keyspace]))
+
+
+class Said(Struct, gc=False):
+    """What a parent has to hand on: its reply, or else its error. A `gathered` reply is that of an --each."""
+
+    id: str
+    label: str
+    failed: bool
+    gathered: bool
+    text: str
+
+
+# A recurring task keeps its last reply through later slots, so only `chain_slots` tells what one slot left.
+# A parent that has not ended is one that failed, and was resumed after its follower had begun.
+_ENDING = """iif(coalesce(t.anchor, t.chain_root), iif(c.slot IS :slot, coalesce(c.ending, 'failure'), 'nothing'),
+    iif(t.status = 'completed', 'success', 'failure'))"""
+_TEXT = f"""coalesce(CASE {_ENDING} WHEN 'success' THEN t.result WHEN 'nothing' THEN NULL
+    ELSE coalesce(c.cause, t.last_error) END, '')"""
+_SAYING = """FROM tasks t LEFT JOIN chain_slots c ON c.task = t.seq WHERE t.id IN (SELECT value FROM json_each(:after))
+    OR t.keyspace IN (SELECT value FROM json_each(:after)) AND +t.status != 'cancelled'"""
+
+
+def said_bytes(store: Store, after: Sequence[str], slot: int, overhead: int) -> int:
+    query = f"SELECT total(octet_length({_TEXT}) + :overhead) {_SAYING}"
+    return int(store.value(query, {"after": as_json(after), "slot": slot, "overhead": overhead}))
+
+
+def said(store: Store, after: Sequence[str], slot: int) -> list[Said]:
+    """In the order of `after`, and of the members within a group."""
+    found = store.all(
+        f"""SELECT t.keyspace, t.seq, t.id, coalesce(t.name, iif({sql_is_group("t.keyspace")}, t.key, t.id)),
+            {_ENDING} IN ('failure', 'left_behind'), EXISTS (SELECT 1 FROM tasks WHERE item_of = t.seq), {_TEXT}
+        {_SAYING}""",
+        {"after": as_json(after), "slot": slot},
+    )
+    position = {parent: number for number, parent in enumerate(after)}
+    found.sort(key=lambda values: (position.get(values[2], position.get(values[0])), values[1]))
+    return [Said(*values[2:]) for values in found]
+
+
+def branches(store: Store, after: Sequence[str]) -> str | None:
+    """Those that these tasks' latest slots left, or the items of those slots, on a line each."""
+    found: str | None = store.value(
+        """SELECT group_concat(coalesce((SELECT branch FROM runs WHERE task = t.seq AND attempt > 0
+                AND slot = coalesce(c.slot, runs.slot) ORDER BY seq DESC LIMIT 1),
+            (SELECT group_concat((SELECT branch FROM runs WHERE task = i.seq ORDER BY seq DESC LIMIT 1), char(10))
+                FROM tasks i WHERE item_of = t.seq AND +keyspace IS NOT NULL
+                AND +created_at = coalesce(c.slot, created_at))), char(10))
+        FROM json_each(?) j CROSS JOIN tasks t ON t.id = j.value LEFT JOIN chain_slots c ON c.task = t.seq""",
+        [as_json(after)],
+    )
+    return found
+
+
+def all_after(store: Store, parent: str) -> list[int]:
+    """Those of a group include the followers of each of its tasks, but none of its own tasks."""
+    query = "SELECT DISTINCT l.parent FROM links l CROSS JOIN tasks t ON t.id = l.parent WHERE t.keyspace = ?"
+    members = store.column(query, [parent]) if is_group(parent) else []
+    return [child.seq for child in below(store, [parent, *members]) if child.group != parent]
+
+
+def not_cancelled(store: Store, seqs: Sequence[int]) -> list[int]:
+    query = "SELECT seq FROM tasks WHERE seq IN (SELECT value FROM json_each(?)) AND +status != 'cancelled'"
+    return store.column(query, [as_json(seqs)])
