@@ -27,7 +27,7 @@ from ..state import State
 from ..validation.spelling import quote
 from ..writer import Writer
 from . import task_file
-from .task_file import Entry, blaming
+from .task_file import FileEntry, blaming
 
 ORIGIN = "file"
 FINAL = ("completed", "cancelled")
@@ -36,7 +36,7 @@ _OWNERS = (ORIGIN, "cli", "python", "tui")
 _PAUSED, _UNPAUSED = "paused:", "task:"
 
 
-def key_of(entry: Entry) -> str:
+def key_of(entry: FileEntry) -> str:
     """The key remembers that the file paused a task, so that dropping the line resumes it and no other."""
     return (_PAUSED if entry.paused else _UNPAUSED) + entry.identity
 
@@ -50,7 +50,7 @@ def identity_of(task: FileTask) -> str:
 
 
 def pair(
-    entries: Sequence[Entry], drafts: Sequence[Draft], stored: Sequence[FileTask], keyspace: str, now: int
+    entries: Sequence[FileEntry], drafts: Sequence[Draft], stored: Sequence[FileTask], keyspace: str, now: int
 ) -> list[FileTask | None]:
     """By id; else what this file knew under that name; else the owner's task of that name. None means a new one."""
     by_id = {task.row.id: task for task in stored}
@@ -74,7 +74,9 @@ def pair(
     return found
 
 
-def with_parents(entries: Sequence[Entry], drafts: Sequence[Draft], paired: Sequence[FileTask | None]) -> list[Draft]:
+def with_parents(
+    entries: Sequence[FileEntry], drafts: Sequence[Draft], paired: Sequence[FileTask | None]
+) -> list[Draft]:
     """The drafts, with an id wherever `after` names a task of the file."""
     ids: dict[str | None, list[str]] = defaultdict(list)
     for entry, draft, task in zip(entries, drafts, paired, strict=True):
@@ -169,12 +171,12 @@ def _keyspace(path: Path) -> str:
     return file_tasks.KEYSPACE + os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _candidates(state: State, entries: list[Entry], drafts: list[Draft], keyspace: str) -> list[FileTask]:
+def _candidates(state: State, entries: list[FileEntry], drafts: list[Draft], keyspace: str) -> list[FileTask]:
     ids, names = filter(None, (entry.id for entry in entries)), filter(None, (draft.name for draft in drafts))
     return file_tasks.candidates(state.store, keyspace, ids, names)
 
 
-def _drafts(state: State, entries: list[Entry], place: Path, now: int) -> list[Draft]:
+def _drafts(state: State, entries: list[FileEntry], place: Path, now: int) -> list[Draft]:
     """As in an edit, a spending limit that cannot be kept is refused only if the entry's task does not have it yet."""
     listed = {ref for entry in entries for ref in (entry.id, entry.task.name) if ref}
     new_admission = partial(Admission, state, _OWNER, now, listed)
@@ -196,7 +198,9 @@ def _drafts(state: State, entries: list[Entry], place: Path, now: int) -> list[D
     ]
 
 
-def _draft(admission: Admission, entry: Entry, folder: Path, current: str | None, kept: Task | None = None) -> Draft:
+def _draft(
+    admission: Admission, entry: FileEntry, folder: Path, current: str | None, kept: Task | None = None
+) -> Draft:
     new = entry.task
     if new.workdir:
         new.workdir = str(folder / os.path.expanduser(new.workdir.replace("\0", "\ufffd")))  # noqa: PTH111
@@ -218,7 +222,7 @@ def _listed(keyspace: str, now: int) -> set[str] | None:
 
 
 def _decide(
-    entry: Entry,
+    entry: FileEntry,
     draft: Draft,
     task: FileTask | None,
     keyspace: str,
@@ -286,7 +290,7 @@ def _readable(options_json: str) -> Options | None:
         return None
 
 
-def _refuse_past(entry: Entry, now: int) -> None:
+def _refuse_past(entry: FileEntry, now: int) -> None:
     schedule = entry.task.schedule
     if isinstance(schedule, At) and str(entry.given.get("at")).strip() != str(schedule.at):
         with blaming(entry.where):

@@ -23,7 +23,7 @@ from ...store.file_tasks import FileTask
 from ...store.inserts import Draft
 from ...store.rows import Row, read_options, read_schedule
 from ..requests.admission import DEFAULT_AGENT, MAX_STEPS
-from ..schedules import dialects, schedules, times
+from ..schedules import cron, schedules, times
 from ..state import State
 from ..validation import documents
 from ..validation.spelling import letters, nearest, quote
@@ -43,7 +43,7 @@ _LONG_KEY = re.compile(
 )
 
 
-class Entry(Struct):
+class FileEntry(Struct):
     """One task of a file. `where` names it in an error. `given` has its words, and `task` what they mean."""
 
     where: str
@@ -73,7 +73,7 @@ def blaming(where: str) -> Iterator[None]:
         raise type(error)(f"{where}: {message} Nothing was changed.", error.param) from None
 
 
-def read(path: Path, now: int) -> list[Entry]:
+def read(path: Path, now: int) -> list[FileEntry]:
     try:
         with path.open("rb") as file:
             data = file.read(limits.TASK_FILE_BYTES + 1)
@@ -84,7 +84,7 @@ def read(path: Path, now: int) -> list[Entry]:
     return parse(data, str(path), now, path.parent)
 
 
-def parse(data: bytes, what: str, now: int, folder: Path = Path()) -> list[Entry]:
+def parse(data: bytes, what: str, now: int, folder: Path = Path()) -> list[FileEntry]:
     """`folder` is where the files that it names are looked for."""
     tables = list(_tables(_document(data, what), what))
     if len(tables) > limits.TASK_FILE_TASKS:
@@ -148,7 +148,7 @@ def _by_word(table: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _entry(where: str, given: dict[str, Any], now: int) -> Entry:
+def _entry(where: str, given: dict[str, Any], now: int) -> FileEntry:
     fields = {_FIELDS[word]: _value(word, value) for word, value in given.items() if word in _FIELDS and value != ""}
     task = documents.convert(fields, NewTask)
     task.name, task.schedule = task.name and clean(task.name), _schedule(given, now)
@@ -159,7 +159,7 @@ def _entry(where: str, given: dict[str, Any], now: int) -> Entry:
         raise BadInput("name is required: it is how the next apply knows the task.")
     if not isinstance(paused, bool | None):
         raise BadInput("paused must be true or false, with no quotes.")
-    return Entry(where, given, task, task_id, paused)
+    return FileEntry(where, given, task, task_id, paused)
 
 
 def _value(word: str, value: Any) -> Any:
@@ -208,9 +208,9 @@ def _stays(schedule: At, words: dict[str, Any], now: int) -> bool:
         return False
 
 
-def _refuse_repeats(entries: list[Entry]) -> None:
+def _refuse_repeats(entries: list[FileEntry]) -> None:
     ids: set[str] = set()
-    by_name: dict[str | None, Entry] = {}
+    by_name: dict[str | None, FileEntry] = {}
     for entry in entries:
         with blaming(entry.where):
             if entry.id in ids:
@@ -276,7 +276,7 @@ def export(state: State) -> list[str]:
         words = {word: value for word, value in words.items() if usual.get(word) != value}
         words.setdefault("workdir", "")
         if "cron" in words:
-            words["cron"] = dialects.acceptable(words["cron"])
+            words["cron"] = cron.acceptable(words["cron"])
         if "after" in words:
             words["after"] = [names.get(parent, parent) for parent in words["after"]]
         if sharing[task.session_id] > 1 or not _GENERATED_SESSION.fullmatch(task.session_id):

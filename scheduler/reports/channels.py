@@ -17,8 +17,7 @@ from ..requests.admission import check_channel
 from ..settings import config
 from ..settings.blocks import Settings
 from ..state import State
-from .messages import File, Message
-from .refusals import Undelivered
+from .messages import OutgoingFile, OutgoingMessage, Undelivered
 from .telegram import TOKEN, Bot
 
 _TIMEOUT_S = 90
@@ -43,12 +42,12 @@ class AppriseChannel:
             start_new_session=True,
         )
 
-    def send(self, message: Message) -> int:
+    def send(self, message: OutgoingMessage) -> int:
         """Apprise gives a message no id."""
         self._ask(message.text)
         return 0
 
-    def send_file(self, file: File) -> None:
+    def send_file(self, file: OutgoingFile) -> None:
         """A service that takes no files gets nothing."""
         self._ask(file.caption, (file.name, file.content))
 
@@ -115,7 +114,7 @@ def bot_to_hear(state: State, secrets: Secrets) -> Bot | None:
 
 def send_test(state: State, name: str) -> None:
     with closing(connect(state, name)) as channel:
-        channel.send(Message("This is a test from Tickwork. Reports arrive here."))
+        channel.send(OutgoingMessage("This is a test from Tickwork. Reports arrive here."))
     with state.store.transaction():
         outbox.note_working(state.store, name, state.clock())
 

@@ -19,8 +19,8 @@ from ..lifecycle.policies import backoff
 from ..log import Level, Log
 from ..schedules.times import format_duration, format_local
 from ..state import State
-from . import channels, messages, quiet_hours
-from .refusals import Undelivered
+from . import channels, messages
+from .messages import Undelivered
 from .telegram import Bot
 
 # Telegram asks for at most one message a second in a chat, and allows short bursts.
@@ -115,7 +115,7 @@ class Courier:
     def _due_in(self, report: Report) -> int:
         now = self._state.clock()
         # Quiet hours are worked out afresh, since the settings may have changed since it was postponed.
-        if (until := self._quiet_until(report.channel)) and quiet_hours.can_wait(report, until):
+        if (until := self._quiet_until(report.channel)) and messages.can_wait(report, until):
             return max(until - now, 1)
         stepped_back = now < report.updated_at
         return 0 if stepped_back or not report.attempts else max(report.due_at - now, 0)
@@ -123,7 +123,7 @@ class Courier:
     def _quiet_until(self, name: str) -> int | None:
         """Telegram does not wait, since it can arrive without a sound."""
         settings = self._state.settings
-        return None if channels.is_telegram(settings, name) else quiet_hours.end(settings, self._state.clock())
+        return None if channels.is_telegram(settings, name) else messages.quiet_hours_end(settings, self._state.clock())
 
     def _postpone(self, name: str) -> None:
         store = self._state.store

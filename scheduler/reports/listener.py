@@ -21,8 +21,8 @@ from ..log import Log
 from ..state import State
 from . import channels
 from .channels import TELEGRAM
-from .refusals import Undelivered
-from .telegram import Bot, Chat, Update
+from .messages import Undelivered
+from .telegram import Bot, TelegramChat, Update
 
 Answer = Callable[[State, Update], str]
 """Does what an update of the owner's asks, inside a transaction, and gives what to say back."""
@@ -170,13 +170,13 @@ def begin(directory: Path, code: str) -> Lock:
     return lock
 
 
-def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: Answer) -> Chat | None:
+def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: Answer) -> TelegramChat | None:
     """None if the time runs out. `answer` is for what the present owner sent before the code."""
     deadline = time.monotonic() + patience_s
     while not (reading := become_reader(state.directory, bot)):
         seen, _, chat = (locks.published(state.directory, _reader_lock(bot)) or "").partition(" ")
         if seen == code:
-            return msgspec.json.decode(chat, type=Chat)
+            return msgspec.json.decode(chat, type=TelegramChat)
         if time.monotonic() >= deadline:
             if cause := outbox.bot_trouble(state.store, bot.key):
                 raise TickworkError(f"The code cannot be read. {cause}")
@@ -194,7 +194,7 @@ def pass_on(directory: Path, reading: Lock, update: Update) -> bool:
     return False
 
 
-def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answer) -> Chat | None:
+def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answer) -> TelegramChat | None:
     """Telegram forgets each update that is read past, so those that `serve` would have acted on are acted on here."""
     secrets = channels.secrets_of(state)
     listening = channels.bot_to_hear(state, secrets) is not None
@@ -213,7 +213,7 @@ def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answ
     return None
 
 
-def _sender_of(code: str, update: Update) -> Chat | None:
+def _sender_of(code: str, update: Update) -> TelegramChat | None:
     """It may be typed, or come through a start link."""
     message = update.message
     return message.chat if message and message.chat.type == "private" and code in message.text.upper().split() else None

@@ -1,20 +1,34 @@
-"""From a stored report to what a channel is given: with no secret, no hidden character, and Markdown as entities."""
+"""What a channel is given and when: a report with no secret or hidden character, and Markdown as entities."""
 
 import re
 from collections import Counter
 from contextlib import suppress
+from datetime import datetime, time, timedelta
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from ...common.errors import TickworkError
 from ...common.text import visible
 from ...store import outbox
 from ...store.outbox import Report
 from ...workers.secrets import Secrets
 from ..lifecycle import notices
 from ..lifecycle.report_text import UTF16_UNITS, fit, units
+from ..schedules import zones
+from ..settings.blocks import Settings
 from ..state import State
-from . import quiet_hours
+
+
+class Undelivered(TickworkError):
+    """The message holds no token and no channel's URL. `wait_ms` is how long the service asked to be left alone."""
+
+    def __init__(self, message: str, *, status: int | None = None, wait_ms: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.permanent = status is not None and 400 <= status < 500 and status not in (408, 429)
+        self.wait_ms = wait_ms
+
 
 # Telegram ignores any more.
 _MOST_ENTITIES = 100
@@ -56,7 +70,7 @@ def _content(text: str) -> Counter[str]:
     return Counter(re.findall(r"\d+|[^\W\d_]", text))
 
 
-class Message(Struct):
+class OutgoingMessage(Struct):
     """A channel uses as much of it as it can. `text` alone says everything."""
 
     text: str
@@ -69,7 +83,7 @@ class Message(Struct):
     """The body, if it had to be cut only now."""
 
 
-class File(Struct):
+class OutgoingFile(Struct):
     name: str
     content: str
     caption: str
@@ -77,7 +91,7 @@ class File(Struct):
     answers: int | None
 
 
-def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool) -> Message:
+def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool) -> OutgoingMessage:
     extras = report.extras
     start, stop = extras.body or (0, len(report.text))
     head, whole, ending = (
@@ -93,7 +107,7 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
     # Markdown can spell a control character, or split a secret, in ways that show only once it is converted.
     if styled and _safe(secrets, styled.text) != styled.text:
         styled = None
-    return Message(
+    return OutgoingMessage(
         fit(head + body + ending),
         styled,
         silent=_is_quiet(state),
@@ -103,10 +117,10 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
     )
 
 
-def file(state: State, secrets: Secrets, report: Report) -> File:
+def file(state: State, secrets: Secrets, report: Report) -> OutgoingFile:
     name = "arguments.json" if report.extras.approval else "reply.md" if _is_markdown(state, report) else "reply.txt"
     content = _safe(secrets, outbox.file_of(state.store, report.seq) or "")
-    return File(name, content, notices.caption(report.extras), _is_quiet(state), report.message_id)
+    return OutgoingFile(name, content, notices.caption(report.extras), _is_quiet(state), report.message_id)
 
 
 def _safe(secrets: Secrets, text: str) -> str:
@@ -119,4 +133,33 @@ def _is_markdown(state: State, report: Report) -> bool:
 
 
 def _is_quiet(state: State) -> bool:
-    return quiet_hours.end(state.settings, state.clock()) is not None
+    return quiet_hours_end(state.settings, state.clock()) is not None
+
+
+TIME_TO_DECIDE_MS = 3_600_000
+
+
+def quiet_hours_end(settings: Settings, now: int) -> int | None:
+    """When the present quiet hours end, or None outside them.
+
+    They start and end when the local clock first shows the time, or jumps over it.
+    """
+    if not settings.reports.quiet_hours:
+        return None
+    first, last = map(time.fromisoformat, settings.reports.quiet_hours.split("-"))
+    tz = zones.zone_or_local(None)
+    today = zones.moment(now // 1000, tz).date()
+    for day in (today - timedelta(days=1), today):
+        start = zones.first_instant(datetime.combine(day, first), tz) * 1000
+        stop = zones.first_instant(datetime.combine(day + timedelta(days=last < first), last), tz) * 1000
+        if start <= now < stop:
+            return stop
+    return None
+
+
+def can_wait(report: Report, until: int) -> bool:
+    """An approval cannot, if that would leave the owner too little time to decide."""
+    return report.extras.expires_at is None or report.extras.expires_at >= until + TIME_TO_DECIDE_MS
+
+
+Message = OutgoingMessage

@@ -13,11 +13,10 @@ from ...common.secret_values import spellings
 from ...common.text import one_line
 from ...workers.secrets import REDACTED
 from .. import outbound
-from .messages import File, Message
-from .refusals import Undelivered
+from .messages import OutgoingFile, OutgoingMessage, Undelivered
 
 
-class Chat(Struct):
+class TelegramChat(Struct):
     """A private chat has the id of its user."""
 
     id: int
@@ -30,7 +29,7 @@ class User(Struct):
 
 
 class Incoming(Struct):
-    chat: Chat
+    chat: TelegramChat
     message_id: int = 0
     sender: User | None = field(default=None, name="from")
     text: str = ""
@@ -111,7 +110,7 @@ class _Me(Struct):
     username: str = ""
 
 
-class _Sent(Struct):
+class _SentMessage(Struct):
     message_id: int = 0
 
 
@@ -126,7 +125,7 @@ class Bot:
         """Names the bot's queue of updates. A token starts with the bot's id, which stays when the token is renewed."""
         return hashlib.sha256(f"{self._api_url} {self._token.partition(':')[0]}".encode()).hexdigest()[:16]
 
-    def send(self, message: Message) -> int:
+    def send(self, message: OutgoingMessage) -> int:
         """Gives the message's id."""
         # For a preview, Telegram would fetch whatever address a model was talked into writing.
         arguments = self._addressed(message) | {"link_preview_options": {"is_disabled": True}}
@@ -135,13 +134,13 @@ class Bot:
             arguments["reply_markup"] = {"inline_keyboard": [row]}
         if message.styled and message.styled != (message.text, []):
             try:
-                return int(self._call("sendMessage", _Sent, **arguments, **message.styled._asdict()).message_id)
+                return int(self._call("sendMessage", _SentMessage, **arguments, **message.styled._asdict()).message_id)
             except Undelivered as refusal:
                 if refusal.status != 400:
                     raise
-        return int(self._call("sendMessage", _Sent, **arguments, text=message.text).message_id)
+        return int(self._call("sendMessage", _SentMessage, **arguments, text=message.text).message_id)
 
-    def send_file(self, file: File) -> None:
+    def send_file(self, file: OutgoingFile) -> None:
         fields = {name: msgspec.json.encode(value).decode() for name, value in self._addressed(file).items()}
         headers, body = outbound.form(fields | {"caption": file.caption}, "document", file.name, file.content)
         self._post("sendDocument", Any, headers, body, _UPLOAD_S)
@@ -173,7 +172,7 @@ class Bot:
         finally:
             self._call("editMessageReplyMarkup", Any, chat_id=self._owner, message_id=press.message.message_id)
 
-    def _addressed(self, sent: Message | File) -> dict[str, object]:
+    def _addressed(self, sent: OutgoingMessage | OutgoingFile) -> dict[str, object]:
         arguments: dict[str, object] = {"chat_id": self._owner}
         if sent.silent:
             arguments["disable_notification"] = True

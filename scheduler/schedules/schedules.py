@@ -1,10 +1,12 @@
 """Check a schedule, find its slots, and put it in words."""
 
+from msgspec import Struct
+
 from ...common.errors import BadInput
 from ...common.limits import AHEAD_MS
 from ...common.records import At, Cron, Every, Interval, Schedule
 from . import cron as cron_slots
-from . import dialects, times, zones
+from . import holidays, times, zones
 from .times import Past, format_duration, format_local
 
 
@@ -62,7 +64,7 @@ def _phrase(when: str, tz: str | None, now: int, past: Past) -> Schedule | None:
 
 def _cron(expression: str, tz: str | None, now: int) -> Cron:
     schedule = Cron(cron_slots.tidy(expression), zones.resolve(tz))
-    dialects.refuse_foreign(schedule.expression)
+    cron_slots.refuse_foreign(schedule.expression)
     next_slot(schedule, now, now)  # refuses one that never fires
     return schedule
 
@@ -130,3 +132,28 @@ def short(schedule: Schedule | None) -> str:
     if isinstance(schedule, Every):
         return f"every {format_duration(schedule.every_ms, exact=True)}"
     return "once" if schedule else "-"
+
+
+MOST_SLOTS = 1000
+# The start of the year 9999, after which a slot cannot be written as a date.
+_LAST_DATE_MS = 253_370_764_800_000
+
+
+class SchedulePreview(Struct, omit_defaults=True):
+    """`holidays` names the holiday of each slot that would be skipped."""
+
+    description: str
+    slots: list[int]
+    holidays: dict[int, str] | None = None
+
+
+def preview(schedule: Schedule, after: int, count: int, except_holidays: str | None = None) -> SchedulePreview:
+    """The first `count` slots after `after`, which an interval takes as its moment of creation."""
+    if not 1 <= count <= MOST_SLOTS:
+        raise BadInput(f"count must be at least 1 and at most {MOST_SLOTS:,}, not {count}.", "count")
+    slots = [slot for slot in upcoming(schedule, after, after, count) if slot < _LAST_DATE_MS]
+    if except_holidays is None:
+        return SchedulePreview(describe(schedule), slots)
+    place = holidays.resolve(except_holidays)
+    skipped = {slot: name for slot in slots if (name := holidays.name_of(place, schedule, slot))}
+    return SchedulePreview(describe(schedule, place), slots, skipped)

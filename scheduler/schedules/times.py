@@ -7,7 +7,7 @@ from typing import Literal
 from ...common.errors import BadInput
 from ...common.limits import AHEAD_MS, DAY_MS
 from ..validation.spelling import quote
-from . import dates, zones
+from . import english, zones
 
 # What may lie in the past: epoch milliseconds but no written date, nothing, or anything.
 Past = Literal["epoch", "never", "any"]
@@ -43,13 +43,13 @@ def parse_instant(text: str, tz: str | None, now: int, *, past: Past = "epoch") 
         raise BadInput(f"{typed} looks like a date with no separators. Write it like 2027-07-01 09:00.", "at")
     if _INTEGER.fullmatch(typed):
         return check_instant(int(typed), now, past=past, tz=tz, written=True)
-    ms = now if typed.lower() == "now" else dates.read(text, tz, now)
+    ms = now if typed.lower() == "now" else english.read_moment(text, tz, now)
     return ms if past == "any" else _within_reach(ms, now, tz, may_be_past=False)
 
 
 def check_instant(ms: int, now: int, *, past: Past = "epoch", tz: str | None = None, written: bool = False) -> int:
     """`written` says that the number was given as text, where a date would do too."""
-    if ms in dates.YEARS:
+    if ms in english.YEARS:
         whole_date = f"a whole date ({ms}-07-01 09:00) or " * written
         raise BadInput(f"{ms} looks like a year. Pass {whole_date}epoch milliseconds.", "at")
     if _LEAST_MS <= ms * 1000 < _MOST_MS:

@@ -1,7 +1,6 @@
 """Read the rows of a table as spreadsheets save it: CSV, TSV, or JSON Lines with an object on each line."""
 
 import codecs
-import csv
 import io
 import os
 import re
@@ -236,6 +235,8 @@ def _header(head: list[str], wanted: Sequence[str]) -> _Header:
 
 
 def _first_rows(head: list[str], separator: str) -> Iterator[_Header]:
+    import csv
+
     reader, start = csv.reader(head, delimiter=separator, skipinitialspace=True), 0
     with suppress(csv.Error):  # Reading the file itself names the line.
         for cells in reader:
@@ -260,6 +261,8 @@ def _names(header: _Header) -> list[str]:
 
 
 def _rows(lines: Iterator[str], header: _Header, note: Note) -> Iterator[tuple[int, Cells]]:
+    import csv
+
     if any(re.search(r"\w", line) for line in list(islice(lines, header.start))):
         note(f"The header is on line {header.start + 1}. What is above it was left out.")
     top, separator = next(lines), header.separator

@@ -5,7 +5,7 @@ import pytest
 from support.servers import eventually
 from tickwork.common import limits
 from tickwork.scheduler.diagnostics import doctor
-from tickwork.scheduler.reports import quiet_hours
+from tickwork.scheduler.reports import messages
 from tickwork.scheduler.settings.blocks import Reports, Settings
 from tickwork.store import outbox
 from tickwork.store.outbox import Extras
@@ -46,7 +46,7 @@ def night(scheduler, configure, ops):
     ],
 )
 def test_quiet_hours_follow_the_local_clock(hours, now, end):
-    assert quiet_hours.end(Settings(reports=Reports(quiet_hours=hours)), at(now)) == at(end)
+    assert messages.quiet_hours_end(Settings(reports=Reports(quiet_hours=hours)), at(now)) == at(end)
 
 
 def test_telegram_arrives_without_a_sound_only_at_night(scheduler, bot, night, answered, deliver):
