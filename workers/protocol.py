@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ..common.records import Category, Options, Step, Trigger, Usage
 from .rate_headers import Quota
-from .specs import Agent, Fetch, McpServer, SandboxSettings, with_functions
+from .specs import Agent, FetchSettings, McpServer, SandboxSettings, with_functions
 
 WORKER_MARK = "TICKWORK_WORKER"
 """In the environment of a worker and of all that it starts, so that a later leader can tell them from strangers."""
@@ -26,7 +26,7 @@ class Setup(Message):
     beat_ms: int
     agents: dict[str, Agent]
     mcp_servers: dict[str, McpServer]
-    fetch: Fetch
+    fetch: FetchSettings
     task_tools: bool
     secret_names: tuple[str, ...]
     expected: tuple[str, ...] = ()

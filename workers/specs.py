@@ -220,7 +220,7 @@ class McpServer(Record, kw_only=True):
         )
 
 
-class Fetch(Record, kw_only=True):
+class FetchSettings(Record, kw_only=True):
     """`allow_private` lists the host names, addresses and networks that `fetch` may reach though they are private."""
 
     allow_private: tuple[str, ...] = ()

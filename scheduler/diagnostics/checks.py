@@ -20,9 +20,8 @@ from ...common.limits import ERROR_CHARS
 from ...common.records import Record
 from ...store import holds, overview
 from ...workers import providers, secrets
-from ...workers.agents import credentials
-from ...workers.agents.python_call import locate
-from ...workers.agents.wires.wire import Credentials
+from ...workers.agents.python import locate
+from ...workers.agents.wires.wire import Credentials, credentials_of
 from ...workers.specs import CODING_PROGRAMS, Agent, on_loopback, shown_url
 from ...workers.turn import sandbox
 from ...workers.turn.attempt import Failed
@@ -140,7 +139,7 @@ def check(directory: Path, name: str, agent: Agent, workdirs: Sequence[str] | No
         if unit_path is not None and variable not in secrets.read(directory):
             return Finding(title, "problem", f"Only your shell has {variable}, so the service has no key.", fix)
     try:
-        found = _model(title, name, agent, credentials.of(agent, keys))
+        found = _model(title, name, agent, credentials_of(agent, keys))
     except Failed as error:
         return Finding(title, "problem", str(error), f"Correct it in {directory / secrets.FILE_NAME}.")
     notice = retirement_notice(title, name, agent, used=workdirs is not None)

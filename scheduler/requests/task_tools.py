@@ -11,7 +11,7 @@ from ...store import chains, inserts, sessions, tasks
 from ...store.database import as_json
 from ...store.rows import Row
 from ...workers.tools import arguments as tool_arguments
-from ...workers.tools.tasks import (
+from ...workers.tools.arguments import (
     TASK_TOOLS,
     CancelArguments,
     CronArguments,

@@ -12,7 +12,7 @@ from ...workers.specs import (
     Agent,
     ByAgent,
     Dollars,
-    Fetch,
+    FetchSettings,
     McpServer,
     Positive,
     SandboxSettings,
@@ -142,7 +142,7 @@ class Settings(Record, kw_only=True, dict=True):
     reports: Reports = field(default_factory=Reports)
     mcp: Mcp = field(default_factory=Mcp)
     mcp_servers: dict[str, McpServer] = {}
-    fetch: Fetch = field(default_factory=Fetch)
+    fetch: FetchSettings = field(default_factory=FetchSettings)
     sandbox: SandboxSettings = field(default_factory=SandboxSettings)
     log: LogSettings = field(default_factory=LogSettings)
 

@@ -20,7 +20,7 @@ from tickwork.interfaces.web import pages
 from tickwork.scheduler.files import task_file
 from tickwork.scheduler.requests import task_tools
 from tickwork.store import tasks
-from tickwork.workers.tools.tasks import ListArguments
+from tickwork.workers.tools.arguments import ListArguments
 
 REPLY = "word " * (REPLY_CHARS // 5)
 COUNT = 150

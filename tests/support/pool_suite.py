@@ -15,7 +15,7 @@ from tickwork.common.records import Options
 from tickwork.workers.pool import member, pins
 from tickwork.workers.pool.pool import CannotBoot, Died, Pool, Sizes
 from tickwork.workers.protocol import Batch, Finished, Go, Setup, Stop, TurnSpec
-from tickwork.workers.specs import Agent, Fetch
+from tickwork.workers.specs import Agent, FetchSettings
 
 
 class Assigned(NamedTuple):
@@ -34,7 +34,7 @@ class Driver:
         self._numbers = itertools.count(1)
         agents = {"remind": Agent(), "shell": Agent()}
         # With so rare a beat, no worker counts as lagging on a busy machine.
-        self._setup = Setup(str(directory), "UTC", 600_000, agents, {}, Fetch(), True, ())
+        self._setup = Setup(str(directory), "UTC", 600_000, agents, {}, FetchSettings(), True, ())
         self._sizes = Sizes(count=2, memory_bytes=1 << 40, stale_s=600, idle_s=600, cluster=cluster)
         self.pool = Pool(self._setup, self._sizes)
 

@@ -32,7 +32,7 @@ from tickwork.workers.protocol import (
     Up,
     frame,
 )
-from tickwork.workers.specs import Agent, Fetch
+from tickwork.workers.specs import Agent, FetchSettings
 
 SLOT = 1_782_889_200_000  # 2026-07-01 07:00 UTC
 
@@ -106,7 +106,9 @@ class WorkerProcess:
 
     def configure(self, beat_ms=60_000, **agents):
         agents = {"remind": Agent(), "shell": Agent(), **agents}
-        self.send(Setup(str(self.state_dir), "Europe/Berlin", beat_ms, agents, {}, Fetch(), True, ("MODEL_KEY",)))
+        self.send(
+            Setup(str(self.state_dir), "Europe/Berlin", beat_ms, agents, {}, FetchSettings(), True, ("MODEL_KEY",))
+        )
 
     def send(self, *messages):
         with self._sending:

@@ -4,7 +4,7 @@ import pytest
 
 from support.model_server import ModelServer, drop, tool_call, tool_calls
 from support.worker_process import WorkerProcess
-from tickwork.workers.agents import markers
+from tickwork.workers.agents import prompt
 from tickwork.workers.specs import Agent
 from tickwork.workers.turn.attempt import Failed
 
@@ -43,7 +43,7 @@ def ask(worker, tmp_path):
 )
 def test_giving_up_is_seen_in_any_dress(reply):
     with pytest.raises(Failed, match=r"task: The page is gone\.$"):
-        markers.outcome(reply)
+        prompt.read_markers(reply)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_giving_up_is_seen_in_any_dress(reply):
     ],
 )
 def test_quiet_marker_is_never_delivered_and_words_beside_it_are(reply, delivered):
-    assert markers.outcome(reply) == delivered
+    assert prompt.read_markers(reply) == delivered
 
 
 def test_model_that_gives_up_fails_unchecked_and_keeps_its_steps(ask, tmp_path):

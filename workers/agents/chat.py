@@ -11,10 +11,10 @@ from ..specs import Agent
 from ..tools.toolbox import Toolbox
 from ..turn import guards
 from ..turn.attempt import Attempt, Failed, failed
-from . import completions, credentials, history, markers, prompt
+from . import history, prompt
 from .spending import Meter
 from .wires import answers
-from .wires.wire import GIVE_UP_TOOL, Completion, Refusal, Request, Response, Wire
+from .wires.wire import GIVE_UP_TOOL, Completion, Refusal, Request, Response, Wire, credentials_of
 
 _SHORTEST_RESULT = 500
 _RESENDS = 2
@@ -46,7 +46,7 @@ class Chat:
 
     async def _call(self, request: Request) -> Response:
         """Every call to a model passes through here."""
-        keys = credentials.of(self._agent, self._attempt.secrets)
+        keys = credentials_of(self._agent, self._attempt.secrets)
         await self._wire.prepare(keys)
         output_limit = await self._meter.allow_call(request)
         try:
@@ -105,9 +105,9 @@ class Chat:
         attempt, who = self._attempt, self._wire.who
         attempt.model = completion.model or self._agent.model
         try:
-            completion = completions.usable(completion, lambda name: name == GIVE_UP_TOOL or self._is_tool(name))
-        except completions.Unusable as error:
-            if isinstance(error, completions.CutOff):
+            completion = history.usable(completion, lambda name: name == GIVE_UP_TOOL or self._is_tool(name))
+        except history.Unusable as error:
+            if isinstance(error, history.CutOff):
                 self._meter.check_run()
             raise failed("model", f"{who} {error}") from None
         # Once its tools have done the work, a model may have nothing to add.
@@ -115,7 +115,7 @@ class Chat:
             raise failed("model", f"{who} sent an answer with no content.")
         for call in completion.calls:
             if call.name == GIVE_UP_TOOL:
-                raise markers.gave_up(clean(str(answers.parse(call.arguments).get("reason") or "")))
+                raise prompt.gave_up(clean(str(answers.parse(call.arguments).get("reason") or "")))
         extra = {"model": self._wire.author, "echo": completion.echo} if completion.calls or completion.echo else None
         text = attempt.surroundings.storable(completion.text, limits.REPLY_CHARS)
         return Step("assistant", text, completion.calls, extra=extra)

@@ -3,16 +3,38 @@
 from ...common import limits
 from ...common.records import DEFAULT_GRANTS, Step, ToolCall
 from ...common.text import one_line
+from ..providers import lack
 from ..secrets import Secrets
 from ..specs import Agent
 from ..tools.arguments import Malformed
 from ..tools.tool import Unreachable
-from ..tools.toolbox import Result, Toolbox
+from ..tools.toolbox import Toolbox, ToolResult
 from ..turn import guards
 from ..turn.attempt import Attempt, Suspended, failed, paragraphs
-from . import history, markers, outside, spending
+from ..turn.awaiting import imported
+from . import history, prompt, spending
 from .chat import Chat
-from .wires.choice import wire_for
+from .wires.wire import Wire
+
+
+def wire_module(agent: Agent) -> str:
+    provider = agent.known_provider
+    return f"{__package__}.wires.{'hosted' if provider and provider.library_name else 'compatible'}"
+
+
+async def _wire_for(agent: Agent) -> Wire:
+    provider = agent.known_provider
+    if provider and (cause := lack(provider, agent.url)):
+        raise failed("tool", cause, "tickwork")
+    await imported(wire_module(agent))
+    if provider and provider.library_name:
+        from .wires.hosted import HostedWire
+
+        return HostedWire(agent, provider)
+    from .wires.compatible import CompatibleWire
+
+    return CompatibleWire(agent)
+
 
 MALFORMED_IN_A_ROW = 3
 OUTCOME_UNKNOWN = (
@@ -39,7 +61,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
 
 
 async def _converse(attempt: Attempt, agent: Agent) -> str:
-    wire = await wire_for(agent)
+    wire = await _wire_for(agent)
     meter = spending.Meter(attempt, agent, await spending.rates_of(attempt, agent))
     options = attempt.turn.options
     grants = DEFAULT_GRANTS if options.allow is None else options.grants
@@ -66,7 +88,7 @@ class _Loop:
         self._steps = list(attempt.go.steps)
         self._malformed = 0
         self._decision = attempt.go.decision
-        asked = outside.for_model(attempt)
+        asked = prompt.message_for_model(attempt)
         if self._steps:
             attempt.digest = (self._steps[0].extra or {}).get("digest")
             if self._steps[0].content != asked or attempt.go.inputs:
@@ -103,7 +125,7 @@ class _Loop:
             if answer.tool_calls or attempt.turn.options.check:
                 await attempt.commit()
                 await self._run_calls()
-        return markers.outcome(steps[-1].content, is_json=attempt.turn.options.schema is not None)
+        return prompt.read_markers(steps[-1].content, is_json=attempt.turn.options.schema is not None)
 
     def _may_have_begun(self, call: ToolCall) -> bool:
         """In an earlier attempt. A call that needs an approval cannot have begun without using one."""
@@ -140,25 +162,25 @@ class _Loop:
         try:
             result = await self._result(call)
         except Malformed as error:
-            fault, result = error, Result(f"Error: {error} Correct the arguments and call it again.", failed=True)
+            fault, result = error, ToolResult(f"Error: {error} Correct the arguments and call it again.", failed=True)
         if result.denial:
             self._attempt.warn(result.denial)
         text = self._attempt.surroundings.storable(result.text, limits.TOOL_OUTPUT_CHARS)
         await self._commit(Step("tool", text, tool_call_id=call.id, extra={"failed": True} if result.failed else None))
         return fault
 
-    async def _result(self, call: ToolCall) -> Result:
+    async def _result(self, call: ToolCall) -> ToolResult:
         asking = next(step for step in reversed(self._steps) if step.tool_calls)
         if call.id in (asking.extra or {}).get("redacted", ()):
-            return Result(ARGUMENTS_LOST, failed=True)
+            return ToolResult(ARGUMENTS_LOST, failed=True)
         decision, self._decision = self._decision, None
         if decision and decision.state == "denied":
             denial = f"A call of {decision.question.tool} was not run. {decision.reason}"
-            return Result(f"Error: this call was not run. {decision.reason}\n{DO_NOT_INSIST}", denial=denial)
+            return ToolResult(f"Error: this call was not run. {decision.reason}\n{DO_NOT_INSIST}", denial=denial)
         if self._toolbox.asks(call.name):
             question = self._toolbox.question(call.name, call.arguments)
             if self._attempt.secrets.redact(call.arguments) != call.arguments:
-                return Result(SECRET_IN_QUESTION, failed=True)
+                return ToolResult(SECRET_IN_QUESTION, failed=True)
             if not decision or (decision.state, decision.question) != ("approved", question):
                 raise Suspended(question)
         if decision:

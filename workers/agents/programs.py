@@ -4,7 +4,7 @@ from ..specs import Agent
 from ..turn.attempt import Attempt, exit_failure, failed, paragraphs
 from ..turn.children import Exit, sh
 from ..turn.guards import with_check
-from .outside import replace_spans
+from .prompt import replace_spans
 
 # Linux starts no program that has a variable of 128 KiB or more.
 VALUE_BYTES = 128_000

@@ -1,9 +1,23 @@
-"""What the author of a Python agent uses: `def run(turn: Turn) -> str`, plain or async."""
+"""A Python agent's side: the types that its author uses, and the code that finds and calls its function."""
 
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...common import functions, limits
+from ...common.text import clean, cut
+from ..protocol import Failure
 
 __all__ = ["Exchange", "RetryableError", "Turn"]
 
@@ -41,3 +55,131 @@ class RetryableError(Exception):
     def __init__(self, message: str, *, after: timedelta | None = None) -> None:
         super().__init__(message)
         self.after = after
+
+
+Function = Callable[[Turn], Any]
+
+
+class Target(Struct, frozen=True):
+    """`home` is the directory that holds the module, unless it is installed. `version` changes with its file."""
+
+    name: str
+    home: str | None = None
+    version: int = 0
+    given_as_function: bool = False
+
+
+class FunctionCall(Struct):
+    """Without a turn, it only asks whether the function is async."""
+
+    target: Target
+    turn: Turn | None
+
+
+class FunctionResult(Struct):
+    reply: str = ""
+    failure: Failure | None = None
+    is_async: bool = False
+
+
+def locate(name: str, directories: list[str]) -> Target:
+    """A name that ends in `@DIRECTORY` is looked for only there."""
+    name, _, home = name.partition("@")
+    module = name.partition(":")[0].replace(".", "/")
+    for directory in [home] if home else directories:
+        for file in (Path(directory, module, "__init__.py"), Path(directory, f"{module}.py")):
+            if file.is_file():
+                return Target(name, directory, file.stat().st_mtime_ns)
+    return Target(name)
+
+
+def load(target: Target) -> Function:
+    token = functions.importing.set(target.name.partition(":")[0] if target.given_as_function else None)
+    try:
+        return _load(target)
+    finally:
+        functions.importing.reset(token)
+
+
+def _load(target: Target) -> Function:
+    module, _, attribute = target.name.partition(":")
+    if not module or not attribute:
+        raise ValueError(f"{target.name!r} names no function. Write it as module:function.")
+    if not target.home:
+        try:
+            return _attribute(module, attribute)
+        except ModuleNotFoundError as error:
+            if f"{module}.".startswith(f"{error.name}."):
+                error.msg += ". Put it in the task's working directory or the state directory, or install it"
+            raise
+    # The file has changed, or another directory has a module of the same name.
+    package = module.partition(".")[0]
+    for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
+        del sys.modules[loaded]
+    importlib.invalidate_caches()
+    sys.path.insert(0, target.home)
+    try:
+        return _attribute(module, attribute)
+    finally:
+        # Last from now on, so that the user's files shadow nothing that the worker imports later.
+        sys.path[:] = [*(entry for entry in sys.path if entry != target.home), target.home]
+
+
+def _attribute(module: str, attribute: str) -> Function:
+    function: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
+    if not callable(function):
+        raise TypeError(f"{module}:{attribute} is not a function.")
+    return function  # type: ignore[no-any-return]
+
+
+def as_reply(value: object) -> str:
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
+    return cut(clean(str(text)), limits.REPLY_CHARS)
+
+
+def as_failure(error: BaseException) -> Failure:
+    message = "".join(traceback.format_exception_only(error)).strip().removeprefix(f"{type(error).__module__}.")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).parent != Path(__file__).parent and "importlib" not in frame.filename
+    ]
+    if frames:
+        message += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    message = cut(clean(message), limits.TOOL_OUTPUT_CHARS)
+    if isinstance(error, RetryableError) and error.after:
+        return Failure("transport", message, retry_after_ms=max(0, int(error.after.total_seconds() * 1000)))
+    retryable = isinstance(error, RetryableError | ConnectionError | TimeoutError)
+    return Failure("transport" if retryable else "tool", message)
+
+
+def main() -> None:
+    """Read a request from standard input and write the result to standard output, which `print` cannot reach."""
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=FunctionCall, dec_hook=lambda kind, value: kind(value))
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)
+        # So that prints reach the logs at once.
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        # Tells the worker that the user's code may have run, should this process end without a result.
+        os.write(output.fileno(), b"\n")
+        try:
+            function = load(request.target)
+            if request.turn:
+                result = FunctionResult(as_reply(_complete(function(request.turn))))
+            else:
+                result = FunctionResult(is_async=inspect.iscoroutinefunction(function))
+        except BaseException as error:
+            traceback.print_exc()
+            result = FunctionResult(failure=as_failure(error))
+        output.write(msgspec.json.encode(result))
+
+
+def _complete(value: object) -> object:
+    """A plain decorator can hide an async function."""
+    if not inspect.iscoroutine(value):
+        return value
+    import asyncio
+
+    return asyncio.run(value)

@@ -12,9 +12,8 @@ from ..specs import Agent
 from ..turn.attempt import Attempt, Failed, exit_failure, failed
 from ..turn.children import module_argv
 from ..turn.guards import with_check
-from . import python_call
-from .python import Exchange, Turn
-from .python_call import Function, Request, Result, Target
+from . import python
+from .python import Exchange, Function, FunctionCall, FunctionResult, Target, Turn
 
 # JSON may write one character as a six-character escape.
 _RESULT_CHARS = 7 * limits.REPLY_CHARS
@@ -27,7 +26,7 @@ _inspecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 async def run(attempt: Attempt, agent: Agent, objection: str) -> str:
     name, turn = agent.python or "", _turn(attempt, objection)
     # Not the session's own directory: a model with `write` could leave a module there.
-    target = python_call.locate(name, list(filter(None, (attempt.turn.options.workdir, attempt.setup.state_dir))))
+    target = python.locate(name, list(filter(None, (attempt.turn.options.workdir, attempt.setup.state_dir))))
     if functions.target_of(attempt.turn.agent):
         if "@" in name and not target.home:
             module, home = name.partition(":")[0], name.partition("@")[2]
@@ -35,12 +34,12 @@ async def run(attempt: Attempt, agent: Agent, objection: str) -> str:
         target = replace(target, given_as_function=True)
     function = await _async_function(attempt, target)
     if not function:
-        return (await _in_child(attempt, Request(target, turn))).reply
+        return (await _in_child(attempt, FunctionCall(target, turn))).reply
     _export_secrets(attempt)
     try:
-        return python_call.as_reply(await function(turn))
+        return python.as_reply(await function(turn))
     except (Exception, SystemExit, KeyboardInterrupt) as error:
-        raise Failed(python_call.as_failure(error)) from None
+        raise Failed(python.as_failure(error)) from None
 
 
 def _turn(attempt: Attempt, objection: str) -> Turn:
@@ -69,7 +68,7 @@ async def _async_function(attempt: Attempt, target: Target) -> Function | None:
         async with _inspecting[target.name.partition(":")[0]]:
             if target not in _async_functions:
                 function = None
-                if (await _in_child(attempt, Request(target, None))).is_async:
+                if (await _in_child(attempt, FunctionCall(target, None))).is_async:
                     _export_secrets(attempt)
                     function = await asyncio.to_thread(_load, target)
                 for old in [old for old in _async_functions if (old.name, old.home) == (target.name, target.home)]:
@@ -80,9 +79,9 @@ async def _async_function(attempt: Attempt, target: Target) -> Function | None:
 
 def _load(target: Target) -> Function:
     try:
-        return python_call.load(target)
+        return python.load(target)
     except BaseException as error:
-        raise Failed(python_call.as_failure(error)) from None
+        raise Failed(python.as_failure(error)) from None
 
 
 def _export_secrets(attempt: Attempt) -> None:
@@ -90,12 +89,12 @@ def _export_secrets(attempt: Attempt) -> None:
     os.environ.update(attempt.secrets.from_file())
 
 
-async def _in_child(attempt: Attempt, request: Request) -> Result:
+async def _in_child(attempt: Attempt, request: FunctionCall) -> FunctionResult:
     stdin = msgspec.json.encode(request, enc_hook=str).decode()
-    argv = module_argv(python_call.__name__)
+    argv = module_argv(python.__name__)
     ended = await attempt.run(argv, source="python", stdin=stdin, limit=_RESULT_CHARS, private_stdout=True)
     try:
-        result = msgspec.json.decode(ended.stdout, type=Result)
+        result = msgspec.json.decode(ended.stdout, type=FunctionResult)
     except msgspec.DecodeError:
         error = exit_failure(f"The process of {request.target.name}", ended)
         error.failure.category = "crash"

@@ -32,9 +32,9 @@ def preload(setup: Setup) -> None:
         if (agent := setup.agents.get(name)) and agent.is_model:
             with suppress(Exception):
                 from ..agents import model  # noqa: F401
-                from ..agents.wires.choice import module_of
+                from ..agents.model import wire_module
 
-                import_module(module_of(agent))
+                import_module(wire_module(agent))
 
 
 def finish_at_once(surroundings: Surroundings, turn: TurnSpec, go: Go) -> Finished | None:

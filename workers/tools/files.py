@@ -16,7 +16,7 @@ from ...common import limits
 from ...common.text import CUT_MARK, cut
 from ..secrets import REDACTED, Secrets
 from .arguments import Arguments, about
-from .tool import PAGE_CHARS, Context, Refused, built_in, run_script, threaded
+from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script, threaded
 from .workspace import Workspace, left_out, open_file
 
 FOLDER_ENTRIES = 100_000
@@ -42,7 +42,7 @@ class Search(Arguments):
     glob: Annotated[str, about("Only files like this, such as *.py.", max_length=200)] = "*"
 
 
-def _list(context: Context, arguments: ListFolder) -> str:
+def _list(context: ToolContext, arguments: ListFolder) -> str:
     space = Workspace(context)
     inside = space.locate(arguments.path)
     with space.folder(inside) as folder, os.scandir(folder) as scan:
@@ -77,7 +77,7 @@ def _describe(entry: os.DirEntry[str]) -> str:
         return entry.name
 
 
-def _read(context: Context, arguments: ReadFile) -> str:
+def _read(context: ToolContext, arguments: ReadFile) -> str:
     space = Workspace(context)
     inside = space.locate(arguments.path)
     with space.folder(inside.parent) as folder, open_file(folder, inside, "rb") as file:
@@ -125,7 +125,7 @@ def _seek_line(file: BinaryIO, number: int) -> None:
         left -= count
 
 
-def _search_request(context: Context, arguments: Search) -> bytes:
+def _search_request(context: ToolContext, arguments: Search) -> bytes:
     space = Workspace(context)
     start = space.root / space.locate(arguments.path)
     start.stat()
@@ -133,7 +133,7 @@ def _search_request(context: Context, arguments: Search) -> bytes:
     return json.dumps(request | {"pattern": arguments.pattern, "glob": arguments.glob}).encode()
 
 
-async def _search(context: Context, arguments: Search) -> str:
+async def _search(context: ToolContext, arguments: Search) -> str:
     request = await asyncio.to_thread(_search_request, context, arguments)
     ended = await run_script("search_script.py", stdin=request, limit=2 * limits.MIB, timeout_s=SEARCH_S)
     lines = [cut(line, MATCH_CHARS) for line in context.secrets.redact(ended.stdout).split("\n") if line]
@@ -234,7 +234,7 @@ class EditFile(Arguments):
     all: Annotated[bool, about("Replace every occurrence.")] = False
 
 
-def _write(context: Context, arguments: WriteFile) -> str:
+def _write(context: ToolContext, arguments: WriteFile) -> str:
     space = Workspace(context)
     inside = space.locate(arguments.path)
     with space.folder(inside.parent, create=True) as folder:
@@ -247,7 +247,7 @@ def _write(context: Context, arguments: WriteFile) -> str:
     return f"Wrote {len(arguments.content)} characters to {inside}.{_about_marker(data)}"
 
 
-def _append(context: Context, arguments: WriteFile) -> str:
+def _append(context: ToolContext, arguments: WriteFile) -> str:
     space = Workspace(context)
     inside = space.locate(arguments.path)
     with space.folder(inside.parent, create=True) as folder, open_file(folder, inside, "ab") as file:
@@ -277,7 +277,7 @@ def _check_size(inside: Path, size: int) -> None:
         raise Refused(f"{inside} is or would be over {EDIT_BYTES // limits.MIB} MiB, too large to edit.")
 
 
-def _edit(context: Context, arguments: EditFile) -> str:
+def _edit(context: ToolContext, arguments: EditFile) -> str:
     space = Workspace(context)
     inside = space.locate(arguments.path)
     with space.folder(inside.parent) as folder:

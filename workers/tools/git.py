@@ -13,7 +13,7 @@ from ..worktrees import repository
 from ..worktrees.repository import PLAIN_DIFF
 from . import credentials
 from .arguments import Arguments, about
-from .tool import Context, Refused, built_in
+from .tool import Refused, ToolContext, built_in
 from .workspace import Workspace, left_out
 
 GIT_S = 30
@@ -31,13 +31,13 @@ _SETTINGS = (
 )
 
 
-class Repository:
+class _Git:
     """`asked` is the pathspec of what the model asked for, and `scope` the part of it that it may see.
 
     `whole` says that it asked for the entire repository.
     """
 
-    def __init__(self, context: Context, path: str) -> None:
+    def __init__(self, context: ToolContext, path: str) -> None:
         space = Workspace(context)
         inside = space.locate(path)
         self._root = space.root
@@ -63,7 +63,7 @@ class Repository:
         self._options = ["--no-pager", *(part for setting in _SETTINGS for part in ("-c", setting))]
 
     @classmethod
-    async def open(cls, context: Context, path: str) -> Self:
+    async def open(cls, context: ToolContext, path: str) -> Self:
         self = await asyncio.to_thread(cls, context, path)
         # Git checks the owner only of a repository that it finds by itself.
         await self.run("rev-parse", "--git-dir")
@@ -126,7 +126,7 @@ _UNIT_S = {"minute": 60, "hour": 3600, "day": 86_400, "week": 604_800, "month": 
 _AGO = re.compile(rf"(\d{{1,4}})[ .]*({'|'.join(_UNIT_S)})s?([ .]ago)?")
 
 
-class Log(Arguments):
+class LogArguments(Arguments):
     since: Annotated[str | None, about("2027-01-31, 2027-01-31T09:00, yesterday or 3 days ago.")] = None
     until: Annotated[str | None, about("As since. A day is included whole.")] = None
     author: Annotated[str | None, about("Part of a name or address, or: me")] = None
@@ -135,13 +135,13 @@ class Log(Arguments):
     limit: Annotated[int, about("The most commits. Default 50.", ge=1, le=1000)] = 50
 
 
-class Diff(Arguments):
+class DiffArguments(Arguments):
     commit: Revision = None
     base: Annotated[str | None, about("What to compare with, if not the commit before.")] = None
     path: Scope = "."
 
 
-class Status(Arguments):
+class StatusArguments(Arguments):
     path: Scope = "."
 
 
@@ -163,8 +163,8 @@ def moment(text: str, now: datetime, time_of_day: time) -> int:
         raise Refused(f"{text} is not a time. Write it like {now:%Y-%m-%dT%H:%M}, yesterday or 3 days ago.") from None
 
 
-async def _log(context: Context, arguments: Log) -> str:
-    repository = await Repository.open(context, arguments.path)
+async def _log(context: ToolContext, arguments: LogArguments) -> str:
+    repository = await _Git.open(context, arguments.path)
     now = datetime.now(attempt.zone(context.zone_name()))
     options = [f"--max-count={arguments.limit + 1}"]
     if arguments.since:
@@ -197,7 +197,7 @@ async def _log(context: Context, arguments: Log) -> str:
     return "\n\n".join(shown)
 
 
-async def _commits(repository: Repository, heading: str, *options: str) -> dict[str, str]:
+async def _commits(repository: _Git, heading: str, *options: str) -> dict[str, str]:
     """What `git log` says of each commit, by its hash, without blank lines."""
     output = await repository.run("log", *_DIFF, *_LOG, f"--format=%x1e%H%n{heading}", *options, limit=LISTING_CHARS)
     commits = (commit.split("\n") for commit in f"\n{output}".split("\n\x1e")[1:])
@@ -219,8 +219,8 @@ def _without_keys(patch: str) -> str:
     return patch
 
 
-async def _diff(context: Context, arguments: Diff) -> str:
-    repository = await Repository.open(context, arguments.path)
+async def _diff(context: ToolContext, arguments: DiffArguments) -> str:
+    repository = await _Git.open(context, arguments.path)
     commits = [await repository.commit(name) for name in (arguments.base, arguments.commit) if name]
     if arguments.commit and not arguments.base:
         command = ["show", *_LOG, f"--format={_HEADING}", "--diff-merges=first-parent", *commits]
@@ -239,8 +239,8 @@ async def _diff(context: Context, arguments: Diff) -> str:
     return (f"{summary.rstrip()}{note}\n\n" if note else summary) + "".join(map(_without_keys, patches))
 
 
-async def _status(context: Context, arguments: Status) -> str:
-    repository = await Repository.open(context, arguments.path)
+async def _status(context: ToolContext, arguments: StatusArguments) -> str:
+    repository = await _Git.open(context, arguments.path)
     options = ("--short", "--branch", "--untracked-files=normal", "--ignore-submodules=all")
     output = await repository.run("status", *options, *repository.scope, limit=LISTING_CHARS)
     total = await repository.run("status", *options, *repository.asked, limit=LISTING_CHARS)
@@ -249,7 +249,9 @@ async def _status(context: Context, arguments: Status) -> str:
 
 
 TOOLS = (
-    built_in("git.log", "List commits, newest first, with the files that each changed.", Log, _log),
-    built_in("git.diff", "Show the changes of a commit or, without one, the uncommitted changes.", Diff, _diff),
-    built_in("git.status", "Show the branch, and the changed and untracked files.", Status, _status),
+    built_in("git.log", "List commits, newest first, with the files that each changed.", LogArguments, _log),
+    built_in(
+        "git.diff", "Show the changes of a commit or, without one, the uncommitted changes.", DiffArguments, _diff
+    ),
+    built_in("git.status", "Show the branch, and the changed and untracked files.", StatusArguments, _status),
 )

@@ -23,7 +23,7 @@ from ...common.text import one_line
 from ..specs import MCP_VARIABLE, McpServer
 from ..turn import children
 from ..turn.awaiting import despite_cancel, first_error
-from .tool import Context, Refused, Unavailable, Unreachable
+from .tool import Refused, ToolContext, Unavailable, Unreachable
 
 MESSAGE_BYTES = 8 * limits.MIB
 GRACE_S = 1.0
@@ -124,10 +124,10 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
 _ONLY_SSE = (400, 404, 405)
 
 
-class Connection:
+class McpConnection:
     """The SDK's task groups live in a task of their own, because a failure in one cancels the task that entered it."""
 
-    def __init__(self, context: Context, name: str, spec: McpServer, cwd: Path) -> None:
+    def __init__(self, context: ToolContext, name: str, spec: McpServer, cwd: Path) -> None:
         self.name = name
         self.secrets = context.secrets
         """The turn's, and those that were inserted into this server's entry."""

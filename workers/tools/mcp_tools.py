@@ -13,20 +13,20 @@ from ...common import limits
 from ...common.text import clean, cut
 from ..turn.awaiting import imported
 from .arguments import Malformed, present
-from .tool import NAME_CHARS, Context, Refused, Tool, Unavailable, spelled
+from .tool import NAME_CHARS, Refused, Tool, ToolContext, Unavailable, spelled
 from .workspace import Workspace
 
 if TYPE_CHECKING:
     from mcp import types
 
-    from .mcp_connection import Connection
+    from .mcp_connection import McpConnection
 
 DESCRIPTION_CHARS = 1024
 SCHEMA_NODES = 5000
 _SCALARS = {"integer": int, "number": float, "boolean": bool}
 
 
-async def start(context: Context, names: list[str], servers: AsyncExitStack) -> list[Tool]:
+async def start(context: ToolContext, names: list[str], servers: AsyncExitStack) -> list[Tool]:
     """Start the servers side by side. Closing `servers` ends them."""
     specs = context.setup.mcp_servers
     if unknown := [name for name in names if name not in specs]:
@@ -38,13 +38,13 @@ async def start(context: Context, names: list[str], servers: AsyncExitStack) -> 
     if find_spec("mcp") is None:
         raise Unavailable(f"The grant mcp:{names[0]} needs the package mcp. Run: pip install 'tickwork[mcp]'")
     await imported(f"{__package__}.mcp_connection")
-    from .mcp_connection import TOOLS, Connection
+    from .mcp_connection import TOOLS, McpConnection
 
     try:
         space = await asyncio.to_thread(Workspace, context)
     except Refused as error:
         raise Unavailable(str(error)) from None
-    connections = [Connection(context, name, specs[name], space.root) for name in dict.fromkeys(names)]
+    connections = [McpConnection(context, name, specs[name], space.root) for name in dict.fromkeys(names)]
     for connection in connections:
         servers.push_async_callback(connection.close)
     tools: dict[str, Tool] = {}
@@ -64,8 +64,8 @@ def _name(server: str, tool: str, taken: dict[str, Tool]) -> str:
     return f"{name[: NAME_CHARS - 9]}_{hashlib.sha256(ascii((server, tool)).encode()).hexdigest()[:8]}"
 
 
-def _tool(name: str, connection: "Connection", listed: "types.Tool") -> Tool:
-    async def run(_: Context, arguments: dict[str, Any]) -> str:
+def _tool(name: str, connection: "McpConnection", listed: "types.Tool") -> Tool:
+    async def run(_: ToolContext, arguments: dict[str, Any]) -> str:
         result = await connection.call(listed.name, arguments)
         text = connection.secrets.redact(_text(result))
         if result.is_error:

@@ -9,7 +9,7 @@ from ...common.text import CUT_MARK
 from ..turn import attempt, children
 from ..turn.output import Stream
 from .arguments import Arguments, about
-from .tool import PAGE_CHARS, Context, built_in
+from .tool import PAGE_CHARS, ToolContext, built_in
 from .workspace import Workspace
 
 
@@ -38,7 +38,7 @@ def _shortened(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}\n{CUT_MARK}\n{text[-limit // 2 :]}"
 
 
-async def _run(context: Context, arguments: Command) -> str:
+async def _run(context: ToolContext, arguments: Command) -> str:
     space = await asyncio.to_thread(Workspace, context)
     stdout, stderr = _Ends(), _Ends()
     out, err = Stream(context.secrets, stdout.write), Stream(context.secrets, stderr.write)

@@ -38,7 +38,7 @@ class Unreachable(Unavailable):
 
 
 @dataclass(slots=True)
-class Context:
+class ToolContext:
     workdir: Path
     setup: Setup
     secrets: Secrets
@@ -67,7 +67,7 @@ class Tool:
     description: str
     parameters: dict[str, Any]
     decode: Callable[[str], Any]
-    run: Callable[[Context, Any], Awaitable[str]] | None
+    run: Callable[[ToolContext, Any], Awaitable[str]] | None
     changes: bool = False
     grant: str | None = None
     """Of a tool that is not built in."""
@@ -81,13 +81,13 @@ def built_in(
     name: str,
     description: str,
     shape: type[A],
-    run: Callable[[Context, A], Awaitable[str]] | None,
+    run: Callable[[ToolContext, A], Awaitable[str]] | None,
     changes: bool = False,
 ) -> Tool:
     return Tool(name, description, schema(shape), partial(decode, shape=shape), run, changes)
 
 
-def threaded(work: Callable[[Context, A], str]) -> Callable[[Context, A], Awaitable[str]]:
+def threaded(work: Callable[[ToolContext, A], str]) -> Callable[[ToolContext, A], Awaitable[str]]:
     return lambda context, arguments: asyncio.to_thread(work, context, arguments)
 
 

@@ -15,9 +15,8 @@ from ..protocol import Question, Setup
 from ..secrets import Secrets
 from ..turn.sandbox import Sandbox
 from . import fetch, files, git, shell
-from .arguments import Malformed
-from .tasks import TASK_TOOLS
-from .tool import Context, Refused, Tool, built_in, spelled
+from .arguments import TASK_TOOLS, Malformed
+from .tool import Refused, Tool, ToolContext, built_in, spelled
 
 _GRANTS: dict[str, tuple[Tool, ...]] = {
     "read": files.READ_TOOLS + git.TOOLS,
@@ -31,7 +30,7 @@ _BUILT_IN = {spelled(tool.name): (grant, tool) for grant, tools in _GRANTS.items
 _COMMAND_WORKED = re.compile(r"Exit code (0\.|1\.\Z)")
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     """`text` is for the model. `denial` is for the owner, if the task lacks the right to the tool."""
 
     text: str
@@ -63,7 +62,7 @@ class Toolbox:
         task_env: dict[str, str] | None = None,
         ask: tuple[str, ...] = (),
     ) -> None:
-        self._context = Context(workdir, setup, secrets, env, sandbox, task_env)
+        self._context = ToolContext(workdir, setup, secrets, env, sandbox, task_env)
         # With a sandbox, the same tool runs there.
         grants = (*grants, "shell") if sandbox else grants
         self._grants = grants
@@ -112,7 +111,7 @@ class Toolbox:
         """Whether there is such a tool, granted or not."""
         return spelled(name) in self._tools or spelled(name) in _BUILT_IN
 
-    async def call(self, name: str, arguments: str) -> Result:
+    async def call(self, name: str, arguments: str) -> ToolResult:
         """Raises `Malformed` for arguments that do not fit."""
         tool = self._tools.get(spelled(name))
         result = await self._run(tool, arguments) if tool else self._absent(name)
@@ -124,14 +123,14 @@ class Toolbox:
         except Malformed as error:
             raise Malformed(self._context.secrets.redact(f"{spelled(tool.name)}: {error}")) from None
 
-    async def _run(self, tool: Tool, text: str) -> Result:
+    async def _run(self, tool: Tool, text: str) -> ToolResult:
         arguments = self._decode(tool, text)
         if tool.run is None:
             answer = await self._call_leader(tool.name, msgspec.json.encode(arguments).decode())
-            return Result(answer, failed=answer.startswith("Error:"))
+            return ToolResult(answer, failed=answer.startswith("Error:"))
         try:
             output = await tool.run(self._context, arguments)
-            return Result(output, failed=tool in shell.TOOLS and not _COMMAND_WORKED.match(output))
+            return ToolResult(output, failed=tool in shell.TOOLS and not _COMMAND_WORKED.match(output))
         except Refused as error:
             cause = str(error)
         except OSError as error:
@@ -139,9 +138,9 @@ class Toolbox:
             cause = f"{spelled(tool.name)} failed: {error.strerror or error}{subject}."
         except Exception as error:
             cause = f"{spelled(tool.name)} failed: {str(error) or type(error).__name__}"
-        return Result(f"Error: {cause}", failed=True)
+        return ToolResult(f"Error: {cause}", failed=True)
 
-    def _absent(self, name: str) -> Result:
+    def _absent(self, name: str) -> ToolResult:
         if (known := _BUILT_IN.get(spelled(name))) is None:
             cause, denial = f"there is no tool {one_line(name, 100)} in this turn", None
         elif known[0] in self._grants:
@@ -152,4 +151,4 @@ class Toolbox:
             denial = f"The model was denied {name}, which needs --allow {known[0]}."
         offer = f"Your tools are {', '.join(self._tools)}" if self._tools else "You have no tools"
         text = f"Error: {cause}. {offer}. Go on without it, or say in your reply what you could not do."
-        return Result(text, failed=not denial, denial=denial)
+        return ToolResult(text, failed=not denial, denial=denial)

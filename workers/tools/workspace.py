@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from ...common.location import checkouts_directory, sessions_directory
 from . import credentials
-from .tool import Context, Refused
+from .tool import Refused, ToolContext
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _PATH_CHARS = 4096
@@ -18,7 +18,7 @@ _PATH_CHARS = 4096
 class Workspace:
     """`scratch` says that the root is a session's own directory or a slot's checkout, in the state directory."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ToolContext) -> None:
         self.root = Path(os.path.realpath(context.workdir))
         state = Path(os.path.realpath(context.setup.state_dir))
         self.checkouts = Path(os.path.realpath(checkouts_directory(state)))

@@ -6,7 +6,7 @@ import pytest
 
 from tickwork.workers.protocol import Setup
 from tickwork.workers.secrets import Secrets
-from tickwork.workers.specs import Fetch
+from tickwork.workers.specs import FetchSettings
 from tickwork.workers.tools.toolbox import Toolbox
 
 
@@ -33,7 +33,7 @@ class Bench:
         self.workdir.mkdir()
         (home / "outside.txt").write_text("PRIVATE\n")
         self.grants = ("read", "tasks", "write", "shell", "fetch")
-        self.setup = Setup(str(home / "state"), "Europe/Berlin", 1000, {}, {}, Fetch(), True, ("MODEL_KEY",))
+        self.setup = Setup(str(home / "state"), "Europe/Berlin", 1000, {}, {}, FetchSettings(), True, ("MODEL_KEY",))
         self.environ = {"PATH": os.environ["PATH"], "HOME": str(home), "MODEL_KEY": self.key}
         self.variables = {"TICKWORK_TASK_ID": "t-1"}
         self.forwarded = []

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from tickwork.workers.specs import Fetch
-from tickwork.workers.tools import download
-from tickwork.workers.tools.download import may_connect
+from tickwork.workers.specs import FetchSettings
+from tickwork.workers.tools import fetch
+from tickwork.workers.tools.fetch import may_connect
 
 PUBLIC = "93.184.215.14"
 NAMES = {"site.test": ["127.0.0.1"], "other.test": ["127.0.0.1"], "mixed.test": ["10.0.0.1", PUBLIC]}
@@ -62,7 +62,7 @@ def site(bench, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr(socket.socket, "connect", connect_only_to_the_server)
-    bench.setup.fetch = Fetch(allow_private=("Site.test",))
+    bench.setup.fetch = FetchSettings(allow_private=("Site.test",))
     threading.Thread(target=server.serve_forever, args=(0.002,), daemon=True).start()
     yield server
     server.shutdown()
@@ -130,7 +130,7 @@ def test_private_host_gets_nothing_directly_or_by_a_redirect(bench, site, host):
 
 
 def test_loopback_is_closed_by_default_and_the_answer_names_the_setting(bench, site):
-    bench.setup.fetch = Fetch()
+    bench.setup.fetch = FetchSettings()
     assert "fetch.allowPrivate" in bench("fetch", url=f"{site.url}/page")
     assert site.paths == []
 
@@ -159,10 +159,10 @@ def test_what_cannot_be_fetched_is_explained(bench, site, path, cause):
 
 def test_body_is_bounded_after_decompression(bench, site):
     assert bench("fetch", url=f"{site.url}/bomb").endswith(".]")
-    answer = bench("fetch", url=f"{site.url}/bomb", offset=download.BODY_BYTES - 3)
+    answer = bench("fetch", url=f"{site.url}/bomb", offset=fetch.BODY_BYTES - 3)
     assert answer.split("\n")[1:] == ["aaa", "[Only the first 2 MiB were fetched.]"]
 
 
 def test_silent_server_is_given_up(bench, site, monkeypatch):
-    monkeypatch.setattr(download, "TOTAL_S", 0.05)
+    monkeypatch.setattr(fetch, "TOTAL_S", 0.05)
     assert "did not finish" in bench("fetch", url=f"{site.url}/hang")

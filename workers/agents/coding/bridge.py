@@ -11,7 +11,7 @@ import msgspec
 from ....common import limits
 from ...tools.arguments import Malformed
 from ...tools.tool import spelled
-from ...tools.toolbox import Result, Toolbox
+from ...tools.toolbox import Toolbox, ToolResult
 
 OWN = "tickwork"
 _VERSION = "2025-06-18"
@@ -61,7 +61,7 @@ async def serving(toolbox: Toolbox, grants: Sequence[str]) -> AsyncIterator[Brid
                 try:
                     result = await toolbox.call(tools[params["name"]]["name"], arguments)
                 except Malformed as error:
-                    result = Result(f"Error: {error}", failed=True)
+                    result = ToolResult(f"Error: {error}", failed=True)
                 body = {"result": {"content": [{"type": "text", "text": result.text}], "isError": result.failed}}
             case _:
                 body = {"error": _NO_SUCH_METHOD}

@@ -14,7 +14,7 @@ from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
 from ..wires.wire import Counts
-from .program import Allowance, Launch, Program, Progress, Trouble, text_of
+from .program import Allowance, Launch, Program, ProgramError, Progress, text_of
 
 _SIGN_INS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _PAID = (*_SIGN_INS[:2], "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
@@ -157,12 +157,12 @@ class Claude(Program):
         said = str(event.get("result") or "; ".join(event.get("errors") or ()) or event["subtype"])
         status = event.get("api_error_status")
         if self._resets_at and status in (429, None):
-            progress.trouble = Trouble(said, resets_at=self._resets_at)
+            progress.trouble = ProgramError(said, resets_at=self._resets_at)
         elif self._error in ("authentication_failed", "billing_error"):
-            progress.trouble = Trouble(said, "auth")
+            progress.trouble = ProgramError(said, "auth")
         else:
             unreachable = self._error == "server_error" and not status
-            progress.trouble = Trouble(said, _LIMITS.get(event["subtype"]), status, unreachable=unreachable)
+            progress.trouble = ProgramError(said, _LIMITS.get(event["subtype"]), status, unreachable=unreachable)
 
 
 def _tokens(usages: list[dict[str, Any]], names: tuple[str, str, str, str]) -> Counts:

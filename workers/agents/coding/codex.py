@@ -3,6 +3,8 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,59 @@ from ....common.secret_values import can_be_hidden, in_variable
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
-from . import codex_log
-from .program import Allowance, Launch, Program, Progress, Trouble, path_outside, text_of
+from ..wires.wire import Counts
+from .program import Allowance, Launch, Program, ProgramError, Progress, path_outside, text_of
+
+
+class _Rollout:
+    def __init__(self, home: Path, conversation: str) -> None:
+        self.totals: Counts | None = None
+        self._home = home
+        self._conversation = conversation
+        self._offsets: dict[Path, int] = {}
+        self._asked_for_tool = False
+
+    def read_on(self, progress: Progress) -> None:
+        """Take in what has been written since the last time."""
+        for line in self._new_lines():
+            with suppress(ValueError, TypeError):
+                self._read(json.loads(line), progress)
+
+    def _new_lines(self) -> Iterator[bytes]:
+        for path in list(self._offsets or self._home.glob(f"sessions/*/*/*/rollout-*{self._conversation}.jsonl")):
+            with suppress(FileNotFoundError), path.open("rb") as lines:
+                lines.seek(self._offsets.setdefault(path, 0))
+                for line in lines:
+                    if not line.endswith(b"\n"):
+                        break  # It is still being written.
+                    self._offsets[path] += len(line)
+                    yield line
+
+    def _read(self, entry: Any, progress: Progress) -> None:
+        match entry:
+            case {"type": "turn_context", "payload": {"model": str(model)}}:
+                progress.model = model
+            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call"):
+                self._asked_for_tool = progress.in_tool = True
+            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call_output"):
+                progress.in_tool = False
+            case {"type": "token_usage_record", "payload": {"usage": dict(usage)}}:
+                progress.calls.append(call := _counts(usage))
+                progress.goes_on, self._asked_for_tool = self._asked_for_tool, False
+                # Its own totals come only after the call's tools have run, and it may be killed before that.
+                self.totals = _sum(self.totals or Counts(), call)
+            case {"payload": {"type": "token_count", "info": {"total_token_usage": dict(usage)}}}:
+                self.totals = _counts(usage)
+
+
+def _counts(usage: dict[str, Any]) -> Counts:
+    whole, cached, output = (int(usage.get(f"{name}_tokens", 0)) for name in ("input", "cached_input", "output"))
+    return Counts(whole, output, cached)
+
+
+def _sum(a: Counts, b: Counts) -> Counts:
+    return Counts((a.input or 0) + (b.input or 0), (a.output or 0) + (b.output or 0), a.cache_read + b.cache_read)
+
 
 # The owner's config.toml is ignored, since it can trust a project, start servers and widen the sandbox.
 # These say how to reach a model, so they are passed on.
@@ -43,7 +96,7 @@ class Codex(Program):
     def __init__(self, path: str, agent: Agent, environ: dict[str, str], key: str | None) -> None:
         super().__init__(path, agent, dict(environ))
         self._home = Path(environ.get("CODEX_HOME") or Path.home() / ".codex")
-        self._logs: dict[str, codex_log.CodexLog] = {}
+        self._logs: dict[str, _Rollout] = {}
         file = self._home / "config.toml"
         try:
             owners = tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
@@ -163,14 +216,14 @@ class Codex(Program):
                 _add_call(progress, item, _CALLS[kind], arguments, item.get("aggregated_output") or item.get("status"))
             case {"type": "turn.completed"}:
                 progress.reply = progress.text
-                progress.totals = codex_log.tokens(event["usage"])
+                progress.totals = _counts(event["usage"])
             case {"type": "turn.failed", "error": {"message": str(said)}}:
                 progress.trouble = trouble(said, datetime.now())
 
     def read_files(self, progress: Progress, *, ended: bool) -> None:
         progress.model = progress.model or self.model
         if conversation := progress.conversation:
-            log = self._logs.setdefault(conversation, codex_log.CodexLog(self._home, conversation))
+            log = self._logs.setdefault(conversation, _Rollout(self._home, conversation))
             log.read_on(progress)
             if ended:
                 progress.totals = progress.totals or log.totals
@@ -182,24 +235,24 @@ def _sandbox_variables(sandbox: Sandbox) -> dict[str, str]:
     return variables | {"PATH": path_outside(variables, *sandbox.writable)}
 
 
-def trouble(said: str, now: datetime) -> Trouble:
+def trouble(said: str, now: datetime) -> ProgramError:
     """Codex gives its errors only as prose, with times in the local zone, to the minute."""
     words = said.lower()
     if status := _STATUS.search(words):
-        return Trouble(said, status=int(status[1]))
+        return ProgramError(said, status=int(status[1]))
     if "usage limit" in words:
         if not (found := _RESET.search(said)):
-            return Trouble(said, resets_at=int(now.timestamp() * 1000) + _UNSTATED_RESET_MS)
+            return ProgramError(said, resets_at=int(now.timestamp() * 1000) + _UNSTATED_RESET_MS)
         day = f"{found[1]} {found[2]}" if found[1] else f"{now:%b %d %Y}"
         minute = datetime.strptime(f"{day} {found[3]}", "%b %d %Y %I:%M %p")
-        return Trouble(said, resets_at=int(minute.timestamp() + 60) * 1000)
+        return ProgramError(said, resets_at=int(minute.timestamp() + 60) * 1000)
     if re.search("quota exceeded|missing environment variable|sign in again|log in again|upgrade to", words):
-        return Trouble(said, "auth")
+        return ProgramError(said, "auth")
     if re.search("high demand|at capacity|overloaded", words):
-        return Trouble(said, status=503)
+        return ProgramError(said, status=503)
     if "connection failed" in words:
-        return Trouble(said, unreachable=True)
-    return Trouble(said, "transport" if re.search("stream disconnected|timed out", words) else None)
+        return ProgramError(said, unreachable=True)
+    return ProgramError(said, "transport" if re.search("stream disconnected|timed out", words) else None)
 
 
 def _add_call(progress: Progress, item: dict[str, Any], name: str, arguments: Any, result: Any) -> None:

@@ -1,6 +1,7 @@
 """A coding agent's turn. Its conversation's id is committed with the message, so a later attempt resumes it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from ....common import folders, limits
 from ....common.location import scratch_directory
 from ....common.records import Step, ToolCall, Usage
 from ....common.stamps import now_ms
+from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent
 from ...tools.tool import Unreachable
@@ -22,11 +24,56 @@ from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.awaiting import despite_cancel, in_thread
 from ...turn.children import Exit
 from ...turn.sandbox import check_workdir
-from .. import markers, outside, spending
+from .. import history, prompt, spending
 from ..wires import refusals
-from . import bridge, briefing, process
+from . import bridge, process
 from .metering import Meter, priced
-from .program import Launch, Program, Progress, Trouble
+from .program import Launch, Program, ProgramError, Progress
+
+_SANDBOX = (
+    "Your commands run in a sandbox. They can write only in the working directory, $HOME and $TMPDIR, and cannot "
+    "change .git, so git can show things but not commit, stash or switch."
+)
+_OFFLINE = "They have no network."
+_CHECKOUT = "You are in a checkout of your own. Leave your changes in its files: Tickwork commits them to a branch."
+_EARLIER_WORK = "Your files lack the changes of the tasks before this one. Those are on these git branches:"
+_BRANCHES_CHARS = 2000
+
+
+def _instructions(attempt: Attempt, agent: Agent) -> str:
+    lines = [prompt.instructions(attempt, agent, tools=True)]
+    if attempt.sandbox:
+        lines.append(_SANDBOX if attempt.sandbox.net else f"{_SANDBOX} {_OFFLINE}")
+    if attempt.checkout:
+        lines.append(_CHECKOUT)
+    if branches := attempt.go.parent_branch:
+        lines.append(f"{_EARLIER_WORK} {one_line(branches, _BRANCHES_CHARS)}")
+    return "\n".join([*lines, prompt.situation(attempt, time.time())])
+
+
+def _opening_prompt(attempt: Attempt, agent: Agent, message: str) -> str:
+    """It never starts with the message, since Claude Code takes a leading slash for a command."""
+    ends = [(turn[0], turn[-1]) for turn in attempt.go.history if turn]
+    earlier = [f"{step.role.title()}: {step.content}" for step in history.fit(ends, agent.history_chars)]
+    heading = "Earlier turns of this session, which are over:" if earlier else ""
+    return paragraphs(heading, *earlier, f"Your task:\n{message}")
+
+
+def _reply_prompt(attempt: Attempt, message: str) -> str:
+    """The program remembers the paths of the last checkout, and files that may not be in this one."""
+    moved = attempt.checkout and (
+        f"Your earlier checkout is gone, and you now work in {attempt.workdir()}. It has your earlier changes, "
+        "unless the owner has discarded or altered them, so look before you rely on them."
+    )
+    return paragraphs(moved or "", f"The owner replies:\n{message}")
+
+
+def _resume_prompt(last_message: str) -> str:
+    return (
+        "You were interrupted. Go on from where you stopped, and do not repeat what is done. "
+        f"The last thing that you were asked:\n{last_message}"
+    )
+
 
 # A call at the very moment of a reset is refused again.
 AFTER_RESET_MS = 15_000
@@ -74,7 +121,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
             task_env=attempt.sandbox.task_env if attempt.sandbox else attempt.env,
             servers=servers,
             token=token,
-            instructions=briefing.instructions(attempt, agent),
+            instructions=_instructions(attempt, agent),
         )
         return await _Conversation(attempt, program, launch, Meter(attempt, agent, paid=paid), asking).run()
 
@@ -91,7 +138,7 @@ class _Conversation:
         self._inherited = Usage()
         """What the conversation had used before this turn, which is something only for a reply."""
         self._last_failed: str | None = None
-        self._message = paragraphs(outside.for_model(attempt), attempt.guard_output)
+        self._message = paragraphs(prompt.message_for_model(attempt), attempt.guard_output)
         if self._steps:
             self._message = attempt.given_message = self._steps[0].content
             attempt.digest = (self._steps[0].extra or {}).get("digest")
@@ -128,16 +175,16 @@ class _Conversation:
         news = objection
         if self._id and not steps:
             await self._commit([self._opening_step()])
-            news = briefing.reply(self._attempt, self._message)
+            news = _reply_prompt(self._attempt, self._message)
         while not steps or steps[-1].role != "assistant":
             asked = next((step.content for step in reversed(steps) if _noted(step, "objection")), "")
             if self._id:
-                prompt = news or briefing.going_on(asked or self._message)
+                text = news or _resume_prompt(asked or self._message)
             else:
-                prompt = briefing.opening(self._attempt, self._program.agent, paragraphs(self._message, asked))
-            await self._go(prompt)
+                text = _opening_prompt(self._attempt, self._program.agent, paragraphs(self._message, asked))
+            await self._go(text)
             news = ""
-        return markers.outcome(steps[-1].content, is_json=self._attempt.turn.options.schema is not None)
+        return prompt.read_markers(steps[-1].content, is_json=self._attempt.turn.options.schema is not None)
 
     async def _go(self, prompt: str) -> None:
         """Run the program once. Unless that gives a reply or raises, it should be run again."""
@@ -233,7 +280,7 @@ def _storable(step: Step, storable: Callable[[str, int], str]) -> Step:
     return Step(step.role, content, calls, step.tool_call_id and storable(step.tool_call_id, most), step.extra)
 
 
-def _failure(program: Program, trouble: Trouble | None, ended: Exit) -> Failed:
+def _failure(program: Program, trouble: ProgramError | None, ended: Exit) -> Failed:
     title = program.title
     if not trouble:
         if ended.code:

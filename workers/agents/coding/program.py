@@ -46,7 +46,7 @@ class Allowance(NamedTuple):
     cost_usd: float | None
 
 
-class Trouble(NamedTuple):
+class ProgramError(NamedTuple):
     """Why a program stopped: a category, or the HTTP status that it was given. `resets_at` ends a usage limit."""
 
     said: str
@@ -76,7 +76,7 @@ class Progress:
     text: str = ""
     """What the model has said since its last tool call."""
     reply: str | None = None
-    trouble: Trouble | None = None
+    trouble: ProgramError | None = None
 
     def add_call(self, call: ToolCall, result: str, *, failed: bool) -> None:
         """A call is kept once it has its result, so that the steps are a conversation that any model accepts."""

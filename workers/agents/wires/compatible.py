@@ -1,19 +1,83 @@
 """Our own wire, for any OpenAI-compatible server. It is far lighter than the providers' library."""
 
+import os
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+from yarl import URL
 
 from ....common.records import TASK_FAILED, Step
 from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent, shown_url
-from . import answers, ollama, refusals, streams
-from .endpoint import Endpoint
+from . import answers, network, refusals
 from .network import NoAnswer, Received
 from .wire import Completion, Counts, Credentials, Refusal, Request, Response
+
+
+class _Routes:
+    def __init__(self, base: str, who: str) -> None:
+        self._base = URL(base)
+        self._path = self._base.path.rstrip("/").removesuffix("/chat/completions")
+        self._who = who
+        self.completions = self._at(f"{self._path}/chat/completions")
+
+    def beside(self, route: str) -> URL:
+        """A route of the server's own API, which lies next to /v1."""
+        return self._at(self._path.removesuffix("/v1") + route)
+
+    def _at(self, path: str) -> URL:
+        return self._base.with_path(path).with_query(self._base.query)
+
+    async def request(self, url: URL, body: bytes | None, credentials: Credentials) -> Received:
+        """A POST, or with no body a GET. Raises `NoAnswer`."""
+        headers = {"content-type": "application/json"}
+        if credentials.key:
+            headers["authorization"] = f"Bearer {credentials.key}"
+        return await network.request(self._who, "POST" if body else "GET", url, headers | credentials.headers, body)
+
+
+_ANSWER_TOKENS = 512
+_TEMPLATE_TOKENS = 512
+_BYTES_PER_TOKEN = 3
+
+
+def _is_from_ollama(document: dict[str, Any]) -> bool:
+    return document.get("system_fingerprint") == "fp_ollama"
+
+
+async def _ollama_context(endpoint: _Routes, model: str, credentials: Credentials) -> int | None:
+    """In tokens. Ollama chooses it when it loads the model, and tells it only while the model is loaded."""
+    try:
+        received = await endpoint.request(endpoint.beside("/api/ps"), None, credentials)
+    except NoAnswer:
+        return None  # The answer in hand is still good.
+    loaded = answers.parse(received.body).get("models")
+    for entry in map(answers.as_object, loaded if isinstance(loaded, list) else ()):
+        size = entry.get("context_length")
+        if str(entry.get("name")).lower() in (model.lower(), f"{model.lower()}:latest") and isinstance(size, int):
+            return size
+    return None
+
+
+async def _fits_ollama(endpoint: _Routes, body: dict[str, Any], context: int, credentials: Credentials) -> bool:
+    """Whether the model would see the whole request, and have room to answer."""
+    room = min(_ANSWER_TOKENS, context // 8)
+    size = len(msgspec.json.encode(body))
+    if size + room + _TEMPLATE_TOKENS <= context:
+        return True  # No token is shorter than a byte.
+    # Only Ollama's tokenizer can tell. It is asked to render the prompt without running the model, with a message
+    # of the answer's size put first. That message is the first to be dropped.
+    mark = os.urandom(8).hex()
+    system, *rest = body["messages"]
+    messages = [system, {"role": "user", "content": mark + " a" * room}, *rest]
+    trial = body | {"messages": messages, "max_tokens": 1, "_debug_render_only": True}
+    received = await endpoint.request(endpoint.completions, msgspec.json.encode(trial), credentials)
+    rendered = answers.as_object(answers.parse(received.body).get("_debug_info")).get("rendered_template")
+    return mark in rendered if isinstance(rendered, str) else size / _BYTES_PER_TOKEN + room <= context
+
 
 _encode = msgspec.json.Encoder().encode
 _GAVE_UP = {
@@ -29,7 +93,7 @@ class _Server:
 
     def __init__(self, url: str) -> None:
         self.who = f"The model at {shown_url(url)}"
-        self.endpoint = Endpoint(url, self.who)
+        self.endpoint = _Routes(url, self.who)
         # OpenAI's reasoning models refuse the old name, and Ollama ignores the new one.
         openai = (urlsplit(url).hostname or "").endswith((".openai.com", ".openai.azure.com"))
         self.limit_name = "max_completion_tokens" if openai else "max_tokens"
@@ -56,15 +120,15 @@ class CompatibleWire:
         server, endpoint = self._server, self._server.endpoint
         body, context = self._body(request, output_limit), server.ollama_context
         try:
-            if context and not await ollama.fits(endpoint, body, context, credentials):
+            if context and not await _fits_ollama(endpoint, body, context, credentials):
                 return Response(self._overflow(context))
             received = await endpoint.request(endpoint.completions, _encode(body), credentials)
-            document = (streams.assemble if streams.is_stream(received.body) else answers.parse)(received.body)
+            document = (answers.assemble if answers.is_stream(received.body) else answers.parse)(received.body)
             response = self._response(received, document, body)
-            if document and ollama.wrote(document):
-                found = await ollama.context_size(endpoint, self.author, credentials)
+            if document and _is_from_ollama(document):
+                found = await _ollama_context(endpoint, self.author, credentials)
                 server.ollama_context = found or context
-                if found and found != context and not await ollama.fits(endpoint, body, found, credentials):
+                if found and found != context and not await _fits_ollama(endpoint, body, found, credentials):
                     return response._replace(outcome=self._overflow(found))
         except NoAnswer as error:
             return error.response

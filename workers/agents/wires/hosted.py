@@ -1,26 +1,118 @@
 """The wire for a provider's own API, through pydantic-ai's direct model calls. Import it in a thread."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 from pydantic_ai import exceptions
 from pydantic_ai.direct import model_request
-from pydantic_ai.messages import InstructionPart
+from pydantic_ai.messages import (
+    InstructionPart,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    ModelResponsePart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from ....common.records import Step, ToolCall
 from ....common.text import one_line
 from ...protocol import Failure
 from ...providers import Provider
 from ...specs import Agent, shown_url
-from . import answers, hosted_client, hosted_messages, refusals
-from .hosted_client import Exchange
+from . import answers, hosted_client, refusals
+from .hosted_client import HttpCall
 from .network import NoAnswer, Received
-from .wire import GIVE_UP_TOOL, Counts, Credentials, Refusal, Request, Response
+from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Request, Response
+
+
+def _messages(steps: Sequence[Step]) -> list[ModelMessage]:
+    made: list[ModelMessage] = []
+    names: dict[str | None, str] = {}
+    for step in steps:
+        if step.role == "assistant":
+            names = {call.id: call.name for call in step.tool_calls}
+            made.append(_as_response(step))
+        elif step.role == "user":
+            made.append(ModelRequest([UserPromptPart(step.content)]))
+        else:
+            result = ToolReturnPart(names.get(step.tool_call_id, ""), step.content, step.tool_call_id or "")
+            # Providers want the results of one answer's calls in one message.
+            earlier = made.pop().parts if isinstance(made[-1], ModelRequest) else ()
+            made.append(ModelRequest([*earlier, result]))
+    return made
+
+
+def _as_response(step: Step) -> ModelResponse:
+    """The parts in the order that the model gave them, since a signature may cover that order."""
+    echo = json.loads((step.extra or {}).get("echo") or "{}")
+    provider, text, calls = echo.get("provider"), step.content, list(step.tool_calls)
+    parts: list[ModelResponsePart] = []
+    for part in echo.get("parts", ()):
+        marks: dict[str, Any] = {"id": part["id"], "provider_name": provider, "provider_details": part["details"]}
+        if part["kind"] == "thought":
+            parts.append(ThinkingPart(part["text"], signature=part["signature"], **marks))
+        elif part["kind"] == "text" and text:
+            parts.append(TextPart(text, **marks))
+            text = ""
+        elif part["kind"] == "call" and calls:
+            call = calls.pop(0)
+            parts.append(ToolCallPart(call.name, call.arguments, call.id, **marks))
+    if text:
+        parts.append(TextPart(text))
+    parts += [ToolCallPart(call.name, call.arguments, call.id) for call in calls]
+    return ModelResponse(parts, provider_name=provider, model_name=echo.get("model"))
+
+
+def _completion(response: ModelResponse) -> Completion:
+    """Its `echo` is JSON text: the thoughts, and the provider's marks on each part."""
+    texts, calls, kept = [], [], []
+    for part in response.parts:
+        entry: dict[str, Any]
+        if isinstance(part, ThinkingPart):
+            entry = {"kind": "thought", "text": part.content, "signature": part.signature}
+        elif isinstance(part, TextPart):
+            entry = {"kind": "text"}
+            texts.append(part.content)
+        elif isinstance(part, ToolCallPart):
+            entry = {"kind": "call"}
+            arguments = part.args if isinstance(part.args, str) else json.dumps(part.args or {}, ensure_ascii=False)
+            calls.append(ToolCall(part.tool_call_id, part.tool_name, arguments or "{}"))
+        else:
+            continue
+        kept.append(entry | {"id": part.id, "details": part.provider_details})
+    echo = json.dumps({"provider": response.provider_name, "model": response.model_name, "parts": kept}, default=str)
+    text = "".join(texts)
+    return Completion(text, tuple(calls), _ending(response), response.model_name, echo, blank=not text.strip())
+
+
+def _ending(response: ModelResponse) -> str:
+    """The library's word where it says that the answer was cut, and otherwise the provider's own."""
+    own = (response.provider_details or {}).get("finish_reason")
+    return "length" if response.finish_reason == "length" else str(own or response.finish_reason or "no stated end")
+
+
+def _counts(response: ModelResponse) -> Counts:
+    usage = response.usage
+    reported = usage.cost is not None and "cost" in (response.provider_details or {})
+    return Counts(
+        usage.input_tokens or None,
+        usage.output_tokens if usage.input_tokens else usage.output_tokens or None,
+        usage.cache_read_tokens,
+        usage.cache_write_tokens,
+        usage.cache_write_1h_tokens,
+        float(usage.cost or 0) if reported else None,
+    )
+
 
 _GIVE_UP = ToolDefinition(
     name=GIVE_UP_TOOL,
@@ -59,14 +151,14 @@ class HostedWire:
         return await hosted_client.model(self._provider, self._name, url, credentials)
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
-        hosted_client.exchange.set(seen := Exchange(self.who, credentials.headers))
+        hosted_client.current_call.set(seen := HttpCall(self.who, credentials.headers))
         native = False
         try:
             model = await self._model(credentials)
             native = _can_enforce(model, request.schema)
             answer = await model_request(
                 model,
-                hosted_messages.messages(request.steps),
+                _messages(request.steps),
                 model_settings=self._settings(model, request, credentials, output_limit),
                 model_request_parameters=_parameters(request, native),
                 instrument=False,
@@ -78,8 +170,8 @@ class HostedWire:
             if self._provider.sign_in and refusal.failure.hold == "refused":
                 hosted_client.forget()
             return Response(refusal, seen.received.headers, Counts() if billed else None, len(seen.received.body))
-        completion = hosted_messages.completion(answer)
-        return Response(completion, seen.received.headers, hosted_messages.counts(answer), len(seen.received.body))
+        completion = _completion(answer)
+        return Response(completion, seen.received.headers, _counts(answer), len(seen.received.body))
 
     def _settings(self, model: Model, request: Request, credentials: Credentials, limit: int | None) -> ModelSettings:
         # A write to the cache costs more than plain input, and with no tools no later call would read the messages.

@@ -22,7 +22,7 @@ from .wire import Credentials
 
 
 @dataclass
-class Exchange:
+class HttpCall:
     """One call at the level of HTTP: the owner's headers to send, and the response. Errors name the model as `who`."""
 
     who: str
@@ -30,7 +30,7 @@ class Exchange:
     received: Received = Received(0, {}, "")  # noqa: RUF009 (a tuple)
 
 
-exchange: ContextVar[Exchange] = ContextVar("exchange")
+current_call: ContextVar[HttpCall] = ContextVar("exchange")
 _AWS_READ_S = 3600
 _importing = threading.Lock()
 
@@ -111,7 +111,7 @@ def _http_client(package: str) -> Any:
 
 
 async def _send(request: Any) -> Received:
-    seen = exchange.get()
+    seen = current_call.get()
     # Given to an SDK, a header may be sent beside the SDK's own of that name, and not in its place.
     request.headers.update(seen.own_headers)
     request.headers.pop("accept-encoding", None)  # The client that decodes the answer says what it can take.

@@ -7,6 +7,8 @@ import msgspec
 
 from ....common.records import Step, ToolCall
 from ...protocol import Failure
+from ...secrets import Secrets
+from ...specs import HEADER_VARIABLE, Agent
 
 GIVE_UP_TOOL = "task_failed"
 """Offered where a provider's structured output leaves the model no way to write `TASK_FAILED:`."""
@@ -95,3 +97,24 @@ class Wire(Protocol):
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
         """Make at most one paid call."""
+
+
+def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
+    def value_of(name: str) -> str:
+        value = secrets.get(name)
+        if not value or not (value.isascii() and value.isprintable()):
+            from ...turn.attempt import failed  # It loads asyncio, which the look-up of prices does not need.
+
+            fault = "holds a character that no key has" if value else "is not set"
+            raise failed(
+                "auth", f"{name} {fault}. Put the key in secrets.env in the state directory with `tickwork init`."
+            )
+        return value
+
+    headers = {
+        name.lower(): HEADER_VARIABLE.sub(lambda found: value_of(found[1]), value).strip()
+        for name, value in agent.headers.items()
+    }
+    variable = agent.key_variable
+    sign_in = tuple((name, secrets.get(name)) for name in agent.sign_in_names)
+    return Credentials(value_of(variable) if variable else None, headers, sign_in)
