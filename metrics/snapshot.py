@@ -13,7 +13,7 @@ class NamedTask(Struct):
     next_slot: int | None
 
 
-class Limiter(Struct):
+class LimiterReading(Struct):
     """`limit` is what sets its pace, from a fixed set of words."""
 
     calls_per_second: float = 0.0
@@ -21,7 +21,7 @@ class Limiter(Struct):
     limit: str = "none"
 
 
-class Snapshot(Struct, kw_only=True):
+class Reading(Struct, kw_only=True):
     tasks: dict[str, int] = {}  # by status, zeros included
     backlog: int = 0
     oldest_due_seconds: float = 0.0
@@ -37,5 +37,5 @@ class Snapshot(Struct, kw_only=True):
     spend_today_usd: float = 0.0
     budget_usd: float = 0.0
     tick_interval_seconds: float = 0.0
-    limiters: dict[str, Limiter] = {}  # by agent
+    limiters: dict[str, LimiterReading] = {}  # by agent
     named: list[NamedTask] = []

@@ -1,40 +1,139 @@
-"""The `tickwork` command: its subcommands, and how an error ends it."""
+"""The `tickwork` command: its subcommands, each imported only when it is used, and how an error ends it."""
 
 import io
 import sys
-from typing import NoReturn
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 
 from ...common.errors import TickworkError
 from ...scheduler.leader.signals import stopping_between_writes
-from . import task
-from .invocation import Invocation
-from .lazy_group import LazyGroup, PipeClosed, take_state_dir
+from ...scheduler.validation.spelling import nearest, quote
 from .output import hint
+from .parameters import Invocation
+
+
+class PipeClosed(Exception):
+    """Carries a `BrokenPipeError` past click, whose exit 1 would mean bad input or a failed run."""
+
+
+class LazyGroup(click.Group):
+    """`places` gives each command as `module:name`. `elsewhere` lists another group's commands, for suggestions."""
+
+    def __init__(self, *, places: Mapping[str, str], elsewhere: Mapping[str, str] = {}, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.places = places
+        self._elsewhere = elsewhere
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise PipeClosed from None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.places)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.places:
+            return None
+        module, _, name = self.places[cmd_name].partition(":")
+        return take_state_dir(getattr(import_module(f".{module}", __package__), name))
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in self.places and not ctx.resilient_parsing:
+            known = {**self._elsewhere, **{name: name for name in self.places}}
+            meant = nearest(args[0], known)
+            guess = f" Did you mean `{ctx.command_path} {known[meant]}`?" if meant else ""
+            ctx.fail(f"There is no command {quote(args[0])}.{guess}")
+        return super().resolve_command(ctx, args)
+
+
+def take_state_dir(command: click.Command) -> click.Command:
+    """Let `--state-dir` stand after this command, and after each command under it."""
+    if not any(param.name == "state_dir" for param in command.params):
+        option = click.Option(
+            ["--state-dir"],
+            metavar="DIR",
+            type=click.Path(file_okay=False, readable=False),
+            expose_value=False,
+            callback=_note_state_dir,
+            help="Where tasks and settings are kept.",
+        )
+        command.params.append(option)
+    for child in command.commands.values() if isinstance(command, click.Group) else ():
+        take_state_dir(child)
+    return command
+
+
+def _note_state_dir(ctx: click.Context, _param: click.Parameter, value: str | None) -> None:
+    invocation = ctx.ensure_object(Invocation)
+    if value == "":
+        # An unset shell variable must not send a script to the default directory.
+        ctx.fail("--state-dir is empty. Give a directory, or leave the flag out.")
+    invocation.given_state_dir = value or invocation.given_state_dir
+
+
+TASK_COMMANDS = {
+    "create": "task_definition:create",
+    "list": "task_list:list_tasks",
+    "show": "task_list:show",
+    "runs": "history:runs",
+    "logs": "history:show_logs",
+    "diff": "history:diff",
+    "results": "history:results",
+    "edit": "task_definition:edit",
+    "run": "task_actions:run",
+    "reply": "task_actions:reply",
+    "tick": "task_actions:tick",
+    "pause": "task_actions:pause",
+    "resume": "task_actions:resume",
+    "cancel": "task_actions:cancel",
+    "prune": "task_actions:prune",
+    "preview": "task_definition:preview",
+}
+
+
+@click.group(cls=LazyGroup, places=TASK_COMMANDS, elsewhere={"add": "create", "delete": "cancel"})
+def task() -> None:
+    """Create, see, change and run tasks.
+
+    ID is a task's id, the start of one, or its name.
+
+    \b
+    Examples:
+      tickwork task create --name tea --agent remind --in 20m --message "Tea is ready"
+      tickwork task list
+      tickwork task cancel tea
+    """
+
 
 COMMANDS = {
-    "task": "task:task",
+    "task": "commands:task",
     "inbox": "inbox:inbox",
-    "serve": "serve:serve",
-    "init": "init:init",
+    "serve": "servers:serve",
+    "init": "setup:init",
     "status": "status:status",
-    "doctor": "doctor:doctor",
-    "approvals": "approvals:approvals",
-    "approve": "approvals:approve",
-    "deny": "approvals:deny",
-    "usage": "usage:usage",
-    "open": "open:open_page",
-    "session": "session:session",
-    "apply": "task_files:apply",
-    "export": "task_files:export",
-    "backup": "backup:backup",
-    "import": "importing:import_from",
-    "service": "service:service",
-    "telegram": "channels:telegram",
-    "notify": "channels:notify",
-    "mcp": "mcp:mcp",
-    "completion": "completion:completion",
+    "doctor": "status:doctor",
+    "approvals": "inbox:approvals",
+    "approve": "inbox:approve",
+    "deny": "inbox:deny",
+    "usage": "status:usage",
+    "open": "servers:open_page",
+    "session": "history:session",
+    "apply": "files:apply",
+    "export": "files:export",
+    "backup": "files:backup",
+    "import": "files:import_from",
+    "service": "setup:service",
+    "telegram": "setup:telegram",
+    "notify": "setup:notify",
+    "mcp": "servers:mcp",
+    "completion": "parameters:completion",
 }
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 INTERRUPTED = 130
@@ -45,7 +144,7 @@ PIPE_CLOSED = 141
 @click.group(
     cls=LazyGroup,
     places=COMMANDS,
-    elsewhere={name: f"task {name}" for name in task.COMMANDS},
+    elsewhere={name: f"task {name}" for name in TASK_COMMANDS},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tickwork", message="tickwork %(version)s")

@@ -1,19 +1,36 @@
-"""`tickwork inbox`."""
+"""What waits for the owner: `tickwork inbox`, `approvals`, `approve` and `deny`."""
 
 from collections.abc import Iterator
 from shlex import quote
 
 import click
+import msgspec
 
+from ...common.records import Approval
 from ...common.text import dollars
+from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox as unseen
 from ...scheduler.diagnostics import obstacles
-from ...scheduler.diagnostics.inbox import Entry, Kind
+from ...scheduler.diagnostics.inbox import InboxEntry, Kind
+from ...scheduler.lifecycle import waits
+from ...scheduler.schedules.times import format_local
 from ...store.overview import MOST_COUNTED
 from . import parameters
-from .cells import error_lines, id_cell, short_id, time_cell, wrapped
-from .invocation import Invocation
-from .output import flat, hint, one_line, print_json_list
+from .output import (
+    error_lines,
+    flat,
+    hint,
+    id_cell,
+    on_terminal,
+    one_line,
+    print_json,
+    print_json_list,
+    printable,
+    short_id,
+    time_cell,
+    wrapped,
+)
+from .parameters import Invocation
 
 _COLOURS: dict[Kind, str] = {"approval": "yellow", "review": "yellow", "failed": "red", "missed": "red"}
 _LABEL_CHARS = 30
@@ -41,7 +58,7 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
     if as_json:
         print_json_list(page.entries)
     elif page.entries:
-        click.echo("\n\n".join(map(_describe, page.entries)) + "\n")
+        click.echo("\n\n".join(map(_describe_entry, page.entries)) + "\n")
     else:
         hint("Nothing new.")
     if not as_json:
@@ -60,7 +77,7 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
         hint("Marked as seen." if clear else "`tickwork inbox --clear` marks them as seen.")
 
 
-def _describe(entry: Entry) -> str:
+def _describe_entry(entry: InboxEntry) -> str:
     head = [
         click.style(f"{entry.kind:<8}", fg=_COLOURS.get(entry.kind), bold=True),
         click.style(flat(one_line(entry.label, _LABEL_CHARS)), bold=True),
@@ -70,7 +87,7 @@ def _describe(entry: Entry) -> str:
     return "\n".join(["  ".join(head), *(wrapped(text, "  ") for text in _lines(entry) if text)])
 
 
-def _lines(entry: Entry) -> Iterator[str]:
+def _lines(entry: InboxEntry) -> Iterator[str]:
     run, task = entry.run, id_cell(entry.task_id)
     if entry.count > 1:
         yield _about_count(entry)
@@ -94,7 +111,7 @@ def _lines(entry: Entry) -> Iterator[str]:
         yield f"tickwork task results --group {quote(entry.group)} --csv"
 
 
-def _about_count(entry: Entry) -> str:
+def _about_count(entry: InboxEntry) -> str:
     if entry.approval:
         return f"{entry.count:,} wait. The oldest:"
     words = {"reply": "replied", "branch": "left a branch"}
@@ -106,3 +123,78 @@ def _about_count(entry: Entry) -> str:
 
 def _start(reply: str) -> str:
     return "\n".join(reply.strip()[:_REPLY_CHARS].split("\n")[:_REPLY_LINES])
+
+
+_approval_id = click.argument("ref", metavar="ID")
+
+
+@click.command()
+@parameters.as_json
+@click.pass_obj
+def approvals(invocation: Invocation, as_json: bool) -> None:
+    """List what waits for your approval, with its exact arguments.
+
+    \b
+    Examples:
+      tickwork approvals
+      tickwork approvals --json
+    """
+    scheduler = invocation.scheduler
+    waiting = scheduler.approvals()
+    if as_json:
+        print_json(waiting)
+    elif waiting:
+        click.echo("\n\n".join(_describe_approval(scheduler, approval) for approval in waiting))
+    else:
+        hint("Nothing waits for an approval.")
+
+
+@click.command()
+@_approval_id
+@click.pass_obj
+def approve(invocation: Invocation, ref: str) -> None:
+    """Allow a tool call or a slot that waits for you.
+
+    \b
+    Examples:
+      tickwork approve a-1f0c
+    """
+    _print_decided(invocation.scheduler, invocation.scheduler.approve(ref))
+
+
+@click.command()
+@_approval_id
+@click.option("--reason", metavar="TEXT", help="What the model is told, or what the skipped slot records.")
+@click.pass_obj
+def deny(invocation: Invocation, ref: str, reason: str | None) -> None:
+    """Refuse a tool call or a slot that waits for you.
+
+    \b
+    Examples:
+      tickwork deny a-1f0c --reason "Keep last week's logs"
+    """
+    _print_decided(
+        invocation.scheduler, invocation.scheduler.deny(ref, reason and parameters.readable(reason, "--reason"))
+    )
+
+
+def _describe_approval(scheduler: Scheduler, approval: Approval) -> str:
+    task = scheduler.get(approval.task_id)
+    what = "start a run" if approval.tool == "run" else f"call {approval.tool}"
+    # As JSON, so that a line break in an argument cannot pass for a line of ours.
+    arguments = [f"  {name}: {msgspec.json.encode(value).decode()}" for name, value in approval.arguments.items()]
+    lines = [
+        f"{task.name or task.id} asks to {what}, until {format_local(approval.expires_at)}",
+        *arguments,
+        f"  tickwork approve {approval.id}",
+    ]
+    return printable("\n".join(lines))
+
+
+def _print_decided(scheduler: Scheduler, approval: Approval) -> None:
+    if on_terminal():
+        click.echo(f"{approval.state.capitalize()}: {approval.id}")
+    else:
+        print_json(approval)
+    if waits.nobody_fires(scheduler.state) == waits.NO_SCHEDULER:
+        hint(f"No scheduler is running. To go on now: tickwork task run {approval.task_id}")

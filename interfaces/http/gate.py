@@ -15,16 +15,15 @@ from ...common import limits
 from ...common.errors import BadInput, NotFound, TickworkError
 from ...scheduler.validation.spelling import quote
 from ...scheduler.webhooks import same
-from .answers import Refusal, failure
-from .context import Context, only_reads
+from .exchange import HttpContext, HttpError, failure, only_reads
 
-ErrorPage = Callable[[web.Request, TickworkError | Refusal], Awaitable[web.Response]]
+ErrorPage = Callable[[web.Request, TickworkError | HttpError], Awaitable[web.Response]]
 
 
-def gate(context: Context, loopback_name: str | None, error_page: ErrorPage) -> Middleware:
+def gate(context: HttpContext, loopback_name: str | None, error_page: ErrorPage) -> Middleware:
     """`loopback_name` is the `--host` of a loopback bind, and None on any other."""
 
-    async def refuse(request: web.Request, error: TickworkError | Refusal) -> web.Response:
+    async def refuse(request: web.Request, error: TickworkError | HttpError) -> web.Response:
         in_browser = "text/html" in request.headers.get("Accept", "") and not request.path.startswith("/api/")
         return await error_page(request, error) if in_browser else failure(error)
 
@@ -41,7 +40,7 @@ def gate(context: Context, loopback_name: str | None, error_page: ErrorPage) -> 
             _check_route(request)
             await _receive(request)
             return await handler(request)
-        except (TickworkError, Refusal) as error:
+        except (TickworkError, HttpError) as error:
             return await refuse(request, error)
         except web.HTTPException:
             raise
@@ -49,7 +48,7 @@ def gate(context: Context, loopback_name: str | None, error_page: ErrorPage) -> 
             # The exception's own text may quote the request.
             where = "".join(traceback.format_tb(error.__traceback__))
             context.server.log.write("error", "request_failed", error=type(error).__name__, traceback=where)
-            fault = Refusal(500, "internal_error", "This is a fault in Tickwork. Its log says where.")
+            fault = HttpError(500, "internal_error", "This is a fault in Tickwork. Its log says where.")
             return await refuse(request, fault)
 
     return middleware
@@ -64,7 +63,7 @@ async def refuse_odd_expect(
     return failure(BadInput("The Expect header can only be 100-continue. Leave it out."))
 
 
-def require_key(context: Context, request: web.Request) -> None:
+def require_key(context: HttpContext, request: web.Request) -> None:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
     if not (scheme.lower() == "bearer" and same(key.strip(), context.key)):
         message = (
@@ -73,10 +72,10 @@ def require_key(context: Context, request: web.Request) -> None:
         )
         if request.path.startswith("/api/webhooks/"):
             message += " If you sent a webhook's secret, no webhook of this name has one."
-        raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+        raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 
 
-def _has_own_secret(context: Context, request: web.Request) -> bool:
+def _has_own_secret(context: HttpContext, request: web.Request) -> bool:
     name = request.match_info.get("name") if request.match_info.route.name == "deliver" else None
     webhook = context.server.state.settings.webhooks.get(name) if name else None
     return bool(webhook and webhook.secret)
@@ -90,7 +89,7 @@ def _check_host(request: web.Request, loopback_name: str) -> None:
         if name in ("localhost", loopback_name.lower()) or ip_address(name).is_loopback:
             return
     message = f"The Host {quote(host)} is not this machine. Use localhost, or have your proxy send that as the Host."
-    raise Refusal(403, "foreign_host", message)
+    raise HttpError(403, "foreign_host", message)
 
 
 def _check_route(request: web.Request) -> None:
@@ -98,14 +97,14 @@ def _check_route(request: web.Request) -> None:
     if isinstance(miss, web.HTTPMethodNotAllowed):
         allowed = ", ".join(sorted(miss.allowed_methods))
         message = f"{quote(request.path)} takes {allowed}, not {request.method}."
-        raise Refusal(405, "method_not_allowed", message, {"Allow": allowed})
+        raise HttpError(405, "method_not_allowed", message, {"Allow": allowed})
     if miss:
         raise NotFound(f"There is nothing at {quote(request.path)}. /openapi.json lists the routes.")
 
 
 async def _receive(request: web.Request) -> None:
     """aiohttp keeps the body for the handler, and counts its size after decompression."""
-    too_large = Refusal(413, "too_large", f"The body is larger than {limits.BODY_BYTES:,} bytes. Send less.")
+    too_large = HttpError(413, "too_large", f"The body is larger than {limits.BODY_BYTES:,} bytes. Send less.")
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise too_large
     try:
@@ -114,6 +113,6 @@ async def _receive(request: web.Request) -> None:
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except TimeoutError:
-        raise Refusal(408, "too_slow", f"The body did not arrive within {limits.SLOW_CLIENT_S} s.") from None
+        raise HttpError(408, "too_slow", f"The body did not arrive within {limits.SLOW_CLIENT_S} s.") from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise BadInput("The body is cut short, or does not match its Content-Encoding or Transfer-Encoding.") from None

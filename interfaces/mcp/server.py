@@ -25,7 +25,7 @@ from ...scheduler.validation.spelling import quote
 from ...store.database import as_json
 from ...workers.tools import arguments
 from ..awaitable import Threads
-from .tools import TOOLS, Tool
+from .tools import TOOLS, McpTool
 
 _INSTRUCTIONS = (
     "Tickwork runs reminders and agent work later, or on a schedule, after this conversation has ended. "
@@ -45,11 +45,11 @@ def serve(scheduler: Scheduler) -> None:
         async with stdio_server() as (incoming, outgoing):
             await tools.server.run(incoming, outgoing, tools.server.create_initialization_options())
 
-    with closing(Tools(scheduler)) as tools, signals.handled((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), stop):
+    with closing(ToolServer(scheduler)) as tools, signals.handled((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), stop):
         asyncio.run(run())
 
 
-class Tools:
+class ToolServer:
     def __init__(self, scheduler: Scheduler) -> None:
         self.server: Server[Any] = Server(
             "tickwork",
@@ -77,7 +77,7 @@ class Tools:
         ]
         return types.ListToolsResult(tools=tools)
 
-    def _schema(self, tool: Tool) -> dict[str, Any]:
+    def _schema(self, tool: McpTool) -> dict[str, Any]:
         """It says what this client may give, so that a model need not find out by trying."""
         caller, settings = self._scheduler.caller, self._scheduler.state.settings
         choices = {"agent": rights.agents_open_to(caller, settings), "allow": rights.grants_open_to(caller, settings)}

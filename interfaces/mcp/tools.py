@@ -1,4 +1,4 @@
-"""The tools of `tickwork mcp`: their arguments, and their translation onto the service."""
+"""The tools of `tickwork mcp`: their arguments, their translation onto the service, and their answers."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,17 +8,21 @@ import msgspec
 
 from ...common import limits
 from ...common.errors import BadInput, NotFound, Waiting
-from ...common.records import ENDED, STATUSES, At, Every, NewTask, Schedule, Task
+from ...common.records import ENDED, STATUSES, At, Every, NewTask, Run, Schedule, Task
+from ...common.text import CUT_MARK
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing
 from ...scheduler.lifecycle import waits
-from ...scheduler.requests.creation import create_once, id_of, key_of
+from ...scheduler.requests.creation import create_once, id_of, key_of, next_local
 from ...scheduler.schedules import schedules, times
+from ...scheduler.schedules.times import format_local
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
+from ...store.database import as_json
 from ...store.keyspaces import is_group
 from ...workers.tools.arguments import Arguments, about
-from .answers import Answer, listed_run, listed_task, warning, whole_run, whole_task
+
+Answer = dict[str, Any]
 
 _PAGE = 20
 _STATUSES: dict[str | None, list[str]] = {
@@ -100,15 +104,15 @@ class ListTasks(Arguments):
     cursor: Cursor = None
 
 
-class OneTask(Arguments):
+class NamesTask(Arguments):
     task_id: TaskRef
 
 
-class ListRuns(OneTask):
+class ListRuns(NamesTask):
     cursor: Cursor = None
 
 
-class GetRun(OneTask):
+class GetRun(NamesTask):
     run_id: Annotated[str | None, about("Default: the latest run that has a reply.")] = None
     offset: Annotated[int, about("The nextOffset of the answer before.", ge=0)] = 0
 
@@ -123,7 +127,7 @@ def _schedule_task(scheduler: Scheduler, given: ScheduleTask) -> Answer:
     if not (fields.get("schedule") or fields.get("after")):
         raise BadInput("Say when it runs: give when, or scheduleType and scheduleValue, or after.")
     new = documents.convert(fields | {"key": key_of(given, fields["notify"], scheduler.caller.workdir)}, NewTask)
-    return whole_task(scheduler, *create_once(state, scheduler.caller, new, "call:mcp"))
+    return _whole_task(scheduler, *create_once(state, scheduler.caller, new, "call:mcp"))
 
 
 def _edit_task(scheduler: Scheduler, given: EditTask) -> Answer:
@@ -140,7 +144,7 @@ def _edit_task(scheduler: Scheduler, given: EditTask) -> Answer:
         fields = dict.fromkeys(("after", "on", "each")) | fields
     if not (changes := dict.fromkeys(given.reset or ()) | fields):
         raise BadInput("Nothing was given to change.")
-    return whole_task(scheduler, scheduler.edit(task.id, changes))
+    return _whole_task(scheduler, scheduler.edit(task.id, changes))
 
 
 def _task_fields(scheduler: Scheduler, given: ScheduleTask | EditTask, tz: str | None) -> dict[str, Any]:
@@ -192,51 +196,51 @@ def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
         cursor=given.cursor,
     )
     # A listing leaves out the results.
-    tasks = [listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
+    tasks = [_listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
     groups = [{"group": each.name, "counts": each.counts} for each in page.items if not isinstance(each, Task)]
     answer = {"tasks": tasks, "groups": groups, "nextCursor": page.next_cursor}
-    return answer | warning(page.partial, waits.nobody_fires(state))
+    return answer | _warning(page.partial, waits.nobody_fires(state))
 
 
 def _list_runs(scheduler: Scheduler, given: ListRuns) -> Answer:
     page = scheduler.stream_runs(id_of(scheduler.state, given.task_id), limit=_PAGE, cursor=given.cursor)
-    return {"runs": list(map(listed_run, page.items)), "nextCursor": page.next_cursor}
+    return {"runs": list(map(_listed_run, page.items)), "nextCursor": page.next_cursor}
 
 
 def _get_run(scheduler: Scheduler, given: GetRun) -> Answer:
     task_id = id_of(scheduler.state, given.task_id)
     for run in scheduler.stream_runs(task_id, limit=2 * limits.RUNS_KEPT).items:
         if run.id == given.run_id or (not given.run_id and run.reply is not None):
-            return whole_run(run, given.offset)
+            return _whole_run(run, given.offset)
     which = quote(given.run_id) if given.run_id else "with a reply"
     raise NotFound(f"{task_id} has no run {which}. listRuns shows its runs.")
 
 
-def _run_task(scheduler: Scheduler, given: OneTask) -> Answer:
+def _run_task(scheduler: Scheduler, given: NamesTask) -> Answer:
     before = _task(scheduler, given.task_id)
     notice = f"It was already {before.status}, so it did not run." if before.status in ENDED else None
     try:
         scheduler.run(before.id)
     except Waiting as error:
         notice = str(error)
-    return whole_task(scheduler, scheduler.get(before.id), notice)
+    return _whole_task(scheduler, scheduler.get(before.id), notice)
 
 
-def _cancel_task(scheduler: Scheduler, given: OneTask) -> Answer:
+def _cancel_task(scheduler: Scheduler, given: NamesTask) -> Answer:
     notes: list[str] = []
     task = Scheduler.on(scheduler.state, scheduler.caller, notes.append).cancel(id_of(scheduler.state, given.task_id))
-    return whole_task(scheduler, task, " ".join(notes))
+    return _whole_task(scheduler, task, " ".join(notes))
 
 
 def _task(scheduler: Scheduler, ref: str) -> Task:
     return scheduler.get(id_of(scheduler.state, ref))
 
 
-def _on_task(verb: Callable[[Scheduler, str], Task]) -> Callable[[Scheduler, OneTask], Answer]:
-    return lambda scheduler, given: whole_task(scheduler, verb(scheduler, id_of(scheduler.state, given.task_id)))
+def _on_task(verb: Callable[[Scheduler, str], Task]) -> Callable[[Scheduler, NamesTask], Answer]:
+    return lambda scheduler, given: _whole_task(scheduler, verb(scheduler, id_of(scheduler.state, given.task_id)))
 
 
-class Tool(NamedTuple):
+class McpTool(NamedTuple):
     arguments: type[Arguments]
     answer: Callable[[Scheduler, Any], Answer]
     description: str
@@ -245,31 +249,116 @@ class Tool(NamedTuple):
 
 
 TOOLS = {
-    "scheduleTask": Tool(
+    "scheduleTask": McpTool(
         ScheduleTask,
         _schedule_task,
         "Schedule a reminder or agent work for later, once or repeatedly. It outlasts this conversation. Give when, "
         "or scheduleType and scheduleValue, or after. Tell the user the answer's nextLocal, and any warning.",
     ),
-    "editTask": Tool(EditTask, _edit_task, "Change a task. What is not given stays, and so does its history."),
-    "listTasks": Tool(
+    "editTask": McpTool(EditTask, _edit_task, "Change a task. What is not given stays, and so does its history."),
+    "listTasks": McpTool(
         ListTasks,
         _list_tasks,
         f"List tasks, newest first and {_PAGE} at a time, without cancelled ones. A batch is one entry of groups.",
         read_only=True,
     ),
-    "getTask": Tool(
-        OneTask,
+    "getTask": McpTool(
+        NamesTask,
         _on_task(Scheduler.get),
         "Show a task with its status, next slot, last result and last error.",
         read_only=True,
     ),
-    "listRuns": Tool(ListRuns, _list_runs, "List a task's runs, newest first, with outcome and cost.", read_only=True),
-    "getRun": Tool(GetRun, _get_run, "Read one run's whole reply, a part at a time.", read_only=True),
-    "cancelTask": Tool(OneTask, _cancel_task, "Cancel a task and its followers for good. A running turn is stopped."),
-    "pauseTask": Tool(OneTask, _on_task(Scheduler.pause), "Keep a task from firing until it is resumed."),
-    "resumeTask": Tool(OneTask, _on_task(Scheduler.resume), "Resume a paused, failed or blocked task."),
-    "runTask": Tool(
-        OneTask, _run_task, "Run a task now and wait for its result. A recurring task keeps its next slot.", waits=True
+    "listRuns": McpTool(
+        ListRuns, _list_runs, "List a task's runs, newest first, with outcome and cost.", read_only=True
+    ),
+    "getRun": McpTool(GetRun, _get_run, "Read one run's whole reply, a part at a time.", read_only=True),
+    "cancelTask": McpTool(
+        NamesTask, _cancel_task, "Cancel a task and its followers for good. A running turn is stopped."
+    ),
+    "pauseTask": McpTool(NamesTask, _on_task(Scheduler.pause), "Keep a task from firing until it is resumed."),
+    "resumeTask": McpTool(NamesTask, _on_task(Scheduler.resume), "Resume a paused, failed or blocked task."),
+    "runTask": McpTool(
+        NamesTask,
+        _run_task,
+        "Run a task now and wait for its result. A recurring task keeps its next slot.",
+        waits=True,
     ),
 }
+
+
+_LISTED_BYTES = 200
+_FIELD_BYTES = 2_000
+_PART_BYTES = 16_000
+_LISTED_FIELDS = ("taskId", "id", "name", "status", "agent", "schedule", "nextLocal", "waitingFor", "group")
+_NO_CHANNEL = (
+    "This task has no channel, so its result is only stored and nobody is told. To get it sent, the user can run "
+    "`tickwork telegram pair` and set mcp.notify to telegram in config.json."
+)
+
+
+def _whole_task(scheduler: Scheduler, task: Task, notice: str | None = None) -> Answer:
+    """The message is whole unless it is very long, since a client that edits it must first read it."""
+    in_words = schedules.describe(task.schedule, task.except_holidays) if task.schedule else None
+    fields = _fields(task) | {"scheduleInWords": in_words}
+    room = {"userMessage": _PART_BYTES + 2_000, "result": _PART_BYTES // 2}
+    short = {name: _short(value, room.get(name, _FIELD_BYTES)) for name, value in fields.items()}
+    cut = [name for name in fields if short[name] is not fields[name]]
+    notices = [notice, f"Too long, and cut here: {', '.join(cut)}." if cut else None]
+    if "result" in cut:
+        notices.append("getRun gives the whole reply.")
+    if task.status not in ENDED:
+        notices += [waits.nobody_fires(scheduler.state), None if task.notify else _NO_CHANNEL]
+    return short | _warning(*notices)
+
+
+def _listed_task(task: Task) -> Answer:
+    fields = _fields(task)
+    return _listed({name: fields[name] for name in (*_LISTED_FIELDS, "userMessage", "result", "lastError")})
+
+
+def _listed_run(run: Run) -> Answer:
+    fields = _run_fields(run)
+    kept = ("runId", "outcome", "startedLocal", "attempt", "costUsd", "branch", "reply", "error", "warnings")
+    return _listed({name: fields[name] for name in kept} | ({"count": run.count} if run.count > 1 else {}))
+
+
+def _whole_run(run: Run, offset: int) -> Answer:
+    reply = run.reply or ""
+    part = _start_of(reply[offset:], _PART_BYTES)
+    end = offset + len(part)
+    fields = {name: _short(value, _FIELD_BYTES) for name, value in _run_fields(run).items()}
+    return fields | {"reply": run.reply and part, "nextOffset": end if end < len(reply) else None}
+
+
+def _warning(*notices: str | None) -> Answer:
+    return {"warning": " ".join(filter(None, notices))} if any(notices) else {}
+
+
+def _fields(task: Task) -> Answer:
+    goes_to = f"the channel {task.notify}" if task.notify else "the task's record only"
+    fields = {"taskId": task.id, "nextLocal": next_local(task), "resultGoesTo": goes_to, **msgspec.to_builtins(task)}
+    # The values may be keys, and an answer goes on to the client's provider.
+    return fields | {"env": task.env and dict.fromkeys(task.env, "[hidden]")}
+
+
+def _run_fields(run: Run) -> Answer:
+    return {"runId": run.id, "startedLocal": format_local(run.started_at), **msgspec.to_builtins(run)}
+
+
+def _listed(fields: Answer) -> Answer:
+    return {name: _short(value, _LISTED_BYTES) for name, value in fields.items() if value not in (None, [])}
+
+
+def _short(value: object, size: int) -> object:
+    """The value itself if its JSON fits. Otherwise the start of its text."""
+    text = value if isinstance(value, str) else as_json(value)
+    start = _start_of(text, size)
+    return value if len(start) == len(text) else start + CUT_MARK
+
+
+def _start_of(text: str, size: int) -> str:
+    """As much as takes `size` bytes in JSON, where one character may take six."""
+    text = text[:size]
+    while (excess := len(msgspec.json.encode(text)) - 2 - size) > 0:
+        text = text[: -max(excess // 6, 1)]
+    return text

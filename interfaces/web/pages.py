@@ -1,17 +1,25 @@
-"""The pages that are about many tasks."""
+"""What each page shows. These functions read the store, so they run off the event loop."""
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate, count, takewhile
+from typing import Any, Literal
 
-from ...common.errors import BadInput
-from ...common.records import Task
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...common.errors import BadInput, TickworkError
+from ...common.records import Run, Task
+from ...common.text import cut
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import inbox, listing, overview, usage
+from ...scheduler.diagnostics import inbox, listing, logs, overview, usage
 from ...scheduler.diagnostics.overview import next_day
 from ...scheduler.requests import lookup
+from ...scheduler.requests.chains import Part
+from ...scheduler.requests.diffs import of_branch
 from ...scheduler.validation.spelling import quote
 from ...store import views
-from .fields import Fields
-from .view import REFRESH_MS, View
+from .rendering import REFRESH_MS, Fields, View
 
 _ENTRIES = 25
 _TASKS = 50
@@ -37,12 +45,12 @@ def front_page(scheduler: Scheduler, given: Fields) -> View:
     return View("inbox", context | _spending(scheduler))
 
 
-def tasks(scheduler: Scheduler, given: Fields) -> View:
+def list_page(scheduler: Scheduler, given: Fields) -> View:
     context = _listed(scheduler, given) | {"counts": views.counts(scheduler.state.store)}
     return View("tasks", context, None if given.get("thorough") else REFRESH_MS)
 
 
-def group(scheduler: Scheduler, given: Fields) -> View:
+def group_page(scheduler: Scheduler, given: Fields) -> View:
     found = scheduler.group(given.get("group", ""))
     # Its cost is added up afresh each time, so a large group is refreshed more rarely.
     refresh_ms = None if given.get("thorough") else REFRESH_MS + sum(found.counts.values()) // 20
@@ -65,11 +73,11 @@ def _listed(scheduler: Scheduler, given: Fields) -> dict[str, Any]:
     return {"asked": asked, "listing": found, "rows": rows}
 
 
-def timeline(scheduler: Scheduler, _given: Fields) -> View:
+def timeline_page(scheduler: Scheduler, _given: Fields) -> View:
     return View("timeline", {"timeline": next_day(scheduler.state, _TASKS)})
 
 
-def spend(scheduler: Scheduler, _given: Fields) -> View:
+def spend_page(scheduler: Scheduler, _given: Fields) -> View:
     return View("spend", _spending(scheduler) | {"agents": overview.spend_by_agent(scheduler.state)})
 
 
@@ -77,3 +85,148 @@ def _spending(scheduler: Scheduler) -> dict[str, Any]:
     state = scheduler.state
     days = usage.spend_by_day(state, overview.SPEND_DAYS)
     return {"days": days, "budget": state.settings.budget.daily_usd, "waste": usage.waste(state)}
+
+
+_RUNS = 20
+_REPLY_CHARS = 1000
+"""More than a list of runs shows of each reply."""
+_STARTING_MS = 500
+_LOG_CHARS = 3_000_000
+
+
+def task_page(scheduler: Scheduler, given: Fields) -> View:
+    found, cursor = scheduler.get(given["id"]), given.get("cursor")
+    runs = scheduler.stream_runs(found.id, limit=_RUNS, cursor=cursor)
+    latest, asks = logs.latest(scheduler, found.id), found.waiting_for == "approval"
+    context = {
+        "summary": overview.summarize(scheduler, found),
+        "runs": [replace(run, reply=run.reply and run.reply[:_REPLY_CHARS]) for run in runs.items],
+        "cursor": cursor,
+        "next_cursor": runs.next_cursor,
+        "latest": latest,
+        "log": _bounded(logs.read(scheduler, latest), _LOG_CHARS) if latest and latest.outcome == "running" else None,
+        "may_reply": overview.may_reply(scheduler, found.id),
+        "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
+        "items": logs.unfinished_items(scheduler, found.id),
+        "chain": lay_out(scheduler.chain(found.id)),
+    }
+    # Once it runs, the page follows its output.
+    soon = scheduler.state.clock() + REFRESH_MS
+    starting = found.status == "pending" and not found.waiting_for and (found.scheduled_for or 0) < soon
+    return View("task", context, _STARTING_MS if starting else REFRESH_MS)
+
+
+def run_page(scheduler: Scheduler, given: Fields) -> View:
+    """Any attempt at a slot shows them all."""
+    found = scheduler.get(given["id"])
+    attempts = overview.attempts(scheduler, found.id, given["run"])
+    story = [_bounded(logs.read(scheduler, each), _LOG_CHARS // len(attempts)) for each in attempts]
+    attempts = [log.run for log in story]
+    last = attempts[-1]
+    context = {
+        "task": found,
+        "story": story,
+        "run": last,
+        "spent": overview.spent_on(attempts),
+        "warnings": dict.fromkeys(warning for each in attempts for warning in each.warnings),
+        "may_reply": overview.may_reply(scheduler, found.id),
+        # A task keeps only the items of its latest slot.
+        "items": logs.unfinished_items(scheduler, found.id) if last == logs.latest(scheduler, found.id) else [],
+        "plain": "plain" in given,
+    }
+    goes_on = logs.goes_on(last) and found.status in ("pending", "running")
+    return View("run", context | _change(found, attempts), REFRESH_MS if goes_on else None)
+
+
+def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
+    """The latest entries that fit. A long turn can have more than a browser can show."""
+    sizes = accumulate(len(msgspec.json.encode(each)) for each in reversed(log.entries))
+    kept = sum(1 for _ in takewhile(lambda size: size <= chars, sizes)) or 1
+    if not (earlier := log.entries[:-kept]):
+        return log
+    note = f"{len(earlier):,} earlier steps do not fit on this page. `tickwork task logs` shows the latest slot whole."
+    return replace(log, entries=[logs.Printed("note", note), *log.entries[-kept:]])
+
+
+def _change(task: Task, attempts: list[Run]) -> dict[str, Any]:
+    """The slot's branch, with its diff or with why there is none."""
+    left = next((each for each in reversed(attempts) if each.branch), None)
+    if not (left and left.branch):
+        return {"left": None}
+    try:
+        patch = of_branch(task, left.branch)
+    except TickworkError as error:
+        return {"left": left, "diff": None, "no_diff": str(error)}
+    return {"left": left, "diff": parse_patch(patch)}
+
+
+def more_output(scheduler: Scheduler, given: Fields) -> View:
+    """What a run has added since `cursor`."""
+    (found,) = overview.attempts(scheduler, given["id"], given["run"], limit=1)
+    return View("more_output", {"log": logs.read(scheduler, found, given.get("cursor", ""))})
+
+
+class ChainRow(Struct):
+    """Lines come in from the lanes `joined`, and those of `passing` go on to later rows."""
+
+    part: Part
+    lane: int
+    joined: list[int]
+    passing: list[int]
+    has_children: bool
+
+
+def lay_out(parts: Sequence[Part]) -> list[ChainRow]:
+    """The parts come with parents first."""
+    last_child = {parent: part.id for part in parts for parent in part.after}
+    lanes: dict[str, int] = {}
+    rows = []
+    for part in parts:
+        joined = [lanes[parent] for parent in part.after]
+        lanes = {parent: lane for parent, lane in lanes.items() if last_child[parent] != part.id}
+        passing = list(lanes.values())
+        lane = next(each for each in count() if each not in passing)
+        if part.id in last_child:
+            lanes[part.id] = lane
+        rows.append(ChainRow(part, lane, joined, passing, part.id in last_child))
+    return rows
+
+
+MOST_LINES = 3000
+_LINE_CHARS = 500
+
+LineKind = Literal["added", "removed", "hunk", "same"]
+_KINDS: dict[str, LineKind] = {"+": "added", "-": "removed", " ": "same"}
+
+
+class PatchFile(Struct):
+    name: str
+    lines: list[tuple[LineKind, str]] = []
+
+    def count(self, kind: LineKind) -> int:
+        return sum(each == kind for each, _ in self.lines)
+
+
+class Patch(Struct):
+    """Unless it is `whole`, it has only the patch's first `MOST_LINES`."""
+
+    files: list[PatchFile]
+    whole: bool
+
+
+def parse_patch(patch: str) -> Patch:
+    lines = patch.split("\n", MOST_LINES)
+    files: list[PatchFile] = []
+    in_header = False
+    for line in lines[:MOST_LINES]:
+        if line.startswith("diff --git "):
+            # The line names the file twice, and a name may hold spaces.
+            names = line.removeprefix("diff --git ")
+            before, after = names[: len(names) // 2], names[len(names) // 2 + 1 :]
+            files.append(PatchFile(after[2:] if before[2:] == after[2:] else names))
+            in_header = True
+        elif files:
+            in_header &= not line.startswith("@@")
+            if not (in_header and line.startswith(("index ", "--- ", "+++ "))):
+                files[-1].lines.append((_KINDS.get(line[:1], "hunk"), cut(line.removesuffix("\r"), _LINE_CHARS)))
+    return Patch(files, len(lines) <= MOST_LINES)

@@ -1,20 +1,126 @@
-"""Fill in a template."""
+"""Fill in a template, with times, amounts and names as the pages word them."""
 
 import re
+from collections.abc import Mapping
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+import msgspec
+from msgspec import Struct
+
 from ...common import text
-from ...common.text import dollars, visible
+from ...common.limits import DAY_MS
+from ...common.records import Run, Task
+from ...common.text import dollars, one_line, visible
 from ...scheduler.diagnostics import overview
+from ...scheduler.diagnostics.overview import Spent, Summary
+from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
-from . import wording
-from .fields import LABELS, Fields
+from ...store.overview import MOST_COUNTED
 
 if TYPE_CHECKING:
     from jinja2 import Environment
+
+Fields = Mapping[str, str]
+
+REFRESH_MS = 3000
+
+
+class View(Struct):
+    """With no `refresh_ms`, the browser leaves the page as it is."""
+
+    template: str
+    context: dict[str, Any]
+    refresh_ms: int | None = REFRESH_MS
+
+
+_ON = {"success": "", "failure": ", on failure", "any": ", on any outcome"}
+
+
+def zone(now: int) -> str:
+    return f"{times.local_time(now):%Z}"
+
+
+def clock(ms: int, now: int) -> str:
+    """As short as is unambiguous, such as `Tomorrow 09:00`."""
+    moment, today = times.local_time(ms), times.local_time(now).date()
+    near = {-1: "Yesterday", 0: "Today", 1: "Tomorrow"}.get((moment.date() - today).days)
+    year = "" if abs(ms - now) < 180 * DAY_MS else f" {moment.year}"
+    return f"{near or f'{moment:%a} {moment.day} {moment:%b}{year}'} {moment:%H:%M}"
+
+
+def relative(ms: int, now: int) -> str:
+    gap = abs(ms - now)
+    if gap < 1000:
+        return "now" if ms > now else "just now"
+    span = times.format_duration(gap - gap % 60_000 if gap >= 60_000 else gap)
+    return f"in {span}" if ms > now else f"{span} ago"
+
+
+def hours(start: int, end: int) -> list[tuple[int, str]]:
+    """Every third hour of the local clock, for an axis."""
+    quarter = 900_000
+    moments = ((ms, times.local_time(ms)) for ms in range(start - start % quarter + quarter, end, quarter))
+    return [(ms, f"{at:%H:%M}" if at.hour else f"{at:%a}") for ms, at in moments if not (at.minute or at.hour % 3)]
+
+
+def day(iso: str) -> str:
+    date = datetime.fromisoformat(iso)
+    return f"{date:%a} {date.day} {date:%b}"
+
+
+def cost(spent: Spent | DaySpend | Run) -> str:
+    """Empty if no model was used."""
+    if isinstance(spent, Run):
+        unpriced = spent.cost_usd is None and bool(spent.input_tokens or spent.output_tokens)
+    else:
+        unpriced = spent.unpriced_tokens > 0
+    if unpriced:
+        return f"{dollars(spent.cost_usd)} + unpriced" if spent.cost_usd else "unpriced"
+    return dollars(spent.cost_usd or 0) if spent.cost_usd or spent.input_tokens or spent.output_tokens else ""
+
+
+def counted(count: int) -> str:
+    return f"{count:,}{'+' if count >= MOST_COUNTED else ''}"
+
+
+def excerpt(text: str, limit: int) -> str:
+    return one_line(text, limit, "…")
+
+
+def opening(reply: str, limit: int) -> str:
+    """The start of a long reply, cut between lines where it has them."""
+    return reply if len(reply) <= limit else reply[:limit].rpartition("\n")[0] or reply[:limit]
+
+
+def task_time(summary: Summary) -> str:
+    task = summary.task
+    if not task.after:
+        return schedules.describe(task.schedule, task.except_holidays)
+    parents = excerpt(", ".join(name or "another task" for name in summary.parents), 80)
+    return f"{'For each item from' if task.each else 'After'} {parents}{_ON[task.on or 'success']}"
+
+
+def arguments(given: object) -> list[tuple[str, str]]:
+    """A tool call's arguments by name, with nothing left out. Text that is no JSON object is one with no name."""
+    if isinstance(given, str):
+        try:
+            given = msgspec.json.decode(given, type=dict)
+        except (msgspec.DecodeError, RecursionError):
+            return [("", str(given))]
+    assert isinstance(given, dict)
+    return [
+        (name, value if isinstance(value, str) and value else msgspec.json.encode(value).decode())
+        for name, value in given.items()
+    ]
+
+
+def title(task: Task) -> str:
+    return excerpt(task.name or task.user_message, 80) or task.id
+
 
 # Outside text is escaped by now, so only a template can have written these tags.
 _FORM_FIELD = re.compile(r"(<input\b[^>]*>|<textarea\b[^<]*</textarea>)")
@@ -35,30 +141,29 @@ def _environment() -> "Environment":
         auto_reload=False,
     )
     environment.filters |= {
-        "arguments": wording.arguments,
-        "clock": wording.clock,
-        "cost": wording.cost,
-        "counted": wording.counted,
-        "day": wording.day,
+        "arguments": arguments,
+        "clock": clock,
+        "cost": cost,
+        "counted": counted,
+        "day": day,
         "dollars": dollars,
         "duration": times.format_duration,
-        "excerpt": wording.excerpt,
+        "excerpt": excerpt,
         "in_words": schedules.describe,
         "last_words": text.last_words,
         "local": times.format_local,
         "markdown": markdown.as_html,
         "number": "{:,}".format,
-        "opening": wording.opening,
-        "relative": wording.relative,
-        "task_time": wording.task_time,
-        "task_title": wording.title,
+        "opening": opening,
+        "relative": relative,
+        "task_time": task_time,
+        "task_title": title,
         "without_output": text.without_output,
     }
     environment.globals |= {
-        "hours": wording.hours,
+        "hours": hours,
         "query": _query,
         "zip": zip,
-        "LABELS": LABELS,
         "SPEND_DAYS": overview.SPEND_DAYS,
     }
     return environment

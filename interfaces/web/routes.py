@@ -1,27 +1,159 @@
 """The web page's routes. Each form answers with a redirect, or with a page that says what was wrong."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from importlib.resources import files
 from itertools import islice
-from urllib.parse import parse_qsl
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlencode
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from ...common.errors import StoreError, TickworkError
+from ...common.errors import BadInput, StoreError, TickworkError
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import obstacles
+from ...scheduler.diagnostics import inbox, obstacles
 from ...scheduler.diagnostics.checks import ServerChecks
-from ..http.answers import Refusal, failure
-from ..http.context import Context
-from ..http.paging import send
-from . import buttons, form_pages, forms, pages, responses, task_pages, wording
-from .fields import Fields, in_form_words
-from .rendering import render
-from .repeats import Repeats
-from .signing_in import Gate, from_this_origin, root_of
-from .view import View
+from ...scheduler.requests import replies
+from ...scheduler.requests.creation import key_of
+from ..http.exchange import HttpContext, HttpError, failure, send
+from . import form, pages, rendering
+from .form import in_form_words, typed
+from .rendering import Fields, View, render
+from .sign_in import SignIn, from_this_origin, root_of
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    # The address has the secret root in it.
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_STATIC = {
+    **dict.fromkeys(("page.css", "parts.css", "runs.css"), "text/css"),
+    **dict.fromkeys(("page.js", "live.js", "patch.js"), "text/javascript"),
+    "icon.svg": "image/svg+xml",
+}
+
+
+def _html(text: str, status: int) -> web.Response:
+    body = text.encode(errors="replace")
+    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8", headers=_HEADERS)
+
+
+def _redirect(path: str) -> web.Response:
+    return web.Response(status=303, headers=_HEADERS | {"Location": path})
+
+
+def _csv_download(name: str, body: AsyncIterator[bytes]) -> web.Response:
+    headers = _HEADERS | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
+    return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
+
+
+async def _static(name: str, _request: web.Request) -> web.Response:
+    text = files(__package__).joinpath("static", name).read_text(encoding="utf-8")
+    return web.Response(text=text, content_type=_STATIC[name], headers=_HEADERS | {"Cache-Control": "max-age=60"})
+
+
+DOUBLE_CLICK_S = 0.7
+
+
+class DoubleClicks:
+    """Only the latest press is kept, so a button that is pressed again after another one acts again."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, asyncio.Task[str]] | None = None
+
+    async def once(self, what: object, act: Callable[[], Coroutine[Any, Any, str]]) -> str:
+        if not self._latest or self._latest[0] != what:
+            self._latest = what, asyncio.create_task(act())
+            self._latest[1].add_done_callback(self._forget_soon)
+        # A browser drops the first request when it sends the second.
+        return await asyncio.shield(self._latest[1])
+
+    def _forget_soon(self, acting: asyncio.Task[str]) -> None:
+        def forget() -> None:
+            if self._latest and self._latest[1] is acting:
+                self._latest = None
+
+        acting.get_loop().call_later(0 if acting.cancelled() or acting.exception() else DOUBLE_CLICK_S, forget)
+
+
+Button = Callable[[Scheduler, Fields], str]
+
+
+def _on_task(action: Callable[[Scheduler, str], object], scheduler: Scheduler, given: Fields) -> str:
+    action(scheduler, given["id"])
+    return f"/tasks/{given['id']}"
+
+
+def _on_group(action: Callable[[Scheduler, str], object], scheduler: Scheduler, given: Fields) -> str:
+    action(scheduler, name := given.get("group", ""))
+    return f"/group?{urlencode({'group': name})}"
+
+
+def _reply(scheduler: Scheduler, given: Fields) -> str:
+    if not (text := typed(given.get("userMessage", ""))).strip():
+        raise BadInput("The reply is empty. Write what the agent should do next.")
+    return f"/tasks/{scheduler.reply(given['id'], text, key=key_of(dict(given))).id}"
+
+
+def _approve(scheduler: Scheduler, given: Fields) -> str:
+    scheduler.approve(given["approval"])
+    return _after_decision(scheduler, given)
+
+
+def _deny(scheduler: Scheduler, given: Fields) -> str:
+    scheduler.deny(given["approval"], given.get("reason", "").strip() or None)
+    return _after_decision(scheduler, given)
+
+
+def _after_decision(scheduler: Scheduler, given: Fields) -> str:
+    """Not the inbox, where the next approval's button would be under the second click of a double one."""
+    return f"/tasks/{scheduler.approval(given['approval']).task_id}"
+
+
+def _run_now(scheduler: Scheduler, ref: str) -> None:
+    task = scheduler.get(ref)
+    if task.status in ("failed", "blocked"):
+        scheduler.resume(ref)
+    scheduler.start(ref)
+
+
+def _run_copy(scheduler: Scheduler, given: Fields) -> str:
+    copy = scheduler.view(replies.copy(scheduler.state, scheduler.caller, scheduler.find(given["id"])))
+    return f"/tasks/{scheduler.start(copy.id).id}"
+
+
+def _press_button(button: Button, scheduler: Scheduler, given: Fields) -> str:
+    """Whoever acts on an entry of the inbox has seen it."""
+    place = button(scheduler, given)
+    if "mark" in given:
+        inbox.mark_seen(scheduler.state, given["mark"])
+    return place
+
+
+_BUTTONS: dict[str, Button] = {
+    "/seen": lambda _scheduler, _given: "/",
+    "/approvals/{approval}/approve": _approve,
+    "/approvals/{approval}/deny": _deny,
+    "/tasks/{id}/reply": _reply,
+    "/tasks/{id}/run": partial(_on_task, _run_now),
+    "/tasks/{id}/again": _run_copy,
+    "/tasks/{id}/pause": partial(_on_task, Scheduler.pause),
+    "/tasks/{id}/resume": partial(_on_task, Scheduler.resume),
+    "/tasks/{id}/cancel": partial(_on_task, Scheduler.cancel),
+    "/group/pause": partial(_on_group, Scheduler.pause_group),
+    "/group/resume": partial(_on_group, Scheduler.resume_group),
+    "/group/cancel": partial(_on_group, Scheduler.cancel_group),
+}
+
 
 Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
 Page = Callable[[Scheduler, Fields], View]
@@ -29,25 +161,25 @@ Page = Callable[[Scheduler, Fields], View]
 _ROOT = "/{root:p[0-9a-f]{24}}"
 _PAGES: dict[str, Page] = {
     "/": pages.front_page,
-    "/tasks": pages.tasks,
-    "/group": pages.group,
-    "/timeline": pages.timeline,
-    "/spend": pages.spend,
-    "/new": form_pages.blank_form,
-    "/tasks/{id}": task_pages.task,
-    "/tasks/{id}/edit": form_pages.blank_form,
-    "/tasks/{id}/runs/{run}": task_pages.run,
+    "/tasks": pages.list_page,
+    "/group": pages.group_page,
+    "/timeline": pages.timeline_page,
+    "/spend": pages.spend_page,
+    "/new": form.blank_form,
+    "/tasks/{id}": pages.task_page,
+    "/tasks/{id}/edit": form.blank_form,
+    "/tasks/{id}/runs/{run}": pages.run_page,
 }
-_FRAGMENTS: dict[str, Page] = {"/preview": form_pages.preview, "/tasks/{id}/runs/{run}/output": task_pages.more_output}
+_FRAGMENTS: dict[str, Page] = {"/preview": form.preview, "/tasks/{id}/runs/{run}/output": pages.more_output}
 _CSV_ROWS = 100
 
 
-class Site:
-    def __init__(self, context: Context) -> None:
+class WebSite:
+    def __init__(self, context: HttpContext) -> None:
         self._context = context
-        self._gate = Gate(context)
+        self._gate = SignIn(context)
         self._servers = ServerChecks(context.server.state)
-        self._repeats = Repeats()
+        self._repeats = DoubleClicks()
 
     def routes(self) -> list[web.RouteDef]:
         gets: dict[str, Handler] = {
@@ -57,7 +189,7 @@ class Site:
             "/group.csv": self._download,
         }
         posts: dict[str, Handler] = {
-            **{path: partial(self._press, button) for path, button in buttons.BUTTONS.items()},
+            **{path: partial(self._press, button) for path, button in _BUTTONS.items()},
             "/new": self._save,
             "/tasks/{id}/edit": self._save,
             "/sign-out": self._sign_out,
@@ -66,13 +198,13 @@ class Site:
             *(web.get(_ROOT + path, partial(self._guard, handler)) for path, handler in gets.items()),
             *(web.post(_ROOT + path, partial(self._guard, handler)) for path, handler in posts.items()),
             *(web.get(path, self._without_root) for path in _PAGES),
-            *(web.get(f"/static/{name}", partial(responses.static, name)) for name in responses.STATIC),
+            *(web.get(f"/static/{name}", partial(_static, name)) for name in _STATIC),
             # A HEAD from a link checker must not use up the link.
             web.get("/sign-in", self._sign_in, allow_head=False),
         ]
 
     async def refuse(
-        self, request: web.Request, error: TickworkError | Refusal, typed: Fields | None = None
+        self, request: web.Request, error: TickworkError | HttpError, typed: Fields | None = None
     ) -> web.Response:
         """An error as a page. It shows again what was `typed`."""
         status = failure(error).status
@@ -114,35 +246,35 @@ class Site:
             view = page(self._scheduler, given)
             return render(view.template, now=self._scheduler.state.clock(), root=root_of(request), **view.context)
 
-        return responses.html(await self._context.call(fill), 200)
+        return _html(await self._context.call(fill), 200)
 
     async def _download(self, _request: web.Request, given: Fields) -> web.Response:
         lines = await self._context.call(self._scheduler.results_csv, name := given.get("group", ""))
         pieces = iter(lambda: "".join(islice(lines, _CSV_ROWS)).encode(), b"")
-        return responses.csv_download(name, send(self._context, pieces))
+        return _csv_download(name, send(self._context, pieces))
 
     async def _save(self, request: web.Request, given: Fields) -> web.Response:
         if "preview" in given:
-            return await self._show(form_pages.form, request, given)
+            return await self._show(form.form_page, request, given)
         try:
-            task = await self._context.call(forms.save, self._scheduler, given)
+            task = await self._context.call(form.save, self._scheduler, given)
         except TickworkError as error:
-            return await self._show(partial(form_pages.form, error=error), request, given, failure(error).status)
-        return responses.redirect(f"{root_of(request)}/tasks/{task.id}")
+            return await self._show(partial(form.form_page, error=error), request, given, failure(error).status)
+        return _redirect(f"{root_of(request)}/tasks/{task.id}")
 
-    async def _press(self, button: buttons.Button, request: web.Request, given: Fields) -> web.Response:
-        act = partial(self._context.call, buttons.press, button, self._scheduler, given)
-        return responses.redirect(root_of(request) + await self._repeats.once((request.path, given), act))
+    async def _press(self, button: Button, request: web.Request, given: Fields) -> web.Response:
+        act = partial(self._context.call, _press_button, button, self._scheduler, given)
+        return _redirect(root_of(request) + await self._repeats.once((request.path, given), act))
 
     async def _sign_in(self, request: web.Request) -> web.Response:
-        response = responses.redirect("/")
+        response = _redirect("/")
         if root := await self._context.call(self._gate.sign_in, request, response):
             response.headers["Location"] = f"{root}/"
             return response
         return await self._signed_out(cause="This link has been used, or has lapsed.", lost_at="/")
 
     async def _sign_out(self, request: web.Request, _given: Fields) -> web.Response:
-        response = responses.redirect("/")
+        response = _redirect("/")
         await self._context.call(self._gate.sign_out, request, response)
         return response
 
@@ -154,7 +286,7 @@ class Site:
     ) -> web.Response:
         """A browser that knows the root goes on to the page `lost_at`."""
         text = await self._context.call(render, "signed_out", cause=cause, typed=typed, lost_at=lost_at)
-        return responses.html(text, status)
+        return _html(text, status)
 
     def _render(self, request: web.Request, view: View, status: int) -> web.Response:
         server, root = self._context.server, root_of(request)
@@ -164,7 +296,7 @@ class Site:
             in_the_way += obstacles.find(server.state, self._servers.latest())
         frame = {
             "now": server.state.clock(),
-            "zone": wording.zone(server.state.clock()),
+            "zone": rendering.zone(server.state.clock()),
             "root": root,
             "path": request.path.removeprefix(root) or "/",
             "form_token": self._gate.form_token(request),
@@ -172,4 +304,4 @@ class Site:
             "refresh_ms": view.refresh_ms,
             "kind_of": server.state.settings.kind_of,
         }
-        return responses.html(render(view.template, **frame, **view.context), status)
+        return _html(render(view.template, **frame, **view.context), status)

@@ -2,11 +2,15 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
+from pathlib import Path
 from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ...common.errors import BadInput
+from ...common.errors import BadInput, TickworkError
+from ...common.limits import BRANCHES_UNREVIEWED
 from ...common.records import NO_REPLY, Approval, Record, Run, Task
 from ...common.text import one_line
 from ...store import inbox, views
@@ -16,13 +20,53 @@ from ..requests.lookup import one_more
 from ..service import Scheduler
 from ..state import State
 from ..validation.spelling import quote
-from . import reviews
+
+
+class _Review(Struct):
+    task: Task
+    at: int
+    sentence: str
+
+
+def _reviews_due(state: State) -> list[_Review]:
+    found = []
+    for seq, skipped in inbox.skipped_with_branches(state.store):
+        for task in views.tasks(state.store, [seq]):
+            if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
+                found.append(_Review(task, run.started_at, sentence))
+    return found
+
+
+def _ask_git(task: Task) -> str | None:
+    from ...workers.worktrees.repository import Repository
+
+    if not task.worktree or not task.workdir:
+        return None
+    try:
+        repository = Repository(Path(task.workdir))
+        tips = repository.git("for-each-ref", "--format=%(objectname) %(refname)") + repository.current()
+        waiting = _unreviewed(repository.top, task.id, task.base or "HEAD", hash(tips))
+    except (TickworkError, OSError):
+        return None  # Its next slot fails with the cause, which reaches the inbox that way.
+    if len(waiting) < BRANCHES_UNREVIEWED:
+        return None
+    where = f"{len(waiting)} branches await review in {repository.top}"
+    return f"{where}, and slots are skipped until you merge or delete one: {', '.join(waiting)}"
+
+
+@lru_cache(maxsize=256)
+def _unreviewed(top: Path, task_id: str, base: str, _tips: int) -> list[str]:
+    """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
+    from ...workers.worktrees.repository import Repository
+
+    return Repository(top).unreviewed(task_id, base, at_least=BRANCHES_UNREVIEWED)
+
 
 Kind = Literal["approval", "review", "failed", "missed", "branch", "reply"]
 _MARK = re.compile(r"\d{1,18}(-\d{1,18}\.\d{1,18})*", re.ASCII)
 
 
-class Entry(Record, kw_only=True):
+class InboxEntry(Record, kw_only=True):
     """All of a task's unseen runs of one kind, or all of a group's. `task_id`, `at` and `run` are of the latest.
 
     `text` is its error or its reply. A group has the most pressing of its kinds, and `counts` has them all.
@@ -44,21 +88,21 @@ class Entry(Record, kw_only=True):
     approval: Approval | None = None
 
 
-class Inbox(Record):
+class InboxPage(Record):
     """A page. `counts` has the entries of each kind on all pages, up to 10,000 of a kind. `mark` covers them all."""
 
-    entries: list[Entry]
+    entries: list[InboxEntry]
     counts: dict[Kind, int]
     more: bool
     mark: str
 
 
-def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> Inbox:
+def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage:
     state, store = scheduler.state, scheduler.state.store
     wanted, offset = one_more(limit), min(max(offset, 0), views.NEWEST)
     # Read first, so that the mark cannot cover what arrives while the rest is read.
     arrival = inbox.latest_arrival(store)
-    asked, stuck = inbox.approvals(store, state.clock()), reviews.due(state)
+    asked, stuck = inbox.approvals(store, state.clock()), _reviews_due(state)
     entries = [_approval(scheduler, *each) for each in asked[offset:][:wanted]]
     entries += [_entry("review", due.task, due.at, due.sentence) for due in stuck[max(offset - len(asked), 0) :]]
     rows = inbox.listed(store, max(offset - len(asked) - len(stuck), 0), max(wanted - len(entries), 0))
@@ -71,7 +115,7 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> Inbox:
     counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
     for kind in inbox.KINDS:
         counts[_public(kind)] += inbox.count(store, kind)
-    return Inbox(entries, dict(+counts), more, _mark(arrival, shown))
+    return InboxPage(entries, dict(+counts), more, _mark(arrival, shown))
 
 
 def mark_seen(state: State, mark: str) -> None:
@@ -94,7 +138,7 @@ def _public(kind: inbox.Kind) -> Kind:
     return "reply" if kind == "warning" else kind
 
 
-def _unseen(state: State, row: Unseen) -> tuple[Entry, list[Unseen]] | None:
+def _unseen(state: State, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
     """The entry, and the rows that it stands for. None if its task has just been pruned."""
     store = state.store
     if not (found := views.tasks(store, [row.task])):
@@ -116,15 +160,15 @@ def _text(run: Run | None) -> str:
     return run.error or ("" if reply.strip() == NO_REPLY else reply)
 
 
-def _approval(scheduler: Scheduler, approval_id: str, count: int) -> Entry:
+def _approval(scheduler: Scheduler, approval_id: str, count: int) -> InboxEntry:
     approval = scheduler.approval(approval_id)
     (task,) = views.tasks(scheduler.state.store, [scheduler.find(approval.task_id)])
     entry = _entry("approval", task, approval.created_at, f"It asks to {notices.request(approval)}.")
     return replace(entry, count=count, counts={"approval": count}, approval=approval)
 
 
-def _entry(kind: Kind, task: Task, at: int, text: str) -> Entry:
+def _entry(kind: Kind, task: Task, at: int, text: str) -> InboxEntry:
     label = task.group or task.name or one_line(task.user_message, 80, "…")
-    return Entry(
+    return InboxEntry(
         kind=kind, task_id=task.id, name=task.name, label=label, group=task.group, counts={kind: 1}, at=at, text=text
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...common.records import CATEGORIES, OUTCOMES
-from ...metrics.snapshot import NAMED_TASKS, Limiter, NamedTask, Snapshot
+from ...metrics.snapshot import NAMED_TASKS, LimiterReading, NamedTask, Reading
 from ...store import accounts, approvals, outbox, overview, views
 from ..lifecycle.waits import describe, holds_in_force
 from ..log import Level, Log
@@ -30,13 +30,13 @@ def new_metrics(state: State, pool_usage: PoolUsage = lambda: (0, 0, 0.0)) -> "M
     )
 
 
-def snapshot(state: State, pool_usage: PoolUsage) -> Snapshot:
+def snapshot(state: State, pool_usage: PoolUsage) -> Reading:
     store, settings, now = state.store, state.settings, state.clock()
     backlog, oldest_slot = overview.backlog(store, now)
     pending, failed, oldest_report = outbox.totals(store)
     asked, oldest_approval = approvals.totals(store, now)
     workers, memory, cpu = pool_usage()
-    return Snapshot(
+    return Reading(
         tasks={str(status): count for status, count in views.counts(store).items()},
         backlog=backlog,
         oldest_due_seconds=max(now - (oldest_slot or now), 0) / 1000,
@@ -57,11 +57,11 @@ def snapshot(state: State, pool_usage: PoolUsage) -> Snapshot:
     )
 
 
-def _limiters(state: State) -> dict[str, Limiter]:
+def _limiters(state: State) -> dict[str, LimiterReading]:
     """One for each model agent, at work or not."""
-    limiters = {name: Limiter() for name, agent in state.settings.agents.items() if agent.is_model}
+    limiters = {name: LimiterReading() for name, agent in state.settings.agents.items() if agent.is_model}
     for each in status.current(state.directory):
-        limiters |= dict.fromkeys(each.agents, Limiter(each.calls_per_second, each.in_flight, each.limit))
+        limiters |= dict.fromkeys(each.agents, LimiterReading(each.calls_per_second, each.in_flight, each.limit))
     return limiters
 
 

@@ -2,12 +2,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tickwork.metrics.series import Metrics
-from tickwork.metrics.snapshot import NamedTask, Snapshot
+from tickwork.metrics.snapshot import NamedTask, Reading
 
 
 @pytest.fixture
 def state():
-    return Snapshot()
+    return Reading()
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_lists_for_models_pages_export_and_group_actions_hold_few_replies(schedu
     with little_memory():
         assert len(mcp_tools._list_tasks(scheduler, mcp_tools.ListTasks(group="g"))["tasks"]) == 20
         assert len(task_tools._list(state, parent, ListArguments(limit=500))["tasks"]) > 100
-        assert len(pages.group(scheduler, {"group": "g"}).context["rows"]) == 50
+        assert len(pages.group_page(scheduler, {"group": "g"}).context["rows"]) == 50
     with little_memory(16 * MIB):
         assert scheduler.resume_group("g") == COUNT
     with little_memory():

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
-from tickwork.interfaces.mcp.server import Tools
+from tickwork.interfaces.mcp.server import ToolServer
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.requests.rights import Caller
 
@@ -44,5 +44,5 @@ def over_stdio(deployment):
 @contextmanager
 def in_process(scheduler):
     caller = Caller(origin="mcp", workdir=scheduler.caller.workdir)
-    with closing(Tools(Scheduler.on(scheduler.state, caller))) as tools, _connected(tools.server) as client:
+    with closing(ToolServer(Scheduler.on(scheduler.state, caller))) as tools, _connected(tools.server) as client:
         yield client

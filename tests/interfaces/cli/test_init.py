@@ -7,7 +7,7 @@ import pytest
 from support.dialects import Say, call
 from support.model_server import ModelServer, status
 from tickwork.common import locks
-from tickwork.interfaces.cli import init
+from tickwork.interfaces.cli import setup
 from tickwork.scheduler.setup import agents
 from tickwork.workers import secrets
 from tickwork.workers.specs import Agent
@@ -79,7 +79,7 @@ def test_failed_trial_writes_nothing_and_hides_the_key(cli, server, monkeypatch)
 
 def test_questions_offer_what_is_found_and_then_the_service(cli, server, programs, monkeypatch):
     installed = []
-    monkeypatch.setattr(init, "install_unit", installed.append)
+    monkeypatch.setattr(setup, "_install_unit", installed.append)
     monkeypatch.setitem(
         agents.PROVIDERS, "openai", Agent(provider="openai", url=server.url, api_key_env="OPENAI_API_KEY")
     )

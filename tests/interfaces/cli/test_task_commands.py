@@ -5,7 +5,7 @@ import pytest
 
 from support.model_server import tool_call
 from tickwork.common.records import Options
-from tickwork.interfaces.cli.task_flags import FLAGS
+from tickwork.interfaces.cli.task_definition import FLAGS
 from tickwork.scheduler.requests import run_request
 
 REMIND = ("create", "--agent", "remind", "--message", "hi")

@@ -12,14 +12,14 @@ from rich.cells import cell_len
 from support.command import Command
 from support.servers import eventually
 from support.terminal import on_terminal
-from tickwork.interfaces.cli import task
+from tickwork.interfaces.cli import commands
 
 STEERING = "a\x1b[2J\x9b2J\u202e" + "語" * 200
 
 
 def test_help_has_examples_and_neither_it_nor_preview_makes_a_state_directory(tmp_path):
     cli = Command(tmp_path / "unmade")
-    for words in [(), ("task",), ("init",), ("session",), *(("task", name) for name in task.COMMANDS)]:
+    for words in [(), ("task",), ("init",), ("session",), *(("task", name) for name in commands.TASK_COMMANDS)]:
         assert "Example" in cli(*words, "-h").stdout, words
     cli("task", "preview", "--cron", "@daily")
     assert cli("--version").stdout.startswith("tickwork 0.")

@@ -9,8 +9,8 @@ from support.model_server import status
 from support.servers import eventually, listening
 from tickwork.common import limits
 from tickwork.common.errors import BadInput
-from tickwork.interfaces.http.context import Context
-from tickwork.interfaces.server import listener
+from tickwork.interfaces import listener
+from tickwork.interfaces.http.exchange import HttpContext
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.leader.server import Server
 from tickwork.scheduler.settings.access import api_key
@@ -25,7 +25,7 @@ PERSISTENT = {"log": {"userMessageTemplate": "hi", "agent": "remind", "sessionMo
 def door_only(scheduler):
     """The HTTP side in this process, with no leader: nothing runs, so a wait never ends by itself."""
     server = Server(scheduler.state)
-    with closing(server.log), listener.listening(Context(server, KEY), "127.0.0.1", 0) as url:
+    with closing(server.log), listener.listening(HttpContext(server, KEY), "127.0.0.1", 0) as url:
         yield Api(url)
 
 

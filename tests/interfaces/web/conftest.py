@@ -6,8 +6,8 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
-from tickwork.interfaces.http.context import Context
-from tickwork.interfaces.server.listener import listening
+from tickwork.interfaces.http.exchange import HttpContext
+from tickwork.interfaces.listener import listening
 from tickwork.scheduler.leader.server import Server
 from tickwork.scheduler.settings import access
 
@@ -65,7 +65,7 @@ def visit():
 @pytest.fixture
 def site(scheduler, model):
     """The pages' address. Nothing leads, so a task runs only when the test runs it."""
-    with listening(Context(Server(scheduler.state), "the-key"), "127.0.0.1", 0) as url:
+    with listening(HttpContext(Server(scheduler.state), "the-key"), "127.0.0.1", 0) as url:
         yield url
 
 

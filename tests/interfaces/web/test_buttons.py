@@ -33,7 +33,7 @@ def test_group_is_paused_resumed_and_cancelled_whole(visitor, scheduler):
 
 
 def test_form_that_is_sent_twice_at_once_acts_once(visitor, scheduler, monkeypatch):
-    monkeypatch.setattr("tickwork.interfaces.web.repeats.DOUBLE_CLICK_S", 60)
+    monkeypatch.setattr("tickwork.interfaces.web.routes.DOUBLE_CLICK_S", 60)
     started, start = [], Scheduler.start
     monkeypatch.setattr(Scheduler, "start", lambda self, ref: started.append(start(self, ref)))
     task = scheduler.create(HOURLY)

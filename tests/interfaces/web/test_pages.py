@@ -9,7 +9,7 @@ from support.model_server import hang, reply, status, tool_call
 from support.servers import eventually
 from tickwork.common.limits import DAY_MS
 from tickwork.common.records import OUTCOMES, STATUSES
-from tickwork.interfaces.web import wording
+from tickwork.interfaces.web import rendering
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.diagnostics import overview
 from tickwork.scheduler.diagnostics.overview import STRETCH_MS, next_day
@@ -70,7 +70,7 @@ def test_every_status_and_outcome_has_a_shape_of_its_own(visitor, scheduler):
     [((0, 0, 0, 0), ""), ((0, 9, 1, 0), "$0.00"), ((1e-6, 9, 1, 0), "<$0.0001"), ((2, 9, 1, 5), "$2.00 + unpriced")],
 )
 def test_cost_tells_free_from_cheap_from_unknown(spent, words):
-    assert wording.cost(overview.Spent(*spent)) == words
+    assert rendering.cost(overview.Spent(*spent)) == words
 
 
 def test_task_says_why_it_waits_and_what_became_of_its_report(visitor, scheduler):
@@ -141,7 +141,7 @@ def test_model_that_hangs_behind_a_server_that_answers_is_named(visitor, schedul
 
 
 def test_turn_too_long_for_a_page_shows_its_end_and_says_so(visitor, scheduler, model, monkeypatch):
-    monkeypatch.setattr("tickwork.interfaces.web.task_pages._LOG_CHARS", 1000)
+    monkeypatch.setattr("tickwork.interfaces.web.pages._LOG_CHARS", 1000)
     model.script = [*(tool_call("files_read", {"path": f"file-{number}-"}) for number in range(12)), "done"]
     task = scheduler.run(scheduler.create({"userMessage": "work"}).id)
     text = visitor.get(f"/tasks/{task.id}/runs/{scheduler.runs(task.id).items[0].id}").text

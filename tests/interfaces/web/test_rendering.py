@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tickwork.interfaces.web import chains, diffs, markdown
+from tickwork.interfaces.web import markdown, pages
 from tickwork.scheduler.requests.chains import Part
 
 
@@ -32,17 +32,17 @@ def test_reply_that_is_far_too_much_work_is_shown_as_text(visitor, scheduler, mo
 
 def test_diff_tells_a_header_from_a_line_that_looks_like_one():
     header = "diff --git a/my b/notes b/my b/notes\nindex 1..2 100644\n--- a/my b/notes\n+++ b/my b/notes\n"
-    diff = diffs.parse(f"{header}@@ -1,2 +1,2 @@\n--- gone\n+++ new\n same")
+    diff = pages.parse_patch(f"{header}@@ -1,2 +1,2 @@\n--- gone\n+++ new\n same")
     (file,) = diff.files
     assert (file.name, diff.whole) == ("my b/notes", True)
     assert [kind for kind, _ in file.lines] == ["hunk", "removed", "added", "same"]
-    long = diffs.parse(f"{header}@@ @@" + "\n+x" * diffs.MOST_LINES)
-    assert not long.whole and long.files[0].count("added") < diffs.MOST_LINES
+    long = pages.parse_patch(f"{header}@@ @@" + "\n+x" * pages.MOST_LINES)
+    assert not long.whole and long.files[0].count("added") < pages.MOST_LINES
 
 
 def test_chain_that_forks_and_joins_keeps_a_lane_open_for_each_line():
     after = {"root": [], "left": ["root"], "right": ["root"], "join": ["left", "right"]}
-    rows = chains.lay_out([Part(name, name, 0, ups, "success", "waiting", None, None) for name, ups in after.items()])
+    rows = pages.lay_out([Part(name, name, 0, ups, "success", "waiting", None, None) for name, ups in after.items()])
     assert [(row.lane, row.joined, row.passing) for row in rows] == [
         (0, [], []),
         (1, [0], [0]),

@@ -1,4 +1,4 @@
-"""The listening socket, and the thread that answers it."""
+"""The one HTTP server behind the API, the webhooks and the web page: its routes, its socket and its thread."""
 
 import asyncio
 import errno
@@ -12,13 +12,62 @@ from functools import partial
 from ipaddress import ip_address
 
 from aiohttp import web
+from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
-from ...common import limits
-from ...common.errors import BadInput
-from ...scheduler.validation.spelling import quote
-from ..http.context import Context
-from ..http.gate import refuse_odd_expect
-from .app import make_app
+from ..common import limits
+from ..common.errors import BadInput
+from ..common.records import Record
+from ..scheduler.validation.spelling import quote
+from ..scheduler.webhooks import DeliveryRate
+from .http import routes
+from .http.exchange import ApiCall, HttpContext, HttpError, Operation
+from .http.gate import gate, refuse_odd_expect
+from .http.routes import DELIVER, RATE
+from .web.routes import WebSite
+
+
+class Health(Record):
+    status: str
+
+
+async def health(call: ApiCall) -> Health:
+    """Whether the scheduler can do its work. If it cannot, the answer is 503 with the cause."""
+    if trouble := call.context.server.trouble():
+        raise HttpError(503, "unhealthy", trouble)
+    return Health("ok")
+
+
+async def metrics(call: ApiCall) -> web.Response:
+    """The metrics, in Prometheus's text format. On a loopback bind they need no key."""
+    body = await call.context.call(call.context.server.metrics.render)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def openapi(call: ApiCall) -> object:
+    """This document."""
+    from .http.openapi import document
+
+    return await call.context.call(document, OPERATIONS)
+
+
+OPERATIONS: tuple[Operation, ...] = (
+    *routes.TASK_OPERATIONS,
+    DELIVER,
+    Operation("GET", "/openapi.json", openapi, dict, query=None),
+    Operation("GET", "/health", health, Health, query=None),
+    Operation("GET", "/metrics", metrics, str, query=None),
+)
+
+
+def _make_app(context: HttpContext, loopback_name: str | None) -> web.Application:
+    site = WebSite(context)
+    app = web.Application(middlewares=[gate(context, loopback_name, site.refuse)], client_max_size=limits.BODY_BYTES)
+    app[RATE] = DeliveryRate()
+    for each in OPERATIONS:
+        app.add_routes([web.route(each.method, each.path, partial(each.handle, context), name=each.handler.__name__)])
+    app.add_routes(site.routes())
+    return app
+
 
 _KEPT_DESCRIPTORS = 256
 _FIXES = {
@@ -28,11 +77,11 @@ _FIXES = {
 
 
 @contextmanager
-def listening(context: Context, host: str, port: int) -> Iterator[str]:
+def listening(context: HttpContext, host: str, port: int) -> Iterator[str]:
     """Answer requests on another thread, and give the URL at which this machine can make them."""
     with _bind(host, port) as sock, asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         address, port = sock.getsockname()[:2]
-        app = make_app(context, host if ip_address(address).is_loopback else None)
+        app = _make_app(context, host if ip_address(address).is_loopback else None)
         loop, stack = runner.get_loop(), AsyncExitStack()
         loop.run_until_complete(stack.enter_async_context(_serving(app, sock)))
         thread = threading.Thread(target=loop.run_forever, name="http")

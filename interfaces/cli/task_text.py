@@ -1,19 +1,21 @@
-"""Print one task: a few lines and its reply on a terminal, and otherwise JSON."""
+"""Print one task: a few lines, its reply and its chain on a terminal, and otherwise JSON."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import click
 
 from ...common.records import Task
-from ...common.text import dollars
+from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.diagnostics.overview import LatestSlot
 from ...scheduler.lifecycle import report_text, waits
+from ...scheduler.requests.chains import Part
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_duration, format_local
-from .cells import error_lines, wrapped
-from .output import flat, hint, on_terminal, one_line, print_json, printable
+from ...store.keyspaces import is_group
+from .output import error_lines, flat, hint, on_terminal, one_line, print_json, printable, short_id, wrapped
 
 _MESSAGE_CHARS = 200
 _ERROR_LINES = 8
@@ -35,9 +37,7 @@ def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
     if task.result and not task.last_error:
         click.echo(f"\n{printable(task.result.rstrip())}")
     if parts := scheduler.chain(task.id):
-        from . import chain_drawing
-
-        click.echo("\n" + "\n".join(chain_drawing.draw(parts, task.id)))
+        click.echo("\n" + "\n".join(draw_chain(parts, task.id)))
 
 
 def print_planned(scheduler: Scheduler, task: Task, as_json: bool = False) -> None:
@@ -101,3 +101,50 @@ def _about_run(task: Task, latest: LatestSlot) -> str:
     if run.attempt > 1:
         words.append(f"attempt {run.attempt}")
     return ", ".join([*words, *filter(None, [run.model or run.agent])])
+
+
+_MARKS = {"completed": "✓", "failed": "✗", "blocked": "✗", "running": "▶", "skipped": "–", "cancelled": "–"}
+_DETAIL_CHARS = 100
+_DEEPEST = 12
+
+
+def draw_chain(parts: Sequence[Part], task_id: str) -> list[str]:
+    """`task_id` is marked as the one that was asked about."""
+    by_id = {part.id: part for part in parts}
+    below: dict[str | None, list[Part]] = defaultdict(list)
+    for part in parts:
+        below[max(part.after, key=lambda parent: by_id[parent].depth, default=None)].append(part)
+    rows = [
+        (f"{branch}{_MARKS.get(part.state, '·')} {_part_label(part)}", part) for branch, part in _walk(below, None, "")
+    ]
+    width = max((len(head) for head, _ in rows), default=0)
+    return [f"{head:{width}}  {_about_part(part, by_id)}{'  ←' * (part.id == task_id)}" for head, part in rows]
+
+
+def _walk(below: dict[str | None, list[Part]], parent: str | None, indent: str) -> Iterator[tuple[str, Part]]:
+    for part in below[parent]:
+        last = part is below[parent][-1]
+        yield indent + ("" if parent is None else "└─ " if last else "├─ "), part
+        deeper = "" if parent is None or (last and part.depth > _DEEPEST) else "   " if last else "│  "
+        yield from _walk(below, part.id, indent + deeper)
+
+
+def _part_label(part: Part) -> str:
+    if part.name:
+        return flat(one_line(part.name, 40))
+    return flat(part.id) if is_group(part.id) else short_id(part.id)
+
+
+def _about_part(part: Part, by_id: dict[str, Part]) -> str:
+    words = [part.state]
+    if part.items:
+        words.append(", ".join(f"{count:,} {status}" for status, count in part.items.items()))
+    if part.on != "success":
+        words.append(f"on {part.on}")
+    if part.after[1:]:
+        words.append(
+            f"after {', '.join(_part_label(by_id[parent]) for parent in part.after[:5])}{' …' * bool(part.after[5:])}"
+        )
+    if part.detail and part.state in ("failed", "blocked", "skipped"):
+        words.append(flat(last_words(part.detail, _DETAIL_CHARS)))
+    return " · ".join(words)

@@ -1,24 +1,26 @@
-"""`task run` and `task tick`, and how a wait ends."""
+"""`task run`, `tick`, `reply`, `pause`, `resume`, `cancel` and `prune`, and how a wait ends."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 
 from ...common.errors import TickworkError, Waiting
 from ...common.records import ENDED, Drain, Task
-from ...common.text import last_words
+from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
+from ...scheduler.leader.foreground import Progress, Standing
 from ...scheduler.requests import lookup, replies
 from ...scheduler.requests.chains import FAILED, Part
+from ...scheduler.schedules.times import format_duration
 from ...scheduler.settings import agreement
 from ...store import groups
 from ...store.keyspaces import group_keyspace
-from . import chain_drawing, parameters
-from .cells import error_lines, id_cell
-from .invocation import Invocation
-from .output import hint, print_json
-from .progress_bar import progress_bar
-from .task_printing import is_for_people, print_task
+from . import parameters, task_text
+from .output import error_lines, flat, hint, id_cell, print_json
+from .parameters import Invocation
+from .task_text import is_for_people, print_planned, print_task
 
 _CAUSE_CHARS = 500
 _CAUSE_LINES = 4
@@ -72,7 +74,7 @@ def run(
         hint("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
 
     def drain() -> Drain:
-        with progress_bar() as progress:
+        with _progress_bar() as progress:
             return scheduler.drain(
                 session=session,
                 group=group,
@@ -129,7 +131,7 @@ def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: st
         cause = error_lines(task.last_error or "", None, _CAUSE_LINES)
         raise TickworkError(f"{ending}{category}: {' '.join(cause.split())}")
     parts = scheduler.chain(task.id)
-    for line in [] if shown else chain_drawing.draw(parts, task.id):
+    for line in [] if shown else task_text.draw_chain(parts, task.id):
         hint(line)
     _require_chain_sound(parts, task)
     if not shown:
@@ -168,3 +170,138 @@ def _await_counts(wait: Callable[[], Drain]) -> None:
         raise TickworkError(
             f"{counts.failed:,} failed and {counts.blocked:,} blocked. `tickwork task runs` shows the causes."
         )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress | None]:
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    figures = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
+    # Drawn from the callback and not from a thread, since this process may go on to start workers.
+    with progress.Progress(
+        progress.BarColumn(bar_width=16),
+        figures,
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+    ) as bar:
+        line = bar.add_task("", total=None)
+
+        def show(standing: Standing) -> None:
+            bar.update(line, completed=standing.done, total=standing.total)
+            bar.update(line, description=_describe_progress(standing, bar.tasks[0].speed), refresh=True)
+
+        yield show
+
+
+def _describe_progress(standing: Standing, per_second: float | None) -> str:
+    parts = [f"{standing.done:,}/{standing.total:,}"]
+    if per_second:
+        parts.append(f"{per_second:,.1f}/s" if per_second >= 1 else f"{per_second * 60:,.1f}/min")
+    if standing.cost_usd:
+        parts.append(dollars(standing.cost_usd))
+    if per_second:
+        parts.append(f"{format_duration(1000 * round((standing.total - standing.done) / per_second))} left")
+    return " · ".join(parts) + (f"\nPace: {flat(standing.limiting)}" if standing.limiting else "")
+
+
+@click.command()
+@parameters.task_id
+@click.argument("text")
+@click.option("--detach", is_flag=True, help="Only store the reply; do not wait for the answer.")
+@parameters.as_json
+@click.pass_obj
+def reply(invocation: Invocation, ref: str, text: str, detach: bool, as_json: bool) -> None:
+    """Continue a task's conversation, with its agent, rights and limits.
+
+    \b
+    Examples:
+      tickwork task reply digest "Tell me more about the second one"
+    """
+    scheduler = invocation.scheduler
+    task = scheduler.reply(ref, parameters.readable(text, "The reply"))
+    settings = scheduler.state.settings.tasks
+    if detach or not (settings.run_on_create and settings.enabled):
+        print_planned(scheduler, task, as_json)
+    else:
+        await_outcome(scheduler, scheduler.wait, task.id, as_json)
+
+
+@click.command()
+@parameters.optional_task_id
+@parameters.in_group
+@parameters.as_json
+@click.pass_obj
+def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
+    """Keep a task from firing. A running turn finishes.
+
+    \b
+    Examples:
+      tickwork task pause standup
+      tickwork task pause --group batch
+    """
+    name = parameters.id_or_group(ref, group)
+    if group is None:
+        print_task(invocation.scheduler, invocation.scheduler.pause(name), as_json)
+    else:
+        print_json({"paused": invocation.scheduler.pause_group(group), "group": group})
+
+
+@click.command()
+@parameters.optional_task_id
+@parameters.in_group
+@parameters.as_json
+@click.pass_obj
+def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
+    """Revive a paused, failed or blocked task, with fresh attempts.
+
+    \b
+    Examples:
+      tickwork task resume standup
+      tickwork task resume --group batch
+    """
+    name = parameters.id_or_group(ref, group)
+    if group is None:
+        print_planned(invocation.scheduler, invocation.scheduler.resume(name), as_json)
+    else:
+        print_json({"resumed": invocation.scheduler.resume_group(group), "group": group})
+
+
+@click.command()
+@parameters.optional_task_id
+@parameters.in_group
+@parameters.as_json
+@click.pass_obj
+def cancel(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
+    """End a task and its followers for good, and stop its running turn.
+
+    \b
+    Examples:
+      tickwork task cancel standup
+      tickwork task cancel --group batch
+    """
+    name = parameters.id_or_group(ref, group)
+    if group is None:
+        print_task(invocation.scheduler, invocation.scheduler.cancel(name), as_json)
+    else:
+        print_json({"cancelled": invocation.scheduler.cancel_group(group), "group": group})
+
+
+@click.command()
+@click.option("--older-than", required=True, metavar="DURATION", help="How long ago a task must have ended.")
+@click.pass_obj
+def prune(invocation: Invocation, older_than: str) -> None:
+    """Remove ended tasks with their runs.
+
+    \b
+    Example:
+      tickwork task prune --older-than 30d
+    """
+    age = parameters.duration(older_than, "--older-than")
+    print_json({"pruned": invocation.scheduler.prune(age)})

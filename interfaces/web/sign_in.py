@@ -5,18 +5,40 @@ cookie is sent only there. A server on another port does not know the root, and 
 """
 
 import hmac
+import os
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
 
 from aiohttp import web
 
 from ...common.errors import Forbidden
 from ...scheduler.settings import access
 from ...scheduler.webhooks import same
-from ..http.context import Context
-from .local_users import user_of
+from ..http.exchange import HttpContext
+
+_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 
 
-class Gate:
-    def __init__(self, context: Context) -> None:
+def _user_of(request: web.Request) -> int | None:
+    """None for another machine. A relay that root or the system runs, as under WSL, counts as our own user."""
+    if not (transport := request.transport):
+        return None
+    (host, theirs, *_), (_, ours, *_) = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+    owners = set()
+    for table in _TABLES:
+        with suppress(FileNotFoundError):
+            for _, local, remote, _, _, _, _, uid, *_ in map(str.split, table.read_text().splitlines()[1:]):
+                if local.endswith(f":{theirs:04X}") and remote.endswith(f":{ours:04X}"):
+                    owners.add(int(uid))
+    if not owners and not ip_address(host).is_loopback:
+        return None
+    users = owners - {0} or {os.getuid()}
+    return None if len(users) > 1 else users.pop()
+
+
+class SignIn:
+    def __init__(self, context: HttpContext) -> None:
         self._state = context.scheduler.state
         self._key = context.key
         self._visits = access.visits(self._state.directory, context.key)
@@ -29,7 +51,7 @@ class Gate:
     def sign_in(self, request: web.Request, response: web.Response) -> str | None:
         """Trade the link's pass for a cookie, and give the root."""
         now, given = self._state.clock(), request.query.get("pass", "")
-        links = (access.links(self._state.directory, user) for user in (None, user_of(request)))
+        links = (access.links(self._state.directory, user) for user in (None, _user_of(request)))
         if not any(each.spend(given, now) for each in links):
             return None
         secret = self._visits.issue(now)

@@ -14,10 +14,9 @@ from ...scheduler.schedules import schedules, zones
 from ...scheduler.state import State
 from ...store import views
 from . import parameters
-from .cells import id_cell, text_cell, time_cell
-from .invocation import Invocation
-from .output import hint, on_terminal, print_json_list, print_table
-from .task_printing import print_task
+from .output import hint, id_cell, on_terminal, print_json_list, print_table, text_cell, time_cell
+from .parameters import Invocation
+from .task_text import print_task
 
 _GROUP_STATUSES: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "completed", "cancelled")
 """The most pressing first, since a group shows as the first that it has, and a terminal may cut off the last."""

@@ -1,0 +1,252 @@
+"""Tasks to and from files: `tickwork apply`, `export`, `import` and `backup`."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import IO
+
+import click
+
+from ...common import limits
+from ...common.errors import NotFound
+from ...common.text import cut, visible
+from ...scheduler.files import applying, task_file
+from ...scheduler.files.applying import ORIGIN, Change
+from ...scheduler.files.atomic_import import Imported, from_atomic_agent
+from ...scheduler.files.crontab_import import from_crontab
+from ...scheduler.lifecycle import waits
+from ...scheduler.schedules import schedules
+from ...scheduler.schedules.schedules import short
+from ...scheduler.settings import config
+from ...store import views
+from ...store.backup import write
+from ...store.database import FILE_NAME, Store
+from ...store.inserts import Draft
+from ...store.rows import read_options, read_schedule
+from .output import hint, one_line, printable
+from .parameters import Invocation
+
+_VALUE_CHARS = 300
+_NOTES = {
+    "paused": "is paused. Add paused = false, or use `tickwork task resume`",
+    "blocked": "is blocked. `tickwork task resume` revives it",
+    "failed": "has failed. `tickwork task resume` tries it again",
+    "completed": "has completed, and does not run again",
+    "cancelled": "was cancelled, and does not run again",
+}
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
+@click.option("--prune", is_flag=True, help="Cancel the tasks that this file made and no longer lists.")
+@click.pass_obj
+def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> None:
+    """Make tasks match a TOML file, all of it or none.
+
+    \b
+    A file:
+      [[task]]
+      name = "standup"
+      message = "Summarize yesterday's commits"
+      cron = "0 9 * * 1-5"
+
+    \b
+    Examples:
+      tickwork apply tasks.toml --dry-run
+      tickwork apply tasks.toml --prune
+    """
+    state = invocation.scheduler.state
+    changes = applying.apply(state, file, dry_run=dry_run, prune=prune)
+    counts = Counter[str](change.action for change in changes if change.draft or change.action == "cancel")
+    summary = ", ".join(
+        f"{counts[action]:,} {planned if dry_run else done}"
+        for action, planned, done in (
+            ("create", "to create", "created"),
+            ("update", "to update", "updated"),
+            ("cancel", "to cancel", "cancelled"),
+            ("keep", "unchanged", "unchanged"),
+        )
+    )
+    lines = [line for change in changes for line in _change_lines(change)]
+    click.echo(printable("\n".join([*lines, f"{summary}." + " Dry run: nothing was changed." * dry_run])))
+    if not dry_run and (counts["create"] or counts["update"]) and (warning := waits.nobody_fires(state)):
+        hint(warning)
+
+
+def _change_lines(change: Change) -> Iterator[str]:
+    task, draft = change.before, change.draft
+    if draft and not task:
+        unscheduled = "in a chain" if read_options(draft.options_json).after else "now"
+        when = schedules.short(read_schedule(draft.schedule_json)) if draft.schedule_json else unscheduled
+        yield f"+ {one_line(draft.name or draft.id, 80)} ({when}{', paused' * bool(change.status)})"
+    if not task:
+        return
+    label, status = one_line(task.name or task.row.id, 80), task.row.status
+    if change.action == "cancel":
+        yield f"- {label}"
+    elif change.action == "unlisted":
+        fix = "--prune cancels it" if task.origin == ORIGIN else "No file made it, so use `tickwork task cancel`"
+        yield f"? {label} is no longer in the file, and stays {status}. {fix}."
+    elif draft:
+        if change.action == "update":
+            yield f"~ {label}" + (f" ({change.status})" if change.status else "")
+            for word, old, new in task_file.differences(task, draft):
+                yield f"    {word}: {_shown(old)} -> {_shown(new)}"
+        if status in _NOTES and not change.status and not (status == "paused" and change.listed_paused):
+            yield f"= {label} {_NOTES[status]}."
+
+
+def _shown(value: object) -> str:
+    return "(unset)" if value is None else cut(json.dumps(value, ensure_ascii=False, default=str), _VALUE_CHARS)
+
+
+@click.command()
+@click.pass_obj
+def export(invocation: Invocation) -> None:
+    """Print live tasks with a name or schedule as a task file.
+
+    \b
+    Example:
+      tickwork export > tasks.toml
+    """
+    state = invocation.scheduler.state
+    tables = task_file.export(state)
+    data = visible("\n".join(tables)).encode()
+    click.echo(data, nl=False)
+    counts = views.counts(state.store)
+    if (left_out := counts["pending"] + counts["running"] + counts["paused"] - len(tables)) > 0:
+        hint(f"Left out: {left_out:,} that came from a webhook, or have neither a name nor a schedule.")
+    if len(tables) > limits.TASK_FILE_TASKS or len(data) > limits.TASK_FILE_BYTES:
+        hint("This is more than `tickwork apply` takes at once. Split it, or use `tickwork backup`.")
+
+
+_ADVICE = {
+    "tasks": "copy the block to {config}; the keys are the same",
+    "telegram": "run `tickwork telegram pair`",
+    "webhooks": "copy the block to {config}, and point each sender at `tickwork serve`",
+}
+
+
+@click.group("import")
+def import_from() -> None:
+    """Copy tasks from another scheduler.
+
+    \b
+    Examples:
+      crontab -l | tickwork import crontab - --dry-run
+      tickwork import atomic-agent ~/.atomic-agent --dry-run
+    """
+
+
+@import_from.command()
+@click.argument("file", type=click.File("rb"))
+@click.option("--dry-run", is_flag=True, help="Say what would be imported, and change nothing.")
+@click.option("--activate", is_flag=True, help="Let the tasks fire here. Take them out of cron first.")
+@click.option("--system/--no-system", default=None, help="Whether each job names a user, as in /etc/crontab.")
+@click.pass_context
+def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, system: bool | None) -> None:
+    """Copy the jobs of a crontab, as shell tasks.
+
+    FILE is only read; - is standard input. The tasks arrive paused, so that nothing fires in two places. Importing
+    again adds what is new, and with --activate also updates changed jobs and pauses removed ones. Exits 1
+    if a line could not be taken.
+
+    \b
+    Examples:
+      crontab -l > jobs.cron && tickwork import crontab jobs.cron
+      crontab -r && tickwork import crontab jobs.cron --activate
+    """
+    state, path = ctx.obj.scheduler.state, Path(str(getattr(file, "name", "-"))).absolute()
+    done = from_crontab(state, file, path, system=system, dry_run=dry_run, activate=activate)
+    lines = [f"Line {line}: {_brief(draft)}" for line, draft in done.new]
+    lines += [f"Note: line {line}: {note}" for line, note in sorted(done.notes)]
+    lines += [f"Not taken: line {line}: {cause}" for line, cause in done.refused]
+    lines.append(
+        f"{'Would import' if dry_run else 'Imported'} {len(done.new):,}, {'active' if activate else 'paused'}. "
+        + _rest(done.known, done.activated, len(done.refused), dry_run)
+    )
+    click.echo("\n".join(map(printable, lines)))
+    if done.new and not activate:
+        hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")
+    if activate and not dry_run and (done.new or done.activated) and (warning := waits.nobody_fires(state)):
+        hint(warning)
+    ctx.exit(1 if done.refused else 0)
+
+
+@import_from.command("atomic-agent")
+@click.argument("directory", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--dry-run", is_flag=True, help="Say what would be imported, and change nothing.")
+@click.option("--activate", is_flag=True, help="Let live tasks fire here. Stop Atomic Agent first.")
+@click.pass_context
+def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: bool) -> None:
+    """Copy the tasks of Atomic Agent's state directory.
+
+    DIR is only read. Live tasks arrive paused, so that nothing fires in two places. Importing again adds only what
+    is new. Exits 1 if a row could not be taken.
+
+    \b
+    Examples:
+      tickwork import atomic-agent ~/.atomic-agent
+      tickwork import atomic-agent ~/.atomic-agent --activate
+    """
+    state = ctx.obj.scheduler.state
+    done = from_atomic_agent(state, directory, dry_run=dry_run, activate=activate)
+    for task_id, cause in done.refused:
+        click.echo(printable(f"Not taken: {one_line(task_id, 110)}: {cause}"))
+    click.echo(_summary(done, dry_run, activate))
+    if done.refused:
+        hint("Mend each cause and import again, or create those tasks anew.")
+    if done.live and not activate:
+        hint("Once Atomic Agent is stopped, import again with --activate, or use `tickwork task resume ID`.")
+    if activate and not dry_run and (done.live or done.activated) and (warning := waits.nobody_fires(state)):
+        hint(warning)
+    if done.blocks is None:
+        hint(f"{directory / config.FILE} cannot be read. Settings are not imported; see docs/import.md.")
+    elif done.blocks:
+        hint(f"Settings are not imported. For those in {directory / config.FILE}:")
+        for block in done.blocks:
+            hint(f"  {block}: {_ADVICE[block].format(config=state.directory / config.FILE)}.")
+    ctx.exit(1 if done.refused else 0)
+
+
+def _brief(draft: Draft) -> str:
+    when = short(read_schedule(draft.schedule_json or ""))
+    return ": ".join(filter(None, [draft.name, when, one_line(draft.message, 60)]))
+
+
+def _summary(done: Imported, dry_run: bool, activate: bool) -> str:
+    return (
+        f"{'Would import' if dry_run else 'Imported'} {done.live + done.ended:,}: "
+        f"{done.live:,} {'active' if activate else 'paused'}, {done.ended:,} ended. "
+        + _rest(done.known, done.activated, len(done.refused), dry_run)
+    )
+
+
+def _rest(known: int, activated: int, refused: int, dry_run: bool) -> str:
+    woken = f" ({activated:,} {'to activate' if dry_run else 'activated'})" if activated else ""
+    return f"Already here: {known:,}{woken}. Not taken: {refused:,}."
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@click.pass_obj
+def backup(invocation: Invocation, file: Path, force: bool) -> None:
+    """Copy the database to FILE, even while the scheduler runs.
+
+    \b
+    Examples:
+      tickwork backup tickwork-$(date +%F).sqlite
+      tickwork backup latest.sqlite --force
+    """
+    directory = invocation.state_dir
+    if not (directory / FILE_NAME).exists():
+        raise NotFound(f"There is no database in {directory}, so there is nothing to back up. Check --state-dir.")
+    # The settings are not read: a mistake in them must not stop a nightly backup.
+    with closing(Store(directory)) as store:
+        write(store, file, replace=force)
+    click.echo(printable(f"Wrote {click.format_filename(file)} ({file.stat().st_size:,} bytes)"))
+    hint(f"Settings and keys are not in it. They are config.json and secrets.env in {directory}.")

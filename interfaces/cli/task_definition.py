@@ -1,0 +1,456 @@
+"""`task create`, `edit` and `preview`, and the flags that define a task."""
+
+import io
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from shlex import quote
+from typing import IO, Any, TypeVar
+
+import click
+from msgspec import Struct
+
+from ...common.errors import BadInput
+from ...common.limits import MESSAGE_CHARS
+from ...common.records import ENDED, At, Cron, Schedule, Task
+from ...common.stamps import now_ms
+from ...common.text import dollars
+from ...scheduler import Scheduler
+from ...scheduler.lifecycle import waits
+from ...scheduler.requests.admission import DEFAULT_AGENT
+from ...scheduler.requests.costs import REPLY_TOKENS
+from ...scheduler.schedules import schedules, times
+from ...scheduler.schedules.preview import preview as look_ahead
+from ...scheduler.settings import agreement, config
+from ...scheduler.validation import documents
+from . import parameters
+from .output import hint, print_json
+from .parameters import Invocation, complete_agents, complete_sessions, duration, naming, readable, split_commas
+from .task_text import print_planned
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Flag(Struct, frozen=True):
+    """`field` is the JSON name, and `metavar` also says how the value is read. A flag with none is a switch."""
+
+    name: str
+    field: str
+    metavar: str | None
+    help: str
+
+
+FLAGS = (
+    Flag("--message", "userMessage", "TEXT", "What the agent is asked."),
+    Flag("--after", "after", "REF", "Run after this task, or group:NAME, in place of a schedule. Repeatable."),
+    Flag("--on", "on", "OUTCOME", "With --after: success (the default), failure or any."),
+    Flag("--each", "each", None, "With --after: run once for each item of the reply, as {{item}}."),
+    Flag("--name", "name", "NAME", "A name that commands take in place of the id."),
+    Flag("--agent", "agent", "NAME", "default, remind, shell, claude, codex, or one from the settings."),
+    Flag("--context", "context", "JSON", "An object that the agent sees at each run."),
+    Flag("--notify", "notify", "CHANNEL", "Report each run to telegram, or to a channel from the settings."),
+    Flag("--notify-on", "notifyOn", "WHEN", "always, or failure: only failures, missed slots, warnings, recoveries."),
+    Flag("--workdir", "workdir", "DIR", "Where the turn works. Default: the current directory."),
+    Flag("--env", "env", "NAME=VALUE", "A variable for the task's commands. Repeatable."),
+    Flag(
+        "--allow",
+        "allow",
+        "GRANTS",
+        "Of read, tasks, write, sandbox, net, shell, fetch, mcp:NAME; or none. Default: read,tasks.",
+    ),
+    Flag("--ask", "ask", "GRANTS", "Have the owner approve each call of these grants' tools; run: each slot."),
+    Flag(
+        "--worktree", "worktree", None, "Work in a checkout, and leave a branch. Grants read,write,sandbox by default."
+    ),
+    Flag("--base", "base", "BRANCH", "Where each checkout starts. Default: the current branch."),
+    Flag("--setup", "setup", "CMD", "Run CMD in each new checkout, to install dependencies."),
+    Flag("--fresh", "fresh", None, "Start each run without the session's history."),
+    Flag("--max-steps", "maxSteps", "N", "The most model steps in a turn. Default: 25; for a coding agent, none."),
+    Flag("--max-attempts", "maxAttempts", "N", "Attempts for each slot. Default: 3."),
+    Flag("--timeout", "timeoutMs", "DURATION", "The time limit of one attempt. Default: 10m; for a coding agent, 1h."),
+    Flag("--max-cost-usd", "maxCostUsd", "USD", "End a run that has cost this much."),
+    Flag("--max-tokens", "maxTokens", "N", "End a run that has used this many tokens."),
+    Flag("--if", "if", "CMD", "Run CMD first. Exit 0 adds its output to the message; exit 1 skips the turn."),
+    Flag("--if-changed", "ifChanged", "CMD", "Skip the turn if CMD prints what it did at the last success."),
+    Flag("--check", "check", "CMD", "CMD gets the reply on standard input, and must exit 0."),
+    Flag("--schema", "schema", "FILE", "The reply must be JSON that fits this JSON Schema."),
+    Flag("--catch-up", "catchUp", "N", "After downtime, run the latest N slots. Default: 1."),
+    Flag("--max-late", "maxLateMs", "DURATION", "Miss a slot instead of running it later than this."),
+    Flag("--except-holidays", "exceptHolidays", "PLACE", "Skip slots on its public holidays: US, GB-ENG, DE-BE."),
+    Flag("--no-repeat", "noRepeat", None, "Fail a turn that a crash cut off, instead of running it again."),
+)
+SCHEDULE_FLAGS = (
+    Flag("--when", "when", "PHRASE", 'In plain words: "weekdays at 9", "every 2 hours", "next monday 14:00".'),
+    Flag("--at", "at", "TIME", 'Run once, at a time such as 2027-07-01T09:00 or "tomorrow 9am".'),
+    Flag("--in", "delay", "DURATION", "Run once, after a duration such as 20m."),
+    Flag("--every", "every", "DURATION", "Run at an interval, such as 1h30m or 3600."),
+    Flag("--cron", "cron", "EXPR", 'Run on a cron expression, such as "0 9 * * 1-5".'),
+    Flag("--tz", "tz", "ZONE", "The IANA zone of --when, --cron or --at. Default: this machine's."),
+)
+_TASK_FLAG_OF_FIELD = {flag.field: flag.name for flag in (*FLAGS, *SCHEDULE_FLAGS)} | {
+    "in": "--in",
+    "everyMs": "--every",
+    "expression": "--cron",
+    "sessionId": "--session",
+}
+_NO_GRANTS = "none"
+_SETTINGS: dict[str | None, dict[str, Any]] = {
+    None: {"is_flag": True, "default": None},
+    "N": {"type": int},
+    "USD": {"type": float},
+    "DIR": {"type": click.Path(file_okay=False, readable=False)},
+    "FILE": {"type": click.Path(readable=False, path_type=Path)},
+    "GRANTS": {"multiple": True},
+    "REF": {"multiple": True},
+    "NAME=VALUE": {"multiple": True},
+}
+
+
+def _task_flags(command: Command) -> Command:
+    for flag in reversed((FLAGS[0], *SCHEDULE_FLAGS, *FLAGS[1:])):
+        option = click.option(
+            flag.name,
+            _variable(flag),
+            metavar=flag.metavar,
+            help=flag.help,
+            shell_complete=complete_agents if flag.field == "agent" else None,
+            **_SETTINGS.get(flag.metavar, {}),
+        )
+        command = option(command)
+    return command
+
+
+def _given_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, apart from the schedule, as the fields of a task."""
+    given = ((flag, values[_variable(flag)]) for flag in FLAGS)
+    return {flag.field: _read_flag(flag, value) for flag, value in given if value not in (None, ())}
+
+
+def _given_schedule(values: Mapping[str, Any]) -> Schedule | None:
+    schedule = schedules.from_words(**{flag.field: values[_variable(flag)] for flag in SCHEDULE_FLAGS}, now=now_ms())
+    if schedule is None and values["tz"] is not None:
+        raise BadInput("--tz is the zone of a schedule, and there is none. Add --when, --cron or --at.")
+    return schedule
+
+
+def _variable(flag: Flag) -> str:
+    return flag.field.lower()
+
+
+def _read_flag(flag: Flag, value: Any) -> object:
+    if flag.metavar == "DURATION":
+        if not (ms := duration(value, flag.name)):
+            raise BadInput(f"{flag.name} must be longer than zero.")
+        return ms
+    if flag.metavar == "JSON":
+        return documents.parse_json(readable(value, flag.name), flag.name)
+    if flag.metavar == "FILE":
+        return documents.read(value)
+    if flag.metavar == "USD" and not abs(value) < float("inf"):
+        raise BadInput(f"{flag.name} must be an amount such as 0.50, not {value}.")
+    if flag.metavar == "REF":
+        return [readable(each, flag.name) for each in value]
+    if flag.metavar == "NAME=VALUE":
+        if not all("=" in each for each in value):
+            raise BadInput(f"{flag.name} takes NAME=VALUE, as in {flag.name} LANG=C. One has no = sign.")
+        return dict(readable(each, flag.name).split("=", 1) for each in value)
+    if flag.metavar == "GRANTS":
+        if not (grants := split_commas(value)) and flag.field == "ask":
+            raise BadInput("--ask is empty, so nothing would be asked. Give grants, such as shell, or run.")
+        return [] if grants == [_NO_GRANTS] else grants
+    return readable(value, flag.name) if isinstance(value, str) else value
+
+
+_NOT_TEXT = "The message's file is not UTF-8 or UTF-16 text. Save it as UTF-8."
+
+_message_file = click.option(
+    "--message-file", type=click.File("rb"), metavar="FILE", help="Read the message from this file; - is stdin."
+)
+
+
+def _given_message(flag: str | None, argument: str | None, file: IO[bytes] | None) -> str | None:
+    if sum(each is not None for each in (flag, argument, file)) > 1:
+        raise click.UsageError("The message was given twice. Put it in quotes, and give it in one way only.")
+    if argument == "-":
+        file = sys.stdin.buffer
+    if file:
+        return _read_message(file)
+    return argument if flag is None else flag
+
+
+def _read_message(file: IO[bytes]) -> str:
+    """Line ends become those of this system, since a shell would take a carriage return for part of a word."""
+    most_bytes = 8 * MESSAGE_CHARS  # a line end in UTF-32
+    data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise BadInput(f"The message's file is too large: a message has at most {MESSAGE_CHARS:,} characters.")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip()
+    except UnicodeError:
+        raise BadInput(_NOT_TEXT) from None
+    if "\0" in text:
+        raise BadInput(_NOT_TEXT)
+    if not text:
+        raise BadInput("The message's file is empty. Say what the agent should do.")
+    return text
+
+
+_FILE_FLAGS: dict[str, dict[str, Any]] = {
+    "--group": {"metavar": "NAME", "help": "The group that the tasks of --from join."},
+    "--key": {"metavar": "COLUMN", "help": "The column that names each row. Default: its position."},
+    "--encoding": {"metavar": "NAME", "help": "A table's encoding, such as cp1252. Default: UTF-8."},
+    "--max-total-usd": {"metavar": "USD", "type": float, "help": "A cap on what the whole group may spend."},
+    "--dry-run": {"is_flag": True, "default": None, "help": "Only print the count, first message and likely cost."},
+}
+
+
+def _file_flags(command: Command) -> Command:
+    for name, settings in reversed(_FILE_FLAGS.items()):
+        option: Callable[[Command], Command] = click.option(name, **settings)
+        command = option(command)
+    return command
+
+
+def _given_file_flags(values: dict[str, Any], *, with_file: bool) -> dict[str, Any]:
+    """Those that were given, by their names in Python."""
+    given = {}
+    for flag in _FILE_FLAGS:
+        if (value := values[name := flag.removeprefix("--").replace("-", "_")]) is not None:
+            if not with_file:
+                raise click.UsageError(f"{flag} is for the tasks of a file. Add --from FILE.")
+            given[name] = value
+    return given
+
+
+def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run: bool = False, **how: Any) -> None:
+    how |= {"message": fields.get("userMessage"), "defaults": fields}
+    if dry_run:
+        _dry_run(scheduler, file, how)
+        return
+    loaded = scheduler.load(file, **how)
+    print_json(loaded)
+    group = quote(loaded.group)
+    if not loaded.created:
+        hint("Nothing was added: the file is empty, or the group has all of its keys already.")
+    elif fields.get("paused"):
+        hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
+    elif waits.nobody_fires(scheduler.state):
+        hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
+
+
+def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None:
+    preview = scheduler.dry_run(file, **how)
+    print_json(preview)
+    hint(f"Nothing was stored. This would add {preview.count:,} task{'s' * (preview.count != 1)}.")
+    if preview.likely_cost_usd is None:
+        hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
+    elif preview.likely_cost_usd:
+        hint(
+            f"Likely cost: {dollars(preview.likely_cost_usd)}, for one call each and a reply of up to {REPLY_TOKENS} "
+            "tokens. Tool calls and reasoning cost more; --max-total-usd sets a cap."
+        )
+
+
+_MESSAGE = "usermessage"
+_CAP = "maxTotalUsd"
+_FLAG_OF_FIELD = _TASK_FLAG_OF_FIELD | {_CAP: "--max-total-usd", "encoding": "--encoding"}
+_UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
+    flag.name.removeprefix("--"): flag.field for flag in FLAGS[1:]
+}
+
+
+@click.command()
+@click.argument("text", metavar="[MESSAGE]", required=False)
+@_task_flags
+@_message_file
+@click.option("--session", metavar="ID", shell_complete=complete_sessions, help="The conversation to join or start.")
+@click.option("--detach", is_flag=True, help="Only store the task; do not wait for it.")
+@click.option("--paused", is_flag=True, help="Store it paused, until `task resume`.")
+@click.option("--from", "file", type=click.File("rb"), metavar="FILE", help="CSV, TSV or JSON Lines; - is stdin.")
+@_file_flags
+@parameters.as_json
+@click.pass_obj
+def create(
+    invocation: Invocation,
+    /,
+    text: str | None,
+    message_file: IO[bytes] | None,
+    session: str | None,
+    detach: bool,
+    paused: bool,
+    file: IO[bytes] | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Create a task, or a file of them.
+
+    A task with no schedule runs now, and the command waits for it. --from only stores: a task for each row, with its
+    values in --message, or without --message a task from each line of JSON. The other flags are then defaults.
+
+    \b
+    Examples:
+      tickwork task create "What changed in this repository today?"
+      tickwork task create --agent remind --in 20m "Tea is ready"
+      tickwork task create --when "weekdays at 9" --message-file standup.md
+      tickwork task create --from reviews.csv --message "Rate this: {{text}}" --dry-run
+      tickwork task create --from prompts.jsonl --group batch --max-tokens 5000
+    """
+    if file is sys.stdin.buffer and (text == "-" or message_file is file):
+        raise click.UsageError("Standard input can give the message or the rows, not both.")
+    flags[_MESSAGE] = _given_message(flags[_MESSAGE], text, message_file)
+    how = _given_file_flags(flags, with_file=file is not None)
+    with naming(_FLAG_OF_FIELD):
+        fields = _given_fields(flags)
+        if file is None and "userMessage" not in fields:
+            raise click.UsageError("Give a message, in quotes or with --message-file FILE; or give --from FILE.")
+        if paused:
+            fields["paused"] = True
+        schedule = _given_schedule(flags)
+        if schedule:
+            fields["schedule"] = schedule
+        scheduler = invocation.scheduler
+        if session is not None:
+            fields["sessionId"] = parameters.session_id(scheduler.state, session)
+        if file is not None:
+            _load(scheduler, file, fields, **how)
+            return
+        state, settings = scheduler.state, scheduler.state.settings.tasks
+        due = schedule is None or (isinstance(schedule, At) and schedule.at <= now_ms())
+        if waits := due and not detach and not paused and settings.run_on_create and settings.enabled:
+            agreement.require(state.directory, state.settings, lambda: [fields.get("agent", DEFAULT_AGENT)])
+        task = scheduler.create(fields, start=not detach)
+    # A follower is waited for only if its parents have ended already.
+    if waits and not (task.after and (task.recurring or task.status in ENDED or _has_live_parent(scheduler, task))):
+        from .task_actions import await_outcome
+
+        await_outcome(scheduler, scheduler.wait, task.id, as_json)
+    else:
+        print_planned(scheduler, task, as_json)
+
+
+@click.command()
+@parameters.optional_task_id
+@parameters.in_group
+@_task_flags
+@_message_file
+@click.option("--max-total-usd", type=float, metavar="USD", help="With --group, a cap on what it may spend.")
+@click.option("--unset", multiple=True, metavar="FLAGS", help="Put these back to their defaults: notify,if,schedule.")
+@parameters.as_json
+@click.pass_obj
+def edit(
+    invocation: Invocation,
+    /,
+    ref: str | None,
+    group: str | None,
+    max_total_usd: float | None,
+    unset: tuple[str, ...],
+    message_file: IO[bytes] | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Change a task, or a group. What is not named stays as it is.
+
+    \b
+    Examples:
+      tickwork task edit standup --when "weekdays at 9:30"
+      tickwork task edit standup --tz America/New_York
+      tickwork task edit standup --max-steps 10 --unset notify,check
+      tickwork task edit --group batch --max-total-usd 20
+    """
+    name = parameters.id_or_group(ref, group)
+    flags[_MESSAGE] = _given_message(flags[_MESSAGE], None, message_file)
+    scheduler = invocation.scheduler
+    if group is not None:
+        with naming(_FLAG_OF_FIELD):
+            edited = scheduler.edit_group(group, _changes(flags, max_total_usd, unset))
+        now = scheduler.group(group)
+        print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
+        return
+    task = scheduler.get(name)
+    if isinstance(task.schedule, Cron) and flags["when"] is not None:
+        flags["tz"] = flags["tz"] or task.schedule.tz
+    elif isinstance(task.schedule, Cron) and all(flags[name] is None for name in ("at", "delay", "every")):
+        if flags["cron"] is None and flags["tz"] is not None:
+            flags["cron"] = task.schedule.expression
+        elif flags["cron"] is not None and flags["tz"] is None:
+            flags["tz"] = task.schedule.tz
+    with naming(_FLAG_OF_FIELD):
+        if _CAP in (changes := _changes(flags, max_total_usd, unset)):
+            raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
+        if changes.get("env"):
+            changes["env"] = (task.env or {}) | changes["env"]
+        print_planned(scheduler, scheduler.edit(task.id, changes), as_json)
+
+
+def _changes(flags: dict[str, Any], max_total_usd: float | None, unset: tuple[str, ...]) -> dict[str, Any]:
+    changes = _given_fields(flags)
+    if schedule := _given_schedule(flags):
+        changes["schedule"] = schedule
+    if max_total_usd is not None:
+        changes[_CAP] = max_total_usd
+    changes |= _defaults(parameters.split_commas(unset), changes)
+    if not changes:
+        raise click.UsageError("Say what to change, such as --message TEXT or --cron EXPR.")
+    return changes
+
+
+def _defaults(words: list[str], changes: dict[str, Any]) -> dict[str, object]:
+    names = [word.removeprefix("--") for word in words]
+    for name in names:
+        if name not in _UNSET:
+            raise BadInput(f"--unset cannot take {name!r}. It takes: {', '.join(_UNSET)}.")
+        if _UNSET[name] in changes:
+            raise BadInput(f"{name} is both set and unset. Keep one.")
+    return dict.fromkeys(_UNSET[name] for name in names)
+
+
+def _has_live_parent(scheduler: Scheduler, task: Task) -> bool:
+    over = ("completed", "skipped", "failed", "blocked")
+    return any(part.state not in over for part in scheduler.chain(task.id) if part.id in (task.after or ()))
+
+
+@click.command()
+@click.option("--when", metavar="PHRASE", help='A schedule in plain words, such as "weekdays at 9".')
+@click.option("--cron", metavar="EXPR", help="A cron expression.")
+@click.option("--every", metavar="DURATION", help="An interval.")
+@click.option("--tz", metavar="ZONE", help="An IANA zone. Default: this machine's.")
+@click.option("--except-holidays", metavar="PLACE", help="Mark the slots on its public holidays: US, DE-BE.")
+@click.option("--from", "start", default="now", metavar="TIME", help="Show slots after this time. Default: now.")
+@click.option("--count", type=int, default=5, show_default=True, metavar="N", help="How many slots.")
+@parameters.as_json
+@click.pass_obj
+def preview(
+    invocation: Invocation,
+    when: str | None,
+    cron: str | None,
+    every: str | None,
+    tz: str | None,
+    except_holidays: str | None,
+    start: str,
+    count: int,
+    as_json: bool,
+) -> None:
+    """Put a schedule in words and show its next slots. Creates nothing.
+
+    \b
+    Examples:
+      tickwork task preview --when "last friday of each month at 17:00"
+      tickwork task preview --cron "0 9 * * 1-5" --tz Europe/Berlin
+      tickwork task preview --every 90m --from 2027-03-28T00:00 --count 3
+    """
+    now = now_ms()
+    with parameters.naming(_TASK_FLAG_OF_FIELD | {"at": "--from", "count": "--count"}):
+        schedule = schedules.from_words(when=when, every=every, cron=cron, tz=tz, now=now)
+        if schedule is None:
+            raise click.UsageError("Give --when PHRASE, --cron EXPR or --every DURATION.")
+        schedule = schedules.check(schedule, now, config.load(invocation.state_dir).tasks.min_interval_ms)
+        tz = getattr(schedule, "tz", tz)
+        ahead = look_ahead(schedule, times.parse_instant(start, tz, now, past="any"), count, except_holidays)
+    if as_json:
+        print_json(ahead)
+    else:
+        click.echo(ahead.description)
+        for slot in ahead.slots:
+            holiday = (ahead.holidays or {}).get(slot)
+            click.echo(f"  {times.format_local(slot, tz)}" + (f"  skipped: {holiday}" if holiday else ""))

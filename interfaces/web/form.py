@@ -1,0 +1,238 @@
+"""The task form: its fields, the request that it becomes, and the preview of its slots."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ...common.errors import BadInput, Conflict, TickworkError
+from ...common.records import ASK_RUN, DEFAULT_GRANTS, At, Cron, Every, Schedule, Task
+from ...scheduler import Scheduler
+from ...scheduler.diagnostics import listing, overview
+from ...scheduler.diagnostics.overview import slots_if_saved
+from ...scheduler.requests import rights
+from ...scheduler.requests.creation import key_of
+from ...scheduler.schedules import holidays, schedules, times
+from ...scheduler.validation.spelling import quote
+from . import rendering
+from .rendering import Fields, View
+
+LABELS = {
+    "userMessage": "Message",
+    "name": "Name",
+    "agent": "Agent",
+    "when": "When",
+    "tz": "Time zone",
+    "exceptHolidays": "Skip holidays of",
+    "after": "Follows",
+    "on": "If that task",
+    "each": "Run",
+    "notify": "Report to",
+    "notifyOn": "Report",
+    "ask": "Ask me",
+    "maxAttempts": "Attempts",
+    "maxSteps": "Steps",
+    "timeoutMs": "Time limit",
+    "maxCostUsd": "Cost limit",
+    "sessionId": "Session",
+}
+_TIME = ("when", "tz")
+_CHAIN = ("after", "on", "each")
+
+_FIELD_OF = {"schedule": "when", "at": "when", "cron": "when", "every": "when", "everyMs": "when", "in": "when"}
+_FLAG_OR_JSON_NAME = re.compile(r"""('[^']*'|"[^"]*"|`[^`]*`)|--([a-z-]+)|\b([a-z]+(?:[A-Z][a-z]+)+)\b""")
+_ADVICE_FOR_A_TERMINAL = re.compile(r", or [a-z ]+ --[a-z-]+(?=\.)")
+_FLAGS = {"timeout": "timeoutMs", "message": "userMessage", "session": "sessionId", **_FIELD_OF}
+
+
+def _whole_number(text: str, name: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise BadInput(f"{quote(text)} is not a whole number. Write one like 3.", name)
+    return int(text)
+
+
+def _dollars(text: str, name: str) -> float:
+    if not (amount := re.fullmatch(r"\$? ?([0-9]{1,18}\.?[0-9]*|\.[0-9]+)", text)):
+        raise BadInput(f"{quote(text)} is not an amount of dollars. Write one like 2 or 0.25.", name)
+    return float(amount[1])
+
+
+def _time_limit(text: str, name: str) -> int:
+    if not (ms := times.parse_duration(text, name)):
+        raise BadInput("It must be longer than zero.", name)
+    return ms
+
+
+def _several(text: str, _name: str) -> list[str]:
+    """The form offers a stored list as one choice."""
+    return text.split("\t")
+
+
+_READERS: dict[str, Callable[[str, str], object]] = {
+    "maxAttempts": _whole_number,
+    "maxSteps": _whole_number,
+    "maxCostUsd": _dollars,
+    "timeoutMs": _time_limit,
+    "after": _several,
+    "ask": _several,
+    "each": lambda _text, _name: True,
+}
+
+
+def _value(fields: Fields, name: str) -> object:
+    """None if the field is empty."""
+    text = fields.get(name, "")
+    if name == "userMessage":
+        return typed(text)
+    if not (text := text.strip()):
+        return False if name == "each" else None
+    return _READERS[name](text, name) if name in _READERS else text
+
+
+def typed(text: str) -> str:
+    """A browser sends each line break as CRLF."""
+    return text.replace("\r\n", "\n")
+
+
+def _fields_of(task: Task) -> dict[str, str]:
+    stored = msgspec.to_builtins(task) | {
+        "timeoutMs": task.timeout_ms and times.format_duration(task.timeout_ms, exact=True),
+        "maxCostUsd": task.max_cost_usd and f"{task.max_cost_usd:.12f}".rstrip("0").rstrip("."),
+        "after": "\t".join(task.after or ()),
+        "ask": "\t".join(task.ask or ()),
+        "each": task.each and "yes",
+    }
+    match task.schedule:
+        case At(at):
+            stored["when"] = times.format_plain(at)
+        case Every(every_ms):
+            stored["when"] = f"every {times.format_duration(every_ms, exact=True)}"
+        case Cron(expression, tz):
+            stored |= {"when": expression, "tz": tz}
+    return {name: str(stored.get(name) or "") for name in LABELS} | {"starts": "after" if task.after else "time"}
+
+
+def _at_fault(param: str | None) -> str | None:
+    """The field that an error's `param` stands for."""
+    name = re.split(r"[.\[]", param or "")[0]
+    return name if name in LABELS else _FIELD_OF.get(name)
+
+
+def in_form_words(message: str) -> str:
+    """The scheduler's errors name flags and JSON fields. What they quote is left as it is."""
+
+    def label(found: re.Match[str]) -> str:
+        _, flag, json_name = found.groups("")
+        name = _FLAGS.get(flag) or json_name or re.sub("-(.)", lambda letter: letter[1].upper(), flag)
+        return f"“{LABELS[name]}”" if name in LABELS else found[0]
+
+    return _ADVICE_FOR_A_TERMINAL.sub("", _FLAG_OR_JSON_NAME.sub(label, message))
+
+
+_PLAIN = [name for name in LABELS if name not in (*_TIME, *_CHAIN)]
+
+
+def save(scheduler: Scheduler, fields: Fields) -> Task:
+    """An edit has only what differs from the form as it was shown, so that one made elsewhere is not undone."""
+    if "id" not in fields:
+        given = {name: _value(fields, name) for name in _PLAIN} | _start(scheduler, fields)
+        # A form that is sent twice has the same key, and so makes one task.
+        return scheduler.create(given | {"key": key_of(dict(fields))})
+    changes = {name: _value(fields, name) for name in _PLAIN if _touched(fields, name)}
+    if _touched(fields, "starts"):
+        changes |= _start(scheduler, fields)
+    elif _follows(fields):
+        changes |= {name: _value(fields, name) for name in _CHAIN if _touched(fields, name)}
+    elif _touched(fields, *_TIME):
+        changes["schedule"] = _schedule_of(scheduler, fields)
+    return scheduler.edit(fields["id"], changes)
+
+
+def _touched(fields: Fields, *names: str) -> bool:
+    return any(name in fields and fields[name] != fields.get(f"was.{name}") for name in names)
+
+
+def _follows(fields: Fields) -> bool:
+    return fields.get("starts") == "after"
+
+
+def _start(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
+    """Only the fields of the chosen way to start count. The others keep what was typed into them."""
+    if not _follows(fields):
+        return {name: _value({}, name) for name in _CHAIN} | {"schedule": _schedule_of(scheduler, fields)}
+    if not fields.get("after"):
+        raise BadInput("Choose the task that this one follows.", "after")
+    return {name: _value(fields, name) for name in _CHAIN} | {"schedule": None, "exceptHolidays": None}
+
+
+def _schedule_of(scheduler: Scheduler, fields: Fields) -> Schedule | None:
+    when, tz = _time_and_zone(scheduler, fields)
+    return schedules.from_words(when=when, tz=tz, now=scheduler.state.clock(), past="never") if when else None
+
+
+def _time_and_zone(scheduler: Scheduler, fields: Fields) -> tuple[str | None, str | None]:
+    """In an edit, the one that was left alone is as the task has it now."""
+    stored = _fields_of(scheduler.get(fields["id"])) if "id" in fields else {}
+    when, tz = ((fields if _touched(fields, name) else stored).get(name, "").strip() or None for name in _TIME)
+    return when, tz
+
+
+_SLOTS = 5
+_PARENTS = 100
+
+
+def blank_form(scheduler: Scheduler, given: Fields) -> View:
+    """For a new task, or to edit the one that is `given`."""
+    if "id" not in given:
+        return form_page(scheduler, {"starts": "time", "agent": "default", "nonce": os.urandom(8).hex()})
+    task = scheduler.get(given["id"])
+    if task.status in ("completed", "cancelled"):
+        raise Conflict(f"The task is {task.status}, and cannot be edited.")
+    fields = _fields_of(task)
+    return form_page(scheduler, {"id": task.id} | fields | {f"was.{name}": text for name, text in fields.items()})
+
+
+def form_page(scheduler: Scheduler, fields: Fields, error: TickworkError | None = None) -> View:
+    settings, caller = scheduler.state.settings, scheduler.caller
+    grants = [grant for grant in rights.grants_open_to(caller, settings) if grant not in DEFAULT_GRANTS]
+    live = listing.browse(scheduler.state, status=("pending", "running", "paused"), limit=_PARENTS).items
+    context = {
+        "fields": fields,
+        "LABELS": LABELS,
+        "error": error and in_form_words(str(error)),
+        "faulty": error and _at_fault(error.param),
+        "open_fields": overview.open_fields(scheduler, fields["id"]) if "id" in fields else None,
+        "agents": {name: name for name in rights.agents_open_to(caller, settings)},
+        "channels": [*(["telegram"] if settings.telegram.owner_user_id else []), *settings.channels],
+        "asks": {ASK_RUN: "Before each run"} | {grant: f"Before each use of {grant}" for grant in grants},
+        "parents": {t.id: rendering.title(t) for t in live if isinstance(t, Task) and t.id != fields.get("id")},
+        "defaults": settings.tasks,
+    }
+    return View("form", context | _slots(scheduler, fields), refresh_ms=None)
+
+
+def preview(scheduler: Scheduler, fields: Fields) -> View:
+    return View("preview", _slots(scheduler, {**fields, "id": fields["task"]} if "task" in fields else fields))
+
+
+def _slots(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
+    state = scheduler.state
+    task = scheduler.get(fields["id"]) if "id" in fields else None
+    moved = _touched(fields, *_TIME, "starts")
+    shown = {"problem": None, "follows": _follows(fields), "status": task and task.status, "moved": moved}
+    if _follows(fields):
+        return shown
+    try:
+        if task and not moved:
+            schedule = task.schedule
+        elif schedule := _schedule_of(scheduler, fields):
+            schedule = schedules.check(schedule, state.clock(), state.settings.tasks.min_interval_ms)
+        slots = slots_if_saved(scheduler, schedule, task.id if task else None, _SLOTS) if schedule else []
+        place = (typed := fields.get("exceptHolidays", "").strip()) and holidays.resolve(typed)
+    except BadInput as error:
+        return shown | {"problem": in_form_words(str(error))}
+    tz = getattr(schedule, "tz", _time_and_zone(scheduler, fields)[1])
+    skipped = {slot: holidays.name_of(place, schedule, slot) for slot in slots} if place and schedule else {}
+    return shown | {"schedule": schedule, "slots": slots, "skipped": skipped, "tz": tz}
