@@ -19,7 +19,7 @@ from ...store.rows import Isolation, Row
 from ...workers.kinds import Kind
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
-from ..pacing.endpoint import Endpoint
+from ..pacing.endpoint import PacedEndpoint
 from .events import ActiveSession
 from .unit_of_work import UnitOfWork
 
@@ -36,12 +36,12 @@ class Capacity:
     """`elsewhere` are the turns that other leaders have in flight."""
 
     def __init__(
-        self, work: UnitOfWork, pool: Room, endpoints: Mapping[str, Endpoint], elsewhere: Sequence[Owned]
+        self, work: UnitOfWork, pool: Room, endpoints: Mapping[str, PacedEndpoint], elsewhere: Sequence[Owned]
     ) -> None:
         self._work = work
         self._pool = pool
         self._endpoints = endpoints
-        self._started: Counter[Endpoint | None] = Counter()
+        self._started: Counter[PacedEndpoint | None] = Counter()
         self.in_flight: Counter[str] = Counter()
         self._spawning: Counter[str] = Counter()
         self._probing: set[str] = set()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...store.holds import Hold
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import Called, Failure, Finished, Permit
-from ..pacing.endpoint import Endpoint, PacedTurn, Pause
+from ..pacing.endpoint import PacedEndpoint, PacedTurn, Pause
 from ..pacing.status import LimiterStatus
 from ..settings.blocks import Settings
 from .unit_of_work import UnitOfWork
@@ -19,12 +19,12 @@ class Pacer:
     """`pauses` has the agents that the next tick must hold."""
 
     def __init__(self) -> None:
-        self.endpoints: dict[str, Endpoint] = {}
+        self.endpoints: dict[str, PacedEndpoint] = {}
         """By agent. Those with one address, key and model share theirs."""
         self.pauses: list[tuple[str, Pause]] = []
-        self._shared: dict[object, Endpoint] = {}
-        self._retired: set[Endpoint] = set()
-        self._turns: dict[int, tuple[Endpoint, PacedTurn]] = {}
+        self._shared: dict[object, PacedEndpoint] = {}
+        self._retired: set[PacedEndpoint] = set()
+        self._turns: dict[int, tuple[PacedEndpoint, PacedTurn]] = {}
 
     def configure(self, settings: Settings) -> None:
         """A limiter keeps what it has learnt, unless its stated limits change. Of those, the lowest count."""
@@ -39,11 +39,13 @@ class Pacer:
             requests = min(filter(None, (agent.requests_per_minute for agent in agents)), default=None)
             tokens = min(filter(None, (agent.tokens_per_minute for agent in agents)), default=None)
             kept = before.get(key)
-            self._shared[key] = kept if kept and kept.stated == (requests, tokens) else Endpoint((requests, tokens))
+            self._shared[key] = (
+                kept if kept and kept.stated == (requests, tokens) else PacedEndpoint((requests, tokens))
+            )
             self.endpoints |= dict.fromkeys(names, self._shared[key])
         self._retired |= set(before.values()).difference(self._shared.values())
 
-    def hear(self, events: Sequence[Event], now: int) -> None:
+    def receive(self, events: Sequence[Event], now: int) -> None:
         if not self._turns:
             return
         for event in events:
@@ -100,13 +102,13 @@ class Pacer:
             if status.in_flight or status.calls_per_second or status.limiting
         ]
 
-    def _in_use(self) -> list[Endpoint]:
+    def _in_use(self) -> list[PacedEndpoint]:
         """Turns that began before the settings changed finish with the limiter that they had."""
         if self._retired:
             self._retired &= {endpoint for endpoint, _ in self._turns.values()}
         return [*self._shared.values(), *self._retired]
 
-    def _agents_of(self, endpoint: Endpoint) -> list[str]:
+    def _agents_of(self, endpoint: PacedEndpoint) -> list[str]:
         return [agent for agent, each in self.endpoints.items() if each is endpoint]
 
     def _dismiss(self, work: UnitOfWork, hold: Hold) -> None:

@@ -70,7 +70,7 @@ class Ticker:
     def tick(self, now: int, reach: Reach | None) -> UnitOfWork:
         """With no `reach` it starts nothing. If it raises, nothing was stored or sent, and no result is lost."""
         self._inbox += (events := self._pool.receive())
-        self.pacer.hear(events, now)
+        self.pacer.receive(events, now)
         try:
             with self._store.transaction():
                 work = self._decide(now, reach)

@@ -1,9 +1,26 @@
-"""The calls that a limiter has let start. Times in this package are milliseconds on its `SteadyClock`."""
+"""The calls that a limiter has let start, and its clock. Times in this package are milliseconds on that clock."""
 
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
+
+
+class SteadyClock:
+    """A step forward looks like sleep, and counts as time that has passed: at worst a call goes early."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._offset = 0
+
+    def read(self, wall: int) -> int:
+        self._offset = max(self._offset, self.now - wall)
+        self.now = wall + self._offset
+        return self.now
+
+    def wall(self, steady: int) -> int:
+        return steady - self._offset
+
 
 _REMEMBERED = 256
 
@@ -14,7 +31,7 @@ class Tokens(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class PacedCall:
     number: int
     started: float
     tokens: Tokens
@@ -36,17 +53,17 @@ class Call:
 
 class Calls:
     def __init__(self) -> None:
-        self.in_flight: set[Call] = set()
-        self.recent: deque[Call] = deque(maxlen=_REMEMBERED)
+        self.in_flight: set[PacedCall] = set()
+        self.recent: deque[PacedCall] = deque(maxlen=_REMEMBERED)
         self.started = self.accepted = 0
         self.last_start = 0.0
         self._total = Tokens()
         self._seconds: deque[tuple[float, int]] = deque(maxlen=120)
         """The first start in each second, and how many calls were accepted before it."""
 
-    def add(self, now: float, tokens: Tokens) -> Call:
+    def add(self, now: float, tokens: Tokens) -> PacedCall:
         self._total = Tokens(self._total.input + tokens.input, self._total.output + tokens.output)
-        call = Call(self.started, now, tokens, self._total, len(self.in_flight))
+        call = PacedCall(self.started, now, tokens, self._total, len(self.in_flight))
         if not self._seconds or now - self._seconds[-1][0] >= 1000:
             self._seconds.append((now, self.accepted))
         self.in_flight.add(call)
@@ -54,16 +71,16 @@ class Calls:
         self.started, self.accepted, self.last_start = self.started + 1, self.accepted + 1, now
         return call
 
-    def refuse(self, call: Call, now: float) -> None:
+    def refuse(self, call: PacedCall, now: float) -> None:
         call.refused_at = now
         self.accepted -= 1
 
-    def after(self, call: Call) -> tuple[Tokens, int]:
+    def after(self, call: PacedCall) -> tuple[Tokens, int]:
         """The tokens and the number of the calls that started after this one."""
         tokens = Tokens(self._total.input - call.total.input, self._total.output - call.total.output)
         return tokens, self.started - call.number - 1
 
-    def since(self, moment: float) -> list[Call]:
+    def since(self, moment: float) -> list[PacedCall]:
         return list(takewhile(lambda call: call.started > moment, reversed(self.recent)))
 
     def refused_of_last(self, count: int) -> int:

@@ -1,7 +1,7 @@
 """The limiter of one address, key and model. It has no effects, and takes the wall clock's time in milliseconds.
 
 Once `next_at` has come, `start` the call, and end it with one of `answered`, `refused` and `lost`. A call must fit the
-limits that are known (`budgets`) and those that refusals have shown (`hidden`).
+limits that are known (`known_limits`) and those that refusals have shown (`hidden_limits`).
 """
 
 import math
@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ...workers.rate_headers import Quota, Unit
-from .budgets import Announced, Budget
-from .calls import Call, Calls, Tokens
-from .clock import SteadyClock
-from .hidden import Hidden
-from .outages import LONGEST_WAIT_MS, Outages
+from .calls import Calls, PacedCall, SteadyClock, Tokens
+from .hidden_limits import HiddenLimit
+from .known_limits import AnnouncedLimit, KnownLimit
+
+# A limit for a minute can refuse every call for a minute, so only a longer wait is an outage.
+_LONGEST_WAIT_MS = 65_000
+_LONGEST_ERRORS_MS = 5000
+
 
 Label = Literal["none", "stated", "announced", "rate", "concurrency", "refused"]
 
@@ -28,7 +31,7 @@ _SPARE_MS = 250
 _SPARE_TURNS = 128
 
 
-class Status(NamedTuple):
+class Reading(NamedTuple):
     calls_per_second: float
     in_flight: int
     label: Label
@@ -46,10 +49,10 @@ class Limiter:
 
     def __init__(self, requests_per_minute: int | None = None, tokens_per_minute: int | None = None) -> None:
         stated: dict[Unit, int | None] = {"requests": requests_per_minute, "tokens": tokens_per_minute}
-        self._announced: dict[tuple[Unit, int | None], Announced] = {}
-        self._budgets = [Budget(unit, limit) for unit, limit in stated.items() if limit]
+        self._announced: dict[tuple[Unit, int | None], AnnouncedLimit] = {}
+        self._known = [KnownLimit(unit, limit) for unit, limit in stated.items() if limit]
         self._clock, self._calls = SteadyClock(), Calls()
-        self._hidden, self._outages = Hidden(self._calls), Outages()
+        self._hidden, self._outages = HiddenLimit(self._calls), _Outages()
         self._usual: Tokens | None = None
         """A moving average of what calls used."""
         self._usual_guess = 0.0
@@ -64,67 +67,67 @@ class Limiter:
     def opens_at(self, now: int) -> int:
         """As `next_at`, for a small call, if every call in flight were to end now."""
         steady, hidden = self._clock.read(now), self._hidden
-        ready_at = max(hidden.paused_until, hidden.ready_at() if hidden.per_ms else 0, self._within_budgets(Tokens()))
+        ready_at = max(hidden.paused_until, hidden.ready_at() if hidden.per_ms else 0, self._within_known(Tokens()))
         return self._clock.wall(max(steady, math.ceil(ready_at)))
 
-    def start(self, now: int, tokens: int = 0, max_output: int | None = None) -> Call:
+    def start(self, now: int, tokens: int = 0, max_output: int | None = None) -> PacedCall:
         now, estimate = self._clock.read(now), self._estimate(tokens, max_output)
         if not self._calls.in_flight and now - max(self._last_end, self._hidden.paused_until) > _FORGOTTEN_MS:
-            self._hidden, self._outages = Hidden(self._calls), Outages()
+            self._hidden, self._outages = HiddenLimit(self._calls), _Outages()
         last = self._calls.last_start
         held_ms = min(now, max(last, self._ready_at(estimate))) - last
         call = self._calls.add(now, estimate)
         call.guess = tokens
         self._hidden.started(call, held_ms, now - last - held_ms)
-        for budget in self._budgets:
-            budget.spend(now, budget.cost(estimate))
+        for known in self._known:
+            known.spend(now, known.cost(estimate))
         return call
 
-    def answered(self, call: Call, now: int, used: Tokens | None = None, quotas: Sequence[Quota] = ()) -> None:
+    def answered(self, call: PacedCall, now: int, used: Tokens | None = None, quotas: Sequence[Quota] = ()) -> None:
         """For any response but a busy one. `used` is None if it does not say."""
         now = call.answered_at = self._end(call, now)
         if used:
             usual = self._usual or used
             self._usual_guess = 0.9 * (self._usual_guess if self._usual else call.guess) + 0.1 * call.guess
             self._usual = Tokens(0.9 * usual.input + 0.1 * used.input, 0.9 * usual.output + 0.1 * used.output)
-            for budget in self._budgets:
-                budget.spend(now, budget.cost(used) - budget.cost(call.tokens))
+            for known in self._known:
+                known.spend(now, known.cost(used) - known.cost(call.tokens))
         if self._outages.down:
-            self._hidden = Hidden(self._calls)  # What an outage taught was no limit.
+            self._hidden = HiddenLimit(self._calls)  # What an outage taught was no limit.
         self._outages.answered()
         self._hidden.answered(call)
-        self._hear(call, quotas)
+        self._receive(call, quotas)
 
     def refused(
-        self, call: Call, now: int, status: int, retry_after_ms: int | None = None, quotas: Sequence[Quota] = ()
+        self, call: PacedCall, now: int, status: int, retry_after_ms: int | None = None, quotas: Sequence[Quota] = ()
     ) -> None:
         """For 429 and the busy 5xx. The refused call itself should wait out its Retry-After before it asks again."""
         now, hidden, wait_ms = self._end(call, now), self._hidden, retry_after_ms or 0
         self._calls.refuse(call, now)
         self._outages.refused(now, status, wait_ms, len(self._calls.in_flight))
-        for budget in self._announced.values():
-            budget.spend(now, -budget.cost(call.tokens))
-        self._hear(call, quotas)
-        if wait_ms <= LONGEST_WAIT_MS and hidden.noise.covers(now, status):
+        for known in self._announced.values():
+            known.spend(now, -known.cost(call.tokens))
+        self._receive(call, quotas)
+        if wait_ms <= _LONGEST_WAIT_MS and hidden.noise.covers(now, status):
             return
         if wait_ms != _ROUNDED_UP_MS:
             hidden.pause(now + wait_ms)
         if self._only_grazed() or not hidden.is_news(now, call):
             return
-        bursts = [self._budget(quota).refused_a_burst(now, quota, call, self._calls) for quota in quotas]
+        bursts = [self._announced_limit(quota).refused_a_burst(now, quota, call, self._calls) for quota in quotas]
         if any(bursts):
             hidden.pause(now + 1000)  # The burst spent this second's allowance.
         else:
             hidden.slow_down(now, call, wait_ms)
 
-    def lost(self, call: Call) -> None:
+    def lost(self, call: PacedCall) -> None:
         """For a call with no response. The provider may have counted it, so it stays spent."""
         self._calls.in_flight.discard(call)
 
     def outage(self, now: int) -> Outage | None:
         """Whether to hold the agent, so that no turn waits on a worker. Ask after each refusal."""
         now = self._clock.read(now)
-        if self._outages.retry_at - now > LONGEST_WAIT_MS:
+        if self._outages.retry_at - now > _LONGEST_WAIT_MS:
             return Outage(self._clock.wall(self._outages.retry_at))
         return Outage(None) if self._outages.down else None
 
@@ -133,13 +136,13 @@ class Limiter:
         in_flight, usual = len(self._calls.in_flight), self._usual_call()
         if cap := self._hidden.cap:
             return cap + 2 + cap // 4
-        paces = [budget.calls_per_ms(usual) for budget in self._pacing(self._clock.now)]
+        paces = [known.calls_per_ms(usual) for known in self._pacing(self._clock.now)]
         pace = min([*paces, self._hidden.per_ms or math.inf])
         return in_flight + math.ceil(min(2 + pace * _SPARE_MS, max(_SPARE_TURNS, in_flight)))
 
-    def status(self, now: int) -> Status:
+    def status(self, now: int) -> Reading:
         now = self._clock.read(now)
-        return Status(self._calls.accepted_per_ms(now, 5000) * 1000, len(self._calls.in_flight), *self._limiting(now))
+        return Reading(self._calls.accepted_per_ms(now, 5000) * 1000, len(self._calls.in_flight), *self._limiting(now))
 
     def _limiting(self, now: int) -> tuple[Label, str]:
         hidden, usual = self._hidden, self._usual_call()
@@ -147,37 +150,35 @@ class Limiter:
             return "refused", f"the provider refuses calls; the next is in {(hidden.paused_until - now) / 1000:,.0f} s"
         if not self._calls.in_flight and now - max(self._last_end, self._ready_at(usual)) > 5000:
             return "none", ""
-        budget = min(self._pacing(now), key=lambda each: each.calls_per_ms(usual), default=None)
-        if hidden.cap and (not budget or len(self._calls.in_flight) >= 0.9 * hidden.cap):
+        known = min(self._pacing(now), key=lambda each: each.calls_per_ms(usual), default=None)
+        if hidden.cap and (not known or len(self._calls.in_flight) >= 0.9 * hidden.cap):
             return "concurrency", f"the provider takes {hidden.cap:,} at a time"
-        if budget and budget.calls_per_ms(usual) <= (hidden.per_ms or math.inf):
-            if isinstance(budget, Announced):
-                return "announced", f"the provider's limit of {budget.words()}"
-            return "stated", f"the agent's limit of {budget.words()}"
+        if known and known.calls_per_ms(usual) <= (hidden.per_ms or math.inf):
+            if isinstance(known, AnnouncedLimit):
+                return "announced", f"the provider's limit of {known.words()}"
+            return "stated", f"the agent's limit of {known.words()}"
         if hidden.per_ms:
             return "rate", f"the provider takes about {hidden.per_ms * 60_000:,.0f} calls a minute"
         return "none", ""
 
-    def _pacing(self, now: int) -> list[Budget]:
-        """The budgets that set a pace: even ones, and those with no room for a few more calls."""
+    def _pacing(self, now: int) -> list[KnownLimit]:
+        """The known limits that set a pace: even ones, and those with no room for a few more calls."""
         usual = self._usual_call()
         return [
-            budget
-            for budget in self._budgets
-            if budget.even or budget.ready_at(usual) + 2 / budget.calls_per_ms(usual) > now
+            known for known in self._known if known.even or known.ready_at(usual) + 2 / known.calls_per_ms(usual) > now
         ]
 
     def _only_grazed(self) -> bool:
         """At an announced limit, a few refusals are bad luck in timing, and no sign of a lower one."""
         if self._hidden.cap or self._hidden.per_ms:
             return False
-        return any(budget.even for budget in self._announced.values()) and self._calls.refused_of_last(64) <= 3
+        return any(known.even for known in self._announced.values()) and self._calls.refused_of_last(64) <= 3
 
     def _ready_at(self, tokens: Tokens) -> float:
-        return max(self._hidden.paused_until, self._hidden.ready_at(), self._within_budgets(tokens))
+        return max(self._hidden.paused_until, self._hidden.ready_at(), self._within_known(tokens))
 
-    def _within_budgets(self, tokens: Tokens) -> float:
-        return max([budget.ready_at(tokens) for budget in self._budgets], default=0)
+    def _within_known(self, tokens: Tokens) -> float:
+        return max([known.ready_at(tokens) for known in self._known], default=0)
 
     def _estimate(self, tokens: int, max_output: int | None) -> Tokens:
         output = self._usual.output if self._usual else _GUESSED_OUTPUT_TOKENS
@@ -188,18 +189,42 @@ class Limiter:
     def _usual_call(self) -> Tokens:
         return self._usual or (self._calls.recent[-1].tokens if self._calls.recent else Tokens())
 
-    def _end(self, call: Call, now: int) -> int:
+    def _end(self, call: PacedCall, now: int) -> int:
         self._calls.in_flight.discard(call)
         self._last_end = self._clock.read(now)
         return self._last_end
 
-    def _hear(self, call: Call, quotas: Sequence[Quota]) -> None:
+    def _receive(self, call: PacedCall, quotas: Sequence[Quota]) -> None:
         for quota in quotas:
-            self._budget(quota).hear(quota, call, self._calls)
+            self._announced_limit(quota).receive(quota, call, self._calls)
 
-    def _budget(self, quota: Quota) -> Announced:
+    def _announced_limit(self, quota: Quota) -> AnnouncedLimit:
         key = quota.unit, quota.window_ms
         if key not in self._announced:
-            self._announced[key] = Announced(quota)
-            self._budgets.append(self._announced[key])
+            self._announced[key] = AnnouncedLimit(quota)
+            self._known.append(self._announced[key])
         return self._announced[key]
+
+
+class _Outages:
+    """Tells an outage, for which the agent is held, from a limit, for which calls wait their turn."""
+
+    def __init__(self) -> None:
+        self.down = False
+        """Whether the provider has done nothing but refuse for too long."""
+        self.retry_at = 0
+        self._since = self._refusals = 0
+
+    def refused(self, now: int, status: int, wait_ms: int, in_flight: int) -> None:
+        """A call in flight may be a slow success, and so counts against an outage."""
+        self.retry_at = max(self.retry_at, now + wait_ms)
+        if not self._refusals:
+            self._since = now
+        self._refusals += 1
+        if status == 429:
+            self.down = now - self._since >= _LONGEST_WAIT_MS and not in_flight
+        else:
+            self.down = now - self._since >= _LONGEST_ERRORS_MS and self._refusals > 2 * in_flight
+
+    def answered(self) -> None:
+        self.down, self._refusals = False, 0

@@ -2,7 +2,7 @@
 
 from ...common.limits import DAY_MS
 from ...workers.rate_headers import Quota, Unit
-from .calls import Call, Calls, Tokens
+from .calls import Calls, PacedCall, Tokens
 
 MINUTE_MS = 60_000
 SLACK_MS = 20
@@ -13,7 +13,7 @@ _EVEN_MS = 3_600_000
 _WINDOWS = {1000: "a second", MINUTE_MS: "a minute", 3_600_000: "an hour", DAY_MS: "a day"}
 
 
-class Budget:
+class KnownLimit:
     """An even pace, a little under a limit. A call is paid for after it starts, so one of any size gets its turn."""
 
     def __init__(self, unit: Unit, limit: int) -> None:
@@ -47,7 +47,7 @@ class Budget:
         return f"{self.limit:,} {self.unit.replace('-', ' ')} {window}"
 
 
-class Announced(Budget):
+class AnnouncedLimit(KnownLimit):
     """Our copy of the provider's token bucket, set right by each answer.
 
     Many providers enforce a minute's limit second by second, and no header says so. So bursts are allowed until one is
@@ -71,7 +71,7 @@ class Announced(Budget):
         self._full_at = max(self._full_at, now) + cost / self.per_ms
         super().spend(now, cost)
 
-    def hear(self, quota: Quota, call: Call, calls: Calls) -> None:
+    def receive(self, quota: Quota, call: PacedCall, calls: Calls) -> None:
         """The headers tell how things stood when `call` arrived, and later calls have spent more."""
         if call.number < self._newest:
             return
@@ -80,7 +80,7 @@ class Announced(Budget):
         if quota.remaining is not None:
             self._full_at = call.started + (quota.limit - quota.remaining + self.cost(*calls.after(call))) / self.per_ms
 
-    def refused_a_burst(self, now: float, quota: Quota, call: Call, calls: Calls) -> bool:
+    def refused_a_burst(self, now: float, quota: Quota, call: PacedCall, calls: Calls) -> bool:
         """Whether a burst, of a tenth of a second's worth or more, explains this. If so, the pace becomes even."""
         has_room = quota.remaining is None or quota.remaining >= self.cost(call.tokens)
         if self.even or not has_room or self.window_ms > MINUTE_MS:
