@@ -12,6 +12,8 @@ from .disk import try_lock
 from .errors import StoreError
 
 SERVE = "serve"
+PAUSED = "paused"
+"""Held by `serve` while an upgrade keeps it from starting turns. It publishes the cause."""
 LEADER_PREFIX = "leader-"
 Liveness = Literal["running", "stopped", "dead"]
 

@@ -15,7 +15,7 @@ from ...store import outbox
 from ...store.database import Locked, Replaced, Store
 from ...store.queue import Reach
 from ...store.rows import Row
-from ...workers.pool.cluster.messages import Cluster
+from ...workers.pool.cluster.link import Cluster
 from ...workers.pool.pool import CannotBoot, Pool, Sizes
 from ...workers.protocol import Setup, Stop
 from ..log import Log

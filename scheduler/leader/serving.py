@@ -132,8 +132,8 @@ _TELEGRAM_ANSWER = "tickwork.interfaces.telegram:answer"
 
 
 @contextmanager
-def serving(state: State) -> Iterator[None]:
-    embedded = _Embedded(state)
+def serving(state: State, answer: "Answer | None" = None) -> Iterator[None]:
+    embedded = _Embedded(state, answer)
     thread = threading.Thread(target=embedded.run, name="tickwork", daemon=True)
     thread.start()
     cancellation.on_cancel(lambda: embedded.stop(0))
@@ -159,7 +159,8 @@ def serving(state: State) -> Iterator[None]:
 class _Embedded:
     """Leads whenever no other process serves the directory, and stands by otherwise."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, answer: "Answer | None") -> None:
+        self._answer = answer
         self.started = threading.Event()
         self.ended = threading.Event()
         self._state = state
@@ -196,7 +197,7 @@ class _Embedded:
 
     def _lead(self, lock: Lock) -> None:
         state = self._state
-        serving = Serving(state, self._log, resolve_name(_TELEGRAM_ANSWER))
+        serving = Serving(state, self._log, self._answer or resolve_name(_TELEGRAM_ANSWER))
         self._leader = leader = serving.leader
         if self._stopping.is_set():
             leader.stop(0)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tickwork.common import limits
-from tickwork.workers.turn import changes
+from tickwork.workers.turn import guards
 
 CHANGED = "What changed since the last successful run, as a unified diff:\n"
 
@@ -76,5 +76,5 @@ def test_reminder_keeps_its_own_words(watch):
 
 
 def test_comparison_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr(changes, "COMPARE_S", 0)
-    assert "cannot be shown" in asyncio.run(changes.describe("a", "b"))
+    monkeypatch.setattr(guards, "COMPARE_S", 0)
+    assert "cannot be shown" in asyncio.run(guards._describe_changes("a", "b"))

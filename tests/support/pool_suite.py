@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from support.servers import PATIENCE_SECONDS
 from support.worker_process import SLOT, is_alive
 from tickwork.common.records import Options
-from tickwork.workers.pool import member, pins
+from tickwork.workers.pool import member, pool
 from tickwork.workers.pool.pool import CannotBoot, Died, Pool, Sizes
 from tickwork.workers.protocol import Batch, Finished, Go, Setup, Stop, TurnSpec
 from tickwork.workers.specs import Agent, FetchSettings
@@ -127,7 +127,7 @@ class PoolSuite:
         assert driver.workers() == 1
 
     def test_session_stays_on_its_worker_until_newer_sessions_push_its_pin_out(self, driver, monkeypatch):
-        monkeypatch.setattr(pins, "KEPT", 3)
+        monkeypatch.setattr(pool, "KEPT", 3)
         busy = driver.grow()
         pinned = driver.hang(3)
         assert pinned.worker != busy.worker

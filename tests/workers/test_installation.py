@@ -7,7 +7,7 @@ import pytest
 
 from support.pool_suite import Driver
 from tickwork.common.installation import Installation
-from tickwork.workers.pool import pool, upgrades
+from tickwork.workers.pool import pool
 
 
 def install(site, name, version=1, requires=(), *, finished=True):
@@ -41,7 +41,7 @@ def site(tmp_path):
 @pytest.fixture
 def installation(site, monkeypatch):
     installation = Installation([str(site)])
-    for module in (pool, upgrades):
+    for module in (pool, pool):
         monkeypatch.setattr(module, "installed", installation)
     return installation
 

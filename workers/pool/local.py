@@ -4,15 +4,56 @@ import math
 import os
 import select
 import socket
+import subprocess
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ..process import boot, worker
 from ..protocol import WORKER_MARK
 from ..reaping import HOME_MARK, home_mark, kill_session, kill_strays
-from . import spawning
+
+_starting = threading.Lock()
+
+
+def start(process: Any, env: Mapping[str, str]) -> None:
+    from multiprocess import resource_tracker, spawn, util
+
+    def without_main(usual: Any, name: str) -> dict[str, Any]:
+        """Spawn would run the caller's script again in the new process."""
+        return {key: value for key, value in usual(name).items() if not key.startswith("init_main_")}
+
+    def with_env(_usual: Any, path: str, argv: Sequence[str], descriptors: Sequence[int]) -> int:
+        started = subprocess.Popen(argv, executable=path, pass_fds=descriptors, env=env)
+        started.returncode = 0  # or `subprocess` would collect the exit code, which multiprocess waits for
+        return started.pid
+
+    with (
+        _starting,
+        Path(os.devnull).open("wb") as nowhere,
+        # The tracker is one more Python process, of 10 MiB, that cleans up after semaphores. Workers make none.
+        _replaced(resource_tracker, "getfd", lambda _usual: nowhere.fileno()),
+        _replaced(spawn, "get_preparation_data", without_main),
+        _replaced(util, "spawnv_passfds", with_env),
+    ):
+        process.start()
+
+
+@contextmanager
+def _replaced(module: object, name: str, function: Any) -> Iterator[None]:
+    """For this thread only. `function` is given the usual one before its arguments."""
+    usual, ours = getattr(module, name), threading.get_ident()
+    setattr(module, name, lambda *given: function(usual, *given) if threading.get_ident() == ours else usual(*given))
+    try:
+        yield
+    finally:
+        setattr(module, name, usual)
+
 
 _RETRY_S = 1.0
 _SAFE_PATH = os.environ.get("PYTHONSAFEPATH")
@@ -37,7 +78,7 @@ class LocalWorker:
         variables |= {WORKER_MARK: mark, HOME_MARK: home_mark(state_dir)}
         env = {name: value for name, value in variables.items() if value is not None}
         with ours, theirs:
-            spawning.start(self._process, env)
+            start(self._process, env)
             self.pipe = socket.socket(fileno=os.dup(ours.fileno()))
         self.pid: int = self._process.pid
         self.id = f"{self.pid}:{mark}"
@@ -61,7 +102,7 @@ class LocalWorker:
             return 0, 0.0
 
 
-class LocalSite:
+class LocalSource:
     starts_slowly = False
     death_poll_s = 0.005
 

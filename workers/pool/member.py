@@ -8,9 +8,8 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from ..protocol import Beat, Down, Finished, FromTurn, Go, Permit, PermitRequest, Reader, Ready, Setup, Stop, Up, frame
-from .cluster.link import RaySite
-from .cluster.messages import Cluster
-from .local import LocalSite
+from .cluster.link import Cluster, RaySource
+from .local import LocalSource
 
 # A worker ends a turn itself. One that has not done so this long after the limit has a blocked loop.
 STUCK_AFTER_S = 10.0
@@ -40,7 +39,7 @@ class Link(Protocol):
     def usage(self) -> tuple[int, float]: ...
 
 
-class Site(Protocol):
+class WorkerSource(Protocol):
     """Where workers come from: this machine, or a cluster. `problem` says why one does not come."""
 
     problem: str | None
@@ -58,11 +57,11 @@ class Site(Protocol):
     def close(self) -> None: ...
 
 
-def open_site(cluster: Cluster | None, state_dir: str) -> Site:
-    return RaySite(cluster) if cluster else LocalSite(state_dir)
+def open_source(cluster: Cluster | None, state_dir: str) -> WorkerSource:
+    return RaySource(cluster) if cluster else LocalSource(state_dir)
 
 
-class Member:
+class PoolWorker:
     """Times are on the monotonic clock, which stands still in suspend."""
 
     def __init__(self, link: Link, *, isolated: bool) -> None:

@@ -4,19 +4,78 @@ import math
 import select
 import signal
 import time
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...common.errors import TickworkError
 from ...common.installation import installed
 from .. import reaping
-from ..protocol import Down, FromTurn, Setup
-from .cluster.messages import Cluster
-from .member import Member, open_site
-from .pins import Pins
-from .upgrades import excuse
+from ..protocol import Down, Finished, FromTurn, Setup, Stepped, Stop
+from .cluster.link import Cluster
+from .member import PoolWorker, open_source
+
+PINS_KEPT = 20_000
+
+
+class Pins:
+    """A cluster takes seconds to add a worker, and by then every session would be pinned to the first one.
+
+    So a pin that is made while the pool is short of workers is provisional: it lapses when the next worker arrives.
+    """
+
+    def __init__(self) -> None:
+        self.await_worker = False
+        self._arrivals = 0
+        self._pins: OrderedDict[int, tuple[str, int | None]] = OrderedDict()
+
+    def worker_arrived(self) -> None:
+        self._arrivals += 1
+        self.await_worker = False
+
+    def get(self, session: int) -> str | None:
+        if not (pin := self._pins.get(session)):
+            return None
+        self._pins.move_to_end(session)
+        worker, made_at = pin
+        return worker if made_at in (None, self._arrivals) else None
+
+    def put(self, session: int, worker: str, *, provisional: bool) -> None:
+        self._pins[session] = worker, self._arrivals if provisional else None
+        self.await_worker |= provisional
+        if len(self._pins) > PINS_KEPT:
+            self._pins.popitem(last=False)
+
+
+def excuse(member: PoolWorker, events: list[FromTurn]) -> list[FromTurn]:
+    """A worker's events, with each failure that the upgrade may have caused turned into a later, free attempt."""
+    if not any(map(_is_suspect, events)) or not installed.changed(thorough=True):
+        return events
+    excused: list[FromTurn] = []
+    for event in events:
+        if not _is_suspect(event):
+            excused.append(event)
+        elif type(event) is Finished and event.failure:
+            # A hold costs no attempt, and since the source is not the agent, the agent is not held.
+            message = f"Tickwork was being upgraded. {event.failure.message}"
+            excused.append(replace(event, failure=replace(event.failure, message=message, hold="unreachable")))
+        else:
+            # The model would take the error for the tool's answer. The turn resumes from before it instead.
+            member.send([Stop(event.run)])
+    return excused
+
+
+def _is_suspect(event: FromTurn) -> bool:
+    """What the user's own command or function did is never suspect, so that is never repeated."""
+    if type(event) is Finished:
+        return event.failure is not None and event.failure.source == "tickwork"
+    if type(event) is Stepped:
+        return [(step.role, step.content.startswith("Error:")) for step in event.steps] == [("tool", True)]
+    return False
+
 
 BOOT_FAILURES = 3
 # Backlog goes to a worker that is still starting only once the others each have this many more turns.
@@ -55,8 +114,8 @@ class Pool:
         self.problem: str | None = None
         self._setup = setup
         self._sizes = sizes
-        self._members: dict[str, Member] = {}
-        self._dying: list[tuple[Member, Died]] = []
+        self._members: dict[str, PoolWorker] = {}
+        self._dying: list[tuple[PoolWorker, Died]] = []
         self._wants_more = False
         self._closed = False
         self._failed_boots: list[int] = []
@@ -174,7 +233,7 @@ class Pool:
 
     def _choose_site(self) -> None:
         self._site_for = self._sizes.cluster
-        self._site = open_site(self._site_for, self._setup.state_dir)
+        self._site = open_source(self._site_for, self._setup.state_dir)
         self._pins = Pins()
 
     def _keep_one_warm(self) -> None:
@@ -190,16 +249,16 @@ class Pool:
         if not self._closed and not self._shared():
             self._start(isolated=False)
 
-    def _shared(self) -> list[Member]:
+    def _shared(self) -> list[PoolWorker]:
         return [member for member in self._members.values() if not member.isolated]
 
-    def _usable(self) -> list[Member]:
+    def _usable(self) -> list[PoolWorker]:
         return [member for member in self._members.values() if member.arrived and not member.isolated]
 
-    def _free_isolated(self) -> list[Member]:
+    def _free_isolated(self) -> list[PoolWorker]:
         return [member for member in self._members.values() if member.isolated and member.arrived and not member.load]
 
-    def _least_loaded(self, urgent: bool) -> Member:
+    def _least_loaded(self, urgent: bool) -> PoolWorker:
         if all(member.load for member in self._usable()):
             # Starting a process takes a moment, which a turn that is due now should not wait for.
             # Behind a blocked loop it would wait far longer.
@@ -217,7 +276,7 @@ class Pool:
     def _start(self, *, isolated: bool) -> None:
         # After an upgrade, a new worker would be of another version than its leader.
         if not installed.changed() and (link := self._site.start(isolated=isolated)):
-            self._members[link.id] = member = Member(link, isolated=isolated)
+            self._members[link.id] = member = PoolWorker(link, isolated=isolated)
             member.configure(self._setup)
 
     def _review(self, now: float) -> None:
@@ -238,17 +297,17 @@ class Pool:
         if self._pins.await_worker and all(member.running for member in self._shared()):
             self._wants_more = not self._closed
 
-    def _is_spare(self, member: Member) -> bool:
+    def _is_spare(self, member: PoolWorker) -> bool:
         others = [other for other in self._usable() if other is not member]
         if not member.arrived:
             return any(not other.running for other in others)
         return member.isolated or bool(others)
 
-    def _give_up(self, member: Member, reason: Loss, message: str) -> None:
+    def _give_up(self, member: PoolWorker, reason: Loss, message: str) -> None:
         del self._members[member.link.id]
         self._dying.append((member, Died(member.link.id, reason, message)))
 
-    def _epitaph(self, member: Member, died: Died) -> Died:
+    def _epitaph(self, member: PoolWorker, died: Died) -> Died:
         link, reason, message = member.link, died.reason, died.message
         if link.lost and reason != "stopped":
             reason, message = "lost", "The scheduler lost touch with the worker"

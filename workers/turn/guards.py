@@ -1,17 +1,46 @@
 """The checks around a turn: `--if` and `--if-changed` before it, `--schema` and `--check` after it."""
 
+import difflib
 import hashlib
+import json
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
+from pathlib import Path
 
 from ...common import limits
 from ...common.text import cut
 from ..protocol import Snapshot
 from ..specs import Agent
-from . import changes
+from . import children
 from .attempt import Attempt, Failed, exit_failure, failed, last_words, paragraphs
 from .awaiting import imported, in_thread
 from .children import Exit, sh
+
+COMPARE_S = 5
+
+
+async def _describe_changes(before: str, now: str) -> str:
+    """Comparing can take time in the square of the lines, so a child does it, which can be killed."""
+    ended = await children.run(
+        children.module_argv(__name__),
+        cwd=Path("/"),
+        env={"PYTHONIOENCODING": "utf-8"},
+        stdin=json.dumps([before, now]).encode(),
+        limit=limits.TOOL_OUTPUT_CHARS,
+        timeout_s=COMPARE_S,
+    )
+    if ended.code or not ended.stdout:
+        return "This differs from the output at the last successful run, but the difference cannot be shown."
+    return f"What changed since the last successful run, as a unified diff:\n{ended.stdout}"
+
+
+def main() -> None:
+    before, now = (text.splitlines() for text in json.load(sys.stdin))
+    # The first two lines would name files.
+    sys.stdout.write("\n".join(islice(difflib.unified_diff(before, now, lineterm=""), 2, None)))
+
 
 MISFIT = "Your reply does not fit its JSON Schema."
 
@@ -48,7 +77,7 @@ async def _has_changed(attempt: Attempt, command: str, *, show: bool) -> bool:
     if show and changed:
         _show(attempt, cut(ended.stdout, limits.TOOL_OUTPUT_CHARS))
         if before is not None:
-            _show(attempt, await changes.describe(before, ended.stdout))
+            _show(attempt, await _describe_changes(before, ended.stdout))
     return changed
 
 

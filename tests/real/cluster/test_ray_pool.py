@@ -12,7 +12,7 @@ from support.ray_cluster import ADDRESS, LEASE_MS
 from support.servers import eventually
 from support.worker_process import is_alive
 from tickwork.workers.pool.cluster import link
-from tickwork.workers.pool.cluster.messages import Cluster
+from tickwork.workers.pool.cluster.link import Cluster
 
 pytestmark = pytest.mark.timeout(300)
 # No wait in these tests is this long, so one that passes with it has not waited for the lease.

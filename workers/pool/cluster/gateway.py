@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ...protocol import frame
-from .messages import CLUSTER_VARIABLE, MARK_CHARS, Cluster, News, Status, Trouble, cause
+from .link import CLUSTER_VARIABLE, MARK_CHARS, Cluster, ClusterProblem, ClusterStatus, News, cause
 
 if TYPE_CHECKING:
     from .relay import Relay
@@ -27,12 +27,12 @@ def main() -> None:
     gateway = Gateway(control, msgspec.json.decode(os.environ[CLUSTER_VARIABLE], type=Cluster))
     try:
         if not find_spec("ray"):
-            gateway.tell(Trouble("cannot be used without Ray. Install Tickwork with its `ray` extra."))
+            gateway.tell(ClusterProblem("cannot be used without Ray. Install Tickwork with its `ray` extra."))
         else:
             gateway.connect()
             asyncio.new_event_loop().run_until_complete(gateway.serve())
     except Exception as error:
-        gateway.tell(Trouble(f"cannot be joined: {cause(error)}"))
+        gateway.tell(ClusterProblem(f"cannot be joined: {cause(error)}"))
     finally:
         # Ray's own exit waits for a cluster that may be gone.
         os._exit(1)
@@ -57,7 +57,7 @@ class Gateway:
     def connect(self) -> None:
         # Ray would try a closed port for minutes before it said anything.
         while failure := self._knock():
-            self.tell(Trouble(f"cannot be reached: {failure}. Start it, or correct workers.rayAddress."))
+            self.tell(ClusterProblem(f"cannot be reached: {failure}. Start it, or correct workers.rayAddress."))
             time.sleep(_STATUS_S)
         import ray
 
@@ -74,7 +74,7 @@ class Gateway:
             if here not in nodes:
                 return
             fits = any(all(has.get(name, 0) >= amount for name, amount in wanted) for has in nodes.values())
-            self.tell(Status({relay.mark: relay.used for relay in self._relays.values()}, fits))
+            self.tell(ClusterStatus({relay.mark: relay.used for relay in self._relays.values()}, fits))
             await asyncio.sleep(_STATUS_S)
 
     def _knock(self) -> str | None:

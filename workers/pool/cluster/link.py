@@ -1,4 +1,4 @@
-"""The leader's side of a Ray cluster. Nothing here imports Ray or waits for it."""
+"""The leader's side of a Ray cluster, and what it and its gateway say to each other. Nothing here imports Ray."""
 
 import os
 import select
@@ -8,10 +8,67 @@ import time
 from contextlib import suppress
 
 import msgspec
+from msgspec import Struct
 
-from ...protocol import Reader
+from ...protocol import Message, Reader
 from ...reaping import LEASED
-from .messages import CLUSTER_VARIABLE, MARK_CHARS, Arrived, Cluster, Gone, News, Status, Trouble
+
+CLUSTER_VARIABLE = "TICKWORK_CLUSTER"
+"""Gives the gateway its `Cluster`, as JSON."""
+
+MARK_CHARS = 16
+"""A request for a worker is its mark and one byte for `isolated`, sent with the far end of its socket."""
+
+_CAUSE_CHARS = 600
+
+
+class Cluster(Struct):
+    address: str
+    resources: dict[str, float]
+    lease_ms: int
+
+
+class Arrived(Message):
+    """The worker has a node, and has booted there."""
+
+    mark: str
+    host: str
+    pid: int
+    state_dir: str
+
+
+class Gone(Message):
+    """The worker and its processes are dead. `lost` and `code` are those of its `Link`."""
+
+    mark: str
+    lost: bool
+    code: int | None
+
+
+class ClusterStatus(Message):
+    """Sent every second while the cluster answers. `usage` has resident bytes and CPU seconds, by mark."""
+
+    usage: dict[str, tuple[int, float]]
+    fits: bool
+    """Whether any live node is large enough for a worker."""
+
+
+class ClusterProblem(Message):
+    """Why a worker that was asked for does not arrive."""
+
+    text: str
+
+
+News = Arrived | Gone | ClusterStatus | ClusterProblem
+
+
+def cause(error: BaseException) -> str:
+    """The end of Ray's message, which has the exception that lies behind it."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = str(getattr(error, "cause", None) or error).strip().splitlines()
+    return lines[-1][:_CAUSE_CHARS] if lines else type(error).__name__
+
 
 _RETRY_S = 3.0
 _CONNECT_S = 90.0
@@ -50,7 +107,7 @@ class RayWorker:
         return self.used
 
 
-class RaySite:
+class RaySource:
     """Starts the gateway when a worker is wanted, and replaces one that ends or falls silent."""
 
     most_turns: int | None = None
@@ -74,7 +131,7 @@ class RaySite:
             self._gateway = self._gateway or _Gateway(self._cluster)
             ours, theirs = socket.socketpair()
         except OSError as error:
-            self._hear(Trouble(f"cannot be joined: {error.strerror}."), now)
+            self._hear(ClusterProblem(f"cannot be joined: {error.strerror}."), now)
             return None
         link = RayWorker(ours, self._cluster.lease_ms)
         # If the gateway does not take it, the pipe hangs up, as that of any worker that failed to start.
@@ -115,9 +172,9 @@ class RaySite:
         return self._wanted_since is not None and now - self._wanted_since > _PATIENCE_S
 
     def _hear(self, news: News, now: float) -> None:
-        if type(news) is Trouble:
+        if type(news) is ClusterProblem:
             self.problem, self._start_after = f"{self._name} {news.text}", now + _RETRY_S
-        elif type(news) is Status:
+        elif type(news) is ClusterStatus:
             for mark in news.usage.keys() & self._links.keys():
                 self._links[mark].used = news.usage[mark]
             self._explain(fits=news.fits, now=now)
@@ -175,11 +232,11 @@ class _Gateway:
         except OSError as error:
             self.hung_up = not isinstance(error, BlockingIOError)
         for news in heard:
-            if type(news) is Trouble:
+            if type(news) is ClusterProblem:
                 self.complained = True
             elif type(news) is Arrived or not self._joined:
                 self.complained, self._joined = False, True
-            self.due_by = now + (_CONNECT_S if type(news) is Trouble else self._lease_s)
+            self.due_by = now + (_CONNECT_S if type(news) is ClusterProblem else self._lease_s)
         return heard
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One worker, as the gateway sees it: carry its bytes both ways, renew its lease, and find out when it is dead."""
+"""Both ends of a worker's connection through Ray: the actor on its node, and the relay in the gateway."""
 
 import asyncio
 import select
@@ -7,15 +7,90 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ....common.location import state_dir
 from ... import reaping
-from .actor import CHUNK, KEPT_SHARE, Actor, Started
-from .messages import Arrived, Gone, News, Trouble, cause
+from ..local import LocalWorker
+from .keeper import Keeper
+from .link import Arrived, ClusterProblem, Gone, News, cause
+
+# Ray sends up to 100 KB within a call. Anything larger would go through its object store, and perhaps to disk.
+CHUNK = 64 * 1024
+# The share of a lease after which the node kills the worker. The rest leaves time for it to die.
+KEPT_SHARE = 0.8
+
+
+class Started(NamedTuple):
+    node: str
+    host: str
+    worker: str
+    pid: int
+    state_dir: str
+    stamp: float
+
+
+class _Hosted(NamedTuple):
+    worker: LocalWorker
+    keeper: Keeper
+    kept_s: float
+
+
+class Actor:
+    def __init__(self) -> None:
+        self._hosted: dict[str, _Hosted] = {}
+
+    async def start(self, mark: str, lease_s: float, leader_version: str) -> Started:
+        host = socket.gethostname()
+        if (ours := version("tickwork")) != leader_version:
+            raise RuntimeError(f"{host} has Tickwork {ours}, and the leader has {leader_version}. Install the same.")
+        directory = str(state_dir(None))
+        # The worker's mark goes here. No leader has made the directory.
+        with suppress(OSError):
+            Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
+            Path(directory, "run").mkdir(exist_ok=True)
+        # With the cluster's token, a turn could run anything on any node.
+        worker = LocalWorker(directory, withheld=("RAY_AUTH_TOKEN",))
+        worker.pipe.setblocking(False)
+        hosted = self._hosted[mark] = _Hosted(worker, Keeper(worker), lease_s * KEPT_SHARE)
+        stamp = time.monotonic()
+        hosted.keeper.extend(stamp + hosted.kept_s)
+        return Started(ray.get_runtime_context().get_node_id(), host, worker.id, worker.pid, directory, stamp)
+
+    async def renew(self, mark: str, stamp: float) -> tuple[float, tuple[int, float]]:
+        worker, keeper, kept_s = self._hosted[mark]
+        keeper.extend(stamp + kept_s)
+        return time.monotonic(), worker.usage()
+
+    async def write(self, mark: str, data: bytes) -> None:
+        worker, keeper, _ = self._hosted[mark]
+        # After a freeze, what waited in the network must not start turns that have since run elsewhere.
+        keeper.require_time_left()
+        # `read` tells of the worker's end.
+        with suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(worker.pipe, data)
+
+    async def read(self, mark: str) -> bytes:
+        try:
+            return await asyncio.get_running_loop().sock_recv(self._hosted[mark].worker.pipe, CHUNK)
+        except ConnectionError:
+            return b""
+
+    async def stop(self, mark: str) -> int | None:
+        """The worker's exit code, once it and its processes are dead."""
+        if not (hosted := self._hosted.get(mark)):
+            return None
+        while not hosted.worker.kill():
+            await asyncio.sleep(0.005)
+        hosted.keeper.close()
+        self._hosted.pop(mark, None)
+        return hosted.worker.code
+
 
 _RENEWALS_PER_LEASE = 10
 _ASK_AGAIN_S = 0.2
@@ -71,7 +146,9 @@ class Relay:
                 gone = await self._confirm_death(self._started, ended_itself=ended_itself, dismissed=dismissed)
                 if ended_itself and not self.serving:
                     where = f"{self._started.host} (exit code {gone.code})"
-                    self._tell(Trouble(f"cannot start a worker on {where}. Ray's logs on that node have its error."))
+                    self._tell(
+                        ClusterProblem(f"cannot start a worker on {where}. Ray's logs on that node have its error.")
+                    )
                 self._tell(gone)
         finally:
             self._pipe.close()
@@ -93,7 +170,7 @@ class Relay:
         up.cancel()
         ends = await asyncio.gather(down, up, return_exceptions=True)
         if isinstance(ends[1], Exception) and not self._started:
-            self._tell(Trouble(f"cannot start a worker: {cause(ends[1])}"))
+            self._tell(ClusterProblem(f"cannot start a worker: {cause(ends[1])}"))
         return up in done and ends[1] is True
 
     async def _down(self) -> None:
