@@ -224,12 +224,11 @@ class Scheduler:
         return groups.pause(self.state, self.caller, group)
 
     def cancel_group(self, group: str) -> int:
-        with actions.noting_followers(self.state.store, lookup.keyspace(self.state, group), self._note):
+        with actions.noting_followers(self.state.store, lookup.group(self.state, group), self._note):
             return groups.cancel(self.state, self.caller, group)
 
     def resume_group(self, group: str) -> int:
-        seqs = lookup.members(self.state, group, "paused", "failed", "blocked")
-        return actions.apply(self.state, self.caller, seqs, actions.resume)
+        return groups.resume(self.state, self.caller, group)
 
     def run(self, ref: str, *, timeout: float | None = None) -> Task:
         """Make the task due now and wait for its outcome. With no scheduler running, this process runs it."""
@@ -326,7 +325,7 @@ class Scheduler:
         self, *, session: str | None = None, group: str | None = None, include_future: bool = False
     ) -> RunRequest:
         if group is not None:
-            lookup.keyspace(self.state, group)
+            lookup.group(self.state, group)
         scope = lookup.scope(self.state, session, group)
         return RunRequest(
             self.state,

@@ -211,7 +211,7 @@ def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Ma
         new.key = _within_a_name(clean(key))
     with _blaming_settings(name):
         _drop_unkept_limits(state, new)
-        return creation.create(state, _caller(state), new, keyspace=f"webhook:{name}", outside=spans)[0]
+        return creation.create(state, _caller(state), new, scope=f"webhook:{name}", outside=spans)[0]
 
 
 def problems(state: State) -> Iterator[str]:

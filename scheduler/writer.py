@@ -47,7 +47,7 @@ class Writer:
             self._write_rows()
             self._follow_chains()
             self._write_sessions()
-            reports.review(self.store, self._keyspaces, self.now)
+            reports.review(self.store, self._group_ids, self.now)
             self._clear()
 
     # Tasks
@@ -59,7 +59,7 @@ class Writer:
         """
         inserted = inserts.insert(self.store, source, drafts, all_new=all_new)
         self.touch(inserted.sessions)
-        self._keyspaces.add(source.keyspace)
+        self._group_ids.add(source.group_id)
         if inserted.joined:
             overtaken = queue.ready_after(self.store, source.created_at, inserted.joined)
             self.change(overtaken, lambda row: transitions.pull_forward(row, source.created_at))
@@ -128,10 +128,10 @@ class Writer:
         self._write_rows()
         self.change(tasks.waiting_on(self.store, kind, keys), lambda row: transitions.wake(row, self.now))
 
-    def cap_group(self, keyspace: str, max_total_usd: float | None) -> None:
+    def cap_group(self, group_id: str, max_total_usd: float | None) -> None:
         """Tasks that wait at the old cap are weighed against the new one when they come to run."""
-        accounts.set_cap(self.store, keyspace, max_total_usd)
-        self.wake("budget", [keyspace])
+        accounts.set_cap(self.store, group_id, max_total_usd)
+        self.wake("budget", [group_id])
 
     # Runs
 
@@ -199,7 +199,7 @@ class Writer:
         self._turns: list[tuple[int, str | None, str, str]] = []
         self._released: list[int] = []
         self._touched: set[int] = set()
-        self._keyspaces: set[str | None] = set()
+        self._group_ids: set[str | None] = set()
 
     def _write_runs(self) -> None:
         store = self.store
@@ -220,7 +220,7 @@ class Writer:
             self._rows = []
             tasks.save(self.store, rows, self.now)
             self._touched.update([row.session for row in rows])
-            self._keyspaces.update([row.keyspace for row in rows])
+            self._group_ids.update([row.group_id for row in rows])
             self.chains.after_saving(rows)
 
     def _follow_chains(self) -> None:

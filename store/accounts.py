@@ -56,10 +56,10 @@ def forget_before(store: Store, task: int, day: str) -> None:
 
 
 class SetAside(Struct):
-    """For the calls of one agent in one keyspace. `unpriced_tokens` are those of calls with no known cost."""
+    """For the calls of one agent in one group. `unpriced_tokens` are those of calls with no known cost."""
 
     agent: str
-    keyspace: str | None
+    group_id: str | None
     calls: int
     cost_usd: float
     unpriced_tokens: int
@@ -67,7 +67,7 @@ class SetAside(Struct):
 
 def reserve(store: Store, reserved: Sequence[tuple[int, Row, Usage]]) -> None:
     """Each is a run, its task and what its next call will likely use."""
-    rows = [(run, row.agent, row.keyspace, *astuple(likely)) for run, row, likely in reserved]
+    rows = [(run, row.agent, row.group_id, *astuple(likely)) for run, row, likely in reserved]
     store.each("INSERT INTO reservations VALUES (?, ?, ?, ?, ?, ?)", rows)
 
 
@@ -78,8 +78,8 @@ def unreserve(store: Store, run: int) -> Usage | None:
 
 def reserved(store: Store) -> list[SetAside]:
     rows = store.all(
-        """SELECT agent, keyspace, count(*), total(cost_usd),
-            sum(iif(cost_usd IS NULL, input_tokens + output_tokens, 0)) FROM reservations GROUP BY agent, keyspace"""
+        """SELECT agent, group_id, count(*), total(cost_usd),
+            sum(iif(cost_usd IS NULL, input_tokens + output_tokens, 0)) FROM reservations GROUP BY agent, group_id"""
     )
     return [SetAside(*row) for row in rows]
 
@@ -111,24 +111,24 @@ class Cap(Struct):
         return round(self.max_total_usd - self.spent_usd, 9)
 
 
-def cap_of(store: Store, keyspace: str) -> Cap | None:
-    query = "SELECT max_total_usd, spent_usd FROM groups WHERE keyspace = ? AND max_total_usd IS NOT NULL"
-    return next((Cap(*row) for row in store.all(query, [keyspace])), None)
+def cap_of(store: Store, group_id: str) -> Cap | None:
+    query = "SELECT max_total_usd, spent_usd FROM groups WHERE group_id = ? AND max_total_usd IS NOT NULL"
+    return next((Cap(*row) for row in store.all(query, [group_id])), None)
 
 
-def set_cap(store: Store, keyspace: str, max_total_usd: float | None) -> None:
+def set_cap(store: Store, group_id: str, max_total_usd: float | None) -> None:
     """What the group's tasks have spent so far counts against a new cap."""
-    store.all(Groups.insert(keyspace=keyspace).on_conflict_ignore())
+    store.all(Groups.insert(group_id=group_id).on_conflict_ignore())
     spent = (
-        Spend.select(fn.total(Spend.cost_usd)).join(Tasks, on=Tasks.seq == Spend.task).where(Tasks.keyspace == keyspace)
+        Spend.select(fn.total(Spend.cost_usd)).join(Tasks, on=Tasks.seq == Spend.task).where(Tasks.group_id == group_id)
     )
-    first = {} if cap_of(store, keyspace) else {"spent_usd": spent}
-    store.all(Groups.update(max_total_usd=max_total_usd, **first).where(Groups.keyspace == keyspace))
+    first = {} if cap_of(store, group_id) else {"spent_usd": spent}
+    store.all(Groups.update(max_total_usd=max_total_usd, **first).where(Groups.group_id == group_id))
 
 
 def charge_caps(store: Store, spent: Iterable[tuple[str, float]]) -> None:
-    store.each("UPDATE groups SET spent_usd = spent_usd + ?2 WHERE keyspace = ?1", list(spent))
+    store.each("UPDATE groups SET spent_usd = spent_usd + ?2 WHERE group_id = ?1", list(spent))
 
 
-def remove_cap(store: Store, keyspace: str) -> None:
-    store.all("DELETE FROM groups WHERE keyspace = ?", [keyspace])
+def remove_cap(store: Store, group_id: str) -> None:
+    store.all("DELETE FROM groups WHERE group_id = ?", [group_id])

@@ -10,7 +10,7 @@ from msgspec import Struct, json
 
 from ..common.records import Category, Status
 from .database import Store, as_json
-from .keyspaces import is_group, sql_is_group
+from .groups import is_named_group, sql_is_named_group
 from .models import Links, Tasks, each_of
 from .rows import Row
 
@@ -91,7 +91,7 @@ def set_parents(store: Store, rows: Sequence[tuple[Row, Sequence[str]]]) -> None
     store.each(
         "INSERT INTO links VALUES (?, ?, ?)",
         [
-            (parent, row.seq, row.keyspace if is_group(row.keyspace) else None)
+            (parent, row.seq, row.group_id if is_named_group(row.group_id) else None)
             for row, after in rows
             for parent in after
         ],
@@ -131,7 +131,7 @@ def has_children(store: Store, parent: str) -> bool:
 
 
 def child_parts(store: Store, parent: str, limit: int) -> list[str]:
-    """The ids of the tasks that come after this, with a group's keyspace for all those of a group."""
+    """The ids of the tasks that come after this, with a group's id for all those of a group."""
     return store.column(
         """SELECT DISTINCT coalesce(child_group, (SELECT id FROM tasks WHERE seq = child)) FROM links
         WHERE parent = ? LIMIT ?""",
@@ -154,8 +154,8 @@ def of_tasks(store: Store, ids: Sequence[str]) -> list[tuple[int, int | None, li
     return [(seq, root, json.decode(parents)) for seq, root, parents in found]
 
 
-def parents_of_group(store: Store, keyspace: str) -> list[str]:
-    return store.column(Links.select(Links.parent).where(Links.child_group == keyspace).distinct())
+def parents_of_group(store: Store, group_id: str) -> list[str]:
+    return store.column(Links.select(Links.parent).where(Links.child_group == group_id).distinct())
 
 
 def seqs_of(store: Store, ids: Iterable[str]) -> list[int]:
@@ -171,29 +171,9 @@ def followers_of_root(store: Store, root: int) -> list[int]:
     return store.column("SELECT seq FROM tasks WHERE chain_root = ? AND +status != 'cancelled'", [root])
 
 
-def live_member(store: Store, keyspace: str, last_found: str | None) -> str | None:
-    """A one-shot of a group that has not ended. Going back from the last one found spares reading the whole group."""
-    live = "keyspace = ?1 AND completed_at IS NULL AND anchor IS NULL AND chain_root IS NULL"
-    near: str | None = store.value(
-        f"""SELECT id FROM tasks INDEXED BY tasks_status WHERE status = 'pending' AND {live}
-        AND seq < (SELECT seq FROM tasks WHERE id = ?2 AND keyspace = ?1) ORDER BY seq DESC LIMIT 1""",
-        [keyspace, last_found],
-    )
-    return near or store.all(f"SELECT max(+seq), id FROM tasks WHERE {live}", [keyspace])[0][1]
-
-
-def live_members(store: Store, keyspaces: Iterable[str]) -> list[int]:
-    query = f"SELECT seq FROM tasks WHERE keyspace {_THESE} AND completed_at IS NULL"
-    return store.column(query, [as_json(list(keyspaces))])
-
-
-def member_counts(store: Store, keyspace: str) -> dict[Status, int]:
-    return dict(store.all("SELECT status, n FROM group_counts WHERE keyspace = ? AND n", [keyspace]))
-
-
-def has_recurring_member(store: Store, keyspace: str) -> bool:
-    query = "SELECT 1 FROM tasks WHERE keyspace = ? AND coalesce(anchor, chain_root) AND +status != 'cancelled' LIMIT 1"
-    return bool(store.all(query, [keyspace]))
+def live_members(store: Store, group_ids: Iterable[str]) -> list[int]:
+    query = f"SELECT seq FROM tasks WHERE group_id {_THESE} AND completed_at IS NULL"
+    return store.column(query, [as_json(list(group_ids))])
 
 
 class Said(Struct, gc=False):
@@ -213,7 +193,7 @@ _ENDING = """iif(coalesce(t.anchor, t.chain_root), iif(c.slot IS :slot, coalesce
 _TEXT = f"""coalesce(CASE {_ENDING} WHEN 'success' THEN t.result WHEN 'nothing' THEN NULL
     ELSE coalesce(c.cause, t.last_error) END, '')"""
 _SAYING = """FROM tasks t LEFT JOIN chain_slots c ON c.task = t.seq WHERE t.id IN (SELECT value FROM json_each(:after))
-    OR t.keyspace IN (SELECT value FROM json_each(:after)) AND +t.status != 'cancelled'"""
+    OR t.group_id IN (SELECT value FROM json_each(:after)) AND +t.status != 'cancelled'"""
 
 
 def said_bytes(store: Store, after: Sequence[str], slot: int, overhead: int) -> int:
@@ -224,7 +204,7 @@ def said_bytes(store: Store, after: Sequence[str], slot: int, overhead: int) -> 
 def said(store: Store, after: Sequence[str], slot: int) -> list[Said]:
     """In the order of `after`, and of the members within a group."""
     found = store.all(
-        f"""SELECT t.keyspace, t.seq, t.id, coalesce(t.name, iif({sql_is_group("t.keyspace")}, t.key, t.id)),
+        f"""SELECT t.group_id, t.seq, t.id, coalesce(t.name, iif({sql_is_named_group("t.group_id")}, t.key, t.id)),
             {_ENDING} IN ('failure', 'left_behind'), EXISTS (SELECT 1 FROM tasks WHERE item_of = t.seq), {_TEXT}
         {_SAYING}""",
         {"after": as_json(after), "slot": slot},
@@ -240,7 +220,7 @@ def branches(store: Store, after: Sequence[str]) -> str | None:
         """SELECT group_concat(coalesce((SELECT branch FROM runs WHERE task = t.seq AND attempt > 0
                 AND slot = coalesce(c.slot, runs.slot) ORDER BY seq DESC LIMIT 1),
             (SELECT group_concat((SELECT branch FROM runs WHERE task = i.seq ORDER BY seq DESC LIMIT 1), char(10))
-                FROM tasks i WHERE item_of = t.seq AND +keyspace IS NOT NULL
+                FROM tasks i WHERE item_of = t.seq AND +group_id IS NOT NULL
                 AND +created_at = coalesce(c.slot, created_at))), char(10))
         FROM json_each(?) j CROSS JOIN tasks t ON t.id = j.value LEFT JOIN chain_slots c ON c.task = t.seq""",
         [as_json(after)],
@@ -250,8 +230,8 @@ def branches(store: Store, after: Sequence[str]) -> str | None:
 
 def all_after(store: Store, parent: str) -> list[int]:
     """Those of a group include the followers of each of its tasks, but none of its own tasks."""
-    query = "SELECT DISTINCT l.parent FROM links l CROSS JOIN tasks t ON t.id = l.parent WHERE t.keyspace = ?"
-    members = store.column(query, [parent]) if is_group(parent) else []
+    query = "SELECT DISTINCT l.parent FROM links l CROSS JOIN tasks t ON t.id = l.parent WHERE t.group_id = ?"
+    members = store.column(query, [parent]) if is_named_group(parent) else []
     return [child.seq for child in below(store, [parent, *members]) if child.group != parent]
 
 

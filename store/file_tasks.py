@@ -1,29 +1,30 @@
-"""The tasks that a task file speaks of. A file's keyspace holds those that it looks after."""
+"""The tasks that a task file speaks of. Those that it looks after have keys in its scope."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
-from peewee import SQL
+from peewee import SQL, fn
 
 from .database import Store
-from .models import Sessions, Tasks, each_of
+from .models import Keys, Sessions, Tasks, each_of
 from .rows import COLUMNS, Row
-
-KEYSPACE = "file:"
 
 
 class FileTask(Struct, gc=False):
     row: Row
     name: str | None
     origin: str
+    scope: str | None
+    """The scope of its key, or else its group. A file takes over no task that something else has made."""
     key: str | None
     session_id: str
 
 
-def candidates(store: Store, keyspace: str, ids: Iterable[str], names: Iterable[str]) -> list[FileTask]:
+def candidates(store: Store, scope: str, ids: Iterable[str], names: Iterable[str]) -> list[FileTask]:
     """The file's own tasks, and those with one of these ids or names. Newest first."""
-    return _select(store, (Tasks.keyspace == keyspace) | Tasks.id.in_(each_of(ids)) | Tasks.name.in_(each_of(names)))
+    own = Keys.select(Keys.task).where(Keys.scope == scope)
+    return _select(store, Tasks.seq.in_(own) | Tasks.id.in_(each_of(ids)) | Tasks.name.in_(each_of(names)))
 
 
 def standing(store: Store) -> list[FileTask]:
@@ -34,14 +35,10 @@ def standing(store: Store) -> list[FileTask]:
     return _select(store, live & defined & Tasks.outside.is_null(), ["NULL" if c == "result" else c for c in COLUMNS])
 
 
-def set_keys(store: Store, keyspace: str, keys: Sequence[tuple[int, str | None]]) -> None:
-    """None takes a task out of the keyspace. All old keys go first, as two tasks may be swapping theirs."""
-    store.all(Tasks.update(keyspace=None, key=None).where(Tasks.seq.in_(each_of(seq for seq, _ in keys))))
-    store.each("UPDATE tasks SET keyspace = ?, key = ? WHERE seq = ?", [(keyspace, k, seq) for seq, k in keys if k])
-
-
 def _select(store: Store, where: Any, columns: Sequence[str] = COLUMNS) -> list[FileTask]:
     session_id = Sessions.select(Sessions.id).where(Sessions.seq == Tasks.session)
-    query = Tasks.select(*map(SQL, columns), Tasks.name, Tasks.origin, Tasks.key, session_id)
+    scope = fn.coalesce(Keys.scope, Tasks.group_id)
+    query = Tasks.select(*map(SQL, columns), Tasks.name, Tasks.origin, scope, Keys.key, session_id)
+    query = query.left_outer_join(Keys, on=Keys.task == Tasks.seq)
     rows, width = store.all(query.where(where)), len(COLUMNS)
     return [FileTask(Row(*values[:width]), *values[width:]) for values in sorted(rows, reverse=True)]

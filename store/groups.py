@@ -1,19 +1,53 @@
-"""A group as a whole: its channel, whether it has ended, its totals, and the rows that it was made from."""
+"""Groups: tasks that belong together, each with a key that is unique in its group.
 
-from collections.abc import Collection, Iterator, Sequence
+A group's id says where its members come from. `group:NAME` has the tasks that were loaded under that name, and is also
+how `after` names them. `items:TASK_ID` has the items of that --each task's current slot, keyed by position from 1.
+"""
 
-from msgspec import Struct
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec import Struct, json
 from peewee import fn
 
-from ..common.records import STATUSES, Status
-from . import parts
+from ..common.records import ENDED, STATUSES, Category, Status
+from . import parts, runs
 from .database import Store, as_json
 from .models import GroupCounts, Groups, Staged, Tasks, each_of
+from .rows import Row
 from .runs import read_warnings
+
+_GROUP = "group:"
+
+
+def named_group(group: str) -> str:
+    return f"{_GROUP}{group}"
+
+
+def is_named_group(group_id: str | None) -> bool:
+    return group_id is not None and group_id.startswith(_GROUP)
+
+
+def of_items(each: Row) -> str:
+    """The id of the group of an --each task's items."""
+    return f"items:{each.id}"
+
+
+def group_name(group_id: str) -> str:
+    return group_id.removeprefix(_GROUP)
+
+
+def sql_is_named_group(column: str) -> str:
+    return f"{column} GLOB '{_GROUP}*'"
+
+
+def sql_group_name(column: str) -> str:
+    return f"substr({column}, {len(_GROUP) + 1})"
+
 
 SIZE_WITH_ROW = f"{parts.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
 
-_ONE_SHOT = "schedule IS NULL AND chain_root IS NULL"
+_NOT_RECURRING = "anchor IS NULL AND chain_root IS NULL"
+_UNSCHEDULED = "schedule IS NULL AND chain_root IS NULL"
 """A task that has a schedule, or follows one in a chain, is left out of its group's report."""
 
 
@@ -23,6 +57,13 @@ class Totals(Struct):
     counts: dict[Status, int]
     cost_usd: float | None
     unpriced_tokens: int
+
+
+class FailedMember(Struct):
+    key: str
+    id: str
+    category: Category | None
+    error: str | None
 
 
 class Member(Struct):
@@ -36,86 +77,121 @@ class Member(Struct):
     cost_usd: float | None
 
 
-def channel(store: Store, keyspace: str) -> str | None:
-    notify: str | None = store.value("SELECT notify FROM groups WHERE keyspace = ?", [keyspace])
+def channel(store: Store, group_id: str) -> str | None:
+    notify: str | None = store.value("SELECT notify FROM groups WHERE group_id = ?", [group_id])
     return notify
 
 
-def set_channel(store: Store, keyspace: str, notify: str | None) -> None:
-    store.all(Groups.insert(keyspace=keyspace).on_conflict_ignore())
-    store.all(Groups.update(notify=notify).where(Groups.keyspace == keyspace))
-    set_live_task(store, keyspace, find_live_task(store, keyspace, None) if notify else None)
+def set_channel(store: Store, group_id: str, notify: str | None) -> None:
+    store.all(Groups.insert(group_id=group_id).on_conflict_ignore())
+    store.all(Groups.update(notify=notify).where(Groups.group_id == group_id))
+    set_live_task(store, group_id, live_member(store, group_id, None, with_scheduled=False) if notify else None)
 
 
-def with_channels(store: Store, keyspaces: Sequence[str]) -> list[tuple[str, str, int | None]]:
+def with_channels(store: Store, group_ids: Sequence[str]) -> list[tuple[str, str, int | None]]:
     """Those that have a channel, each with that and its `live_task`."""
     return store.all(
-        """SELECT keyspace, notify, live_task FROM groups
-        WHERE keyspace IN (SELECT value FROM json_each(?)) AND notify IS NOT NULL""",
-        [as_json(keyspaces)],
+        """SELECT group_id, notify, live_task FROM groups
+        WHERE group_id IN (SELECT value FROM json_each(?)) AND notify IS NOT NULL""",
+        [as_json(group_ids)],
     )
 
 
-def set_live_task(store: Store, keyspace: str, seq: int | None) -> None:
-    store.all("UPDATE groups SET live_task = ? WHERE keyspace = ?", [seq, keyspace])
+def set_live_task(store: Store, group_id: str, seq: int | None) -> None:
+    store.all("UPDATE groups SET live_task = ? WHERE group_id = ?", [seq, group_id])
 
 
-def find_live_task(store: Store, keyspace: str, last_found: int | None) -> int | None:
-    """A task with no schedule that has not ended. Going back from the last one found spares reading the whole group."""
-    for status in ("pending", "paused") if last_found else ():
+def has_live(store: Store, group_id: str) -> bool:
+    return any(status not in ENDED for status in counts(store, group_id))
+
+
+def live_member(store: Store, group_id: str, last_found: int | None, *, with_scheduled: bool = True) -> int | None:
+    """The newest one-shot that has not ended, which is likely to end last.
+
+    Searching back from the member that was `last_found` spares reading the whole group.
+    """
+    live = "SELECT status, oldest FROM group_counts WHERE group_id = ? AND n AND status IN ('pending', 'paused')"
+    if not (spans := store.all(live, [group_id])):
+        return None
+    wanted = f"group_id = ? AND {_NOT_RECURRING if with_scheduled else _UNSCHEDULED}"
+    for status, oldest in spans if last_found else ():
         if seq := store.value(
-            f"""SELECT seq FROM tasks INDEXED BY tasks_status
-            WHERE status = ? AND seq <= ? AND keyspace = ? AND {_ONE_SHOT} ORDER BY seq DESC LIMIT 1""",
-            [status, last_found, keyspace],
+            f"""SELECT seq FROM tasks INDEXED BY tasks_status WHERE status = ? AND seq BETWEEN ? AND ? AND {wanted}
+            ORDER BY seq DESC LIMIT 1""",
+            [status, oldest, last_found, group_id],
         ):
             return int(seq)
-    newest: int | None = store.value(
-        f"SELECT max(+seq) FROM tasks WHERE keyspace = ? AND completed_at IS NULL AND {_ONE_SHOT}", [keyspace]
-    )
+    newest: int | None = store.value(f"SELECT max(+seq) FROM tasks WHERE {wanted} AND completed_at IS NULL", [group_id])
     return newest
 
 
-def forget_empty(store: Store, keyspaces: Collection[str | None]) -> None:
+def members(store: Store, group_id: str, statuses: Sequence[Status] = STATUSES) -> list[int]:
+    """In the order in which they were given."""
+    return store.column(
+        "SELECT seq FROM tasks WHERE group_id = ? AND +status IN (SELECT value FROM json_each(?)) ORDER BY +seq",
+        [group_id, as_json(statuses)],
+    )
+
+
+def first_with(store: Store, group_id: str, statuses: Sequence[Status]) -> FailedMember | None:
+    """The first member with no schedule that has one of these statuses."""
+    rows = store.all(
+        f"""SELECT key, id, last_error_category, last_error FROM tasks
+        WHERE group_id = ? AND +status IN (SELECT value FROM json_each(?)) AND {_UNSCHEDULED} ORDER BY +seq LIMIT 1""",
+        [group_id, as_json(statuses)],
+    )
+    return FailedMember(*rows[0]) if rows else None
+
+
+def any_replied(store: Store, group_id: str) -> bool:
+    """False if a guard skipped every member that completed."""
+    return bool(store.all("SELECT 1 FROM tasks WHERE group_id = ? AND result NOT NULL LIMIT 1", [group_id]))
+
+
+def has_recurring(store: Store, group_id: str) -> bool:
+    query = f"SELECT 1 FROM tasks WHERE group_id = ? AND NOT ({_NOT_RECURRING}) AND +status != 'cancelled' LIMIT 1"
+    return bool(store.all(query, [group_id]))
+
+
+def forget_empty(store: Store, group_ids: Collection[str | None]) -> None:
     """A group's cap and channel go with its last task, and do not bind a later group of the same name."""
-    empty = [~fn.EXISTS(each.select(each.seq).where(each.keyspace == Groups.keyspace)) for each in (Tasks, Staged)]
-    store.all(Groups.delete().where(Groups.keyspace.in_(each_of(keyspaces)), *empty))
-    store.all(GroupCounts.delete().where(GroupCounts.keyspace.in_(each_of(keyspaces)), GroupCounts.n == 0))
+    empty = [~fn.EXISTS(each.select(each.seq).where(each.group_id == Groups.group_id)) for each in (Tasks, Staged)]
+    store.all(Groups.delete().where(Groups.group_id.in_(each_of(group_ids)), *empty))
+    store.all(GroupCounts.delete().where(GroupCounts.group_id.in_(each_of(group_ids)), GroupCounts.n == 0))
 
 
-def counts(store: Store, keyspace: str) -> dict[Status, int]:
+def counts_with_running(store: Store, group_id: str) -> dict[Status, int]:
+    query = """SELECT count(*) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
+        WHERE r.outcome = 'running' AND +t.group_id = ? AND +t.status = 'pending'"""
+    found, running = counts(store, group_id), store.value(query, [group_id])
+    found |= {"pending": found.get("pending", 0) - running, "running": running}
+    return {status: found[status] for status in STATUSES if found.get(status, 0) > 0}
+
+
+def counts(store: Store, group_id: str) -> dict[Status, int]:
     """From running totals, so it costs the same for a group of any size. A running task counts as pending."""
-    found = dict(store.all("SELECT status, n FROM group_counts WHERE keyspace = ? AND n", [keyspace]))
+    found = dict(store.all("SELECT status, n FROM group_counts WHERE group_id = ? AND n", [group_id]))
     return {status: found[status] for status in STATUSES if status in found}
 
 
-def totals(store: Store, keyspace: str, *, with_scheduled: bool) -> Totals:
-    members = "t.keyspace = ?" if with_scheduled else f"t.keyspace = ? AND {_ONE_SHOT}"
-    counts = dict(store.all(f"SELECT status, count(*) FROM tasks t WHERE {members} GROUP BY +status", [keyspace]))
+def totals(store: Store, group_id: str, *, with_scheduled: bool) -> Totals:
+    wanted = "t.group_id = ?" if with_scheduled else f"t.group_id = ? AND {_UNSCHEDULED}"
+    counts = dict(store.all(f"SELECT status, count(*) FROM tasks t WHERE {wanted} GROUP BY +status", [group_id]))
     ((cost, tokens, unpriced),) = store.all(
         f"""SELECT total(cost_usd), total(input_tokens + output_tokens), total(unpriced_tokens)
-        FROM tasks t CROSS JOIN spend ON task = t.seq WHERE {members}""",
-        [keyspace],
+        FROM tasks t CROSS JOIN spend ON task = t.seq WHERE {wanted}""",
+        [group_id],
     )
     return Totals(counts, cost if cost or tokens > unpriced else None, int(unpriced))
 
 
-def first_failure(store: Store, keyspace: str) -> tuple[str, str | None, str | None] | None:
-    """The key, category and error of the first task with no schedule that is failed or blocked."""
-    rows = store.all(
-        f"""SELECT key, last_error_category, last_error FROM tasks
-        WHERE keyspace = ? AND +status IN ('failed', 'blocked') AND {_ONE_SHOT} ORDER BY +seq LIMIT 1""",
-        [keyspace],
-    )
-    return rows[0] if rows else None
-
-
-def first_of_each_agent(store: Store, keyspace: str) -> dict[str, int]:
+def first_of_each_agent(store: Store, group_id: str) -> dict[str, int]:
     """Among the tasks that may still run."""
     return dict(
         store.all(
-            """SELECT agent, min(+seq) FROM tasks WHERE keyspace = ? AND +status NOT IN ('completed', 'cancelled')
+            """SELECT agent, min(+seq) FROM tasks WHERE group_id = ? AND +status NOT IN ('completed', 'cancelled')
             GROUP BY agent""",
-            [keyspace],
+            [group_id],
         )
     )
 
@@ -129,7 +205,8 @@ def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Member]:
     for part in in_parts(store, seqs):
         for row in store.all(
             """SELECT t.seq, t.key, t.message, t.options, cells,
-                (SELECT sum(cost_usd) FROM spend WHERE task = t.seq AND (cost_usd OR NOT unpriced_tokens))
+                iif(t.item_of, (SELECT sum(cost_usd) FROM runs WHERE task = t.seq),
+                    (SELECT sum(cost_usd) FROM spend WHERE task = t.seq AND (cost_usd OR NOT unpriced_tokens)))
             FROM json_each(?) j CROSS JOIN tasks t ON t.seq = j.value LEFT JOIN inputs ON task = t.seq""",
             [as_json(part)],
         ):
@@ -145,17 +222,101 @@ class GroupRuns(Struct):
     warnings: list[str] = []
 
 
-def group_runs(store: Store, keyspace: str) -> GroupRuns:
+def group_runs(store: Store, group_id: str) -> GroupRuns:
     """Of the group's tasks that have no schedule."""
     warns = "r.warnings != '[]' AND r.seq = (SELECT max(seq) FROM runs WHERE task = t.seq)"
     ((nominal_usd, warned, first),) = store.all(
         f"""SELECT total(r.nominal_usd), count(*) FILTER (WHERE {warns}), min(r.seq) FILTER (WHERE {warns})
-        FROM tasks t CROSS JOIN runs r ON r.task = t.seq WHERE t.keyspace = ?
+        FROM tasks t CROSS JOIN runs r ON r.task = t.seq WHERE t.group_id = ?
             AND t.schedule IS NULL AND t.chain_root IS NULL""",
-        [keyspace],
+        [group_id],
     )
     if not warned:
         return GroupRuns(nominal_usd, 0)
     query = "SELECT t.key, r.warnings FROM runs r JOIN tasks t ON t.seq = r.task WHERE r.seq = ?"
     ((key, warnings),) = store.all(query, [first])
     return GroupRuns(nominal_usd, warned, key, read_warnings(warnings))
+
+
+_CURRENT = "item_of = ?1 AND +group_id IS NOT NULL"
+
+
+class Used(Struct):
+    """What the items' runs have used and left since their task's last run."""
+
+    started_at: int | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    nominal_usd: float | None
+    model: str | None
+
+
+def items_slot(store: Store, task: int) -> int | None:
+    """The slot that a task's present items are for."""
+    slot: int | None = store.value(f"SELECT created_at FROM tasks WHERE {_CURRENT} ORDER BY seq DESC LIMIT 1", [task])
+    return slot
+
+
+def unfinished(store: Store, task: int) -> dict[int, str]:
+    """The key of each item that has not completed, by its number."""
+    return dict(store.all(f"SELECT seq, key FROM tasks WHERE {_CURRENT} AND +status != 'completed'", [task]))
+
+
+def live_items(store: Store, tasks: Iterable[int]) -> list[int]:
+    query = "SELECT seq FROM tasks WHERE item_of IN (SELECT value FROM json_each(?)) AND completed_at IS NULL"
+    return store.column(query, [as_json(list(tasks))])
+
+
+def reply_bytes(store: Store, task: int) -> int:
+    return int(store.value(f"SELECT total(octet_length(result)) FROM tasks WHERE {_CURRENT}", [task]))
+
+
+def replies(store: Store, task: int) -> list[str | None]:
+    found = store.all(f"SELECT CAST(key AS INTEGER), result FROM tasks WHERE {_CURRENT}", [task])
+    return [reply for _, reply in sorted(found)]
+
+
+_RUNS = f"runs WHERE task IN (SELECT seq FROM tasks WHERE {_CURRENT})"
+
+
+def items_used(store: Store, task: int) -> Used:
+    since = "coalesce((SELECT max(seq) FROM runs WHERE task = ?1 AND attempt > 0), 0)"
+    sums = "min(started_at), sum(input_tokens), sum(output_tokens), sum(cost_usd), sum(nominal_usd), max(model)"
+    return Used(*store.all(f"SELECT {sums} FROM {_RUNS} AND +seq > {since}", [task])[0])
+
+
+def items_cost(store: Store, task: int) -> float | None:
+    cost: float | None = store.value(f"SELECT sum(cost_usd) FROM {_RUNS}", [task])
+    return cost
+
+
+def item_warnings(store: Store, task: int) -> Iterator[str]:
+    for stored in store.column(f"SELECT DISTINCT warnings FROM {_RUNS} AND +outcome = 'completed'", [task]):
+        yield from runs.read_warnings(stored)
+
+
+def item_branches(store: Store, task: int) -> list[str]:
+    return store.column(f"SELECT DISTINCT branch FROM {_RUNS} AND branch IS NOT NULL", [task])
+
+
+def item_value(store: Store, item: int) -> object:
+    return json.decode(store.value("SELECT cells FROM inputs WHERE task = ?", [item]))
+
+
+def item_values(store: Store, task: int) -> list[object]:
+    """The list from which the present items were made."""
+    cells = "SELECT cells FROM inputs WHERE task = tasks.seq"
+    found = store.all(f"SELECT CAST(key AS INTEGER), ({cells}) FROM tasks WHERE {_CURRENT}", [task])
+    return [json.decode(value) for _, value in sorted(found)]
+
+
+def retire_items(store: Store, each: Row) -> None:
+    """Empty an --each task's group. Its items stay until `retired_items` says that they can be removed."""
+    store.all("UPDATE tasks SET group_id = NULL, key = NULL WHERE group_id = ?", [of_items(each)])
+    store.all("DELETE FROM group_counts WHERE group_id = ?", [of_items(each)])
+
+
+def retired_items(store: Store, task: int) -> list[int]:
+    """Retired items, but for any whose turn is still being stopped."""
+    return store.column("SELECT seq FROM tasks WHERE item_of = ? AND +group_id IS NULL AND phase = 'idle'", [task])

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from .approvals import PENDING
 from .database import Store, as_json
-from .keyspaces import sql_is_group
+from .groups import sql_is_named_group
 from .models import Inbox, each_of
 from .overview import MOST_COUNTED
 
@@ -33,7 +33,7 @@ class Unseen(Struct):
 
 _COLUMNS = ", ".join(Unseen.__struct_fields__)
 # A group is listed once, under the most pressing of its kinds.
-_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_group("subject")} OR NOT EXISTS (
+_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR NOT EXISTS (
     SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead))))"""
 
 
@@ -93,9 +93,9 @@ def clear(store: Store, arrival: int) -> None:
         store.make_way()
 
 
-def forget(store: Store, tasks: Sequence[int], keyspaces: Iterable[str | None]) -> None:
-    """These tasks, of these keyspaces, have been removed."""
-    subjects = each_of([*map(str, tasks), *keyspaces])
+def forget(store: Store, tasks: Sequence[int], group_ids: Iterable[str | None]) -> None:
+    """These tasks, of these groups, have been removed."""
+    subjects = each_of([*map(str, tasks), *group_ids])
     store.all(Inbox.delete().where(Inbox.subject.in_(subjects), Inbox.task.in_(each_of(tasks))))
 
 
@@ -103,7 +103,7 @@ def approvals(store: Store, now: int) -> list[tuple[str, int]]:
     """The oldest pending approval of each task or group, and how many that has. The oldest come first."""
     found = store.all(
         f"""SELECT a.id, count(*), min(a.seq) {PENDING}
-        GROUP BY iif({sql_is_group("t.keyspace")}, t.keyspace, coalesce(t.item_of, t.seq)) ORDER BY 3""",
+        GROUP BY iif({sql_is_named_group("t.group_id")}, t.group_id, coalesce(t.item_of, t.seq)) ORDER BY 3""",
         {"now": now},
     )
     return [row[:2] for row in found]

@@ -12,9 +12,8 @@ from msgspec import Struct
 from ..common.errors import StoreError
 from ..common.records import Trigger
 from ..common.stamps import new_id
-from . import sessions
+from . import keys, sessions
 from .database import Store, as_json
-from .keyspaces import is_group
 from .rows import is_caused
 
 
@@ -39,16 +38,17 @@ class Draft(Struct, array_like=True, gc=False):
 
 
 class Source(Struct, array_like=True):
-    """What the tasks of one insert share. A key is used once within its `keyspace`."""
+    """What the tasks of one insert share. A draft's key is unique in the group, or else in the `key_scope`."""
 
     created_at: int
     origin: str
     trigger: Trigger
-    keyspace: str | None = None
+    group_id: str | None = None
     parent: int | None = None
     root: int | None = None
     depth: int = 0
     item_of: int | None = None
+    key_scope: str | None = None
 
 
 class Inserted(Struct):
@@ -60,9 +60,9 @@ class Inserted(Struct):
 
 
 def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bool = False) -> Inserted:
-    """Add the drafts whose keys are new. A caller that knows them to be `all_new` spares the look-up."""
-    if source.keyspace and not all_new:
-        known = by_keys(store, source.keyspace, [draft.key for draft in drafts if draft.key])
+    """Add the drafts, except those whose keys their group has. `all_new` spares that look-up."""
+    if source.group_id and not all_new:
+        known = loaded_as(store, source.group_id, [draft.key for draft in drafts if draft.key])
         drafts = [draft for draft in drafts if draft.key not in known]
     now = source.created_at
     named: dict[str, set[str]] = defaultdict(set)
@@ -76,10 +76,12 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
         else:
             unnamed[session_id] = draft.rights
     seqs = sessions.ensure(store, named, now) | sessions.add(store, unnamed, None)
-    shared = (*msgspec.structs.astuple(source), is_caused(source.trigger))
+    lineage = source.parent, source.root, source.depth, source.item_of
+    shared = now, source.origin, source.trigger, source.group_id, *lineage, is_caused(source.trigger)
+    first = last_seq(store) + 1
     store.each(
         """INSERT OR FAIL INTO tasks (
-            created_at, origin, trigger_source, keyspace, parent, root, depth, item_of, capped, session, id, key, name,
+            created_at, origin, trigger_source, group_id, parent, root, depth, item_of, capped, session, id, key, name,
             agent, message, options, schedule, scheduled_for, anchor, outside, checksum, status, phase, backlog,
             slot, position, due_at, updated_at)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21,
@@ -90,7 +92,7 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
                 *shared,
                 seqs[session_id],
                 d.id,
-                d.key,
+                source.group_id and d.key,
                 d.name,
                 d.agent,
                 d.message,
@@ -105,37 +107,28 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
             for d, session_id in zip(drafts, session_ids, strict=True)
         ),
     )
-    if is_group(source.keyspace):
+    if source.key_scope:
+        keys.add(store, source.key_scope, [(seq, draft.key) for seq, draft in enumerate(drafts, first)])
+    if source.group_id:
         store.all(
-            """INSERT INTO group_counts SELECT keyspace, status, count(*), min(seq), max(seq) FROM tasks
-            WHERE seq > ? GROUP BY +status ON CONFLICT DO UPDATE
+            """INSERT INTO group_counts SELECT group_id, status, count(*), min(seq), max(seq) FROM tasks
+            WHERE seq >= ? GROUP BY +status ON CONFLICT DO UPDATE
             SET n = n + excluded.n, oldest = min(oldest, excluded.oldest), newest = max(newest, excluded.newest)""",
-            [last_seq(store) - len(drafts)],
+            [first],
         )
     store.each(
-        "INSERT INTO inputs SELECT seq, ? FROM tasks WHERE id = ?",
-        [(d.cells_json, d.id) for d in drafts if d.cells_json],
+        "INSERT INTO inputs VALUES (?, ?)", [(seq, d.cells_json) for seq, d in enumerate(drafts, first) if d.cells_json]
     )
     return Inserted(drafts, list(seqs.values()), [seqs[name] for name in named])
 
 
-def by_keys(store: Store, keyspace: str, keys: Sequence[str]) -> dict[str, int]:
-    """The tasks that hold any of these keys."""
-    return dict(
-        store.all(
-            "SELECT key, seq FROM tasks WHERE keyspace = ? AND key IN (SELECT value FROM json_each(?))",
-            [keyspace, as_json(keys)],
-        )
-    )
-
-
-def loaded_as(store: Store, keyspace: str, keys: Sequence[str]) -> dict[str, int | str | None]:
+def loaded_as(store: Store, group_id: str, keys: Sequence[str]) -> dict[str, int | str | None]:
     """The checksum under each of these keys that is in use. A task of format 1 has only its message, until an edit."""
     return dict(
         store.all(
             """SELECT key, coalesce(checksum, iif(revision > 1, NULL, message)) FROM tasks
-            WHERE keyspace = ? AND key IN (SELECT value FROM json_each(?))""",
-            [keyspace, as_json(keys)],
+            WHERE group_id = ? AND key IN (SELECT value FROM json_each(?))""",
+            [group_id, as_json(keys)],
         )
     )
 
@@ -144,16 +137,12 @@ def last_seq(store: Store) -> int:
     return int(store.value("SELECT coalesce(max(seq), 0) FROM tasks"))
 
 
-def added_since(store: Store, keyspace: str, seq: int) -> bool:
-    return bool(store.all("SELECT 1 FROM tasks WHERE seq > ? AND +keyspace = ? LIMIT 1", [seq, keyspace]))
+def added_since(store: Store, group_id: str, seq: int) -> bool:
+    return bool(store.all("SELECT 1 FROM tasks WHERE seq > ? AND +group_id = ? LIMIT 1", [seq, group_id]))
 
 
-def in_use(store: Store, keyspace: str) -> bool:
-    return bool(store.all("SELECT 1 FROM tasks WHERE keyspace = ? LIMIT 1", [keyspace]))
-
-
-def free_key(store: Store, seq: int) -> None:
-    store.all("UPDATE tasks SET keyspace = NULL, key = NULL WHERE seq = ?", [seq])
+def in_use(store: Store, group_id: str) -> bool:
+    return bool(store.all("SELECT 1 FROM tasks WHERE group_id = ? LIMIT 1", [group_id]))
 
 
 def pack(source: Source, drafts: Sequence[Draft]) -> bytes:
@@ -165,14 +154,14 @@ def unpack(part: bytes) -> tuple[Source, list[Draft]]:
     return msgspec.msgpack.decode(zlib.decompress(part), type=tuple[Source, list[Draft]])
 
 
-def stage(store: Store, loader: str, keyspace: str, parts: Iterable[bytes]) -> None:
+def stage(store: Store, loader: str, group_id: str, parts: Iterable[bytes]) -> None:
     for part in parts:
-        store.all("INSERT INTO staged (loader, keyspace, body) VALUES (?, ?, ?)", [loader, keyspace, part])
+        store.all("INSERT INTO staged (loader, group_id, body) VALUES (?, ?, ?)", [loader, group_id, part])
 
 
-def loader_of(store: Store, keyspace: str) -> str | None:
-    """A loader that has parts left for this keyspace. Parts of format 1 do not say which they are for."""
-    loader: str | None = store.value("SELECT loader FROM staged WHERE coalesce(keyspace, ?1) = ?1 LIMIT 1", [keyspace])
+def loader_of(store: Store, group_id: str) -> str | None:
+    """A loader that has parts left for this group. Parts of format 1 do not say which they are for."""
+    loader: str | None = store.value("SELECT loader FROM staged WHERE coalesce(group_id, ?1) = ?1 LIMIT 1", [group_id])
     return loader
 
 

@@ -47,7 +47,7 @@ class Tasks(Model):
     depth = IntegerField()
     chain_root = IntegerField(null=True)
     item_of = IntegerField(null=True)
-    keyspace = TextField(null=True)
+    group_id = TextField(null=True)
     key = TextField(null=True)
     checksum = IntegerField(null=True)
     name = TextField(null=True)
@@ -60,6 +60,12 @@ class Tasks(Model):
     last_error_category = TextField(null=True)
     last_error = TextField(null=True)
     result = TextField(null=True)
+
+
+class Keys(Model):
+    task = IntegerField(primary_key=True)
+    scope = TextField()
+    key = TextField()
 
 
 class Revisions(Model):
@@ -162,7 +168,7 @@ class Runs(Model):
 class Reservations(Model):
     run = IntegerField(primary_key=True)
     agent = TextField()
-    keyspace = TextField(null=True)
+    group_id = TextField(null=True)
     input_tokens = IntegerField()
     output_tokens = IntegerField()
     cost_usd = FloatField(null=True)
@@ -264,7 +270,7 @@ class Spend(Model):
 
 
 class Groups(Model):
-    keyspace = TextField(primary_key=True)
+    group_id = TextField(primary_key=True)
     max_total_usd = FloatField(null=True)
     spent_usd = FloatField()
     notify = TextField(null=True)
@@ -272,14 +278,14 @@ class Groups(Model):
 
 
 class GroupCounts(Model):
-    keyspace = TextField()
+    group_id = TextField()
     status = TextField()
     n = IntegerField()
     oldest = IntegerField()
     newest = IntegerField()
 
     class Meta:
-        primary_key = CompositeKey("keyspace", "status")
+        primary_key = CompositeKey("group_id", "status")
         table_name = "group_counts"
 
 
@@ -312,7 +318,7 @@ class Staged(Model):
     seq = IntegerField(primary_key=True)
     loader = TextField()
     body = BlobField()
-    keyspace = TextField(null=True)
+    group_id = TextField(null=True)
 
 
 class Outbox(Model):

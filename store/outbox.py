@@ -273,12 +273,12 @@ def end_repeats(store: Store, task: int) -> int:
     return store.value("DELETE FROM repeats WHERE task = ? RETURNING count", [task]) or 0
 
 
-def end_group_repeats(store: Store, keyspace: str) -> bool:
+def end_group_repeats(store: Store, group_id: str) -> bool:
     """Whether the group's last report told of a failure, which is noted as a repeat of one of its tasks."""
     query = """DELETE FROM repeats WHERE EXISTS (
-        SELECT 1 FROM tasks WHERE seq = repeats.task AND keyspace = ? AND schedule IS NULL AND chain_root IS NULL)
+        SELECT 1 FROM tasks WHERE seq = repeats.task AND group_id = ? AND schedule IS NULL AND chain_root IS NULL)
         RETURNING 1"""
-    return bool(store.all(query, [keyspace]))
+    return bool(store.all(query, [group_id]))
 
 
 # Telegram keeps an update for a day, and may number them afresh after a week with none. Between the two, an offset

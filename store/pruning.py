@@ -8,7 +8,8 @@ from peewee import SQL, fn
 
 from . import groups, inbox, parts, space
 from .database import Store, as_json
-from .models import ChainSlots, Inputs, Links, Repeats, RunRequests, Sessions, Spend, Tasks, Transcripts, each_of
+from .keys import FILE_SCOPE
+from .models import ChainSlots, Inputs, Keys, Links, Repeats, RunRequests, Sessions, Spend, Tasks, Transcripts, each_of
 from .tasks import CAUSED_TASKS
 
 GENERATED_SESSION = "s-????????-????-4???-*"
@@ -17,15 +18,15 @@ GENERATED_SESSION = "s-????????-????-4???-*"
 _AWAITED = """WITH RECURSIVE awaited (parent) AS (
     SELECT l.parent FROM links l CROSS JOIN tasks c ON c.seq = l.child
     WHERE c.completed_at IS NULL OR c.status IN ('failed', 'blocked') AND c.completed_at > ?2
-    UNION SELECT l.parent FROM awaited a CROSS JOIN tasks c ON c.id = a.parent OR c.keyspace = a.parent
+    UNION SELECT l.parent FROM awaited a CROSS JOIN tasks c ON c.id = a.parent OR c.group_id = a.parent
     CROSS JOIN links l ON l.child = c.seq WHERE +c.status IN ('failed', 'blocked')) SELECT parent FROM awaited"""
 # An ended task stays while its turn is being stopped, and while tasks descend from it, as they are counted by it.
 # It also stays while a task file lists it, or the next `apply` would run it again; and while a task that comes after
 # it may still run. Items go with their task.
 _PRUNABLE = f"""status IN ('completed', 'failed', 'blocked', 'cancelled') AND completed_at <= ?2 AND phase = 'idle'
-    AND coalesce(keyspace, '') NOT GLOB 'file:*' AND item_of IS NULL
+    AND item_of IS NULL AND NOT EXISTS (SELECT 1 FROM keys WHERE task = tasks.seq AND scope GLOB '{FILE_SCOPE}*')
     AND NOT EXISTS (SELECT 1 FROM tasks i WHERE i.item_of = tasks.seq AND i.phase != 'idle')
-    AND id NOT IN ({_AWAITED}) AND coalesce(keyspace, '') NOT IN ({_AWAITED})
+    AND id NOT IN ({_AWAITED}) AND coalesce(group_id, '') NOT IN ({_AWAITED})
     AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.root = tasks.seq AND +d.status IN ('pending', 'paused'))"""
 # A session that a caller named keeps its memory for that caller's next task.
 _DISPOSABLE = f"owner IS NULL AND (deleted OR id GLOB '{GENERATED_SESSION}')"
@@ -117,16 +118,16 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
 
 def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
-    gone = store.all(f"DELETE FROM tasks WHERE seq {_THESE} RETURNING seq, session, keyspace", [as_json(seqs)])
+    gone = store.all(f"DELETE FROM tasks WHERE seq {_THESE} RETURNING seq, session, group_id", [as_json(seqs)])
     tasks = each_of(seqs)
     store.all(Links.delete().where(Links.child.in_(tasks)))
     for table, rows in _OF_TASK.items():
         store.all(f"{rows.removal.format(table)} WHERE task {_THESE}", tasks.params)
-    for of_task in (Spend, Repeats, Inputs, ChainSlots):
+    for of_task in (Spend, Repeats, Inputs, ChainSlots, Keys):
         store.all(of_task.delete().where(of_task.task.in_(tasks)))
-    keyspaces = {keyspace for _, _, keyspace in gone}
-    groups.forget_empty(store, keyspaces)
-    inbox.forget(store, [task for task, _, _ in gone], keyspaces)
+    group_ids = {group_id for _, _, group_id in gone}
+    groups.forget_empty(store, group_ids)
+    inbox.forget(store, [task for task, _, _ in gone], group_ids)
     in_use = fn.EXISTS(Tasks.select(Tasks.seq).where(Tasks.session == Sessions.seq))
     left = Sessions.delete().where(Sessions.seq.in_(each_of(seq for _, seq, _ in gone)), SQL(_DISPOSABLE), ~in_use)
     sessions = dict(store.all(left.returning(Sessions.seq, Sessions.id)))

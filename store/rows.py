@@ -42,7 +42,7 @@ class Row(Struct, frozen=True, gc=False):
     anchor: int | None
     trigger: Trigger
     outside_json: str | None
-    keyspace: str | None
+    group_id: str | None
     chain_root: int | None
     """The recurring task whose slots it follows."""
     item_of: int | None

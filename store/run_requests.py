@@ -23,7 +23,7 @@ _OPEN = f"(SELECT (t.position, t.seq) <= (a.position, a.task) AND coalesce(t.due
 
 class Scope(Struct):
     session: int | None = None
-    keyspace: str | None = None
+    group_id: str | None = None
     task: int | None = None
 
     def where(self, tasks: str = "position IS NOT NULL") -> str:
@@ -31,16 +31,16 @@ class Scope(Struct):
         return (
             tasks
             + (_with_items("session") if self.session is not None else "")
-            + (_with_items("keyspace") if self.keyspace else "")
+            + (_with_items("group_id") if self.group_id else "")
             + (" AND seq = :task" if self.task else "")
         )
 
     def parameters(self, now: int) -> dict[str, object]:
-        return {"session": self.session, "keyspace": self.keyspace, "task": self.task, "now": now}
+        return {"session": self.session, "group_id": self.group_id, "task": self.task, "now": now}
 
 
 def _with_items(column: str) -> str:
-    """An item has a session and a keyspace of its own, and belongs where its task does."""
+    """An item has a session and a group of its own, and belongs where its task does."""
     return f" AND ({column} = :{column} OR item_of IN (SELECT seq FROM tasks WHERE {column} = :{column}))"
 
 

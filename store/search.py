@@ -13,7 +13,7 @@ from msgspec import Struct
 from ..common.records import STATUSES, Status
 from . import groups, overview
 from .database import Store, as_json
-from .keyspaces import group_keyspace, sql_group_name, sql_is_group
+from .groups import named_group, sql_group_name, sql_is_named_group
 from .tasks import RECURRING_TASKS
 from .views import NEWEST
 
@@ -22,10 +22,10 @@ SORTS: tuple[Sort, ...] = get_args(Sort)
 POOL = 5_000
 """How many tasks each source adds to the pool."""
 
-_GROUP = group_keyspace("")
-_GROUP_NAME = sql_group_name("keyspace")
-_GROUPED = sql_is_group("coalesce(keyspace, '')")
-_UNGROUPED = f"tasks INDEXED BY tasks_ungrouped WHERE {_GROUPED.replace('GLOB', 'NOT GLOB')} AND item_of IS NULL"
+_GROUP = named_group("")
+_GROUP_NAME = sql_group_name("group_id")
+_GROUPED = sql_is_named_group("coalesce(group_id, '')")
+_UNGROUPED = "tasks INDEXED BY tasks_ungrouped WHERE group_id IS NULL AND item_of IS NULL"
 _RUNNING = "seq IN (SELECT task FROM runs WHERE outcome = 'running')"
 # Each sort is ascending: by this value of a task, or of a group, and then the newest first.
 _VALUES: dict[Sort, tuple[str, str]] = {
@@ -52,7 +52,7 @@ class Query(Struct, kw_only=True):
     words: Sequence[str]
     sort: Sort
     statuses: Sequence[Status]
-    keyspace: str | None
+    group_id: str | None
     session: int | None
     fold: bool
     start: Place | None
@@ -63,7 +63,7 @@ class Query(Struct, kw_only=True):
 
 def find(store: Store, query: Query) -> tuple[list[Place], bool]:
     """The rows, nearest to the start first, and whether the pool left out tasks that might belong among them."""
-    parameters: dict[str, object] = {"keyspace": query.keyspace, "session": query.session, "limit": query.limit}
+    parameters: dict[str, object] = {"group_id": query.group_id, "session": query.session, "limit": query.limit}
     parameters["statuses"] = as_json(query.statuses or STATUSES)
     task_matches, group_matches, patterns = _matches(query.words)
     parameters |= patterns
@@ -77,13 +77,13 @@ def find(store: Store, query: Query) -> tuple[list[Place], bool]:
     wanted = "IN (SELECT value FROM json_each(:statuses))"
     rows = f"""SELECT {_GROUPED if query.fold else 0} AS behind, {of_task} AS value, -seq AS minus_seq, '' AS name
         FROM {source} WHERE {task_matches}
-        AND (:keyspace IS NULL OR keyspace = :keyspace) AND (:session IS NULL OR session = :session)
-        AND item_of IS NULL AND iif(status = 'pending' AND {_RUNNING}, 'running', status) {wanted}"""
+        AND iif(:group_id IS NULL, item_of IS NULL, group_id = :group_id) AND (:session IS NULL OR session = :session)
+        AND iif(status = 'pending' AND {_RUNNING}, 'running', status) {wanted}"""
     if query.fold:
         rows += f""" AND ({bool(query.words)} OR NOT {_GROUPED})
             UNION ALL SELECT 0, {of_group}, -max(newest), {_GROUP_NAME} FROM group_counts
-            WHERE {group_matches} GROUP BY keyspace HAVING max(n AND status {wanted})
-            OR 'running' {wanted} AND keyspace IN (SELECT keyspace FROM tasks WHERE {_RUNNING})"""
+            WHERE {_GROUPED} AND {group_matches} GROUP BY group_id HAVING max(n AND status {wanted})
+            OR 'running' {wanted} AND group_id IN (SELECT group_id FROM tasks WHERE {_RUNNING})"""
     beyond, order = ("<", "DESC") if query.backwards else (">", "ASC")
     where = "1"
     if query.start:
@@ -100,11 +100,11 @@ def _reads_all(store: Store, query: Query) -> bool:
     """One pass over the table is the quickest whole search, unless an index leads to just the few tasks in question."""
     if not query.words or query.pool is not None or query.session is not None:
         return False
-    return not (query.keyspace and _fits_pool(store, query.keyspace))
+    return not (query.group_id and _fits_pool(store, query.group_id))
 
 
-def _fits_pool(store: Store, keyspace: str) -> bool:
-    return sum(groups.counts(store, keyspace).values()) <= POOL
+def _fits_pool(store: Store, group_id: str) -> bool:
+    return sum(groups.counts(store, group_id).values()) <= POOL
 
 
 def _matches(words: Sequence[str]) -> tuple[str, str, dict[str, str]]:
@@ -114,7 +114,7 @@ def _matches(words: Sequence[str]) -> tuple[str, str, dict[str, str]]:
         operator, parameters[f"word{number}"] = _pattern(word)
         parameters[f"id{number}"] = word if word.startswith("t-") else f"t-{word}"
         has_word = operator.format(f":word{number}")
-        in_group_name = "keyspace " + operator.format(f"'{_GROUP}' || :word{number}")
+        in_group_name = "group_id " + operator.format(f"'{_GROUP}' || :word{number}")
         is_id = f" OR instr(id, :id{number}) = 1" if _may_be_id(word) else ""
         # Joining the columns into one text would be shorter to write, and much slower to search.
         of_task.append(
@@ -144,7 +144,7 @@ def _may_be_id(word: str) -> bool:
 def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
     """Where nothing is searched for and the order is that of creation, the indexes give exactly the page."""
     exact = not query.words and query.sort in ("newest", "oldest")
-    parameters = {"keyspace": query.keyspace, "session": query.session, "low": 0, "high": NEWEST}
+    parameters = {"group_id": query.group_id, "session": query.session, "low": 0, "high": NEWEST}
     order, most = "DESC", query.pool or NEWEST
     if exact:
         rising = (query.sort == "oldest") != query.backwards
@@ -167,18 +167,18 @@ def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
 def _sources(store: Store, query: Query) -> list[str]:
     """One for each status, so that a million tasks of one do not push out those of another. None has running tasks."""
     statuses = set(query.statuses or STATUSES)
-    own = "item_of IS NULL AND (:keyspace IS NULL OR +keyspace = :keyspace)"
+    own = "+group_id = :group_id" if query.group_id else "item_of IS NULL"
     conditions = {
         status: f"status = '{status}'" + f" AND NOT {_RUNNING}" * (status == "pending")
         for status in statuses - {"running"}
     }
     if query.session is not None:
         return [f"tasks WHERE session = :session AND {own} AND +{each}" for each in conditions.values()]
-    if query.keyspace:
-        if _fits_pool(store, query.keyspace):
-            members = "tasks INDEXED BY tasks_key WHERE keyspace = :keyspace"
+    if query.group_id:
+        if _fits_pool(store, query.group_id):
+            members = "tasks INDEXED BY tasks_key WHERE group_id = :group_id"
             return [f"{members} AND {each}" for each in conditions.values()]
-        spans = store.all("SELECT status, oldest, newest FROM group_counts WHERE keyspace = ? AND n", [query.keyspace])
+        spans = store.all("SELECT status, oldest, newest FROM group_counts WHERE group_id = ? AND n", [query.group_id])
         return [
             f"tasks INDEXED BY tasks_status WHERE {conditions[status]} AND {own} AND seq BETWEEN {oldest} AND {newest}"
             for status, oldest, newest in spans

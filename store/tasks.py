@@ -31,6 +31,15 @@ def find(store: Store, task_id: str) -> Row | None:
     return next(iter(select(store, "id = ?", [task_id])), None)
 
 
+def seq_of(store: Store, task_id: str | None) -> int | None:
+    seq: int | None = store.value("SELECT seq FROM tasks WHERE id = ?", [task_id])
+    return seq
+
+
+def id_of(store: Store, seq: int) -> str:
+    return str(store.value("SELECT id FROM tasks WHERE seq = ?", [seq]))
+
+
 def save(store: Store, rows: Sequence[Row], now: int) -> None:
     """Write what transitions changed."""
     store.each(_SAVE, [(now, *_changing(row)) for row in rows])
@@ -77,13 +86,6 @@ def waiting_deliveries(store: Store) -> int:
 
 def made_by(store: Store, seq: int, parent: int) -> bool:
     return bool(store.value("SELECT parent = ? FROM tasks WHERE seq = ?", [parent, seq]))
-
-
-def in_keyspace(store: Store, keyspace: str, statuses: Sequence[str]) -> list[int]:
-    return store.column(
-        "SELECT seq FROM tasks WHERE keyspace = ? AND +status IN (SELECT value FROM json_each(?)) ORDER BY +seq",
-        [keyspace, as_json(statuses)],
-    )
 
 
 def get_many(store: Store, seqs: Sequence[int]) -> list[Row]:

@@ -9,15 +9,15 @@ from peewee import SQL, Case, fn
 from ..common.records import NO_REPLY
 from .accounts import TOTAL
 from .database import Store, as_json
-from .keyspaces import sql_group_name, sql_is_group
+from .groups import sql_group_name, sql_is_named_group
 from .models import Runs, Spend, Tasks
 from .tasks import RECURRING_TASKS
 
 _SUMS = [fn.sum(column) for column in (Spend.cost_usd, Spend.input_tokens, Spend.output_tokens, Spend.unpriced_tokens)]
 _LABEL_CHARS = 80
 _LABEL = fn.coalesce(Tasks.name, fn.substr(Tasks.message, 1, _LABEL_CHARS))
-_GROUPED = SQL(sql_is_group("keyspace")) & Tasks.anchor.is_null()
-_NAME = SQL(sql_group_name("keyspace"))
+_GROUPED = SQL(sql_is_named_group("group_id")) & Tasks.anchor.is_null()
+_NAME = SQL(sql_group_name("group_id"))
 _ID, _GROUP = Case(None, [(_GROUPED, None)], Tasks.id), Case(None, [(_GROUPED, _NAME)])
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from ..common.records import STATUSES, Options, Outcome, Run, Status, Task
 from . import parts
 from .database import Store, as_json
-from .keyspaces import sql_group_name, sql_is_group
+from .groups import sql_group_name, sql_is_named_group
 from .models import Tasks, each_of
 from .rows import decode_options, decode_schedule
 from .runs import read_warnings
@@ -22,7 +22,8 @@ NEWEST = 2**62
 _FROM = """tasks t CROSS JOIN sessions s ON s.seq = t.session
     LEFT JOIN runs r ON r.session = t.session AND r.outcome = 'running' AND +r.task = t.seq"""
 _STATUS = "iif(t.status = 'pending' AND r.seq IS NOT NULL, 'running', t.status)"
-_IN_GROUP = sql_is_group("t.keyspace")
+_IN_GROUP = sql_is_named_group("t.group_id")
+_EACH = "(SELECT coalesce(name, id) FROM tasks WHERE seq = t.item_of AND t.group_id NOT NULL)"
 _FIELDS = {
     "id": "t.id",
     "name": "t.name",
@@ -45,8 +46,8 @@ _FIELDS = {
     "completed_at": "t.completed_at",
     "last_scheduled_at": "t.last_scheduled_at",
     "last_success_at": "t.last_success_at",
-    "group": f"iif({_IN_GROUP}, {sql_group_name('t.keyspace')}, NULL)",
-    "key": f"iif({_IN_GROUP}, t.key, NULL)",
+    "group": f"iif({_IN_GROUP}, {sql_group_name('t.group_id')}, {_EACH})",
+    "key": "t.key",
 }
 _RUN = """r.id, t.id, s.id, r.slot, r.attempt, r.outcome, r.count, r.worker_pid, r.started_at, r.finished_at, r.reply,
     r.error, r.error_category, r.input_tokens, r.output_tokens, r.cost_usd,
@@ -62,7 +63,7 @@ class Filter(Struct, kw_only=True):
 
     statuses: Sequence[Status] = ()
     session: int | None = None
-    keyspace: str | None = None
+    group_id: str | None = None
     reached_by: tuple[int, int] | None = None
 
 
@@ -102,12 +103,11 @@ def _task(options_json: str, *values: Any) -> Task:
 
 def newest(store: Store, wanted: Filter, limit: int, before: int = NEWEST) -> list[int]:
     """The tasks that match, newest first."""
-    where = "t.seq < :before AND t.item_of IS NULL"
+    where = "t.seq < :before"
     parameters: dict[str, object] = {"before": before, "limit": limit, **asdict(wanted)}
     if wanted.session is not None:
         where += " AND t.session = :session"
-    if wanted.keyspace:
-        where += " AND t.keyspace = :keyspace"
+    where += " AND t.group_id = :group_id" if wanted.group_id else " AND t.item_of IS NULL"
     if wanted.reached_by:
         where += """ AND (t.session = :own OR t.parent = :task
             AND t.root = (SELECT coalesce(root, seq) FROM tasks WHERE seq = :task))"""

@@ -37,7 +37,7 @@ def _fill(scheduler: Scheduler, count: int, *, grouped: bool) -> None:
     if not grouped:
         # Creating them one at a time would take an hour of syncs.
         with scheduler.state.store.transaction():
-            scheduler.state.store.all("UPDATE tasks SET keyspace = NULL, key = NULL")
+            scheduler.state.store.all("UPDATE tasks SET group_id = NULL, key = NULL")
     require(scheduler.drain().completed == count, "each task runs")
     flush_disk()
 

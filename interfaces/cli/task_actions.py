@@ -16,7 +16,7 @@ from ...scheduler.requests.chains import FAILED, Part
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.settings import agreement
 from ...store import groups
-from ...store.keyspaces import group_keyspace
+from ...store.groups import named_group
 from . import parameters, task_text
 from .output import error_lines, flat, hint, id_cell, print_json
 from .parameters import Invocation
@@ -70,7 +70,7 @@ def run(
         return
     state = scheduler.state
     parameters.session_id(state, session)
-    if group is not None and "pending" not in groups.counts(state.store, lookup.keyspace(state, group)):
+    if group is not None and "pending" not in groups.counts(state.store, lookup.group(state, group)):
         hint("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
 
     def drain() -> Drain:
@@ -150,7 +150,7 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
 
 
 def _require_chain_sound(parts: Sequence[Part], task: Task) -> None:
-    below = {task.id, group_keyspace(task.group)} if task.group else {task.id}
+    below = {task.id, named_group(task.group)} if task.group else {task.id}
     for part in parts:
         if below.intersection(part.after):
             below.add(part.id)

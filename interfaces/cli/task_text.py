@@ -14,7 +14,7 @@ from ...scheduler.lifecycle import report_text, waits
 from ...scheduler.requests.chains import Part
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_duration, format_local
-from ...store.keyspaces import is_group
+from ...store.groups import is_named_group
 from .output import error_lines, flat, hint, on_terminal, one_line, print_json, printable, short_id, wrapped
 
 _MESSAGE_CHARS = 200
@@ -132,7 +132,7 @@ def _walk(below: dict[str | None, list[Part]], parent: str | None, indent: str) 
 def _part_label(part: Part) -> str:
     if part.name:
         return flat(one_line(part.name, 40))
-    return flat(part.id) if is_group(part.id) else short_id(part.id)
+    return flat(part.id) if is_named_group(part.id) else short_id(part.id)
 
 
 def _about_part(part: Part, by_id: dict[str, Part]) -> str:

@@ -19,7 +19,7 @@ from ...scheduler.schedules.times import format_local
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
 from ...store.database import as_json
-from ...store.keyspaces import is_group
+from ...store.groups import is_named_group
 from ...workers.tools.arguments import Arguments, about
 
 Answer = dict[str, Any]
@@ -155,7 +155,7 @@ def _task_fields(scheduler: Scheduler, given: ScheduleTask | EditTask, tz: str |
         "name": given.name,
         "userMessage": given.prompt,
         "schedule": msgspec.to_builtins(_schedule(given, tz, scheduler.state.clock())),
-        "after": [ref if is_group(ref) else id_of(scheduler.state, ref) for ref in after] or None,
+        "after": [ref if is_named_group(ref) else id_of(scheduler.state, ref) for ref in after] or None,
         "ask": given.ask or None,
     }
     return {name: value for name, value in fields.items() if value is not None}

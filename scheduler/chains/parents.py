@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ...common.errors import BadInput
 from ...common.text import last_words
-from ...store import chains, inserts, items, keyspaces, tasks
+from ...store import chains, groups, inserts, tasks
 from ...store.chains import Ending, Parent
 from ...store.database import Store
 from ...store.rows import Row
@@ -44,7 +44,7 @@ def rule(store: Store, row: Row, slot: int | None) -> Ruling:
     found = chains.parents(store, after)
     standings = [
         _of_group(store, parent, row.wait_key)
-        if keyspaces.is_group(parent)
+        if groups.is_named_group(parent)
         else _of_task(found.get(parent), parent, slot)
         for parent in after
     ]
@@ -98,18 +98,18 @@ def _state(parent: Parent, slot: int | None) -> tuple[Ending | Literal["live", "
     return "live", None
 
 
-def _of_group(store: Store, keyspace: str, last_awaited: str | None) -> ParentState:
+def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentState:
     """A member that was cancelled is left out, unless all were."""
-    if member := chains.live_member(store, keyspace, last_awaited):
-        return ParentState("live", awaits=member)
-    if inserts.loader_of(store, keyspace):
-        return ParentState("live", awaits=keyspace, look_again_ms=_LOADING_MS)
-    counts = chains.member_counts(store, keyspace)
+    if member := groups.live_member(store, group_id, tasks.seq_of(store, last_awaited)):
+        return ParentState("live", awaits=tasks.id_of(store, member))
+    if inserts.loader_of(store, group_id):
+        return ParentState("live", awaits=group_id, look_again_ms=_LOADING_MS)
+    counts = groups.counts(store, group_id)
     if not counts:
-        return ParentState("failure", f"It comes after {keyspace}, which has been pruned.")
+        return ParentState("failure", f"It comes after {group_id}, which has been pruned.")
     if failed := counts.get("failed", 0) + counts.get("blocked", 0):
         return ParentState(
-            "failure", f"It comes after {keyspace}, in which {failed:,} of {sum(counts.values()):,} failed."
+            "failure", f"It comes after {group_id}, in which {failed:,} of {sum(counts.values()):,} failed."
         )
     return ParentState("success" if "completed" in counts else "cancelled")
 
@@ -129,12 +129,12 @@ def relink(store: Store, seqs: Sequence[int]) -> list[int]:
         chains.forget_slots(store, [row.seq for row in rows if not row.recurring])
         for row in rows:
             nodes[row.id] = set()
-            if row.keyspace and keyspaces.is_group(row.keyspace):
-                nodes[row.keyspace].add(row.id)
+            if row.group_id and groups.is_named_group(row.group_id):
+                nodes[row.group_id].add(row.id)
     changed = dict.fromkeys(seqs)
     for child in chains.below(store, list(nodes)):
         nodes[child.id].add(child.parent)
-        if keyspaces.is_group(child.parent):
+        if groups.is_named_group(child.parent):
             changed[child.seq] = None  # The member that it waits for may recur now, and so never end.
         if child.group:
             nodes[child.group].add(child.id)
@@ -154,8 +154,8 @@ def _update_roots(store: Store, ids: list[str]) -> Iterator[int]:
         if (root := roots[0] if roots else None) != old_root:
             chains.set_root(store, seq, root)
             chains.forget_slots(store, [seq])
-            if not items.last_live(store, seq):
-                items.retire(store, seq)  # They were for a slot of the old root.
+            if not groups.has_live(store, groups.of_items(row := tasks.get(store, seq))):
+                groups.retire_items(store, row)  # They were for a slot of the old root.
             yield seq
 
 

@@ -7,7 +7,7 @@ from msgspec import DecodeError
 
 from ...common.errors import Conflict
 from ...common.records import ASK_RUN, ENDED
-from ...store import chains, items, keyspaces, queue, run_requests, runs, tasks
+from ...store import chains, groups, queue, run_requests, runs, tasks
 from ...store.chains import Ending
 from ...store.rows import Row
 from ...store.runs import Passed
@@ -48,7 +48,7 @@ class Chains:
             name = tasks.label(store, root.seq)
             raise Conflict(f"{row.id} runs in the slots of {name}, and has no slot to repeat now. Run {name} instead.")
         if ending == "success":
-            items.retire(store, row.seq)
+            groups.retire_items(store, row)
         chains.begin_slot(store, [row.seq], root.seq, slot)
         self.resume(row.seq)
         if ending == "nothing":
@@ -133,7 +133,7 @@ class Chains:
             return
         name = tasks.label(store, row.seq)
         cause = f"It was paused in mid-slot. To finish the slot, resume {name} and run it before the next one."
-        if items.slot_of(store, row.seq) == row.slot:
+        if groups.items_slot(store, row.seq) == row.slot:
             each.break_off(writer, row, cause)
         else:
             writer.record(row, Passed("skipped", row.slot, 1, cause, "dependency"))
@@ -166,7 +166,7 @@ class Chains:
         """These tasks' slots have ended. So must any items that they still have, and their waiters may go on."""
         if not (ended := {row.id: row for row in rows}):
             return
-        self._change(items.live_of(self._store, [row.seq for row in rows]), self._cancelled)
+        self._change(groups.live_items(self._store, [row.seq for row in rows]), self._cancelled)
         if waiters := tasks.waiting_on_tasks(self._store, ended):
             run_requests.pass_on(self._store, [(ended[key], seq) for seq, key in waiters], self._writer.now)
             self.reconsider(seq for seq, _ in waiters)
@@ -190,7 +190,7 @@ class Chains:
         if cancelled := [row.id for row in stopped if row.status == "cancelled" and not row.last_slot]:
             self._change([child.seq for child in chains.children(store, cancelled)], self._cancelled)
         if paused := [row.seq for row in stopped if row.status == "paused" and not row.chain_root]:
-            self._change(items.live_of(store, paused), self._paused)
+            self._change(groups.live_items(store, paused), self._paused)
 
     def _change(self, seqs: list[int], transition: Callable[[Row], Row]) -> None:
         for part in tasks.parts(seqs):
@@ -233,7 +233,7 @@ class Chains:
             if slot is not None:
                 self._sit_out(row := transitions.take_slot(row, slot, backlog=False))
                 writer.save(row)  # This wakes those that wait for it.
-        elif options.each and (begun := items.slot_of(store, row.seq)) is not None and slot in (None, begun):
+        elif options.each and (begun := groups.items_slot(store, row.seq)) is not None and slot in (None, begun):
             row = transitions.take_slot(row, begun, backlog=row.backlog)
             if resumed or row.phase == "ready":
                 self._start(row)
@@ -273,7 +273,7 @@ class Chains:
     def _revive_below(self, row: Row) -> None:
         """Those that were left behind wait again, and are then resumed in their turn."""
         store, now = self._store, self._writer.now
-        nodes = [row.id, *filter(keyspaces.is_group, [row.keyspace])]
+        nodes = [row.id, *filter(groups.is_named_group, [row.group_id])]
         slot, ending = chains.latest_slot(store, row.seq)
         root = None if ending else row.chain_root
         for child in tasks.get_many(store, [link.seq for link in chains.children(store, filter(None, nodes))]):

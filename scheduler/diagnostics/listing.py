@@ -13,7 +13,7 @@ from ...common.limits import NAME_CHARS
 from ...common.records import Status, Task
 from ...common.text import clean
 from ...store import groups, search, views
-from ...store.keyspaces import group_keyspace
+from ...store.groups import named_group
 from ...store.search import Place, Sort
 from ..requests import lookup
 from ..state import State
@@ -74,7 +74,7 @@ def browse(
         words=clean(text).split(),
         sort=order,
         statuses=lookup.statuses(status),
-        keyspace=scope.keyspace,
+        group_id=scope.group_id,
         session=scope.session,
         fold=fold and group is None and session is None,
         start=start,
@@ -98,7 +98,7 @@ def _items(state: State, places: list[Place]) -> list[Task | Folded]:
     items: list[Task | Folded] = []
     for are_groups, alike in groupby(places, lambda place: bool(place.group)):
         if are_groups:
-            items += [Folded(p.group, groups.counts(state.store, group_keyspace(p.group))) for p in alike]
+            items += [Folded(p.group, groups.counts(state.store, named_group(p.group))) for p in alike]
         else:
             seqs = [-place.minus_seq for place in alike]
             items += lookup.task_page(state, seqs, len(seqs)).items

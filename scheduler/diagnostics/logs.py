@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...common.errors import BadInput, NotFound
 from ...common.records import Run, Step, Task
-from ...store import items, output, runs, tasks, views
+from ...store import groups, output, runs, tasks, views
 from ..schedules.times import format_local
 from ..service import Scheduler
 from . import overview
@@ -94,7 +94,7 @@ def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
 def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
     """The first of those of an --each task. Each has a log of its own."""
     store = scheduler.state.store
-    return views.tasks(store, sorted(items.unfinished(store, scheduler.find(ref)))[:_ITEMS])
+    return views.tasks(store, sorted(groups.unfinished(store, scheduler.find(ref)))[:_ITEMS])
 
 
 def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[RunLog]:
@@ -158,4 +158,6 @@ def _is_coming(scheduler: Scheduler, task: int, *, has_run: bool) -> bool:
     row = next(iter(tasks.get_many(state.store, [task])), None)
     if not row or row.phase == "idle":
         return False
-    return not has_run or row.begun or row.is_due(state.clock() + SOON_MS) or bool(items.last_live(state.store, task))
+    return (
+        not has_run or row.begun or row.is_due(state.clock() + SOON_MS) or bool(groups.live_items(state.store, [task]))
+    )

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput, Conflict
 from ...common.records import ENDED, At, Options, Task
-from ...store import file_tasks, inserts
+from ...store import file_tasks, keys
 from ...store.database import as_json
 from ...store.file_tasks import FileTask
 from ...store.inserts import Draft, Source
@@ -50,11 +50,11 @@ def identity_of(task: FileTask) -> str:
 
 
 def pair(
-    entries: Sequence[FileEntry], drafts: Sequence[Draft], stored: Sequence[FileTask], keyspace: str, now: int
+    entries: Sequence[FileEntry], drafts: Sequence[Draft], stored: Sequence[FileTask], scope: str, now: int
 ) -> list[FileTask | None]:
     """By id; else what this file knew under that name; else the owner's task of that name. None means a new one."""
     by_id = {task.row.id: task for task in stored}
-    own = {identity_of(task): task for task in stored if task.row.keyspace == keyspace}
+    own = {identity_of(task): task for task in stored if task.scope == scope}
     found = [by_id.get(entry.id or "") for entry in entries]
     taken = {task.row.seq for task in found if task}
     for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
@@ -142,45 +142,45 @@ def apply(state: State, path: Path, *, dry_run: bool = False, prune: bool = Fals
     """Reading and checking, which take most of the time, come before the write lock."""
     entries = task_file.read(path, state.clock())
     now, store, place = state.clock(), state.store, Path(os.path.realpath(path))
-    keyspace, drafts = _keyspace(place), _drafts(state, entries, place, now)
+    scope, drafts = _scope(place), _drafts(state, entries, place, now)
     listed_in = cache(lambda other: _listed(other, now))
 
     def plan() -> list[Change]:
-        stored = _candidates(state, entries, drafts, keyspace)
-        paired = pair(entries, drafts, stored, keyspace, now)
+        stored = _candidates(state, entries, drafts, scope)
+        paired = pair(entries, drafts, stored, scope, now)
         linked = with_parents(entries, drafts, paired)
-        changes = [_decide(*each, keyspace, listed_in, now) for each in zip(entries, linked, paired, strict=True)]
+        changes = [_decide(*each, scope, listed_in, now) for each in zip(entries, linked, paired, strict=True)]
         seqs = {task.row.seq for task in paired if task}
-        return changes + [_unlisted(t, prune) for t in stored if t.row.keyspace == keyspace and t.row.seq not in seqs]
+        return changes + [_unlisted(t, prune) for t in stored if t.scope == scope and t.row.seq not in seqs]
 
     changes = plan()
-    needed = any(change.action not in ("keep", "unlisted") or _rekeyed(change, keyspace) for change in changes)
+    needed = any(change.action not in ("keep", "unlisted") or _rekeyed(change, scope) for change in changes)
     # A cycle or two roots show only once the links are written, so a dry run of a chain is rolled back.
     if needed and (not dry_run or any(entry.task.after for entry in entries)):
         with suppress(_DryRun), store.transaction():
             with Writer(store, now) as writer:
                 changes = plan()
-                _write(state, changes, keyspace, writer)
+                _write(state, changes, scope, writer)
             if dry_run:
                 raise _DryRun
         state.wake_leaders()
     return [change for change in changes if change.draft or (change.before and change.before.row.status not in FINAL)]
 
 
-def _keyspace(path: Path) -> str:
-    return file_tasks.KEYSPACE + os.fsencode(path).decode(errors="backslashreplace")
+def _scope(path: Path) -> str:
+    return keys.FILE_SCOPE + os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _candidates(state: State, entries: list[FileEntry], drafts: list[Draft], keyspace: str) -> list[FileTask]:
+def _candidates(state: State, entries: list[FileEntry], drafts: list[Draft], scope: str) -> list[FileTask]:
     ids, names = filter(None, (entry.id for entry in entries)), filter(None, (draft.name for draft in drafts))
-    return file_tasks.candidates(state.store, keyspace, ids, names)
+    return file_tasks.candidates(state.store, scope, ids, names)
 
 
 def _drafts(state: State, entries: list[FileEntry], place: Path, now: int) -> list[Draft]:
     """As in an edit, a spending limit that cannot be kept is refused only if the entry's task does not have it yet."""
     listed = {ref for entry in entries for ref in (entry.id, entry.task.name) if ref}
     new_admission = partial(Admission, state, _OWNER, now, listed)
-    admission, keyspace = new_admission(), _keyspace(place)
+    admission, scope = new_admission(), _scope(place)
     draft = partial(_draft, folder=place.parent, current=rights.owner(ORIGIN).workdir)
     try:
         return [draft(admission, entry) for entry in entries]
@@ -190,7 +190,7 @@ def _drafts(state: State, entries: list[FileEntry], place: Path, now: int) -> li
     # Pairing needs drafts, so it gets some without the limits.
     unlimited = [replace(entry, task=replace(entry.task, max_cost_usd=None, max_tokens=None)) for entry in entries]
     drafts = [draft(admission, entry) for entry in unlimited]
-    paired = pair(entries, drafts, _candidates(state, entries, drafts, keyspace), keyspace, now)
+    paired = pair(entries, drafts, _candidates(state, entries, drafts, scope), scope, now)
     # An admission remembers what it has passed, so each entry gets its own.
     return [
         draft(new_admission(), entry, kept=lookup.view(state, task.row.seq) if task else None)
@@ -212,9 +212,9 @@ def _draft(
     return draft
 
 
-def _listed(keyspace: str, now: int) -> set[str] | None:
+def _listed(scope: str, now: int) -> set[str] | None:
     """What another file lists today. None if it is there but cannot be read, so that it may list anything."""
-    path = Path(keyspace.removeprefix(file_tasks.KEYSPACE))
+    path = Path(scope.removeprefix(keys.FILE_SCOPE))
     try:
         return {entry.identity for entry in task_file.read(path, now)} if os.path.isfile(path) else set()  # noqa: PTH113
     except BadInput:
@@ -225,20 +225,20 @@ def _decide(
     entry: FileEntry,
     draft: Draft,
     task: FileTask | None,
-    keyspace: str,
+    scope: str,
     listed_in: Callable[[str], set[str] | None],
     now: int,
 ) -> Change:
     if not task:
         _refuse_past(entry, now)
         return Change("create", None, draft, "paused" if entry.paused else None)
-    row, home = task.row, task.row.keyspace or keyspace
+    row, home = task.row, task.scope or scope
     in_other_file = False
-    if home != keyspace and home.startswith(file_tasks.KEYSPACE):
+    if home != scope and home.startswith(keys.FILE_SCOPE):
         listed = listed_in(home)
         in_other_file = listed is None or identity_of(task) in listed
     # A task keeps a key that guards it against another interface's repeats, such as its key in a group.
-    key = draft.key if home.startswith(file_tasks.KEYSPACE) and not in_other_file else None
+    key = draft.key if home.startswith(keys.FILE_SCOPE) and not in_other_file else None
     if row.status in FINAL:
         return Change("keep", task, draft, key=key)
     if unnamed := tuple(word for word in ("workdir", "base") if word not in entry.given):
@@ -258,7 +258,7 @@ def _decide(
             raise Conflict(f"{row.id} has another session, which cannot change. Cancel it first.", "sessionId")
     if in_other_file and change.action == "update" and not entry.id:
         with blaming(entry.where):
-            other = home.removeprefix(file_tasks.KEYSPACE)
+            other = home.removeprefix(keys.FILE_SCOPE)
             raise Conflict(f"{other} has a different task of this name. Rename one, or take it out of that file.")
     return change
 
@@ -305,22 +305,20 @@ def _unlisted(task: FileTask, prune: bool) -> Change:
     return Change("unlisted", task, key=task.key)
 
 
-def _rekeyed(change: Change, keyspace: str) -> bool:
+def _rekeyed(change: Change, scope: str) -> bool:
     task = change.before
-    return task is not None and change.key != (task.key if task.row.keyspace == keyspace else None)
+    return task is not None and change.key != (task.key if task.scope == scope else None)
 
 
-def _write(state: State, changes: list[Change], keyspace: str, writer: Writer) -> None:
+def _write(state: State, changes: list[Change], scope: str, writer: Writer) -> None:
     store = state.store
-    file_tasks.set_keys(
-        store, keyspace, [(c.before.row.seq, c.key) for c in changes if c.before and _rekeyed(c, keyspace)]
-    )
+    keys.assign(store, scope, [(c.before.row.seq, c.key) for c in changes if c.before and _rekeyed(c, scope)])
     for change in changes:
         if change.before and change.action == "update":
             writer.save(_changed(state, change, change.before, writer))
     created = [(change.draft, change.status) for change in changes if change.draft and change.action == "create"]
-    writer.insert(Source(writer.now, ORIGIN, "user", keyspace), [draft for draft, _ in created])
-    paused = inserts.by_keys(store, keyspace, [draft.key for draft, status in created if status and draft.key])
+    writer.insert(Source(writer.now, ORIGIN, "user", key_scope=scope), [draft for draft, _ in created])
+    paused = keys.find(store, scope, [draft.key for draft, status in created if status and draft.key])
     writer.change(list(paused.values()), lambda row: transitions.pause(row, running=False))
     # Last, so that a task which the file has given another parent is not cancelled with its old one.
     for change in changes:

@@ -18,7 +18,7 @@ from ...common import limits
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Cron, NewTask
 from ...common.text import one_line
-from ...store import file_tasks
+from ...store import file_tasks, keys
 from ...store.file_tasks import FileTask
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -320,7 +320,7 @@ def _signs(job: Draft | Row) -> tuple[Hashable, ...]:
     return job.message, (job.schedule_json, job.message.split()[0])
 
 
-_KEYSPACE = "import:crontab"
+_SCOPE = "import:crontab"
 _OWNER = rights.Caller(origin=ORIGIN, owner=True)
 _IDS_SHOWN = 3
 
@@ -365,8 +365,8 @@ def from_crontab(
     lines = _lines(state, table.jobs, path, file_id, system, done)
     # Pairing is under the write lock, so that two imports at once cannot both take a line for new.
     with writing(state.store, state.clock) as writer:
-        stored = file_tasks.candidates(state.store, _KEYSPACE, [], filter(None, (line.draft.name for line in lines)))
-        unlisted = pair(lines, [task for task in stored if task.row.keyspace == _KEYSPACE], file_id)
+        stored = file_tasks.candidates(state.store, _SCOPE, [], filter(None, (line.draft.name for line in lines)))
+        unlisted = pair(lines, [task for task in stored if task.scope == _SCOPE], file_id)
         plan = _Plan()
         _plan_new(lines, done, activate)
         _plan_known(state, lines, plan, done, activate, in_doubt=bool(unlisted.in_doubt))
@@ -453,11 +453,11 @@ def _plan_unlisted(unlisted: Unlisted, plan: _Plan, done: CrontabImport, activat
 
 
 def _write(state: State, writer: Writer, plan: _Plan, new: list[Draft]) -> None:
-    file_tasks.set_keys(state.store, _KEYSPACE, plan.keys)
+    keys.assign(state.store, _SCOPE, plan.keys)
     writer.change(list(plan.edits), lambda row: actions.edit(plan.edits[row.seq], state, _OWNER, row, writer))
     activation.resume(state, writer, plan.waking)
     writer.change(plan.pausing, lambda row: actions.pause(state, _OWNER, row, writer))
-    writer.insert(Source(writer.now, ORIGIN, "user", _KEYSPACE), new)
+    writer.insert(Source(writer.now, ORIGIN, "user", key_scope=_SCOPE), new)
 
 
 def _lines(

@@ -13,7 +13,7 @@ from ...common.records import ASK_RUN, NO_REPLY
 from ...common.stamps import new_id
 from ...common.templates import ABSENT, Template, as_text, look_up
 from ...common.text import clean, cut
-from ...store import accounts, items, pruning, queue, run_requests, runs, sessions, tasks
+from ...store import accounts, groups, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -107,13 +107,13 @@ def fan_out(writer: Effects, row: Row) -> bool:
     False if the slot has ended instead. Otherwise, call `await_items` once the writer has written its rows.
     """
     store, now = writer.store, writer.now
-    if items.slot_of(store, row.seq) != row.slot:
-        items.retire(store, row.seq)
-        pruning.delete(store, items.removable(store, row.seq))
-        accounts.remove_cap(store, items.keyspace(row))
+    if groups.items_slot(store, row.seq) != row.slot:
+        groups.retire_items(store, row)
+        pruning.delete(store, groups.retired_items(store, row.seq))
+        accounts.remove_cap(store, groups.of_items(row))
     try:
         # The parent may have been run again since the items were made, and two lists must not be mixed.
-        values = items.values(store, row.seq) or split(inputs.of(store, row)[0].text)
+        values = groups.item_values(store, row.seq) or split(inputs.of(store, row)[0].text)
         drafts = _drafts(store, row, values) if values else []
     except inputs.UnusableInput as error:
         writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
@@ -122,9 +122,9 @@ def fan_out(writer: Effects, row: Row) -> bool:
         writer.conclude(row, policies.skip(row, NO_ITEMS, now))
         return False
     _restart(writer, row, {draft.key: draft for draft in drafts})
-    writer.insert(Source(row.slot, "item", row.trigger, items.keyspace(row), item_of=row.seq), drafts)
-    accounts.set_cap(store, items.keyspace(row), row.options.max_cost_usd)
-    run_requests.pass_on(store, [(row, seq) for seq in items.unfinished(store, row.seq)], now)
+    writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), drafts)
+    accounts.set_cap(store, groups.of_items(row), row.options.max_cost_usd)
+    run_requests.pass_on(store, [(row, seq) for seq in groups.unfinished(store, row.seq)], now)
     writer.save(transitions.await_task(row, row.id))
     return True
 
@@ -132,7 +132,7 @@ def fan_out(writer: Effects, row: Row) -> bool:
 def _restart(writer: Effects, row: Row, drafts: dict[str | None, Draft]) -> None:
     """The task may have been edited since its items were made."""
     store, now = writer.store, writer.now
-    keys = items.unfinished(store, row.seq)
+    keys = groups.unfinished(store, row.seq)
     unfinished = tasks.get_many(store, list(keys))
     # Whoever is running one must read it again, even if that is the leader that writes this.
     queue.refresh(store, [item.session for item in unfinished], now, by=None)
@@ -145,9 +145,10 @@ def _restart(writer: Effects, row: Row, drafts: dict[str | None, Draft]) -> None
 
 
 def await_items(writer: Effects, row: Row) -> None:
-    if item := items.last_live(writer.store, row.seq):
-        writer.save(transitions.await_task(row, item))
-    elif items.all_skipped(writer.store, row.seq):
+    store, group_id = writer.store, groups.of_items(row)
+    if item := groups.live_member(store, group_id, tasks.seq_of(store, row.wait_key)):
+        writer.save(transitions.await_task(row, tasks.id_of(store, item)))
+    elif set(groups.counts(store, group_id)) <= {"completed"} and not groups.any_replied(store, group_id):
         writer.conclude(row, policies.skip(row, ALL_SKIPPED, writer.now))
     else:
         _gather(writer, row)
@@ -156,47 +157,49 @@ def await_items(writer: Effects, row: Row) -> None:
 def _gather(writer: Effects, stored: Row) -> None:
     """End the slot, with one run and one report for all of its items."""
     store, now = writer.store, writer.now
-    used = items.used(store, stored.seq)
-    warnings = list(islice(dict.fromkeys(items.warnings(store, stored.seq)), limits.WARNINGS_PER_RUN))
+    used = groups.items_used(store, stored.seq)
+    warnings = list(islice(dict.fromkeys(groups.item_warnings(store, stored.seq)), limits.WARNINGS_PER_RUN))
     row = transitions.note_start(transitions.charge(stored), used.started_at or now)
     run = runs.Closed(writer.number_run(), "failed", used.started_at or now, now, model=used.model)
     if failure := _failure(store, row):
         told = verdict = policies.end_slot(row, "failed", failure, now, paid=bool(used.cost_usd))
         run.error, run.error_category = failure.message, failure.category
     else:
-        replies = items.replies(store, row.seq)
+        replies = groups.replies(store, row.seq)
         result = as_json(replies)
         verdict = policies.end_slot(transitions.succeed(row, result, None, now), "completed", None, now)
         told = replace(verdict, row=transitions.show(verdict.row, _readable(replies)))
         run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
     _add_run(store, row, run, used, warnings)
-    accounts.remove_cap(store, items.keyspace(row))
+    accounts.remove_cap(store, groups.of_items(row))
     writer.conclude(stored, verdict, report=False)
     notices.after_run(store, told, now, row.attempts, now - run.started_at, warnings)
 
 
 def break_off(writer: Effects, row: Row, cause: str) -> None:
     """The slot ends before its items have. Its run keeps what they cost, since the next slot removes them."""
-    used, now = items.used(writer.store, row.seq), writer.now
+    used, now = groups.items_used(writer.store, row.seq), writer.now
     run = runs.Closed(
         writer.number_run(), "skipped", used.started_at or now, now, None, cause, "dependency", used.model
     )
     _add_run(writer.store, transitions.charge(row), run, used, [])
 
 
-def _add_run(store: Store, row: Row, run: runs.Closed, used: items.Used, warnings: list[str]) -> None:
+def _add_run(store: Store, row: Row, run: runs.Closed, used: groups.Used, warnings: list[str]) -> None:
     sums = used.input_tokens, used.output_tokens, used.cost_usd, used.nominal_usd
     runs.add_summary(store, row, run, sums, warnings)
 
 
 def _failure(store: Store, row: Row) -> Failure | None:
-    if first := items.first_failed(store, row.seq):
-        counts = items.counts(store, row.seq)
+    counts = groups.counts(store, groups.of_items(row))
+    if unfinished := [status for status in counts if status != "completed"]:
+        first = groups.first_with(store, groups.of_items(row), unfinished)
+        assert first
         total = sum(counts.values())
         tally = f"{total - counts.get('completed', 0):,} of {total:,} items failed."
         cause = f"{tally} Item {first.key} ({first.id}): {first.error or 'It was cancelled.'}"
         return Failure(first.category or "tool", cut(cause, limits.ERROR_CHARS))
-    if (size := items.reply_bytes(store, row.seq)) > limits.ITEMS_BYTES:
+    if (size := groups.reply_bytes(store, row.seq)) > limits.ITEMS_BYTES:
         cause = f"The items' replies come to {size:,} bytes, and the limit is {limits.ITEMS_BYTES:,}."
         return Failure("tool", f"{cause} Have the items write to files, and reply with the paths.")
     return None

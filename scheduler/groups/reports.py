@@ -6,33 +6,33 @@ from ...common.records import ENDED
 from ...common.text import cut, dollars
 from ...store import accounts, groups, inserts, outbox, tasks
 from ...store.database import Store
-from ...store.keyspaces import group_name, is_group
+from ...store.groups import group_name, is_named_group
 from ..lifecycle import report_text
 from ..lifecycle.report_text import ERROR_CHARS, RECOVERED
 
 
 def review(store: Store, changed: Iterable[str | None], now: int) -> None:
     """A group in which tasks have changed owes a report while it has a live one, and sends it once it has none."""
-    if not (keyspaces := [keyspace for keyspace in changed if keyspace and is_group(keyspace)]):
+    if not (group_ids := [group_id for group_id in changed if group_id and is_named_group(group_id)]):
         return
-    for keyspace, channel, was_live in groups.with_channels(store, keyspaces):
-        live = groups.find_live_task(store, keyspace, was_live)
-        if live == was_live or (not live and inserts.loader_of(store, keyspace)):
+    for group_id, channel, was_live in groups.with_channels(store, group_ids):
+        live = groups.live_member(store, group_id, was_live, with_scheduled=False)
+        if live == was_live or (not live and inserts.loader_of(store, group_id)):
             continue
-        groups.set_live_task(store, keyspace, live)
-        if was_live and not live and (report := _report(store, keyspace, was_live)):
+        groups.set_live_task(store, group_id, live)
+        if was_live and not live and (report := _report(store, group_id, was_live)):
             outbox.add(store, channel, report, now)
 
 
-def _report(store: Store, keyspace: str, last: int) -> str | None:
+def _report(store: Store, group_id: str, last: int) -> str | None:
     """`last` is a task that has only now ended, so it has had every edit of the group's `notify_on`."""
     from shlex import quote
 
-    totals, name = groups.totals(store, keyspace, with_scheduled=False), group_name(keyspace)
+    totals, name = groups.totals(store, group_id, with_scheduled=False), group_name(group_id)
     if not (count := sum(totals.counts.values())):
         return None  # Its tasks were given schedules, and report for themselves.
-    failure, ran = groups.first_failure(store, keyspace), groups.group_runs(store, keyspace)
-    recovered = outbox.end_group_repeats(store, keyspace) and not failure
+    failure, ran = groups.first_with(store, group_id, ("failed", "blocked")), groups.group_runs(store, group_id)
+    recovered = outbox.end_group_repeats(store, group_id) and not failure
     if failure:
         outbox.count_repeat(store, last, "group")
     elif not (ran.warned or recovered) and tasks.get(store, last).options.notify_on == "failure":
@@ -42,12 +42,11 @@ def _report(store: Store, keyspace: str, last: int) -> str | None:
     lines = [
         f"{icon} Group ended: {name}",
         f"{count:,} task{'s' * (count != 1)}: {outcomes}",
-        f"Cost: {_cost(totals, ran.nominal_usd, accounts.cap_of(store, keyspace))}",
+        f"Cost: {_cost(totals, ran.nominal_usd, accounts.cap_of(store, group_id))}",
         "",
     ]
     if failure:
-        key, category, error = failure
-        lines.append(f"First error, at key {key} [{category}]: {cut(error or '', ERROR_CHARS)}")
+        lines.append(f"First error, at key {failure.key} [{failure.category}]: {cut(failure.error or '', ERROR_CHARS)}")
         lines.append(f"Try again: tickwork task resume --group {quote(name)}")
     if ran.warned:
         lines.append(f"Tasks with warnings: {ran.warned:,}. The first, at key {ran.key}:")

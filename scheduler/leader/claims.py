@@ -119,8 +119,8 @@ class Gates:
             cause = f"session_not_found: {sessions.id_of(work.store, row.session)}"
             work.writer.fail_unstarted(row, "blocked", Failure("session", cause))
             return None
-        if row.keyspace and (cap := self._cap_of(row.keyspace)) and cap.left <= 0:
-            self._stop_at_cap(row, row.keyspace, cap)
+        if row.group_id and (cap := self._cap_of(row.group_id)) and cap.left <= 0:
+            self._stop_at_cap(row, row.group_id, cap)
             return None
         try:
             return self._admit(row)
@@ -154,16 +154,16 @@ class Gates:
             return None
         return Admitted(row, steps, handed)
 
-    def _stop_at_cap(self, row: Row, keyspace: str, cap: accounts.Cap) -> None:
+    def _stop_at_cap(self, row: Row, group_id: str, cap: accounts.Cap) -> None:
         """A group waits for its cap to be raised. An --each ends at its limit, as any run does."""
         work = self._work
         if row.item_of:
             spent = f"The items have cost {dollars(cap.spent_usd)}, and the limit is {dollars(cap.max_total_usd)}."
             work.writer.fail_unstarted(row, "blocked", Failure("budget", f"{spent} See --max-cost-usd."))
             return
-        work.writer.save(parked := transitions.park(row, Wait("budget", keyspace)))
+        work.writer.save(parked := transitions.park(row, Wait("budget", group_id)))
         if (channel := row.options.notify) and (blocker := waits.blocker(parked, ())):
-            notices.about_hold(work.store, [channel], f"cap {cap.max_total_usd} {keyspace}", blocker.sentence, work.now)
+            notices.about_hold(work.store, [channel], f"cap {cap.max_total_usd} {group_id}", blocker.sentence, work.now)
 
 
 BATCH = 16

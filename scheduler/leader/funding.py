@@ -32,8 +32,8 @@ def receive(work: UnitOfWork, events: Sequence[Event]) -> None:
                 used.append((active, usage))
                 if event.nominal_usd is not None:
                     runs.add_nominal(work.store, event.run, event.nominal_usd)
-                    if active.row.item_of and active.row.keyspace:  # Its cap is --max-cost-usd, which counts this too.
-                        accounts.charge_caps(work.store, [(active.row.keyspace, event.nominal_usd)])
+                    if active.row.item_of and active.row.group_id:  # Its cap is --max-cost-usd, which counts this too.
+                        accounts.charge_caps(work.store, [(active.row.group_id, event.nominal_usd)])
                 agent = work.settings.agents.get(active.row.agent)
                 if agent and not event.lost and (usage.cost_usd is not None or agent.keyed):
                     answered.append((active.row.agent, agent.pricing, usage.output_tokens, usage.cost_usd))
@@ -85,7 +85,7 @@ def _record(work: UnitOfWork, used: Sequence[tuple[ActiveSession, Usage]]) -> No
     store = work.store
     runs.add_usage(store, [(active.run.seq, usage) for active, usage in used])
     accounts.add_spend(store, work.today.day, [(_payer(active.row), active.row.agent, usage) for active, usage in used])
-    accounts.charge_caps(store, [(a.row.keyspace, u.cost_usd) for a, u in used if a.row.keyspace and u.cost_usd])
+    accounts.charge_caps(store, [(a.row.group_id, u.cost_usd) for a, u in used if a.row.group_id and u.cost_usd])
     work.events.used += [(active.row.agent, usage) for active, usage in used]
     for task in {_payer(active.row) for active, _ in used if active.row.recurring or active.row.item_of}:
         accounts.forget_before(store, task, local_day(work.now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
@@ -115,11 +115,11 @@ class _Purse:
         return Usage(ask.tokens, usual.output_tokens) if ask.price == "unknown" and agent and agent.keyed else None
 
     def is_spent(self, row: Row, likely: Usage) -> bool:
-        return any(self._left(limit, row.backlog) <= 0 for limit in _draws(row.agent, row.keyspace, likely))
+        return any(self._left(limit, row.backlog) <= 0 for limit in _draws(row.agent, row.group_id, likely))
 
     def set_aside(self, row: Row, likely: Usage) -> bool:
         """False if the call must wait for calls in flight."""
-        aside, draws = self._aside(), _draws(row.agent, row.keyspace, likely)
+        aside, draws = self._aside(), _draws(row.agent, row.group_id, likely)
         agent = self._work.settings.agents.get(row.agent)
         may_bill = likely.cost_usd is not None or (agent and not self_hosted(agent.address))
         # Until the cost of one call is known, any number of them could pass any limit.
@@ -134,7 +134,7 @@ class _Purse:
         if self._set_aside is None:
             self._set_aside = defaultdict(float)
             for each in accounts.reserved(self._work.store):
-                self._add(_draws(each.agent, each.keyspace, Usage(cost_usd=each.cost_usd)))
+                self._add(_draws(each.agent, each.group_id, Usage(cost_usd=each.cost_usd)))
                 self._add({("tokens", each.agent): each.unpriced_tokens, ("calls", each.agent): each.calls})
         return self._set_aside
 
@@ -156,8 +156,8 @@ class _Purse:
         return cap.left if cap else math.inf
 
 
-def _draws(agent: str, keyspace: str | None, likely: Usage) -> dict[tuple[str, str], float]:
+def _draws(agent: str, group_id: str | None, likely: Usage) -> dict[tuple[str, str], float]:
     """How much a call takes from each limit."""
     if likely.cost_usd is None:
         return {("tokens", agent): likely.input_tokens + likely.output_tokens}
-    return dict.fromkeys([("day", ""), *([("group", keyspace)] if keyspace else [])], likely.cost_usd)
+    return dict.fromkeys([("day", ""), *([("group", group_id)] if group_id else [])], likely.cost_usd)

@@ -7,7 +7,7 @@ import msgspec
 from ...common import limits
 from ...common.templates import as_text
 from ...common.text import CUT_MARK
-from ...store import chains, items
+from ...store import chains, groups
 from ...store.database import Store
 from ...store.rows import Row
 from ...workers.protocol import Input
@@ -21,7 +21,7 @@ class UnusableInput(Exception):
 
 def of(store: Store, row: Row) -> tuple[Input, ...]:
     if row.item_of:
-        return (Input(None, as_text(items.value_of(store, row.seq))),)
+        return (Input(None, as_text(groups.item_value(store, row.seq))),)
     if not (after := row.options.after):
         return ()
     if (size := chains.said_bytes(store, after, row.slot, _OVERHEAD_BYTES)) > limits.INPUT_BYTES:

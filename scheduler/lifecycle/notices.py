@@ -8,7 +8,7 @@ import msgspec
 
 from ...common.records import ASK_RUN, NO_REPLY, Approval
 from ...common.text import cut, one_line
-from ...store import chains, groups, items, outbox, runs, tasks, threads
+from ...store import chains, groups, outbox, runs, tasks, threads
 from ...store.database import Store
 from ...store.outbox import Extras
 from ...store.rows import Row
@@ -175,7 +175,7 @@ def _about_name(store: Store, row: Row) -> str | None:
 
 def _branches(store: Store, row: Row, left: runs.Yield) -> list[str]:
     if row.options.each:
-        return items.branches(store, row.seq)
+        return groups.item_branches(store, row.seq)
     return [left.branch] if left.branch else []
 
 
@@ -235,4 +235,4 @@ def _kind(row: Row) -> str:
 def _group_reports_for(store: Store, row: Row, channel: str) -> bool:
     """Whether the group's report takes the place of this task's own."""
     scheduled = row.schedule_json or row.chain_root
-    return bool(row.keyspace and not scheduled and groups.channel(store, row.keyspace) == channel)
+    return bool(row.group_id and not scheduled and groups.channel(store, row.group_id) == channel)

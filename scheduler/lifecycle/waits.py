@@ -8,9 +8,9 @@ from msgspec import Struct
 from ...common import locks
 from ...common.locks import SERVE
 from ...common.records import ENDED, WaitingFor, WaitKind
-from ...store import chains, holds, items, keyspaces, queue, run_requests, runs, tasks
+from ...store import chains, groups, holds, queue, run_requests, runs, tasks
+from ...store.groups import group_name
 from ...store.holds import EVERY_AGENT, Hold
-from ...store.keyspaces import group_name
 from ...store.queue import ReadyQueue
 from ...store.rows import Row
 from ..accounts.daily import Today
@@ -144,12 +144,12 @@ def about_chain(state: State, row: Row) -> str:
     after = chains.parents_of(store, [row.seq])
     if row.chain_root and not chains.has_open_slot(store, row.seq):
         return f"It waits for the next slot of {tasks.label(store, row.chain_root)}."
-    if key in after and not keyspaces.is_group(key):
+    if key in after and not groups.is_named_group(key):
         return f"It waits for {next((each.label for each in chains.parents(store, [key]).values()), key)} to end."
-    if counts := items.counts(store, row.seq):
+    if counts := groups.counts(store, groups.of_items(row)):
         left = sum(count for status, count in counts.items() if status not in ENDED)
         sentence = f"It waits for {left:,} of its {sum(counts.values()):,} items."
         awaited = tasks.find(store, key)
         held = awaited and blocker(awaited, holds_in_force(state))
         return f"{sentence} {held.sentence}" if held else sentence
-    return f"It waits for {' and '.join(filter(keyspaces.is_group, after))} to end."
+    return f"It waits for {' and '.join(filter(groups.is_named_group, after))} to end."

@@ -13,7 +13,7 @@ from ...common.locks import SERVE
 from ...common.records import DEFAULT_GRANTS, ENDED, WORKTREE_GRANTS, Approval, Cron, NewTask, Task
 from ...common.templates import Spans
 from ...common.text import clean, one_line
-from ...store import accounts, approvals, chains, holds, items, parts, queue, runs, sessions, tasks, views
+from ...store import accounts, approvals, chains, groups, holds, parts, queue, runs, sessions, tasks, views
 from ...store.database import Store
 from ...store.inserts import Draft
 from ...store.rows import Row, read_options
@@ -173,7 +173,7 @@ def edit(
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
     rights.require_asks_kept(caller, task, options, refusal)
-    if draft.agent != row.agent and row.keyspace and accounts.cap_of(state.store, row.keyspace):
+    if draft.agent != row.agent and row.group_id and accounts.cap_of(state.store, row.group_id):
         costs.require_known(state.settings, [draft.agent])
     edited = redefine(writer, row, draft, with_schedule="schedule" in changes or "when" in changes)
     if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
@@ -224,9 +224,9 @@ def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> Non
         raise BadInput(admission.TWO_WAYS, "after")
     relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
     if relinked or not options.each:
-        if items.last_live(store, row.seq):
+        if groups.has_live(store, groups.of_items(row)):
             raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")
-        items.retire(store, row.seq)
+        groups.retire_items(store, row)
     if relinked or (rescheduled and chains.exist(store)):
         writer.relink([row.seq])
 
@@ -251,7 +251,7 @@ _NAMED = 5
 
 @contextmanager
 def noting_followers(store: Store, parent: str, note: Callable[[str], None]) -> Iterator[None]:
-    """Around the cancelling of `parent`, which is a task's id or a group's keyspace."""
+    """Around the cancelling of `parent`, which is a task's id or a group's."""
     before = chains.not_cancelled(store, chains.all_after(store, parent))
     yield
     if lost := sorted(set(before) - set(chains.not_cancelled(store, before))):

@@ -15,7 +15,7 @@ from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, NewTask, Opt
 from ...common.stamps import new_id
 from ...common.templates import Template, words_around
 from ...common.text import clean
-from ...store import chains, keyspaces, sessions, tasks
+from ...store import groups, sessions, tasks
 from ...store.database import as_json
 from ...store.inserts import Draft
 from ...workers.kinds import SHELL
@@ -255,16 +255,16 @@ def _resolve_parents(state: State, caller: Caller, options: Options, settled: Co
 
 
 def _parent(state: State, caller: Caller, ref: str) -> str:
-    if keyspaces.is_group(ref):
+    if groups.is_named_group(ref):
         if caller.parent:
             raise Forbidden("A task that a turn makes cannot come after a group.", "after")
         try:
-            keyspace = lookup.keyspace(state, keyspaces.group_name(ref))
+            group_id = lookup.group(state, groups.group_name(ref))
         except NotFound as error:
             raise BadInput(str(error), "after") from None
-        if chains.has_recurring_member(state.store, keyspace):
+        if groups.has_recurring(state.store, group_id):
             raise BadInput(f"{ref} has recurring tasks, so it never ends. Name the tasks to come after.", "after")
-        return keyspace
+        return group_id
     try:
         # Any caller but a turn can list every task, so a name tells it nothing new.
         parent = tasks.get(state.store, lookup.task(state, replace(caller, owner=not caller.parent), ref))
@@ -278,7 +278,7 @@ def _parent(state: State, caller: Caller, ref: str) -> str:
 
 
 def _check_each(options: Options, after: tuple[str, ...]) -> None:
-    if after[1:] or keyspaces.is_group(after[0]):
+    if after[1:] or groups.is_named_group(after[0]):
         raise BadInput("--each takes its items from the reply of one task. Give one --after, and no group.", "each")
     if options.on not in (None, "success"):
         raise BadInput(f"--each needs a reply to take its items from, so it cannot run --on {options.on}.", "on")

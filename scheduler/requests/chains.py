@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from graphlib import TopologicalSorter
 
 from ...common.records import ENDED, Record, Status
-from ...store import chains, items, keyspaces, runs, tasks
+from ...store import chains, groups, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
 from ..state import State
@@ -45,14 +45,14 @@ def chain(state: State, seq: int) -> Sequence[Part]:
         part = Part(
             node, None, max((parts[each].depth + 1 for each in after), default=0), after, "success", "", None, None
         )
-        parts[node] = _fill_group(store, part) if keyspaces.is_group(node) else _fill_task(state, part)
+        parts[node] = _fill_group(store, part) if groups.is_named_group(node) else _fill_task(state, part)
     return list(parts.values())
 
 
 def _graph(store: Store, start: Row) -> dict[str, list[str]]:
     """The tasks of a group are one part, unless another task comes after one of them by name."""
-    own = not keyspaces.is_group(start.keyspace) or chains.has_children(store, start.id)
-    todo, parents_of = [start.id if own else start.keyspace or ""], dict[str, list[str]]()
+    own = not groups.is_named_group(start.group_id) or chains.has_children(store, start.id)
+    todo, parents_of = [start.id if own else start.group_id or ""], dict[str, list[str]]()
     while todo and len(parents_of) < MOST_PARTS:
         if (node := todo.pop(0)) not in parents_of:
             parents_of[node] = _parents(store, node)
@@ -61,13 +61,13 @@ def _graph(store: Store, start: Row) -> dict[str, list[str]]:
 
 
 def _parents(store: Store, node: str) -> list[str]:
-    if keyspaces.is_group(node):
+    if groups.is_named_group(node):
         return chains.parents_of_group(store, node)
     return chains.parents_of(store, chains.seqs_of(store, [node]))
 
 
 def _fill_group(store: Store, part: Part) -> Part:
-    part.items = counts = chains.member_counts(store, part.id)
+    part.items = counts = groups.counts(store, part.id)
     worst = next((status for status in ("pending", "paused", *FAILED, "completed") if status in counts), "cancelled")
     part.state = worst if counts else "pruned"
     return part
@@ -95,9 +95,9 @@ def _fill_task(state: State, part: Part) -> Part:
 
 def _item_counts(store: Store, row: Row) -> dict[Status, int] | None:
     """The items of an earlier slot are kept until there are new ones, and say nothing of this slot."""
-    if row.chain_root and items.slot_of(store, row.seq) != chains.latest_slot(store, row.seq)[0]:
+    if row.chain_root and groups.items_slot(store, row.seq) != chains.latest_slot(store, row.seq)[0]:
         return None
-    return items.counts(store, row.seq) or None
+    return groups.counts_with_running(store, groups.of_items(row)) or None
 
 
 def _pending(row: Row) -> str:
@@ -121,7 +121,7 @@ def members(store: Store, row: Row) -> list[int]:
     while parents := set(chains.parents_of(store, level)) - seen:
         seen |= parents
         level = set(chains.seqs_of(store, parents)) | set(
-            chains.live_members(store, filter(keyspaces.is_group, parents))
+            chains.live_members(store, filter(groups.is_named_group, parents))
         )
         seqs |= level
     return sorted(seqs)

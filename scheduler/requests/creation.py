@@ -11,7 +11,7 @@ from ...common.locks import SERVE
 from ...common.records import ENDED, NewTask, Task
 from ...common.templates import Template
 from ...common.text import clean
-from ...store import inserts, tasks, views
+from ...store import keys, tasks, views
 from ...store.database import as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -30,14 +30,14 @@ def create(
     caller: Caller,
     new: NewTask,
     *,
-    keyspace: str | None = None,
+    scope: str | None = None,
     while_live: bool = False,
     outside: Sequence[tuple[int, int]] = (),
     start: bool = True,
     replies_to: Row | None = None,
     note: Callable[[str], None] = lambda _: None,
 ) -> tuple[int, bool]:
-    """The task, and whether it is new. A task that has `new.key` in `keyspace` already is given instead.
+    """The task, and whether it is new. A task that has `new.key` in `scope` already is given instead.
 
     With `while_live`, one that has ended gives up its key. `outside` marks the parts of the message that are not the
     owner's words. Without `start`, a `serve` that runs no background tick leaves it alone. `note` hears if the
@@ -46,17 +46,17 @@ def create(
     store, settings, now = state.store, state.settings.tasks, state.clock()
     model = caller.parent or replies_to
     draft = Admission(state, caller, now).draft(new, kept=model.options if model else None, outside=outside)
-    source = Source(now, caller.origin, caller.trigger, draft.key and (keyspace or keyspace_of(caller)))
+    source = Source(now, caller.origin, caller.trigger, key_scope=draft.key and (scope or scope_of(caller)))
     source.parent = replies_to.seq if replies_to else None
     due = draft.slot is None or draft.slot <= now
     with store.transaction(), Writer(store, now) as writer:
-        if source.keyspace and draft.key and (known := inserts.by_keys(store, source.keyspace, [draft.key])):
+        if source.key_scope and draft.key and (known := keys.find(store, source.key_scope, [draft.key])):
             earlier = tasks.get(store, known[draft.key])
             if not (while_live and earlier.status in ENDED):
-                if not keyspace:
+                if not scope:
                     _compare(earlier, draft, note)
                 return earlier.seq, False
-            inserts.free_key(store, earlier.seq)
+            keys.free(store, earlier.seq)
         if caller.parent:
             _descend(state, source, caller.parent.seq)
         elif caller.trigger == "webhook" and tasks.waiting_deliveries(store) >= limits.DELIVERIES_WAITING:
@@ -75,7 +75,7 @@ def create(
     return row.seq, True
 
 
-def keyspace_of(caller: Caller) -> str:
+def scope_of(caller: Caller) -> str:
     return f"key:{caller.origin}"
 
 
@@ -118,11 +118,11 @@ def key_of(*call: object) -> str:
 
 
 def create_once(
-    state: State, caller: Caller, new: NewTask, keyspace: str, outside: Sequence[tuple[int, int]] = ()
+    state: State, caller: Caller, new: NewTask, scope: str, outside: Sequence[tuple[int, int]] = ()
 ) -> tuple[Task, str | None]:
     """The task and, if it is the live one that an earlier call with `new.key` made, a note that says so."""
     checked = documents.decode(as_json(new), NewTask)
-    seq, created = create(state, caller, checked, keyspace=keyspace, while_live=True, outside=outside)
+    seq, created = create(state, caller, checked, scope=scope, while_live=True, outside=outside)
     return lookup.view(state, seq), None if created else "The same call made this task earlier. No second one was made."
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...common.errors import NotFound
 from ...common.records import Options
-from ...store import items, runs, tasks
+from ...store import groups, runs, tasks
 from ...workers.worktrees.repository import Repository
 from ..state import State
 
@@ -13,7 +13,7 @@ from ..state import State
 def latest(state: State, seq: int) -> str:
     row = tasks.get(state.store, seq)
     options, branch = row.options, runs.latest_branch(state.store, seq)
-    if options.each and (branches := items.branches(state.store, seq)):
+    if options.each and (branches := groups.item_branches(state.store, seq)):
         return _of_items(row.id, options, branches)
     if not branch or not options.workdir:
         cause = "none of its runs has changed a file" if options.worktree else "it does not have --worktree"

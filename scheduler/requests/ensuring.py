@@ -6,7 +6,7 @@ import msgspec
 
 from ...common.errors import BadInput
 from ...common.records import NewTask
-from ...store import inserts, sessions, tasks
+from ...store import keys, sessions, tasks
 from ...store.inserts import Draft
 from ...store.rows import Row
 from ..state import State
@@ -18,11 +18,11 @@ from .rights import Caller
 def ensure(state: State, caller: Caller, new: NewTask) -> int:
     if new.key is None:
         raise BadInput('`ensure` finds its task by a key. Give it one, such as key="daily-report".', "key")
-    store, keyspace = state.store, creation.keyspace_of(caller)
+    store, scope = state.store, creation.scope_of(caller)
     draft = Admission(state, caller, state.clock()).draft(new)
     assert draft.key
     with store.transaction():
-        seq = inserts.by_keys(store, keyspace, [draft.key]).get(draft.key)
+        seq = keys.find(store, scope, [draft.key]).get(draft.key)
         row = tasks.get(store, seq) if seq else None
         same = row is not None and _matches(state, row, draft)
         if not row or row.status == "cancelled" or (row.status == "completed" and not same):

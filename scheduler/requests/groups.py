@@ -1,6 +1,5 @@
 """Show and change a group as a whole, and give its results as a table."""
 
-import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -39,34 +38,56 @@ class Group(Record):
 
 
 def view(state: State, name: str) -> Group:
-    store, keyspace = state.store, lookup.keyspace(state, name)
-    totals, cap = groups.totals(store, keyspace, with_scheduled=True), accounts.cap_of(store, keyspace)
+    store, group_id = state.store, lookup.group(state, name)
+    if each := lookup.each_task(state, name):
+        options, cost = each.options, groups.items_cost(store, each.seq)
+        return Group(name, groups.counts(store, group_id), cost, options.max_cost_usd, options.notify)
+    totals, cap = groups.totals(store, group_id, with_scheduled=True), accounts.cap_of(store, group_id)
     return Group(
-        name, totals.counts, totals.cost_usd, cap.max_total_usd if cap else None, groups.channel(store, keyspace)
+        name, totals.counts, totals.cost_usd, cap.max_total_usd if cap else None, groups.channel(store, group_id)
     )
+
+
+def _change(state: State, caller: Caller, name: str, statuses: Sequence[Status], change: actions.Change) -> int:
+    """Change the members that have these statuses, and give their number. Items change through their task."""
+    members = lookup.members(state, name, *statuses)
+    if each := lookup.each_task(state, name):
+        actions.apply(state, caller, [each.seq], change)
+        return len(members)
+    return actions.apply(state, caller, members, change)
 
 
 def pause(state: State, caller: Caller, name: str) -> int:
     def unless_ended(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
         return row if row.status in ENDED else actions.pause(state, caller, row, writer)
 
-    return actions.apply(state, caller, lookup.members(state, name, "pending"), unless_ended)
+    return _change(state, caller, name, ["pending"], unless_ended)
+
+
+def resume(state: State, caller: Caller, name: str) -> int:
+    def unless_over(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
+        return row if row.status in ("completed", "cancelled") else actions.resume(state, caller, row, writer)
+
+    return _change(state, caller, name, ["paused", "failed", "blocked"], unless_over)
 
 
 def cancel(state: State, caller: Caller, name: str) -> int:
     """What comes after the group goes first, or it would run on the part that had completed."""
-    followers = [child.seq for child in chains.children(state.store, [lookup.keyspace(state, name)])]
+    followers = [child.seq for child in chains.children(state.store, [lookup.group(state, name)])]
     actions.apply(state, caller, followers, actions.cancel)
-    return actions.apply(state, caller, lookup.members(state, name, "pending", "paused"), actions.cancel)
+    return _change(state, caller, name, ["pending", "paused"], actions.cancel)
 
 
 def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) -> int:
     """Edit each task that may still run, and give their number. `notify` and `maxTotalUsd` are also the group's own."""
-    store, keyspace = state.store, lookup.keyspace(state, name)
+    store, group_id = state.store, lookup.group(state, name)
     given = {field: value for field, value in changes.items() if field != _CAP}
     fields = documents.decode(documents.encode(given), dict[str, Any])
+    if lookup.each_task(state, name):
+        fields |= {"maxCostUsd": changes[_CAP]} if _CAP in changes else {}
+        return _change(state, caller, name, _EDITABLE, partial(actions.edit, fields))
     seqs = lookup.members(state, name, *_EDITABLE) if fields else []
-    leading = groups.first_of_each_agent(store, keyspace)
+    leading = groups.first_of_each_agent(store, group_id)
     if cap := costs.read_cap(changes.get(_CAP)):
         agents = [str(fields["agent"] or DEFAULT_AGENT)] if "agent" in fields else list(leading)
         costs.require_known(state.settings, agents)
@@ -79,17 +100,17 @@ def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) ->
     # One task of each agent goes in this commit, so a change that they refuse leaves the whole group as it was.
     with writing(store, state.clock) as writer:
         if _CAP in changes:
-            writer.cap_group(keyspace, cap)
+            writer.cap_group(group_id, cap)
         if notify := fields.get("notify"):
             check_channel(state, documents.convert(notify, Name, "notify"))
-            groups.set_channel(store, keyspace, notify)
+            groups.set_channel(store, group_id, notify)
         writer.change(firsts, lambda row: change(state, caller, row, writer))
     state.wake_leaders()
     actions.apply(state, caller, [seq for seq in seqs if seq not in firsts], change)
     # Last, or a task that ended during the edit would send a report of its own.
     if "notify" in fields and not notify:
         with store.transaction():
-            groups.set_channel(store, keyspace, None)
+            groups.set_channel(store, group_id, None)
     return len(seqs)
 
 
@@ -122,6 +143,8 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 def as_csv(store: Store, seqs: Sequence[int]) -> Iterator[str]:
     """The header and then each row, as a line of CSV with its line end."""
+    import csv
+
     buffer = io.StringIO()
     plain, quoting = csv.writer(buffer), csv.writer(buffer, quoting=csv.QUOTE_ALL)
     for row in _table(store, seqs):
@@ -172,7 +195,10 @@ def _header(given: Collection[str], answers: Iterable[str | None]) -> list[str]:
 
 
 def _cells(task: groups.Member) -> dict[str, Any]:
-    return _decode_object(task.cells_json) if task.cells_json else {"key": task.key, "userMessage": task.message}
+    if not task.cells_json:
+        return {"key": task.key, "userMessage": task.message}
+    cells = msgspec.json.decode(task.cells_json)
+    return cells if isinstance(cells, dict) else {"item": cells}
 
 
 @lru_cache(maxsize=256)

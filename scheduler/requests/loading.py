@@ -20,7 +20,7 @@ from ...common.locks import Lock
 from ...common.records import Name, NewTask
 from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
-from ...store import accounts, groups, inserts, keyspaces
+from ...store import accounts, groups, inserts
 from ...store.database import as_json
 from ...store.inserts import Draft, Source, Spool
 from ..state import State
@@ -47,7 +47,6 @@ def _read_rows(
     file: IO[bytes], message: str, key: str | None, encoding: str | None, scratch: Path, note: Callable[[str], None]
 ) -> Iterator[tuple[int, Filled]]:
     """Each row after the number of its line. `key` is the column that names the rows."""
-    from ..validation import tables
 
     template = Template(message)
     if not template.names:
@@ -220,8 +219,8 @@ class _Loader:
 
     def __init__(self, state: State, caller: Caller, given: Load) -> None:
         self._state, self._store, self._load = state, state.store, given
-        self._keyspace = keyspaces.group_keyspace(given.group)
-        self._source = Source(state.clock(), caller.origin, caller.trigger, self._keyspace)
+        self._group_id = groups.named_group(given.group)
+        self._source = Source(state.clock(), caller.origin, caller.trigger, self._group_id)
         self._admission = Admission(state, caller, self._source.created_at)
         self._shared = documents.decode(documents.encode({**given.defaults, "userMessage": "-"}), NewTask)
         self._defaults = [
@@ -266,16 +265,16 @@ class _Loader:
 
     def check_group(self) -> None:
         """Refuse a cap that cannot be kept, and a second channel."""
-        if self._load.max_total_usd or accounts.cap_of(self._store, self._keyspace):
-            present = groups.first_of_each_agent(self._store, self._keyspace)
+        if self._load.max_total_usd or accounts.cap_of(self._store, self._group_id):
+            present = groups.first_of_each_agent(self._store, self._group_id)
             costs.require_known(self._state.settings, self._agents.union(present))
-        if (channel := groups.channel(self._store, self._keyspace)) and self._shared.notify not in (None, channel):
+        if (channel := groups.channel(self._store, self._group_id)) and self._shared.notify not in (None, channel):
             raise BadInput(f"The group reports to {channel}. Change that with `task edit --group`.", "notify")
 
     def new_drafts(self) -> Iterator[Draft]:
         """Those whose keys the group does not have. A key that it has must come with the same content."""
         for part in chain([self._first], (inserts.unpack(body)[1] for body in self._spool.bodies())):
-            known = inserts.loaded_as(self._store, self._keyspace, [draft.key or "" for draft in part])
+            known = inserts.loaded_as(self._store, self._group_id, [draft.key or "" for draft in part])
             for draft in part:
                 if draft.key not in known:
                     yield draft
@@ -284,15 +283,15 @@ class _Loader:
 
     def accept(self, loader: str) -> int:
         """Keys are compared without the write lock, so they are compared again if another load came in between."""
-        store, keyspace = self._store, self._keyspace
-        while self.count or inserts.in_use(store, keyspace):
-            while other := inserts.loader_of(store, keyspace):
+        store, group_id = self._store, self._group_id
+        while self.count or inserts.in_use(store, group_id):
+            while other := inserts.loader_of(store, group_id):
                 _insert_staged(self._state, other)
             last = inserts.last_seq(store)
             self.check_group()
-            created = sum(1 for _ in self.new_drafts()) if inserts.in_use(store, keyspace) else self.count
+            created = sum(1 for _ in self.new_drafts()) if inserts.in_use(store, group_id) else self.count
             with writing(store, self._state.clock) as writer:
-                if not inserts.added_since(store, keyspace, last) and not inserts.loader_of(store, keyspace):
+                if not inserts.added_since(store, group_id, last) and not inserts.loader_of(store, group_id):
                     self._write(writer, loader, created)
                     return created
         return 0
@@ -301,11 +300,11 @@ class _Loader:
         """This commit accepts the whole load. If this process dies after it, the next leader inserts the rest."""
         if created:
             writer.insert(self._source, self._first, all_new=created == self.count)
-            inserts.stage(self._store, loader, self._keyspace, self._spool.bodies())
+            inserts.stage(self._store, loader, self._group_id, self._spool.bodies())
         if self._load.max_total_usd:
-            writer.cap_group(self._keyspace, self._load.max_total_usd)
+            writer.cap_group(self._group_id, self._load.max_total_usd)
         if self._shared.notify:
-            groups.set_channel(self._store, self._keyspace, self._shared.notify)
+            groups.set_channel(self._store, self._group_id, self._shared.notify)
 
     def _draft(self, entry: bytes | Filled) -> Draft:
         """The checksum leaves out `paused`, and the default schedule, since `--in 1h` is another time at each load."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...common.errors import BadInput, NotFound
 from ...common.records import OUTCOMES, STATUSES, Run, Status, Task
 from ...common.text import clean
-from ...store import inserts, keyspaces, outbox, run_requests, sessions, tasks, views
+from ...store import groups, inserts, outbox, run_requests, sessions, tasks, views
 from ...store.holds import Hold
 from ...store.pruning import GENERATED_SESSION
 from ...store.rows import Row
@@ -122,7 +122,7 @@ def page(
 ) -> Stream[Task]:
     reached_by = (caller.parent.seq, caller.parent.session) if caller.parent else None
     wanted = views.Filter(
-        statuses=statuses(status), session=among.session, keyspace=among.keyspace, reached_by=reached_by
+        statuses=statuses(status), session=among.session, group_id=among.group_id, reached_by=reached_by
     )
     seqs = views.newest(state.store, wanted, one_more(limit), read_cursor(cursor))
     found = _task_stream(state, seqs, limit, with_result=with_result)
@@ -165,20 +165,38 @@ def session(state: State, ref: str) -> int:
     return found[0][0]
 
 
-def keyspace(state: State, group: str) -> str:
-    found = keyspaces.group_keyspace(clean(group))
-    if not inserts.in_use(state.store, found):
-        raise NotFound(f"There is no group {quote(group)}. `task create --from` prints a group's name.", "group")
+def group(state: State, name: str) -> str:
+    """The id of the group with this name."""
+    if not (found := _find_group(state, name)):
+        raise NotFound(f"There is no group {quote(name)}. `task create --from` prints a group's name.", "group")
     return found
 
 
-def members(state: State, group: str, *statuses: Status) -> Sequence[int]:
-    return tasks.in_keyspace(state.store, keyspace(state, group), statuses or STATUSES)
+def each_task(state: State, name: str) -> Row | None:
+    """The --each task that a group's name stands for, unless tasks were loaded under that name."""
+    store, name = state.store, clean(name)
+    if inserts.in_use(store, groups.named_group(name)):
+        return None
+    found = [row for row in tasks.get_many(store, views.find(store, name, exact=False)) if row.options.each]
+    live = [row for row in found if not row.completed_at]
+    return (live or found)[-1] if found else None
+
+
+def _find_group(state: State, name: str) -> str | None:
+    if inserts.in_use(state.store, loaded := groups.named_group(clean(name))):
+        return loaded
+    return groups.of_items(each) if (each := each_task(state, name)) else None
+
+
+def members(state: State, name: str, *statuses: Status) -> Sequence[int]:
+    return groups.members(state.store, group(state, name), statuses or STATUSES)
 
 
 def scope(state: State, session: str | None, group: str | None) -> run_requests.Scope:
     seq = None if session is None else sessions.seq_of(state.store, clean(session)) or 0
-    return run_requests.Scope(seq, None if group is None else keyspaces.group_keyspace(clean(group)))
+    return run_requests.Scope(
+        seq, None if group is None else _find_group(state, group) or groups.named_group(clean(group))
+    )
 
 
 def statuses(words: Iterable[str]) -> list[Status]:

@@ -7,7 +7,7 @@ from ...common import limits
 from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
 from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
 from ...common.text import cut, one_line
-from ...store import chains, inserts, sessions, tasks
+from ...store import chains, keys, sessions, tasks
 from ...store.database import as_json
 from ...store.rows import Row
 from ...workers.tools import arguments as tool_arguments
@@ -30,7 +30,7 @@ from .creation import create_once, key_of, next_local
 Answer = dict[str, object]
 
 _WARNING = "forTheOwner"
-_KEYSPACE = "call:turn"
+_SCOPE = "call:turn"
 # Keys are stored, so a change to this list would make each repeated call create its task a second time.
 _KEYED = ("allow", "notify", "max_cost_usd", "max_tokens", "max_steps", "max_attempts", "timeout_ms")
 _BRIEF_CHARS = 200
@@ -90,12 +90,12 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
         key=key,
         **inherited,
     )
-    if inserts.by_keys(state.store, _KEYSPACE, [key]).get(key) == parent.seq:
+    if keys.find(state.store, _SCOPE, [key]).get(key) == parent.seq:
         if parent.has_recurring_schedule:
             raise Conflict("That is the task that is running now, and it repeats by itself. Do its work, and reply.")
         # This very call made the running task, which is about to end: the repeat asks for its successor.
-        inserts.free_key(state.store, parent.seq)
-    task, repeat = create_once(state, rights.in_turn(parent), new, _KEYSPACE, _quoted(parent, given.user_message))
+        keys.free(state.store, parent.seq)
+    task, repeat = create_once(state, rights.in_turn(parent), new, _SCOPE, _quoted(parent, given.user_message))
     return {"note": repeat or "Scheduled.", **_brief(task, parent)}
 
 

@@ -16,9 +16,8 @@ from tickwork.scheduler.groups import items
 from tickwork.scheduler.leader import funding, maintenance
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, notices, policies, transitions
-from tickwork.store import accounts, queue, runs, tasks, transcripts
+from tickwork.store import accounts, groups, queue, runs, tasks, transcripts
 from tickwork.store import approvals as stored_approvals
-from tickwork.store import items as stored_items
 from tickwork.store.queue import Reach
 
 SOAK = bool(os.environ.get("TICKWORK_SOAK"))
@@ -176,7 +175,7 @@ def takes_silence_for_approval(_may_start):
     ("owner", "name", "fault", "promise"),
     [
         (items, "drafts", loses_an_item, "status|lost|early"),
-        (stored_items, "unfinished", repeats_items_that_completed, "doubled"),
+        (groups, "unfinished", repeats_items_that_completed, "doubled"),
         (parents, "_decide", joins_after_one_parent, "early|status"),
         (stored_approvals, "use", never_uses_up_an_approval, "approval"),
         (approvals, "may_start", takes_silence_for_approval, "approval|early"),

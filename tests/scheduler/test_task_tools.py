@@ -69,7 +69,10 @@ def test_task_schedules_its_successor_with_the_words_that_made_it(call, make, ne
 def test_call_has_the_key_that_the_first_release_stored_for_it(scheduler, call, make):
     child = call(make(workdir="/"), **STRETCH)["taskId"]
     key = "13bb03528aabef0b7b2adb3892f93b49ec7da3ad355699f2fed3f2f24bcecc0e"
-    assert scheduler.state.store.value("SELECT key FROM tasks WHERE id = ?", [child]) == key
+    assert (
+        scheduler.state.store.value("SELECT k.key FROM keys k JOIN tasks t ON t.seq = k.task WHERE t.id = ?", [child])
+        == key
+    )
 
 
 def test_recurring_task_is_not_doubled_by_the_call_that_made_it(scheduler, call, make):

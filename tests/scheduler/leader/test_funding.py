@@ -82,7 +82,7 @@ def test_unpriced_agent_is_bound_in_tokens_if_it_has_a_key(rig, key, done):
 def test_group_waits_at_its_cap_past_midnight_and_goes_on_when_that_is_raised(rig):
     def cap(usd):
         with writing(rig.store, rig.clock) as writer:
-            writer.cap_group(lookup.keyspace(rig.state, "g"), usd)
+            writer.cap_group(lookup.group(rig.state, "g"), usd)
 
     rig.scheduler.create_many([{"userMessage": "row"}] * 10, group="g")
     other = rig.create()
