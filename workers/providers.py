@@ -1,5 +1,6 @@
 """The providers that an agent may name. It is plain data, so that settings are checked with no SDK loaded."""
 
+import re
 from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
@@ -11,6 +12,8 @@ BYTES_PER_TOKEN = 4
 """For text that no server has counted."""
 REPORTS_COST = "openrouter.ai"
 """The host that is known to give each call's cost."""
+TIERS = ("priority", "flex", "ultrafast", "fast")
+"""The levels of service that have prices of their own. Anthropic's fast mode is `fast`."""
 
 
 class Provider(Struct, frozen=True):
@@ -133,3 +136,9 @@ def lack(provider: Provider, url: str | None) -> str | None:
         return None
     extra, module = provider.extra
     return f"The provider {provider.library_name} needs {module}. Run: pip install 'pydantic-ai-slim[{extra}]'"
+
+
+def tier_in(*values: object) -> str | None:
+    """The tier that these fields name, in any provider's spelling, such as ON_DEMAND_FLEX. None is the standard one."""
+    found = re.search("|".join(TIERS), str(values).lower())
+    return found[0] if found else None

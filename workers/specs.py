@@ -111,6 +111,11 @@ class Agent(Record, kw_only=True):
         return {name: value for name, value in self.params.items() if name not in OUTPUT_LIMIT_PARAMS}
 
     @property
+    def tier(self) -> str | None:
+        """The tier that its `params` ask for."""
+        return providers.tier_in(*(value for name, value in self.params.items() if name.endswith(("_tier", "speed"))))
+
+    @property
     def stated_prices(self) -> tuple[float, float] | None:
         """Of input and of output. One alone stands for both."""
         given = [price for price in (self.input_usd_per_mtok, self.output_usd_per_mtok) if price is not None]

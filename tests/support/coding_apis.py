@@ -3,19 +3,21 @@
 import itertools
 import json
 
-from .model_server import reply, status, tool_call
+from .model_server import events, reply, status, tool_call
 
 INPUT_TOKENS, OUTPUT_TOKENS = 1000, 100
 _numbers = itertools.count(1)
 
 
-def _events(*events):
-    body = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
-    return status(200, body.encode(), {"Content-Type": "text/event-stream"})
-
-
 class Messages:
-    """Anthropic's Messages API, for Claude Code."""
+    """Anthropic's Messages API, for Claude Code. A test may add to each answer's `usage` and `headers`."""
+
+    def __init__(self):
+        self.model, self.usage, self.headers = "claude-sonnet-4-5", {}, {}
+
+    def use_overage(self, resets_at):
+        """From now on the plan is used up, and the account pays for each call."""
+        self.headers = _plan_used_up(resets_at) | {"anthropic-ratelimit-unified-overage-status": "allowed"}
 
     def say(self, text):
         return self._answer({"type": "text", "text": ""}, {"type": "text_delta", "text": text}, "end_turn")
@@ -34,11 +36,7 @@ class Messages:
         return self.call(f"mcp__{server}__{name}", arguments)
 
     def usage_limit(self, resets_at):
-        headers = {
-            "anthropic-ratelimit-unified-status": "rejected",
-            "anthropic-ratelimit-unified-reset": int(resets_at),
-        }
-        return self.error(429, "rate_limit_error", "Rate limited", headers)
+        return self.error(429, "rate_limit_error", "Rate limited", _plan_used_up(resets_at))
 
     def error(self, code, kind, message, headers=None):
         body = {"type": "error", "error": {"type": kind, "message": message}}
@@ -51,19 +49,23 @@ class Messages:
 
     def _answer(self, block, delta, stop_reason):
         message = {"id": f"msg_{next(_numbers)}", "type": "message", "role": "assistant", "content": []}
-        message |= {"model": "claude-sonnet-4-5", "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1}}
-        return _events(
+        message |= {"model": self.model, "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1, **self.usage}}
+        return events(
             {"type": "message_start", "message": message},
             {"type": "content_block_start", "index": 0, "content_block": block},
             {"type": "content_block_delta", "index": 0, "delta": delta},
             {"type": "content_block_stop", "index": 0},
             {"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": OUTPUT_TOKENS}},
             {"type": "message_stop"},
+            headers=self.headers,
         )
 
 
 class Responses:
-    """OpenAI's Responses API, for Codex."""
+    """OpenAI's Responses API, for Codex. A test may add to each answer's `usage`."""
+
+    def __init__(self):
+        self.usage = {}
 
     def say(self, text):
         return self._answer(type="message", role="assistant", content=[{"type": "output_text", "text": text}])
@@ -93,10 +95,10 @@ class Responses:
         return [_text(item["output"]) for item in request["input"] if item.get("type", "").endswith("call_output")]
 
     def _answer(self, **item):
-        usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+        usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, **self.usage}
         usage["total_tokens"] = INPUT_TOKENS + OUTPUT_TOKENS
         response = {"id": f"resp_{next(_numbers)}"}
-        return _events(
+        return events(
             {"type": "response.created", "response": response},
             {"type": "response.output_item.done", "item": {"id": f"item_{next(_numbers)}", **item}},
             {"type": "response.completed", "response": response | {"usage": usage}},
@@ -123,3 +125,7 @@ class Chat:
 
 def _text(content):
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+
+
+def _plan_used_up(resets_at):
+    return {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": int(resets_at)}

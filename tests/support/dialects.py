@@ -5,7 +5,7 @@ The shapes follow the types of each provider's SDK, which is what parses them in
 
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .model_server import events, status
 
@@ -22,7 +22,10 @@ def dialect(request):
 
 @dataclass
 class Say:
-    """An answer of 100 tokens in, `cached` of them from the cache, and 10 out. `ending` is whole, cut or broken."""
+    """An answer of 100 tokens in, `cached` of them from the cache, which goes into the server's ledger.
+
+    `ending` is whole, cut or broken. An output limit below `output` cuts it too.
+    """
 
     text: str = ""
     calls: tuple = ()
@@ -30,10 +33,14 @@ class Say:
     thought: str | None = None
     cached: int = 0
     call_id: str | None = None
+    output: int = 10
+    tier: str | None = None
 
     def __call__(self, handler):
         calls = [(self.call_id or f"call{next(_numbers):05}", name, arguments) for name, arguments in self.calls]
-        getattr(self, f"_{dialect(handler.asked)}")(handler.asked, calls)(handler)
+        output = handler.bill(100, self.output, self.tier).output
+        answer = replace(self, output=output, ending="cut") if output < self.output else self
+        getattr(answer, f"_{dialect(handler.asked)}")(handler.asked, calls)(handler)
 
     def _ending(self, whole, cut, broken):
         return {"whole": whole, "cut": cut, "broken": broken}[self.ending]
@@ -47,8 +54,9 @@ class Say:
                 {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
                 for id, name, arguments in calls
             ]
-        ending = self._ending("tool_calls" if calls else "stop", "model_length", "malformed_function_call")
-        usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+        cut = "length" if self.output == request.output_limit else "model_length"
+        ending = self._ending("tool_calls" if calls else "stop", cut, "malformed_function_call")
+        usage = {"prompt_tokens": 100, "completion_tokens": self.output, "total_tokens": 100 + self.output}
         return status(
             200,
             {
@@ -56,6 +64,7 @@ class Say:
                 "object": "chat.completion",
                 "created": 1,
                 "model": ANSWERED_BY,
+                "service_tier": self.tier,
                 "provider": "scripted",
                 "choices": [{"index": 0, "finish_reason": ending, "message": message}],
                 "usage": usage | {"prompt_tokens_details": {"cached_tokens": self.cached}},
@@ -75,7 +84,7 @@ class Say:
             for id, name, arguments in calls
         ]
         reason = self._ending(None, "max_output_tokens", "content_filter")
-        usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
+        usage = {"input_tokens": 100, "output_tokens": self.output, "total_tokens": 100 + self.output}
         return status(
             200,
             {
@@ -83,6 +92,7 @@ class Say:
                 "object": "response",
                 "created_at": 1,
                 "model": ANSWERED_BY,
+                "service_tier": self.tier,
                 "output": output,
                 "status": "incomplete" if reason else "completed",
                 "incomplete_details": reason and {"reason": reason},
@@ -95,7 +105,8 @@ class Say:
         blocks += [{"type": "text", "text": self.text}] if self.text else []
         blocks += [{"type": "tool_use", "id": id, "name": name, "input": arguments} for id, name, arguments in calls]
         ending = self._ending("tool_use" if calls else "end_turn", "max_tokens", "pause_turn")
-        usage = {"input_tokens": 100 - self.cached, "cache_read_input_tokens": self.cached, "output_tokens": 10}
+        usage = {"input_tokens": 100 - self.cached, "cache_read_input_tokens": self.cached}
+        usage |= {"output_tokens": self.output, "speed": "fast" if self.tier == "fast" else "standard"}
         message = {"id": "m", "type": "message", "role": "assistant", "model": ANSWERED_BY, "usage": usage}
         if not request.get("stream"):
             return status(200, message | {"content": blocks, "stop_reason": ending})
@@ -105,7 +116,7 @@ class Say:
             sent.append({"type": "content_block_start", "index": index, "content_block": start})
             sent += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
             sent.append({"type": "content_block_stop", "index": index})
-        last = {"type": "message_delta", "delta": {"stop_reason": ending}, "usage": {"output_tokens": 10}}
+        last = {"type": "message_delta", "delta": {"stop_reason": ending}, "usage": {"output_tokens": self.output}}
         return events(*sent, last, {"type": "message_stop"})
 
     def _gemini(self, request, calls):
@@ -114,9 +125,10 @@ class Say:
         if self.thought:
             parts = [{"text": self.thought, "thought": True}, parts[0] | {"thoughtSignature": SIGNATURE}, *parts[1:]]
         ending = self._ending("STOP", "MAX_TOKENS", "MALFORMED_FUNCTION_CALL")
-        usage = {"promptTokenCount": 100, "candidatesTokenCount": 10, "cachedContentTokenCount": self.cached}
+        usage = {"promptTokenCount": 100, "candidatesTokenCount": self.output, "cachedContentTokenCount": self.cached}
         candidate = {"content": {"role": "model", "parts": parts}, "finishReason": ending}
-        return status(200, {"candidates": [candidate], "usageMetadata": usage, "modelVersion": ANSWERED_BY})
+        body = {"candidates": [candidate], "usageMetadata": usage, "modelVersion": ANSWERED_BY}
+        return status(200, body, {"x-gemini-service-tier": self.tier or "standard"})
 
 
 def _in_pieces(block):

@@ -16,11 +16,20 @@ import struct
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from unittest import mock
 from urllib.parse import parse_qsl
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 _call_numbers = itertools.count(1)
+
+
+class Charge(NamedTuple):
+    """The tokens that the server billed for one call, and the tier that served it."""
+
+    input: int
+    output: int
+    tier: str | None = None
 
 
 class Request(dict):
@@ -43,6 +52,12 @@ class Request(dict):
         return self.messages[-1]["content"]
 
     @property
+    def output_limit(self):
+        """Under whichever name an API has for it."""
+        limits = [self.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens")]
+        return next(filter(None, [*limits, self.get("generationConfig", {}).get("maxOutputTokens")]), None)
+
+    @property
     def tool_names(self):
         return [tool["function"]["name"] for tool in self.get("tools", ())]
 
@@ -60,10 +75,24 @@ def status(code, body=None, headers=None):
     return send
 
 
-def reply(text="ok", *, usage=USAGE, finish_reason="stop", **fields):
+def reply(text="ok", *, usage=USAGE, finish_reason="stop", tier=None, **fields):
     """`fields` are added to the message. `usage=None` leaves usage out."""
     choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", "content": text, **fields}}
-    return status(200, {"object": "chat.completion", "choices": [choice], **({"usage": usage} if usage else {})})
+    optional = {name: value for name, value in (("usage", usage), ("service_tier", tier)) if value}
+    return status(200, {"object": "chat.completion", "choices": [choice], **optional})
+
+
+def metered(text="ok", *, input=100, output=10, tier=None, call=None):
+    """A reply, or a `call` (a name and its arguments), that goes into the ledger. A lower output limit cuts it."""
+
+    def send(handler):
+        charge = handler.bill(input, output, tier)
+        billed = {"usage": {"prompt_tokens": input, "completion_tokens": charge.output}, "tier": tier}
+        if charge.output < output:
+            return reply(text[: len(text) // 2], finish_reason="length", **billed)(handler)
+        return (tool_calls(call, **billed) if call else reply(text, **billed))(handler)
+
+    return send
 
 
 def tool_calls(*calls, **more):
@@ -131,14 +160,14 @@ def gzipped(entry, headers=None):
     return send
 
 
-def events(*values):
+def events(*values, headers=None):
     """A 200 with server-sent events. Each is a JSON value, or text to send as it is."""
     lines = []
     for value in values:
         if isinstance(value, dict) and "type" in value:
             lines.append(f"event: {value['type']}\n")
         lines.append(f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n")
-    return status(200, "".join(lines).encode(), {"Content-Type": "text/event-stream"})
+    return status(200, "".join(lines).encode(), {"Content-Type": "text/event-stream", **(headers or {})})
 
 
 def stream(size, *, chunk=1 << 20, pause_s=0):
@@ -186,6 +215,12 @@ class _Handler(BaseHTTPRequestHandler):
     def play(self, entry):
         (reply(entry) if isinstance(entry, str) else entry)(self)
 
+    def bill(self, input, output, tier):
+        """Enter this call in the ledger, with no more output than its request allows."""
+        charge = Charge(input, min(output, self.asked.output_limit or output), tier)
+        self.server.owner.ledger.append(charge)
+        return charge
+
     def begin(self, code, length, headers=None):
         self.send_response(code)
         for name, value in {"Content-Type": "application/json", "Content-Length": length, **(headers or {})}.items():
@@ -220,6 +255,7 @@ class ModelServer:
         self.get = get
         self.script = script
         self.requests = []
+        self.ledger = []
         self.port = 0
         self._arrived = threading.Condition()
         self._server = None

@@ -335,6 +335,24 @@ def test_cached_tokens_cost_less_at_listed_and_at_stated_prices(ask):
     assert plain == Usage(100, 10, pytest.approx(0.1))
 
 
+@every_wire
+def test_output_limit_goes_under_a_name_that_the_provider_obeys(ask, server, provider):
+    names = {"openai": "max_output_tokens", "gemini": "generationConfig", "xai": "max_completion_tokens"}
+    outcome = ask(Say("A long answer.", output=500), agent={"max_output_tokens": 64})
+    assert server.requests[0].keys() & {names.get(provider, "max_tokens"), provider == "groq" and names["xai"]}
+    assert "cut off" in outcome.failure.message
+    assert outcome.usage.output_tokens == server.ledger[0].output == 64
+
+
+@every_wire
+@pytest.mark.parametrize("beside", [{}, {"error": {"message": "It went wrong"}}], ids=["alone", "with an error"])
+@pytest.mark.parametrize("names", [("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")])
+def test_usage_in_a_200_that_is_no_completion_is_counted(ask, names, beside):
+    answer = status(200, {"usage": dict(zip(names, (3000, 2000), strict=True)), **beside})
+    outcome = ask(answer, agent={"input_usd_per_mtok": 1000, "output_usd_per_mtok": 1000})
+    assert outcome.failure and outcome.usage == Usage(3000, 2000, pytest.approx(5))
+
+
 @pytest.mark.parametrize("provider", ["anthropic"])
 def test_conversation_is_cached_only_where_a_later_call_could_read_it(ask, server):
     ask(call("files_list"), Say("done"))

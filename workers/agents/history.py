@@ -105,7 +105,6 @@ _WHOLE = {
     *(None, "stop", "stop_sequence", "end_turn", "eos", "eos_token", "complete", "completed"),
     *("tool_call", "tool_calls", "tool_use", "function_call"),
 }
-_CUT_OFF = {"length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 _CALL_TAG = "<tool_call>"
 _UNREAD_CALL = re.compile(r"\[TOOL_CALLS\]|<function=|<function_calls>|<\|(python_tag|tool_call)|<｜tool▁call")
 _FENCED = re.compile(r"```(?:json|tool_call)?\s(.*)```", re.DOTALL)
@@ -121,10 +120,9 @@ class CutOff(Unusable):
 
 def usable(completion: Completion, is_tool: Callable[[str], bool]) -> Completion:
     """The answer without its thoughts, and with the calls that it wrote as text. Raises `Unusable`."""
-    ending = completion.ending and completion.ending.lower()
-    if ending in _CUT_OFF:
+    if completion.cut:
         raise CutOff("was cut off. Raise the agent's maxOutputTokens, or the server's context size.")
-    if ending not in _WHOLE:
+    if (completion.ending and completion.ending.lower()) not in _WHOLE:
         raise Unusable(f"gave no whole answer ({one_line(str(completion.ending), 100)}).")
     text, calls = _without_thoughts(completion.text.strip()), completion.calls
     if not calls:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.records import Category, ToolCall
+from ... import providers
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
@@ -48,6 +49,7 @@ class Claude(Program):
         self._settings = {name: owners[name] for name in _KEPT_SETTINGS if name in owners}
         self._open_calls: dict[str, ToolCall] = {}
         self._usage: dict[str, Any] = {}
+        self._last_call: Counts | None = None
         self._resets_at: int | None = None
         self._error = ""
 
@@ -105,7 +107,7 @@ class Claude(Program):
         argv = [self.path, "-p", "--output-format", "stream-json", "--verbose", "--include-partial-messages"]
         argv += ["--restricted", "--strict-mcp-config", "--disable-slash-commands"]
         argv += (word for flag, value in options.items() if value is not None for word in (flag, str(value)))
-        self._resets_at, self._error, self._open_calls = None, "", {}
+        self._last_call, self._resets_at, self._error, self._open_calls = None, None, "", {}
         return [*argv, *self.agent.args], env
 
     def read(self, event: dict[str, Any], progress: Progress) -> None:
@@ -118,10 +120,17 @@ class Claude(Program):
                 usage = self._usage | {name: count for name, count in usage.items() if count}
                 names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
                 for_an_hour = int((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0)
-                progress.calls.append(_tokens([usage], names)._replace(cache_write_1h=for_an_hour))
+                tier = providers.tier_in(usage.get("speed"))
+                self._last_call = _tokens([usage], names)._replace(cache_write_1h=for_an_hour, tier=tier)
+                progress.calls.append(self._last_call)
                 progress.goes_on = delta["delta"]["stop_reason"] == "tool_use"
             case {"type": "rate_limit_event", "rate_limit_info": {"status": status} as info}:
-                self._resets_at = int(info["resetsAt"] * 1000) if status == "rejected" else None
+                # The event follows the call that it is about.
+                overage = bool(info.get("isUsingOverage"))
+                if overage and not progress.overage and not progress.calls and self._last_call:
+                    progress.rebilled.append(self._last_call)
+                progress.overage = overage
+                self._resets_at = int(info["resetsAt"] * 1000) if status == "rejected" and not overage else None
             case {"type": "assistant", "error": str(error)}:
                 self._error = error
             case {"type": "assistant" | "user", "message": {"content": list(blocks)} as message}:
@@ -156,7 +165,7 @@ class Claude(Program):
             return
         said = str(event.get("result") or "; ".join(event.get("errors") or ()) or event["subtype"])
         status = event.get("api_error_status")
-        if self._resets_at and status in (429, None):
+        if self._resets_at and status in (429, None) and event["subtype"] not in _LIMITS:
             progress.trouble = ProgramError(said, resets_at=self._resets_at)
         elif self._error in ("authentication_failed", "billing_error"):
             progress.trouble = ProgramError(said, "auth")

@@ -12,6 +12,7 @@ from typing import Any
 from ....common.errors import BadInput
 from ....common.records import ToolCall
 from ....common.secret_values import can_be_hidden, in_variable
+from ... import providers
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
@@ -22,6 +23,7 @@ from .program import Allowance, Launch, Program, ProgramError, Progress, path_ou
 class _Rollout:
     def __init__(self, home: Path, conversation: str) -> None:
         self.totals: Counts | None = None
+        self.tier: str | None = None
         self._home = home
         self._conversation = conversation
         self._offsets: dict[Path, int] = {}
@@ -30,7 +32,7 @@ class _Rollout:
     def read_on(self, progress: Progress) -> None:
         """Take in what has been written since the last time."""
         for line in self._new_lines():
-            with suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError, KeyError):
                 self._read(json.loads(line), progress)
 
     def _new_lines(self) -> Iterator[bytes]:
@@ -47,26 +49,22 @@ class _Rollout:
         match entry:
             case {"type": "turn_context", "payload": {"model": str(model)}}:
                 progress.model = model
+            case {"payload": {"type": "thread_settings_applied", "thread_settings": dict(settings)}}:
+                self.tier = providers.tier_in(settings.get("service_tier"))
             case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call"):
                 self._asked_for_tool = progress.in_tool = True
             case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call_output"):
                 progress.in_tool = False
-            case {"type": "token_usage_record", "payload": {"usage": dict(usage)}}:
-                progress.calls.append(call := _counts(usage))
+            case {"type": "token_usage_record", "payload": {"usage": dict(usage)} as record}:
+                progress.calls.append(_counts(usage))
                 progress.goes_on, self._asked_for_tool = self._asked_for_tool, False
-                # Its own totals come only after the call's tools have run, and it may be killed before that.
-                self.totals = _sum(self.totals or Counts(), call)
-            case {"payload": {"type": "token_count", "info": {"total_token_usage": dict(usage)}}}:
-                self.totals = _counts(usage)
+                self.totals = _counts(record["thread_token_usage"])
 
 
 def _counts(usage: dict[str, Any]) -> Counts:
-    whole, cached, output = (int(usage.get(f"{name}_tokens", 0)) for name in ("input", "cached_input", "output"))
-    return Counts(whole, output, cached)
-
-
-def _sum(a: Counts, b: Counts) -> Counts:
-    return Counts((a.input or 0) + (b.input or 0), (a.output or 0) + (b.output or 0), a.cache_read + b.cache_read)
+    names = ("input", "output", "cached_input", "cache_write_input")
+    whole, output, read, written = (int(usage.get(f"{name}_tokens", 0)) for name in names)
+    return Counts(whole, output, read, written)
 
 
 # The owner's config.toml is ignored, since it can trust a project, start servers and widen the sandbox.
@@ -81,6 +79,7 @@ _LOADER = re.compile("LD_|GCONV_PATH|GLIBC_TUNABLES|CODEX_")
 _STEERING = re.compile(f"{_LOADER.pattern}|(NODE_OPTIONS|PATH|HOME|.+_PROXY)$", re.IGNORECASE)
 _STATUS = re.compile(r"(?:unexpected|last) status:? (\d{3})")
 _RESET = re.compile(r"try again at (?:(\w{3} \d+)\w\w, (\d{4}) )?(\d+:\d\d [AP]M)", re.IGNORECASE)
+_TIER_OMITTED = re.compile("service tier .* will be omitted")
 _UNSTATED_RESET_MS = 1_800_000
 _CALLS = {"command_execution": "shell", "file_change": "apply_patch", "web_search": "web_search"}
 
@@ -104,6 +103,8 @@ class Codex(Program):
             raise BadInput(f"{file} cannot be read: {error}. Correct it.") from None
         self._settings = {name: value for name, value in owners.items() if _KEPT_SETTINGS.fullmatch(name)}
         self.model = self.model or self._settings.get("model")
+        self.tier = providers.tier_in(self._settings.get("service_tier"))
+        self._tier_omitted = False
         self._provider: dict[str, Any] = owners.get("model_providers", {}).get(owners.get("model_provider"), {})
         if self._provider:
             self._move_secrets()
@@ -208,6 +209,8 @@ class Codex(Program):
                 progress.conversation = thread
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
                 progress.text = text
+            case {"item": {"type": "error", "message": str(said)}} if _TIER_OMITTED.search(said):
+                self._tier_omitted = True
             case {"type": "item.completed", "item": {"type": "mcp_tool_call"} as item}:
                 result = (item.get("result") or {}).get("content") or (item.get("error") or {}).get("message")
                 _add_call(progress, item, item["tool"], item["arguments"], text_of(result))
@@ -225,8 +228,11 @@ class Codex(Program):
         if conversation := progress.conversation:
             log = self._logs.setdefault(conversation, _Rollout(self._home, conversation))
             log.read_on(progress)
-            if ended:
-                progress.totals = progress.totals or log.totals
+            # Its log names the tier that it means to use, even for a model that lacks that tier.
+            self.tier = None if self._tier_omitted else log.tier or self.tier
+            progress.calls[:] = [call._replace(tier=self.tier) for call in progress.calls]
+            if ended and (totals := progress.totals or log.totals):
+                progress.totals = totals._replace(tier=self.tier)
 
 
 def _sandbox_variables(sandbox: Sandbox) -> dict[str, str]:

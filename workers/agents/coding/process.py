@@ -77,7 +77,7 @@ async def run(
         conversation = progress.conversation
         with suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             program.read(json.loads(line), progress)
-        if progress.steps or progress.calls or progress.conversation != conversation:
+        if progress.steps or progress.calls or progress.rebilled or progress.conversation != conversation:
             news.set()
 
     argv, env = command

@@ -64,6 +64,10 @@ class Progress:
     model: str | None = None
     steps: list[Step] = field(default_factory=list)
     calls: list[Counts] = field(default_factory=list)
+    overage: bool = False
+    """The subscription's plan is used up, so the account pays for the `calls`."""
+    rebilled: list[Counts] = field(default_factory=list)
+    """Calls that were taken from `calls` before the program said that they were overage."""
     goes_on: bool = True
     """A call is still to come: the first, or one after the tool that the latest asked for."""
     in_tool: bool = False
@@ -102,6 +106,8 @@ class Program(ABC):
         self.agent = agent
         self.environ = environ
         self.model = agent.model
+        self.tier: str | None = None
+        """The tier that its settings ask for."""
 
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         """Run one of its quick commands, away from any project."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from ....common.records import ToolCall
 from ....common.text import one_line
+from ... import providers
 from .wire import Completion, Counts
 
 # Providers want these back with the results of the calls that they led to.
@@ -33,23 +34,38 @@ def error_in(document: dict[str, Any]) -> Any:
     return document.get("error") or first(document.get("choices")).get("error")
 
 
-def counts(document: dict[str, Any], headers: Mapping[str, str]) -> Counts:
-    usage = as_object(document.get("usage"))
+def counts(document: dict[str, Any], headers: Mapping[str, str], asked_tier: str | None) -> Counts:
+    """It knows the other APIs' names too, since a call is billed even if its answer is not in the expected form."""
+    usage = as_object(document.get("usage") or document.get("usageMetadata"))
+
+    def count(*names: str) -> int | None:
+        return next((amount for name in names if (amount := _count(usage.get(name))) is not None), None)
+
+    details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    read = _count(details.get("cached_tokens")) or count("prompt_cache_hit_tokens", "cache_read_input_tokens") or 0
+    written = _count(details.get("cache_write_tokens")) or count("cache_creation_input_tokens") or 0
     # Some servers fill in zeros where they did not count, and no prompt is empty.
-    prompt = _count(usage.get("prompt_tokens")) or None
-    output = _count(usage.get("completion_tokens"))
+    prompt = count("prompt_tokens", "input_tokens", "promptTokenCount") or None
+    if prompt and "input_tokens" in usage and not details and "prompt_tokens" not in usage:
+        prompt += read + written  # Anthropic's count leaves out the cache.
+    output = count("completion_tokens", "output_tokens", "candidatesTokenCount")
     if prompt is None:
         output = output or None
-    elif output is not None:
+    elif total := count("total_tokens", "totalTokenCount"):
         # Some leave reasoning out of the completion's count, and bill it all the same.
-        output = max(output, (_count(usage.get("total_tokens")) or 0) - prompt)
-    details = as_object(usage.get("prompt_tokens_details"))
-    read = _count(details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")) or 0
-    written = _count(details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens")) or 0
+        output = max(output or 0, total - prompt)
     cost = _amount(usage.get("cost"))
     if cost is not None and usage.get("is_byok"):
         cost += _amount(as_object(usage.get("cost_details")).get("upstream_inference_cost")) or 0
-    return Counts(prompt, output, read, written, cost_usd=_cost_in(headers) if cost is None else cost)
+    tier = served_tier(usage | document, asked_tier)
+    return Counts(prompt, output, read, written, cost_usd=_cost_in(headers) if cost is None else cost, tier=tier)
+
+
+def served_tier(fields: Mapping[str, Any], asked: str | None) -> str | None:
+    """If the server names no tier, assume the one asked for, unless that would be a discount."""
+    if named := [fields[name] for name in ("service_tier", "speed", "traffic_type") if fields.get(name)]:
+        return providers.tier_in(*named)
+    return None if asked == "flex" else asked
 
 
 def _cost_in(headers: Mapping[str, str]) -> float | None:
@@ -68,6 +84,10 @@ def completion(document: dict[str, Any]) -> Completion:
         raise Garbled("sent something that is not a chat completion")
     if message.get("refusal"):
         raise Garbled(f"gave no answer ({one_line(str(message['refusal']), 300)})")
+    ending, model = choice.get("finish_reason"), document.get("model")
+    ended = Completion("", (), str(ending) if ending else None, model if isinstance(model, str) else None)
+    if ended.cut:
+        return ended  # What there is of it may be half a tool call.
     listed = message.get("tool_calls") or []
     if not isinstance(listed, list):
         raise Garbled("sent tool calls that are not a list")
@@ -81,10 +101,7 @@ def completion(document: dict[str, Any]) -> Completion:
     text = _text(message.get("content"))
     thought = message.get("reasoning_content") or message.get("reasoning")
     blank = not text.strip() and (message.get("content") != "" or bool(thought))
-    ending, model = choice.get("finish_reason"), document.get("model")
-    return Completion(
-        text, tuple(calls), str(ending) if ending else None, model if isinstance(model, str) else None, echo, blank
-    )
+    return ended._replace(text=text, calls=tuple(calls), echo=echo, blank=blank)
 
 
 def _text(content: object) -> str:
@@ -143,8 +160,8 @@ def assemble(body: str) -> dict[str, Any] | None:
         done = done or data == "[DONE]"
         chunk = parse(data)
         if error_in(chunk):
-            return chunk
-        document |= {name: chunk[name] for name in ("model", "usage") if chunk.get(name)}
+            return document | chunk
+        document |= {name: chunk[name] for name in ("model", "usage", "service_tier") if chunk.get(name)}
         choice = first(chunk.get("choices"))
         ending = choice.get("finish_reason") or ending
         delta = as_object(choice.get("delta"))

@@ -124,7 +124,7 @@ class CompatibleWire:
                 return Response(self._overflow(context))
             received = await endpoint.request(endpoint.completions, _encode(body), credentials)
             document = (answers.assemble if answers.is_stream(received.body) else answers.parse)(received.body)
-            response = self._response(received, document, body)
+            response = refusals.with_cut(self._response(received, document, body), output_limit)
             if document and _is_from_ollama(document):
                 found = await _ollama_context(endpoint, self.author, credentials)
                 server.ollama_context = found or context
@@ -174,9 +174,10 @@ class CompatibleWire:
             return Response(refusals.broke_off(self.who, "its stream has no end."), received.headers, Counts(), size)
         error = answers.error_in(document)
         accepted = received.status < 300 and not error
-        billed = document.get("usage") or (accepted and document.get("choices"))
+        billed = document.get("usage") or document.get("usageMetadata") or (accepted and document.get("choices"))
+        counts = answers.counts(document, received.headers, self._agent.tier) if billed else None
         outcome = self._completion(document, received) if accepted else self._refusal(received, error, body)
-        return Response(outcome, received.headers, answers.counts(document, received.headers) if billed else None, size)
+        return Response(outcome, received.headers, counts, size)
 
     def _completion(self, document: dict[str, Any], received: Received) -> Completion | Refusal:
         try:
@@ -186,7 +187,9 @@ class CompatibleWire:
 
     def _refusal(self, received: Received, error: Any, body: dict[str, Any]) -> Refusal:
         status, headers, text = received
-        refusal = refusals.read(self.who, status, headers, error, text, schema_sent="response_format" in body)
+        limit = body.get("max_tokens") or body.get("max_completion_tokens")
+        optional = refusals.droppable(self._agent, limit, schema_sent="response_format" in body)
+        refusal = refusals.read(self.who, status, headers, error, text, optional)
         said, server = refusal.failure.message.lower(), self._server
         if "max_tokens" in body and "use 'max_completion_tokens'" in said:
             server.limit_name = "max_completion_tokens"

@@ -32,7 +32,7 @@ from ...specs import Agent, shown_url
 from . import answers, hosted_client, refusals
 from .hosted_client import HttpCall
 from .network import NoAnswer, Received
-from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Request, Response
+from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Remedy, Request, Response
 
 
 def _messages(steps: Sequence[Step]) -> list[ModelMessage]:
@@ -101,7 +101,7 @@ def _ending(response: ModelResponse) -> str:
     return "length" if response.finish_reason == "length" else str(own or response.finish_reason or "no stated end")
 
 
-def _counts(response: ModelResponse) -> Counts:
+def _counts(response: ModelResponse, asked_tier: str | None) -> Counts:
     usage = response.usage
     reported = usage.cost is not None and "cost" in (response.provider_details or {})
     return Counts(
@@ -111,6 +111,7 @@ def _counts(response: ModelResponse) -> Counts:
         usage.cache_write_tokens,
         usage.cache_write_1h_tokens,
         float(usage.cost or 0) if reported else None,
+        answers.served_tier(response.provider_details or {}, asked_tier),
     )
 
 
@@ -166,12 +167,21 @@ class HostedWire:
         except Exception as error:
             if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
                 return no_answer.response
-            refusal, billed = self._refusal(error, seen.received, native)
+            optional = refusals.droppable(self._agent, output_limit, schema_sent=native)
+            refusal, billed = self._refusal(error, seen.received, optional)
             if self._provider.sign_in and refusal.failure.hold == "refused":
                 hosted_client.forget()
-            return Response(refusal, seen.received.headers, Counts() if billed else None, len(seen.received.body))
-        completion = _completion(answer)
-        return Response(completion, seen.received.headers, _counts(answer), len(seen.received.body))
+            return refusals.with_cut(self._response(refusal, seen.received, Counts() if billed else None), output_limit)
+        # The library records Anthropic's speed only when it is fast.
+        asked_tier = None if self._provider.library_name == "anthropic" else self._agent.tier
+        return self._response(_completion(answer), seen.received, _counts(answer, asked_tier))
+
+    def _response(self, outcome: Completion | Refusal, received: Received, counts: Counts | None) -> Response:
+        """If the library found no usage, the body may still have some."""
+        if not (counts and counts.known):
+            in_body = answers.counts(answers.parse(received.body), received.headers, self._agent.tier)
+            counts = in_body if in_body.known else counts
+        return Response(outcome, received.headers, counts, len(received.body))
 
     def _settings(self, model: Model, request: Request, credentials: Credentials, limit: int | None) -> ModelSettings:
         # A write to the cache costs more than plain input, and with no tools no later call would read the messages.
@@ -196,17 +206,17 @@ class HostedWire:
             settings["max_retries"] = 0
         return cast(ModelSettings, settings)
 
-    def _refusal(self, error: Exception, seen: Received, native: bool) -> tuple[Refusal, bool]:
+    def _refusal(self, error: Exception, seen: Received, optional: list[Remedy]) -> tuple[Refusal, bool]:
         """What the error means, and whether the call may have been paid for."""
         who, causes = self.who, list(_causes(error))
         cause = one_line(str(causes[-1]) or type(causes[-1]).__name__, 1000)
         if (said := answers.error_in(answers.parse(seen.body))) or seen.status >= 300:
-            return refusals.read(who, seen.status, seen.headers, said, seen.body, schema_sent=native), False
+            return refusals.read(who, seen.status, seen.headers, said, seen.body, optional), False
         if isinstance(error, exceptions.ModelHTTPError):
             # The error came inside a stream, or through an SDK that takes no client of ours.
             body, headers = json.dumps(error.body, default=str), seen.headers or error.headers or {}
             said = answers.error_in(answers.parse(body)) or error.body
-            return refusals.read(who, error.status_code, headers, said, body, schema_sent=native), bool(seen.status)
+            return refusals.read(who, error.status_code, headers, said, body, optional), bool(seen.status)
         kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
         if kinds & _NOT_SIGNED_IN or "Could not find credentials" in cause:
             return refusals.not_signed_in(who, cause), False
@@ -223,7 +233,7 @@ class HostedWire:
         if "NoRegionError" in kinds:
             return Refusal(Failure("tool", f"{who} needs a region. Set AWS_REGION in secrets.env.")), False
         failure = Failure("tool", f"{who} cannot be asked: {str(error).rstrip('.')}. Check the agent's settings.")
-        if native:
+        if "drop_schema" in optional:
             return Refusal(failure, "drop_schema"), False
         return Refusal(failure, "drop_tools" if refusals.rejects_tools(str(error).lower()) else None), False
 

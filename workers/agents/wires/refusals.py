@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -14,7 +14,8 @@ from ....common.stamps import now_ms
 from ....common.text import one_line
 from ... import rate_headers
 from ...protocol import Failure
-from .wire import Refusal, Remedy
+from ...specs import Agent
+from .wire import Completion, Counts, Refusal, Remedy, Response
 
 LONGEST_MS = 8 * limits.DAY_MS
 
@@ -64,13 +65,16 @@ _NO_TOOLS = re.compile(
     r"|\b(tools?|function calling)\b.{0,60}(not supported|not enabled|requires --)"
     r"|no endpoints found that support tool"
 )
+_LIMIT_NAME = re.compile(r"max_?(completion_?|output_?|new_)?tokens|maximum tokens you requested|in the completion\)")
+# OpenAI and Groq report an answer that their output limit ended as an error.
+_LIMIT_REACHED = re.compile(r"output limit was reached|max completion tokens reached")
 _NO_SCHEMA = re.compile("schema|response_format|grammar")
 
 
 def read(
-    who: str, status: int, headers: Mapping[str, str], error: Any, body: str, *, schema_sent: bool = False
+    who: str, status: int, headers: Mapping[str, str], error: Any, body: str, optional: Collection[Remedy] = ()
 ) -> Refusal:
-    """`error` is the body's error field, if it has one."""
+    """`error` is the body's error field. `optional` says whether the request had a schema or a limit to drop."""
     fields = error if isinstance(error, dict) else {"message": error}
     said = str(fields.get("message") or body.strip() or "no reason given")
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
@@ -82,12 +86,14 @@ def read(
         status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     said = one_line(said, limits.ERROR_CHARS - 500)
     words = f"{fields.get('type')} {fields.get('code')} {said}"[: limits.ERROR_CHARS].lower()
-    failure, fix, remedy = _classify(status, words, _announced_ms(status, headers, body), schema_sent)
+    failure, fix, remedy = _classify(status, words, _announced_ms(status, headers, body), optional)
     failure.message = f"{who} answered {status}: {said.rstrip('.')}. {fix}".rstrip()
     return Refusal(failure, remedy, status)
 
 
-def _classify(status: int, words: str, wait_ms: int | None, schema_sent: bool) -> tuple[Failure, str, Remedy | None]:
+def _classify(
+    status: int, words: str, wait_ms: int | None, optional: Collection[Remedy]
+) -> tuple[Failure, str, Remedy | None]:
     # OpenRouter's 402 with Retry-After only means that too much is in flight.
     if (status == 402 and wait_ms is None) or _NO_CREDIT.search(words):
         return Failure("auth", "", hold="refused"), "Add credit to the account, or raise its limit.", None
@@ -103,17 +109,37 @@ def _classify(status: int, words: str, wait_ms: int | None, schema_sent: bool) -
     if _BAD_SAMPLE.search(words):
         return Failure("model", ""), "", None
     failure = Failure("transport" if status in (408, 409) or status >= 500 else "tool", "")
+    if "drop_limit" in optional and status in (400, 422) and _LIMIT_NAME.search(words):
+        return failure, "", "drop_limit"
     if status == 413 or _TOO_LONG.search(words):
         fix = "The turn does not fit the model's context even with no history. Shorten it, or enlarge the context."
         return failure, fix if status < 500 else "", "shrink"
     # Servers refuse a schema in too many wordings to list, and one more refused call costs nothing.
-    if schema_sent and (status in (400, 422) or _NO_SCHEMA.search(words)):
+    if "drop_schema" in optional and (status in (400, 422) or _NO_SCHEMA.search(words)):
         return failure, "", "drop_schema"
     if rejects_tools(words):
         return failure, "", "drop_tools"
     if status == 404 or 300 <= status < 400:
         return failure, "Check the agent's url and model, or run `tickwork init`.", None
     return failure, "", None
+
+
+def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> list[Remedy]:
+    """The optional parts of a request. An output limit is one only if Tickwork chose it."""
+    parts: dict[Remedy, bool] = {
+        "drop_schema": schema_sent,
+        "drop_limit": output_limit not in (None, agent.output_limit),
+    }
+    return [remedy for remedy, sent in parts.items() if sent]
+
+
+def with_cut(response: Response, output_limit: int | None) -> Response:
+    """Turn an error that only says that the answer reached its limit into a cut answer, which was paid for."""
+    refusal = response.outcome
+    if not (isinstance(refusal, Refusal) and refusal.status == 400 and _LIMIT_REACHED.search(refusal.failure.message)):
+        return response
+    counts = response.counts or Counts(output=output_limit)
+    return response._replace(outcome=Completion("", (), "length", None), counts=counts)
 
 
 def rejects_tools(words: str) -> bool:

@@ -12,6 +12,7 @@ from ...specs import HEADER_VARIABLE, Agent
 
 GIVE_UP_TOOL = "task_failed"
 """Offered where a provider's structured output leaves the model no way to write `TASK_FAILED:`."""
+_CUT_ENDINGS = {"length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 
 
 class Request(NamedTuple):
@@ -50,6 +51,12 @@ class Counts(NamedTuple):
     cache_write: int = 0
     cache_write_1h: int = 0
     cost_usd: float | None = None
+    tier: str | None = None
+    """One of `providers.TIERS`, or None for the standard price."""
+
+    @property
+    def known(self) -> bool:
+        return bool(self.input or self.output or self.cost_usd)
 
 
 class Completion(NamedTuple):
@@ -65,8 +72,13 @@ class Completion(NamedTuple):
     blank: bool = False
     """It has no content at all, as opposed to an empty reply."""
 
+    @property
+    def cut(self) -> bool:
+        """The output limit or the model's context ended it."""
+        return (self.ending or "").lower() in _CUT_ENDINGS
 
-Remedy = Literal["shrink", "drop_tools", "drop_schema", "resend"]
+
+Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_limit", "resend"]
 
 
 class Refusal(NamedTuple):
