@@ -14,7 +14,7 @@ import mcp_types as types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
-from ...common import limits
+from ...common import arguments, limits
 from ...common.errors import BadInput, TickworkError
 from ...common.text import cut
 from ...scheduler import Scheduler
@@ -23,7 +23,6 @@ from ...scheduler.requests import rights
 from ...scheduler.settings import config
 from ...scheduler.validation.spelling import quote
 from ...store.database import as_json
-from ...workers.tools import arguments
 from ..awaitable import Threads
 from .tools import TOOLS, McpTool
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from ...common import limits
+from ...common.arguments import Arguments, about
 from ...common.errors import BadInput, NotFound, Waiting
 from ...common.records import ENDED, STATUSES, At, Every, NewTask, Run, Schedule, Task
 from ...common.text import CUT_MARK
@@ -20,7 +21,6 @@ from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
 from ...store.database import as_json
 from ...store.groups import is_named_group
-from ...workers.tools.arguments import Arguments, about
 
 Answer = dict[str, Any]
 

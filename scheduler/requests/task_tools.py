@@ -4,14 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...common import limits
-from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
-from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
-from ...common.text import cut, one_line
-from ...store import chains, keys, sessions, tasks
-from ...store.database import as_json
-from ...store.rows import Row
-from ...workers.tools import arguments as tool_arguments
-from ...workers.tools.arguments import (
+from ...common.arguments import (
     TASK_TOOLS,
     CancelArguments,
     CronArguments,
@@ -19,6 +12,12 @@ from ...workers.tools.arguments import (
     ScheduleArguments,
     ShowArguments,
 )
+from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
+from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
+from ...common.text import cut, one_line
+from ...store import chains, keys, sessions, tasks
+from ...store.database import as_json
+from ...store.rows import Row
 from ..lifecycle import transitions
 from ..schedules import schedules
 from ..schedules.times import format_local
@@ -51,7 +50,7 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
             _require_tools(state, parent, tool)
             if parent.item_of:
                 parent = transitions.in_item(tasks.get(state.store, parent.item_of), parent)
-            given = tool_arguments.decode(arguments, TASK_TOOLS[tool][0])
+            given = arguments.decode(arguments, TASK_TOOLS[tool][0])
             answer = _TOOLS[tool](state, parent, given)
             warning = answer.pop(_WARNING, None)
             return as_json(answer), str(warning) if warning else None

@@ -12,6 +12,7 @@ import pytest
 
 from support.api import serving
 from support.faults import fill_with_replies
+from tickwork.common.arguments import ListArguments
 from tickwork.common.limits import MIB, REPLY_CHARS
 from tickwork.interfaces.cli import output
 from tickwork.interfaces.cli.main import main
@@ -20,7 +21,6 @@ from tickwork.interfaces.web import pages
 from tickwork.scheduler.files import task_file
 from tickwork.scheduler.requests import task_tools
 from tickwork.store import tasks
-from tickwork.workers.tools.arguments import ListArguments
 
 REPLY = "word " * (REPLY_CHARS // 5)
 COUNT = 150

@@ -1,12 +1,12 @@
 """The built-in tool loop. Each step is committed before the next starts, so a retry goes on from where it stopped."""
 
 from ...common import limits
+from ...common.arguments import Malformed
 from ...common.records import DEFAULT_GRANTS, Step, ToolCall
 from ...common.text import one_line
 from ..providers import lack
 from ..secrets import Secrets
 from ..specs import Agent
-from ..tools.arguments import Malformed
 from ..tools.tool import Unreachable
 from ..tools.toolbox import Toolbox, ToolResult
 from ..turn import guards

@@ -8,8 +8,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from ...common import limits
+from ...common.arguments import Arguments, about
 from ..turn.awaiting import imported
-from .arguments import Arguments, about
 from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script
 
 if TYPE_CHECKING:

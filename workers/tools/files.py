@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Annotated, BinaryIO
 
 from ...common import limits
+from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK, cut
 from ..secrets import REDACTED, Secrets
-from .arguments import Arguments, about
 from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script, threaded
 from .workspace import Workspace, left_out, open_file
 

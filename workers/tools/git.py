@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from ...common import limits
+from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK
 from ..turn import attempt, children
 from ..worktrees import repository
 from ..worktrees.repository import PLAIN_DIFF
 from . import credentials
-from .arguments import Arguments, about
 from .tool import Refused, ToolContext, built_in
 from .workspace import Workspace, left_out
 

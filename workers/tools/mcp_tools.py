@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...common import limits
+from ...common.arguments import Malformed, present
 from ...common.text import clean, cut
 from ..turn.awaiting import imported
-from .arguments import Malformed, present
 from .tool import NAME_CHARS, Refused, Tool, ToolContext, Unavailable, spelled
 from .workspace import Workspace
 

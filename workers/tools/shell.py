@@ -5,10 +5,10 @@ from contextlib import closing
 from typing import Annotated
 
 from ...common import limits
+from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK
 from ..turn import attempt, children
 from ..turn.output import Stream
-from .arguments import Arguments, about
 from .tool import PAGE_CHARS, ToolContext, built_in
 from .workspace import Workspace
 

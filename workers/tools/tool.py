@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ...common import limits
+from ...common.arguments import A, decode, schema
 from ...common.errors import TickworkError
 from ..protocol import Setup
 from ..secrets import Secrets
 from ..turn import attempt, children
 from ..turn.sandbox import Sandbox
-from .arguments import A, decode, schema
 
 PAGE_CHARS = limits.TOOL_OUTPUT_CHARS - 1000
 """What a tool fills, so that its closing note survives the cut."""

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from ...common import limits
+from ...common.arguments import TASK_TOOLS, Malformed
 from ...common.text import clean, cut, one_line
 from ..protocol import Question, Setup
 from ..secrets import Secrets
 from ..turn.sandbox import Sandbox
 from . import fetch, files, git, shell
-from .arguments import TASK_TOOLS, Malformed
 from .tool import Refused, Tool, ToolContext, built_in, spelled
 
 _GRANTS: dict[str, tuple[Tool, ...]] = {

@@ -12,9 +12,9 @@ import uvicorn
 from mcp.server import MCPServer
 
 from support.model_server import ModelServer, status
+from tickwork.common.arguments import Malformed
 from tickwork.workers.specs import McpServer
 from tickwork.workers.tools import mcp_connection, mcp_tools
-from tickwork.workers.tools.arguments import Malformed
 from tickwork.workers.tools.tool import Unavailable, Unreachable
 
 SCRIPT = str(Path(__file__).with_name("scripted_mcp_server.py"))

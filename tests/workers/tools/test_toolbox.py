@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tickwork.common import limits
-from tickwork.workers.tools.arguments import Malformed
+from tickwork.common.arguments import Malformed
 
 
 def names(bench):

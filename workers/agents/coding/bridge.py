@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ....common import limits
-from ...tools.arguments import Malformed
+from ....common.arguments import Malformed
 from ...tools.tool import spelled
 from ...tools.toolbox import Toolbox, ToolResult
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
-from ...common import limits
-from ...common.errors import BadInput
-from ...common.records import Record, Status
-from ...common.text import clean, cut
+from . import limits
+from .errors import BadInput
+from .records import Record, Status
+from .text import clean, cut
 
 
 class Malformed(BadInput):
