@@ -11,6 +11,7 @@ from ...common.arguments import (
     ListArguments,
     ScheduleArguments,
     ShowArguments,
+    decode,
 )
 from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
 from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
@@ -50,7 +51,7 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
             _require_tools(state, parent, tool)
             if parent.item_of:
                 parent = transitions.in_item(tasks.get(state.store, parent.item_of), parent)
-            given = arguments.decode(arguments, TASK_TOOLS[tool][0])
+            given = decode(arguments, TASK_TOOLS[tool][0])
             answer = _TOOLS[tool](state, parent, given)
             warning = answer.pop(_WARNING, None)
             return as_json(answer), str(warning) if warning else None
