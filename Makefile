@@ -7,7 +7,11 @@ LOCK := requirements.lock
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --constraints $(LOCK)
+PYTEST = -m pytest -n $(JOBS) --dist worksteal
 REFRESH = $(INSTALL) --compile-bytecode --reinstall-package tickwork "$$(echo $(VENV)-bench/wheel/*.whl)[mcp]"
+
+# The tests start Python thousands of times. Without stored bytecode, each start compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test lint test-real soak bench lock test-oldest
 
@@ -18,7 +22,7 @@ run: $(VENV)/.run ## Install Tickwork and start the scheduler
 	exec $(BIN)/tickwork serve $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests that need only Python
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -28,7 +32,7 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/lint-imports --no-logo
 
 test-real: $(VENV)/.real ## Run the tests that need outside programs
-	$(BIN)/python -m pytest tests/real -rs $(ARGS)
+	$(BIN)/python $(PYTEST) tests/real -rs $(ARGS)
 
 soak: $(VENV)/.dev ## Run the long forms of the reliability tests
 	TICKWORK_SOAK=1 $(BIN)/python -m pytest --timeout 0 tests/reliability tests/scheduler $(ARGS)
@@ -49,7 +53,7 @@ test-oldest: | $(UV) ## Run the tests on the oldest dependencies that pyproject.
 	$(UV) venv --quiet --clear --python $(BIN)/python $(VENV)-oldest
 	$(INSTALL) --python $(VENV)-oldest/bin/python --group dev
 	$(UV) pip install --python $(VENV)-oldest/bin/python --resolution lowest-direct --upgrade --editable ".[mcp,notify]"
-	$(VENV)-oldest/bin/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(VENV)-oldest/bin/python $(PYTEST) $(ARGS)
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -13,15 +13,18 @@ PATIENCE_SECONDS = 100
 
 def eventually(probe, about="an event"):
     """Polls until `probe` returns something true, and returns that. A refused connection counts as not yet."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    began = time.monotonic()
     while True:
+        asked = time.monotonic()
         try:
             if last := probe():
                 return last
         except OSError as error:
             last = error
-        assert time.monotonic() < deadline, f"gave up waiting for {about}; the last answer was {last!r}"
-        time.sleep(0.05)
+        now = time.monotonic()
+        assert now - began < PATIENCE_SECONDS, f"gave up waiting for {about}; the last answer was {last!r}"
+        # A costly probe, such as a command, must leave the processor to the work that it waits for.
+        time.sleep(min(max(2 * (now - asked), 0.05), 1))
 
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
