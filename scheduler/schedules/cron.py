@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from datetime import tzinfo
 from functools import lru_cache
 from itertools import islice, pairwise
@@ -13,12 +14,26 @@ from ...common.errors import BadInput
 from ...common.limits import CRON_CHARS
 from ..validation.spelling import quote
 from . import zones
-from .english import MONTHS, WEEKDAY, WEEKDAYS
+from .english import MONTHS, WEEKDAY, WEEKDAYS, Unclear
 
 _ALIASES = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
 _RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/(\d+))?", re.ASCII)
 _NTH_WEEKDAY = re.compile(r"(\w+)(#[1-5]|l)", re.ASCII)
-LAST = -1  # `L` among the days
+_LAST = -1  # `L` among the days
+_ORDINALS = {"21": "21st", "22": "22nd", "23": "23rd", "31": "31st"}  # cronsim ends these in "th"
+
+_DAY = 86_400
+_NEAR = 2 * _DAY  # more than any clock change, and less than the time between two
+_HORIZON_YEARS = 41  # 29 February falls on a given weekday at least every 40 years
+_END_OF_TIME = 250_000_000_000  # in the year 9892, short of the last that `datetime` has
+_NEVER = 2 * _END_OF_TIME
+
+_SYSTEMD = (
+    rf"(?:(?P<weekday>{WEEKDAY}(?:(?:,|\.\.|-){WEEKDAY})*)(?: |$))?"
+    r"(?:(?:(?P<year>[\d*]+)-)?(?P<month>[\d*,./]+)-(?P<day>[\d*,./]+)(?: |$))?"
+    r"(?:(?P<hour>[\d*,./]+):(?P<minute>[\d*,./]+)(?::(?P<second>[\d*,./]+))?)?(?: (?P<zone>utc|\w+/[\w/+-]+))?"
+)
+_PERIODS = ("hourly", "daily", "weekly", "monthly", "yearly", "annually")
 
 
 class _Field(Struct, frozen=True):
@@ -34,7 +49,7 @@ _MONTH = _Field("month", range(1, 13), MONTHS)
 _WEEKDAY = _Field("day of week", range(7), (WEEKDAYS[6], *WEEKDAYS[:6]))
 
 
-class Pattern(Struct, frozen=True, eq=False):
+class _Pattern(Struct, frozen=True, eq=False):
     seconds: tuple[int, ...]
     minutes: tuple[int, ...]
     hours: tuple[int, ...]
@@ -46,7 +61,7 @@ class Pattern(Struct, frozen=True, eq=False):
     follows_clock: bool  # it fires in both passes of a repeated hour, and not for a skipped one
 
     def ranks(self) -> range:
-        """Numbers for a day's times, from 0. There can be 86,400 times, so they are computed and never listed."""
+        """The index of each time of day at which it fires. There can be 86,400, so the times are never listed."""
         return range(len(self.hours) * len(self.minutes) * len(self.seconds))
 
     def second_of_day(self, rank: int) -> int:
@@ -69,7 +84,7 @@ def tidy(expression: str) -> str:
     return " ".join(expression.lower().split())
 
 
-def columns(expression: str) -> list[str]:
+def _columns(expression: str) -> list[str]:
     """The six fields, seconds first."""
     from croniter import croniter
 
@@ -88,11 +103,11 @@ def columns(expression: str) -> list[str]:
 
 
 @lru_cache(maxsize=16_384)
-def parse(expression: str) -> Pattern:
+def parse(expression: str) -> _Pattern:
     try:
-        second, minute, hour, day, month, weekday = columns(expression)
+        second, minute, hour, day, month, weekday = _columns(expression)
         nth = {item: match for item in weekday.split(",") if (match := _NTH_WEEKDAY.fullmatch(item))}
-        return Pattern(
+        return _Pattern(
             seconds=_values(_Field("second", range(60)), *second.split(",")),
             minutes=_values(_MINUTE, *minute.split(",")),
             hours=_values(_HOUR, *hour.split(",")),
@@ -105,6 +120,40 @@ def parse(expression: str) -> Pattern:
         )
     except ValueError as error:
         raise BadInput(f"{quote(expression)} is not a cron expression: {error}.", "cron") from None
+
+
+def spell(values: Iterable[int], cycle: int = 0) -> str:
+    """Write values as a cron field. Those that fill a `cycle` from 0 evenly are written with a star."""
+    ordered = sorted(values)
+    step = ordered[1] - ordered[0] if ordered[1:] else 0
+    if step and ordered == list(range(0, cycle, step)) and not cycle % step:
+        return "*" if step == 1 else f"*/{step}"
+    if ordered[2:] and ordered == list(range(ordered[0], ordered[-1] + 1)):
+        return f"{ordered[0]}-{ordered[-1]}"
+    return ",".join("L" if value == _LAST else str(value) for value in ordered)
+
+
+def _listed(values: tuple[int, ...], size: int) -> str:
+    """A star only for all `size` values of the field."""
+    return "*" if len(values) == size and _LAST not in values else spell(values)
+
+
+def in_words(expression: str) -> str:
+    """cronsim reads fewer spellings than `parse`, so it is given the parsed values, written out again."""
+    from cronsim.explain import explain
+
+    pattern = parse(expression)
+    clock = f"{spell(pattern.seconds, 60)} {spell(pattern.minutes, 60)} {spell(pattern.hours, 24)}"
+    day = "*" if set(pattern.days).issuperset(_DAY_FIELD.values) else spell(pattern.days)
+    weekday = "*" if pattern.weekdays[6:] else ",".join(filter(None, [spell(pattern.weekdays), *pattern.nth_weekdays]))
+    if pattern.either_day and "*" in (day, weekday):
+        day = weekday = "*"
+    days = explain(f"0 0 {day} {_listed(pattern.months, 12)} {weekday}").removeprefix("At 00:00")
+    # With no star left in front, cronsim takes two day fields as alternatives.
+    days = days.replace(" and on ", " and also on " if pattern.either_day else " if it's on ")
+    days = re.sub(r"^ on(?= \w+ through)", ",", days.removesuffix(" every day"))
+    days = re.sub(r"([23][123])th", lambda found: _ORDINALS[found[1]], days)
+    return explain(f"{clock} * * *").removesuffix(" every day") + days
 
 
 def wraps(expression: str) -> bool:
@@ -125,7 +174,7 @@ def _values(field: _Field, *items: str) -> tuple[int, ...]:
 
 def _item_values(field: _Field, item: str) -> list[int]:
     if field is _DAY_FIELD and item == "l":
-        return [LAST]
+        return [_LAST]
     if not (match := _RANGE.fullmatch(item)):
         raise ValueError(f"{quote(item)} in the {field.name} field is not a value, a range (1-5) or a step (*/2)")
     step = int(match[3] or 1)
@@ -156,13 +205,6 @@ def _number(field: _Field, word: str) -> int:
         return int(word)
     names = f" or {field.words[0][:3]} to {field.words[-1][:3]}" if field.words else ""
     raise ValueError(f"the {field.name} field takes {field.values[0]} to {highest}{names}, not {quote(word)}")
-
-
-_DAY = 86_400
-_NEAR = 2 * _DAY  # more than any clock change, and less than the time between two
-_HORIZON_YEARS = 41  # 29 February falls on a given weekday at least every 40 years
-_END_OF_TIME = 250_000_000_000  # in the year 9892, short of the last that `datetime` has
-_NEVER = 2 * _END_OF_TIME
 
 
 def next_slot(expression: str, tz: str, after: int) -> int:
@@ -197,7 +239,7 @@ def slots_between(expression: str, tz: str, first: int, until: int, latest: int)
     return sum(len(ranks) for _, ranks in days), sorted(slot * 1000 for slot in islice(backwards, latest))
 
 
-def _first_slot(pattern: Pattern, tz: tzinfo, at: int, stop: int) -> int:
+def _first_slot(pattern: _Pattern, tz: tzinfo, at: int, stop: int) -> int:
     """The first slot from `at` on. If the clock changes on the way to a wall time, search again from the change."""
     while at < stop:
         offset = zones.offset(at, tz)
@@ -214,13 +256,13 @@ def _first_slot(pattern: Pattern, tz: tzinfo, at: int, stop: int) -> int:
 
 
 def _first_unseen(at: int, tz: tzinfo) -> int:
-    """The wall time just past the highest that the clock showed before `at`."""
+    """The first wall time that the clock had not shown before `at`. This skips the second pass of a repeated hour."""
     if zones.moment(at - 1, tz).fold:
         at = zones.clock_change(at - 1 - _DAY, at - 1, tz)
     return at + zones.offset(at - 1, tz)
 
 
-def _next_wall(pattern: Pattern, start: int) -> int:
+def _next_wall(pattern: _Pattern, start: int) -> int:
     """The time of day and the date are found apart, so that other days and other tasks reuse the cached answers."""
     times, dates = _for_croniter(pattern)
     today = start - start % _DAY
@@ -230,17 +272,12 @@ def _next_wall(pattern: Pattern, start: int) -> int:
 
 
 @lru_cache(maxsize=16_384)
-def _for_croniter(pattern: Pattern) -> tuple[str, list[str]]:
+def _for_croniter(pattern: _Pattern) -> tuple[str, list[str]]:
     """An expression for the times of day, and alternatives for the dates: croniter cannot mix `#` with other days."""
-
-    def field(values: tuple[int, ...], size: int) -> str:
-        every = len(values) == size and LAST not in values
-        return "*" if every else ",".join("L" if value == LAST else str(value) for value in values)
-
-    day, month = field(pattern.days, 31), field(pattern.months, 12)
-    weekdays = [field(pattern.weekdays, 7), *(f"L{nth[0]}" if "L" in nth else nth for nth in pattern.nth_weekdays)]
+    day, month = _listed(pattern.days, 31), _listed(pattern.months, 12)
+    weekdays = [_listed(pattern.weekdays, 7), *(f"L{nth[0]}" if "L" in nth else nth for nth in pattern.nth_weekdays)]
     dates = [f"0 0 {'*' if pattern.either_day else day} {month} {weekday}" for weekday in weekdays if weekday]
-    times = f"{field(pattern.minutes, 60)} {field(pattern.hours, 24)} * * * {field(pattern.seconds, 60)}"
+    times = f"{_listed(pattern.minutes, 60)} {_listed(pattern.hours, 24)} * * * {_listed(pattern.seconds, 60)}"
     return times, [*dates, f"0 0 {day} {month} *"] if pattern.either_day else dates
 
 
@@ -254,24 +291,18 @@ def _next_match(expression: str, start: int) -> int:
         return _NEVER
 
 
-_FROM_SUNDAY = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_SYSTEMD = (
-    rf"(?:(?P<weekday>{WEEKDAY}(?:(?:,|\.\.|-){WEEKDAY})*)(?: |$))?"
-    r"(?:(?:(?P<year>[\d*]+)-)?(?P<month>[\d*,./]+)-(?P<day>[\d*,./]+)(?: |$))?"
-    r"(?:(?P<hour>[\d*,./]+):(?P<minute>[\d*,./]+)(?::(?P<second>[\d*,./]+))?)?(?: (?P<zone>utc|\w+/[\w/+-]+))?"
-)
-_PERIODS = ("hourly", "daily", "weekly", "monthly", "yearly", "annually")
-
-
 @lru_cache(maxsize=1024)
 def refuse_foreign(expression: str) -> None:
-    """`expression` is tidy."""
+    """Refuse another scheduler's dialect, and say how to write the same here. `expression` has been tidied.
+
+    Only new input is checked, so a stored expression keeps the meaning that it had.
+    """
     fields = expression.split()
     try:
         if wrapped := re.fullmatch(r"cron\((.*)\)", expression):
             _aws(wrapped[1].split())
         elif interval := re.fullmatch(r"rate\((.+)\)|@every (.+)", expression):
-            raise _Foreign(f"is an interval. Write --every {quote(interval[1] or interval[2])}")
+            raise Unclear(f"is an interval. Write --every {quote(interval[1] or interval[2])}")
         elif zoned := re.fullmatch(r"(?:cron_)?tz=(\S+) (.+)", expression):
             _instead("starts with a zone", zoned[2].split(), f" with --tz {zoned[1]}")
         elif len(fields) == 6 and ("?" in (fields[2], fields[4]) or re.match(r"\d{4}", fields[5])):
@@ -285,17 +316,17 @@ def refuse_foreign(expression: str) -> None:
             lowest = ("0", "0", "1", "1", "0")
             _instead("has Jenkins' H, for a value of its choice", list(map(_unhashed, fields, lowest)))
         elif len(fields) in (5, 6) and "?" in (*fields[:-3], fields[-2]):
-            raise _Foreign(
+            raise Unclear(
                 "has ? outside the day fields, where schedulers read it in different ways. Write a value or *"
             )
         elif expression and len(fields) < 5:
             _systemd(expression.removeprefix("oncalendar="))
-    except _Foreign as error:
+    except Unclear as error:
         raise BadInput(f"{quote(expression)} {error}.", "cron") from None
 
 
 def acceptable(stored: str) -> str:
-    """A stored expression as it may be given again. In one that is now refused, `?` has always meant `*`."""
+    """Respell a stored expression that `refuse_foreign` would now refuse. Its `?` has always meant `*`."""
     try:
         refuse_foreign(stored)
     except BadInput:
@@ -303,18 +334,15 @@ def acceptable(stored: str) -> str:
     return stored
 
 
-class _Foreign(Exception):
-    pass
-
-
 def _instead(cause: str, fields: list[str], more: str = "", *, year: str = "*") -> NoReturn:
     if not (ours := _ours(fields)):
-        raise _Foreign(f"{cause}, and no expression of Tickwork's means the same")
+        raise Unclear(f"{cause}, and no expression of Tickwork's means the same")
     every_year = "" if year in ("*", "?") else ", which fires in every year"
-    raise _Foreign(f"{cause}. Write {quote(ours)}{more}{every_year}")
+    raise Unclear(f"{cause}. Write {quote(ours)}{more}{every_year}")
 
 
 def _ours(fields: list[str]) -> str | None:
+    """These fields as an expression of ours, or None if it would not parse."""
     expression = " ".join(fields[1:] if len(fields) == 6 and not fields[0].strip("0") else fields).replace("?", "*")
     try:
         parse(expression)
@@ -346,7 +374,7 @@ def _from_one(weekdays: str) -> str:
 
     def ours(match: re.Match[str]) -> str:
         day = int(match[1]) - 1
-        return f"{day}l" if match[2] else _FROM_SUNDAY[day]
+        return f"{day}l" if match[2] else _WEEKDAY.words[day][:3]
 
     return "sat" if weekdays == "l" else re.sub(r"(?<![\d/#])0?([1-7])(l?)(?!\d)", ours, weekdays)
 
@@ -365,6 +393,6 @@ def _systemd(expression: str) -> None:
         said = {name: value.replace("..", "-") for name, value in event.groupdict("").items()}
         clock = [said[name] or "0" for name in ("second", "minute", "hour")]
         days = [said[name] or "*" for name in ("day", "month", "weekday")]
-        # There a day must match both its date and its weekday.
+        # In systemd a day must match both its date and its weekday, which cron cannot say.
         fields = [] if "*" not in (days[0], days[2]) else [re.sub(r"\b0(?=\d)", "", each) for each in clock + days]
         _instead(cause, fields, f" with --tz {said['zone']}" if said["zone"] else "", year=said["year"] or "*")

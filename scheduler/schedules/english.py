@@ -62,9 +62,20 @@ _CITY = r",? (?:in (?P<in>[a-z]+(?: [a-z]+)?)(?: time)?|\(?(?P<time>[a-z]+(?: [a
 _ABBREVIATION = r"(?:(?<=\d)|(?<=[\d ][ap]m)|(?<=noon)|(?<=midnight)) \(?([a-z]{1,4}t|ms[kd]|wib|wita)\b\)?"
 _NO_ABBREVIATIONS = ("at", "next", "sat", "oct", "sept", "last", "past", "but", "not", "night")
 
+YEARS = range(1970, 3000)
+
+_FIX = "Write it like 2027-07-01 09:00 or tomorrow 9am."
+_LONGEST = 100
+_COMPACT = r"(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)?"
+# A number alone is an hour only after "at". A dot needs "at", am or pm too, since dates have dots.
+_TIME = rf"(?:\bat |(?<![\w:./+-])(?=noon|midnight|\d\d?[:h]\d\d|[\d.]+ ?[ap]m))({CLOCK})(?![\w:./])"
+_OFFSET = r"(.*?(\d\d?)(?::\d\d[\d:.,]*(?: ?[ap]m)?| ?[ap]m))( ?)(z|([+-]\d\d?)(?::?\d\d)?)"
+_YEAR_FIRST = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
+_NEARBY = {"today": 0, "this": 0, "tomorrow": 1, "day after tomorrow": 2}
+
 
 class Unclear(ValueError):
-    """Says what is wrong with a text, in words that follow its quotation."""
+    """What is wrong with a text. The message continues a sentence that starts with the quoted text."""
 
 
 def unread(part: str) -> Unclear:
@@ -99,7 +110,7 @@ def _digits(match: re.Match[str]) -> str:
 
 
 def index(word: str, names: tuple[str, ...]) -> int:
-    """Of a weekday or a month, from 0."""
+    """The position of a weekday or a month among `names`, from 0."""
     return [name[:3] for name in names].index(word[:3])
 
 
@@ -156,18 +167,6 @@ def wrong_abbreviation(abbreviation: str, in_use: str) -> Unclear:
 
 def without(match: re.Match[str]) -> str:
     return f"{match.string[: match.start()].rstrip(' ,')} {match.string[match.end() :].lstrip(' ,')}".strip()
-
-
-YEARS = range(1970, 3000)
-
-_FIX = "Write it like 2027-07-01 09:00 or tomorrow 9am."
-_LONGEST = 100
-_COMPACT = r"(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)?"
-# A number alone is an hour only after "at". A dot needs "at", am or pm too, since dates have dots.
-_TIME = rf"(?:\bat |(?<![\w:./+-])(?=noon|midnight|\d\d?[:h]\d\d|[\d.]+ ?[ap]m))({CLOCK})(?![\w:./])"
-_OFFSET = r"(.*?(\d\d?)(?::\d\d[\d:.,]*(?: ?[ap]m)?| ?[ap]m))( ?)(z|([+-]\d\d?)(?::?\d\d)?)"
-_YEAR_FIRST = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
-_NEARBY = {"today": 0, "this": 0, "tomorrow": 1, "day after tomorrow": 2}
 
 
 def read_moment(text: str, tz: str | None, now: int) -> int:
@@ -292,7 +291,7 @@ def _written_date(typed: str, today: date) -> date:
 
 
 def _dates(day: int, month: int, year: str | None, today: date) -> list[date]:
-    """That date, if there is one. With no year it is the next, and 29 February may be eight years away."""
+    """The date, or nothing if there is none. With no year it is the next one: for 29 February, up to 8 years on."""
     for each in [int(year)] if year else range(today.year, today.year + 9):
         with suppress(ValueError):
             if (found := date(each, month, day)) >= today or year:
@@ -304,7 +303,7 @@ def _instant(day: date, clock: time, tz: tzinfo | None, abbreviation: str | None
     wall = datetime.combine(day, clock)
     second = zones.first_instant(wall, tz)
     if abbreviation:
-        # It also picks between the passes of a repeated hour.
+        # The abbreviation also picks between the two passes of a repeated hour.
         passes = (int(wall.replace(tzinfo=tz, fold=1).timestamp()), second)
         named = {str(zones.moment(each, tz).tzname()).lower(): each for each in passes}
         if abbreviation not in named:

@@ -8,11 +8,12 @@ from itertools import pairwise
 from ...common.errors import BadInput
 from ...common.limits import DAY_MS, NAME_CHARS
 from ..validation.spelling import quote
-from . import english, times, zones
+from . import english, times
+from .cron import spell
 from .english import CLOCK, DAYPART, MONTH, MONTHS, WEEKDAY, WEEKDAYS, Unclear
 
 _UNIT = r"(?:(?:milli)?sec(?:ond)?s?|min(?:ute)?s?|h(?:ou)?rs?|days?|w(?:ee)?ks?|ms|[smhdw])(?![a-z])"
-DURATION = rf"\d+(?:\.\d+)? ?{_UNIT}(?:(?:,? and |,? )?\d+ ?{_UNIT})*"
+_DURATION = rf"\d+(?:\.\d+)? ?{_UNIT}(?:(?:,? and |,? )?\d+ ?{_UNIT})*"
 
 _HOUR, _DAY = 3600, 86_400
 _AND = r"(?:,? and |, ?| ?/ ?)"
@@ -36,7 +37,7 @@ _CLAUSES = (
     ("period", rf"(?:(?:of |in )?{_EVERY}(?: single| 1)?|of the|of) ({_PERIODS})(?! and \d+ ?{_UNIT})"),
     ("period", r"(?:once )?(hourly|daily|everyday|weekly|monthly|quarterly|yearly|annually)"),
     ("count", r"(twice|\d\d? times) (?:a day|per day|daily)"),
-    ("interval", rf"{_EVERY} ((?:{DURATION})|minute|second|other (?:minute|hour|day|week)|fortnight)|(fortnightly)"),
+    ("interval", rf"{_EVERY} ((?:{_DURATION})|minute|second|other (?:minute|hour|day|week)|fortnight)|(fortnightly)"),
     ("exception", rf"(?:except|excluding|but not|but(?= {WEEKDAY})|not) (?:on |for )?(?:the )?({_DAY_LIST})"),
     ("weekday", rf"(?:from (?={WEEKDAY}{_TO})|during (?:the )?)?{_ON}({_DAY_LIST})"),
     (
@@ -53,12 +54,69 @@ _ADVERBS = {"daily": "day", "everyday": "day", "annually": "year"}
 _ALONE = {"week": "0 0 * * sun", "month": "0 0 1 * *", "quarter": "0 0 1 1,4,7,10 *", "year": "0 0 1 1 *"}
 _NO_SUCH = "cannot be stored as one schedule"
 
-Clauses = dict[str, str]
+_Clauses = dict[str, str]
+
+_CRON = r"@[a-z]+|cron\(.*\)|[\d*][\d*,/-]* [\d*][\d*,/-]*(?: \S+){3,}"
+_RECURS = (
+    rf"\b(?:every|each|everyday|(?:hour|dai|night|week|fortnight|month|quarter|year|annual)ly"
+    r"|twice|times a|once (?:an?|per)"
+    rf"|(?:week|work|working |business )days?|weekends|weeknights|{english.DAYPART}s|[a-z]+days"
+    rf"|of (?:the )?month"
+    rf"|{WEEKDAY}(?: ?[-,/] ?| (?:and |to |through |thru )?){WEEKDAY})\b"
+    rf"|^(?!.*\b{english.MONTH}\b).*\d(?:st|nd|rd|th)(?: and |, (?:the )?\d+(?:st|nd|rd|th))"
+)
+_DELAY = rf"(?:in|after) ({_DURATION})(?: from now| time)?|({_DURATION}) from now"
+_AMOUNTS = (
+    (r"\b(?:half an? |a half[ -]|half[ -])hour\b", "30 minutes"),
+    (r"\b(?:a )?quarter(?: of an |[ -])hour\b", "15 minutes"),
+    (r"\ban hour and a half\b", "90 minutes"),
+    (r"(?<=\d) and a half\b", ".5"),
+    (r"\b(in|after) an? (?=sec|min|hour|hr|day|week|month|year)", r"\1 1 "),
+    (r"^an? (?=\w+ from now)", "1 "),
+    (r"^(\d+ (?:day|week|month|year)s?) from now", r"in \1"),
+)
+
+
+def translate(text: str, tz: str | None, now: int) -> tuple[str, str, str | None]:
+    """The name of the argument of `from_words`, its value, and the zone. A zone in the phrase wins over `tz`."""
+    if len(text) > NAME_CHARS:
+        raise BadInput(f"The phrase has {len(text):,} characters; the most is {NAME_CHARS}.")
+    if re.fullmatch(_CRON, " ".join(text.lower().split())):
+        return "cron", text, tz
+    typed = re.sub(r"^(?:run |once (?!an? |per |every |daily))", "", english.tidy(text))
+    for pattern, plain in _AMOUNTS:
+        typed = re.sub(pattern, plain, typed)
+    try:
+        if re.match(rf"once on {WEEKDAY}\b", english.tidy(text)) and re.search(_RECURS, typed):
+            raise Unclear("says once, and names several days. Leave out 'once', or create a task for each day")
+        if re.search(r"\d ?M\b", text):
+            raise Unclear("has M, which could mean minutes or months")
+        if re.fullmatch(_DURATION, typed):
+            raise Unclear(f"could mean once or again and again. Write 'in {typed}' or 'every {typed}'")
+        if delay := re.fullmatch(_DELAY, typed):
+            return "delay", delay[1] or delay[2], tz
+        if not re.search(_RECURS, typed):
+            return "at", text if typed == english.tidy(text) else typed, tz
+        typed, named, abbreviation = english.split_zone(typed)
+        if abbreviation:
+            _confirm(abbreviation, named or tz, now)
+        return *_recurrence(typed), named or tz
+    except Unclear as error:
+        raise BadInput(english.sentence(text, error)) from None
+    except ValueError as error:
+        raise BadInput(f"{quote(text)} is not on the clock: {error}.") from None
+
+
+def _confirm(abbreviation: str, tz: str | None, now: int) -> None:
+    """Refuse an abbreviation such as `cet`, unless the zone uses it in some season."""
+    in_use = [str(times.local_time(now + days * DAY_MS, tz).tzname()).lower() for days in (0, 120, 240)]
+    if abbreviation not in in_use:
+        raise english.wrong_abbreviation(abbreviation, in_use[0])
 
 
 @lru_cache(maxsize=4096)
-def read(typed: str) -> tuple[str, str]:
-    """`every` and a duration, or `cron` and an expression."""
+def _recurrence(typed: str) -> tuple[str, str]:
+    """Read a recurring phrase as `every` and a duration, or as `cron` and an expression."""
     said = _clauses(typed)
     word = said.pop("period", "")
     period = _ADVERBS.get(word, word.removesuffix("ly"))
@@ -76,8 +134,8 @@ def read(typed: str) -> tuple[str, str]:
     return "cron", f"{_times(said, every_day=days == '* * *')} {days}"
 
 
-def _clauses(typed: str) -> Clauses:
-    said: Clauses = {}
+def _clauses(typed: str) -> _Clauses:
+    said: _Clauses = {}
     # "Every 3rd day" is an interval, and "every 15th day of the month" a date.
     rest = re.sub(
         r"\b(?:every|each) ([2-9]|\d\d(?!.* of ))(?:st|nd|rd|th) (minute|hour|day|week)\b", r"every \1 \2s", typed
@@ -106,7 +164,7 @@ def _duration(typed: str) -> str:
     return typed if typed[0].isdigit() else f"1 {typed}"
 
 
-def _days(said: Clauses, period: str) -> str:
+def _days(said: _Clauses, period: str) -> str:
     """The three last fields of the expression."""
     kinds = [kind for kind in ("date", "nth weekday", "day of the month", "weekday") if kind in said]
     kind = kinds[0] if kinds else ""
@@ -132,7 +190,7 @@ def _days(said: Clauses, period: str) -> str:
         raise Unclear("does not say on which day of the month")
     day, month, weekday = "*", "*", "*"
     if "month" in said:
-        month = _field([each + 1 for each in _named(said["month"], MONTH, MONTHS)])
+        month = spell(each + 1 for each in _named(said["month"], MONTH, MONTHS))
     if kind == "date":
         day, month = str(int(re.findall(r"\d+", said[kind])[0])), str(min(_named(said[kind], MONTH, MONTHS)) + 1)
     elif kind == "day of the month":
@@ -146,7 +204,7 @@ def _days(said: Clauses, period: str) -> str:
         chosen = _weekdays(said.get("weekday", "mon-sun")) - _weekdays(said.get("exception", ""))
         if not chosen:
             raise Unclear("leaves no day")
-        weekday = "*" if len(chosen) == 7 else _field([(each + 1) % 7 for each in chosen])
+        weekday = "*" if len(chosen) == 7 else spell((each + 1) % 7 for each in chosen)
     return f"{day} {month} {weekday}"
 
 
@@ -170,7 +228,7 @@ def _named(typed: str, pattern: str, names: tuple[str, ...]) -> set[int]:
     return found
 
 
-def _times(said: Clauses, *, every_day: bool) -> str:
+def _times(said: _Clauses, *, every_day: bool) -> str:
     """The fields of the expression that come before its days."""
     if "interval" in said:
         for kind in ("time", "part of the day", "count"):
@@ -213,7 +271,7 @@ def _second_of_day(clock: time) -> int:
     return clock.hour * _HOUR + clock.minute * 60 + clock.second
 
 
-def _steps(said: Clauses, *, every_day: bool) -> str:
+def _steps(said: _Clauses, *, every_day: bool) -> str:
     step, fraction = divmod(times.parse_duration(_duration(said["interval"])), 1000)
     uneven = Unclear(f"{_NO_SUCH}: steps of {said['interval']} do not fall on the same minutes each hour and day")
     if fraction or not 0 < step < _DAY:
@@ -248,74 +306,5 @@ def _clock_fields(seconds: list[int], *, star: bool) -> str | None:
     hours, minutes, rest = ({at // unit % size for at in seconds} for unit, size in ((_HOUR, 24), (60, 60), (1, 60)))
     if len(hours) * len(minutes) * len(rest) != len(set(seconds)):
         return None
-    fields = [_field(list(values), size * star) for values, size in ((rest, 60), (minutes, 60), (hours, 24))]
+    fields = [spell(values, size * star) for values, size in ((rest, 60), (minutes, 60), (hours, 24))]
     return " ".join(fields[1:] if rest == {0} else fields)
-
-
-def _field(values: list[int], cycle: int = 0) -> str:
-    """Values that fill a `cycle` evenly are written with a star."""
-    values = sorted(values)
-    step = values[1] - values[0] if values[1:] else 0
-    if step and values == list(range(0, cycle, step)) and not cycle % step:
-        return "*" if step == 1 else f"*/{step}"
-    if values[2:] and values == list(range(values[0], values[-1] + 1)):
-        return f"{values[0]}-{values[-1]}"
-    return ",".join(map(str, values))
-
-
-_CRON = r"@[a-z]+|cron\(.*\)|[\d*][\d*,/-]* [\d*][\d*,/-]*(?: \S+){3,}"
-_RECURS = (
-    rf"\b(?:every|each|everyday|(?:hour|dai|night|week|fortnight|month|quarter|year|annual)ly"
-    r"|twice|times a|once (?:an?|per)"
-    rf"|(?:week|work|working |business )days?|weekends|weeknights|{english.DAYPART}s|[a-z]+days"
-    rf"|of (?:the )?month"
-    rf"|{WEEKDAY}(?: ?[-,/] ?| (?:and |to |through |thru )?){WEEKDAY})\b"
-    rf"|^(?!.*\b{english.MONTH}\b).*\d(?:st|nd|rd|th)(?: and |, (?:the )?\d+(?:st|nd|rd|th))"
-)
-_DELAY = rf"(?:in|after) ({DURATION})(?: from now| time)?|({DURATION}) from now"
-_AMOUNTS = (
-    (r"\b(?:half an? |a half[ -]|half[ -])hour\b", "30 minutes"),
-    (r"\b(?:a )?quarter(?: of an |[ -])hour\b", "15 minutes"),
-    (r"\ban hour and a half\b", "90 minutes"),
-    (r"(?<=\d) and a half\b", ".5"),
-    (r"\b(in|after) an? (?=sec|min|hour|hr|day|week|month|year)", r"\1 1 "),
-    (r"^an? (?=\w+ from now)", "1 "),
-    (r"^(\d+ (?:day|week|month|year)s?) from now", r"in \1"),
-)
-
-
-def translate(text: str, tz: str | None, now: int) -> tuple[str, str, str | None]:
-    """The name of the argument of `from_words`, its value, and the zone. A zone in the phrase wins over `tz`."""
-    if len(text) > NAME_CHARS:
-        raise BadInput(f"The phrase has {len(text):,} characters; the most is {NAME_CHARS}.")
-    if re.fullmatch(_CRON, " ".join(text.lower().split())):
-        return "cron", text, tz
-    typed = re.sub(r"^(?:run |once (?!an? |per |every |daily))", "", english.tidy(text))
-    for pattern, plain in _AMOUNTS:
-        typed = re.sub(pattern, plain, typed)
-    try:
-        if re.match(rf"once on {WEEKDAY}\b", english.tidy(text)) and re.search(_RECURS, typed):
-            raise Unclear("says once, and names several days. Leave out 'once', or create a task for each day")
-        if re.search(r"\d ?M\b", text):
-            raise Unclear("has M, which could mean minutes or months")
-        if re.fullmatch(DURATION, typed):
-            raise Unclear(f"could mean once or again and again. Write 'in {typed}' or 'every {typed}'")
-        if delay := re.fullmatch(_DELAY, typed):
-            return "delay", delay[1] or delay[2], tz
-        if not re.search(_RECURS, typed):
-            return "at", text if typed == english.tidy(text) else typed, tz
-        typed, named, abbreviation = english.split_zone(typed)
-        if abbreviation:
-            _confirm(abbreviation, named or tz, now)
-        return *read(typed), named or tz
-    except Unclear as error:
-        raise BadInput(english.sentence(text, error)) from None
-    except ValueError as error:
-        raise BadInput(f"{quote(text)} is not on the clock: {error}.") from None
-
-
-def _confirm(abbreviation: str, tz: str | None, now: int) -> None:
-    zone = zones.zone_or_local(tz)
-    in_use = [str(zones.moment((now + days * DAY_MS) // 1000, zone).tzname()).lower() for days in (0, 120, 240)]
-    if abbreviation not in in_use:
-        raise english.wrong_abbreviation(abbreviation, in_use[0])

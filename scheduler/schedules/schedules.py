@@ -9,9 +9,21 @@ from . import cron as cron_slots
 from . import holidays, times, zones
 from .times import Past, format_duration, format_local
 
+_MOST_SLOTS = 1000
+# The start of the year 9999, after which a slot cannot be written as a date.
+_LAST_DATE_MS = 253_370_764_800_000
+
+
+class SchedulePreview(Struct, omit_defaults=True):
+    """`holidays` names the holiday of each slot that would be skipped."""
+
+    description: str
+    slots: list[int]
+    holidays: dict[int, str] | None = None
+
 
 def check(schedule: At | Every | Interval | Cron, now: int, min_interval_ms: int) -> Schedule:
-    """The schedule as it is stored. `min_interval_ms` binds the slots of a cron expression too."""
+    """The schedule as it is stored. `min_interval_ms` applies to the slots of a cron expression too."""
     if isinstance(schedule, At):
         return At(times.check_instant(schedule.at, now))
     if isinstance(schedule, Cron):
@@ -99,7 +111,7 @@ def slots_between(schedule: Every | Cron, anchor: int, first: int, until: int, l
 
 
 def upcoming(schedule: Schedule, anchor: int, after: int, count: int, *, until: int | None = None) -> list[int]:
-    """The list ends early, with the first slot that is past `until`."""
+    """The first `count` slots after `after`, or fewer: the first slot past `until` is the last one given."""
     if isinstance(schedule, At):
         return [schedule.at][:count] if schedule.at > after else []
     slots = []
@@ -120,13 +132,11 @@ def describe(schedule: Schedule | None, except_holidays: str | None = None) -> s
         return f"Once, at {format_local(schedule.at)}"
     if isinstance(schedule, Every):
         return f"Every {format_duration(schedule.every_ms, exact=True)}"
-    from .cron_words import in_words
-
-    return f"{in_words(schedule.expression)} ({zones.label(schedule.tz or zones.resolve(None))})"
+    return f"{cron_slots.in_words(schedule.expression)} ({zones.label(schedule.tz or zones.resolve(None))})"
 
 
 def short(schedule: Schedule | None) -> str:
-    """For a table cell, beside one that gives the next slot."""
+    """The schedule for a table cell. A one-shot's time is left out, since the next column shows it."""
     if isinstance(schedule, Cron):
         return f"cron {schedule.expression}" + (f" {zones.label(schedule.tz)}" if schedule.tz else "")
     if isinstance(schedule, Every):
@@ -134,23 +144,10 @@ def short(schedule: Schedule | None) -> str:
     return "once" if schedule else "-"
 
 
-MOST_SLOTS = 1000
-# The start of the year 9999, after which a slot cannot be written as a date.
-_LAST_DATE_MS = 253_370_764_800_000
-
-
-class SchedulePreview(Struct, omit_defaults=True):
-    """`holidays` names the holiday of each slot that would be skipped."""
-
-    description: str
-    slots: list[int]
-    holidays: dict[int, str] | None = None
-
-
 def preview(schedule: Schedule, after: int, count: int, except_holidays: str | None = None) -> SchedulePreview:
     """The first `count` slots after `after`, which an interval takes as its moment of creation."""
-    if not 1 <= count <= MOST_SLOTS:
-        raise BadInput(f"count must be at least 1 and at most {MOST_SLOTS:,}, not {count}.", "count")
+    if not 1 <= count <= _MOST_SLOTS:
+        raise BadInput(f"count must be at least 1 and at most {_MOST_SLOTS:,}, not {count}.", "count")
     slots = [slot for slot in upcoming(schedule, after, after, count) if slot < _LAST_DATE_MS]
     if except_holidays is None:
         return SchedulePreview(describe(schedule), slots)

@@ -48,7 +48,7 @@ def parse_instant(text: str, tz: str | None, now: int, *, past: Past = "epoch") 
 
 
 def check_instant(ms: int, now: int, *, past: Past = "epoch", tz: str | None = None, written: bool = False) -> int:
-    """`written` says that the number was given as text, where a date would do too."""
+    """Check epoch milliseconds. If they were `written` as text, an error also offers a date in their place."""
     if ms in english.YEARS:
         whole_date = f"a whole date ({ms}-07-01 09:00) or " * written
         raise BadInput(f"{ms} looks like a year. Pass {whole_date}epoch milliseconds.", "at")

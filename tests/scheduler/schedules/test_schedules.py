@@ -84,19 +84,43 @@ def test_a_one_shot_is_upcoming_only_until_its_time():
         (Every(5_401_500), "Every 1h 30m 1s 500ms", "every 1h 30m 1s 500ms"),
         (Cron("0 9 * * 1-5", "Etc/GMT-3"), "At 09:00, Monday through Friday (UTC+3)", "cron 0 9 * * 1-5 UTC+3"),
         (Cron("15,45 2 * * *", "UTC"), "At 02:15 and 02:45 (UTC)", "cron 15,45 2 * * * UTC"),
-        (Cron("*/45 * * * *"), "At 0 and 45 minutes past the hour (Europe/Berlin)", "cron */45 * * * *"),
+        (Cron("*/45 * * * *"), "At minutes 0 and 45 of every hour (Europe/Berlin)", "cron */45 * * * *"),
         (
             Cron("0 8 */30 * 1"),
-            "At 08:00, on day 1 and 31 of the month, only on Monday (Europe/Berlin)",
+            "At 08:00 on the first and the 31st day of month if it's on Monday (Europe/Berlin)",
             "cron 0 8 */30 * 1",
         ),
-        (Cron("*/10 * * * * *", "UTC"), "Every 10 seconds (UTC)", "cron */10 * * * * * UTC"),
-        (Cron("0 8 13 * 5", "UTC"), "At 08:00, on day 13 of the month and also on Friday (UTC)", "cron 0 8 13 * 5 UTC"),
+        (Cron("*/10 * * * * *", "UTC"), "Every 10th second of every minute (UTC)", "cron */10 * * * * * UTC"),
+        (
+            Cron("0 8 13 * 5", "UTC"),
+            "At 08:00 on the 13th day of month and also on Friday (UTC)",
+            "cron 0 8 13 * 5 UTC",
+        ),
     ],
 )
 def test_a_schedule_is_put_in_words(schedule, words, cell, monkeypatch):
     monkeypatch.setenv("TZ", "Europe/Berlin")
     assert (schedules.describe(schedule), schedules.short(schedule)) == (words, cell)
+
+
+@pytest.mark.parametrize(
+    ("expression", "words"),
+    [
+        ("@weekly", "At 00:00 on Sunday"),
+        ("30 15 9 * * ?", "At 09:15:30"),
+        ("0 9 L feb *", "At 09:00 on the last day of February"),
+        ("0 9 22,L * *", "At 09:00 on the last and the 22nd day of month"),
+        ("0 9 * * friL,mon#2", "At 09:00 on the last Friday of the month and the second Monday of the month"),
+        ("0 9 * * fri-mon", "At 09:00 on Sunday, Monday, Friday, and Saturday"),
+        ("0 9 * nov-jan 7", "At 09:00 on Sunday in January, November, and December"),
+        ("0 22-1 * * *", "At 00:00, 01:00, 22:00, and 23:00"),
+        ("*/15 9-17 * * mon-fri", "Every 15th minute from 09:00 through 17:59, Monday through Friday"),
+        ("0 9 1-31 * mon", "At 09:00"),
+        ("0 9 13 * 0-6", "At 09:00"),
+    ],
+)
+def test_each_form_of_cron_is_put_in_true_words(expression, words):
+    assert schedules.describe(Cron(expression, "UTC")) == f"{words} (UTC)"
 
 
 ATOM = st.sampled_from(
@@ -124,6 +148,6 @@ import sys
 from tickwork.scheduler.settings import config
 from tickwork.scheduler.schedules import schedules
 schedules.short(schedules.Cron("0 9 * * 1-5", "Europe/Berlin"))
-print(sorted({"croniter", "cron_descriptor", "tzlocal", "platformdirs", "difflib"} & set(sys.modules)))
+print(sorted({"croniter", "cronsim", "tzlocal", "platformdirs", "difflib"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
