@@ -1,4 +1,7 @@
-"""Turn a webhook's delivery into a task: check its signature, its rate and its filter, and fill in the message."""
+"""Turn a webhook's delivery into a task: check its signature, its rate and its filter, and fill in the message.
+
+`headers` always has its names in lower case.
+"""
 
 import base64
 import hmac
@@ -27,7 +30,7 @@ from .settings.blocks import Webhook
 from .state import State
 from .validation.spelling import quote
 
-TOLERANCE_S = 300
+_TOLERANCE_S = 300
 PROOFS = {
     "webhookSecret": "X-Webhook-Secret",
     "gitlabToken": "X-Gitlab-Token",
@@ -36,14 +39,25 @@ PROOFS = {
     "svixSignature": "svix-signature",
 }
 
+_WINDOW_S = 60
+
+_ROOTS = ("body", "header")
+_SECRET_HEADER = re.compile("auth|cookie|token|secret|signature|hmac|passw|credential|jwt|key")
+# Bitbucket names its event in X-Event-Key.
+_NOT_SECRET = ("idempotency-key", "x-event-key")
+
+_UNSIGNED_IDS = ("X-GitHub-Delivery", "Idempotency-Key")
+DELIVERY_HEADERS = ("webhook-id", "svix-id", *_UNSIGNED_IDS)
+_LIMITS = {"maxCostUsd": "max_cost_usd", "maxTokens": "max_tokens"}
+
 
 def same(given: str, expected: str) -> bool:
-    """In constant time, and for any text."""
+    """Compare two secrets in constant time."""
     return hmac.compare_digest(_bytes(given), _bytes(expected))
 
 
 def objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int) -> str | None:
-    """Why the delivery is not believed. None if one of its proofs holds. `headers` has names in lower case."""
+    """Why the delivery fails authentication. None if one of its proofs holds."""
     cause = f"The delivery has no proof of the secret. Send one of {', '.join(PROOFS.values())}."
     for name in (PROOFS["webhookSecret"], PROOFS["gitlabToken"]):
         if name.lower() in headers:
@@ -54,21 +68,21 @@ def objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int)
         if same(headers["x-hub-signature-256"].lower(), f"sha256={hmac.digest(_bytes(secret), body, 'sha256').hex()}"):
             return None
         cause = "X-Hub-Signature-256 does not match. Check the secret, and that no proxy changes the body."
-    return _standard_objection(secret, headers, body, now_ms) if f"{prefix(headers)}-signature" in headers else cause
+    return _standard_objection(secret, headers, body, now_ms) if f"{_prefix(headers)}-signature" in headers else cause
 
 
-def prefix(headers: Mapping[str, str]) -> str:
+def _prefix(headers: Mapping[str, str]) -> str:
     """Svix sends the three headers of Standard Webhooks under its own name. Only one set of them is ever read."""
     return "svix" if "svix-signature" in headers and "webhook-signature" not in headers else "webhook"
 
 
 def _standard_objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int) -> str | None:
-    name = prefix(headers)
+    name = _prefix(headers)
     delivery, timestamp = headers.get(f"{name}-id"), headers.get(f"{name}-timestamp", "")
     if not (delivery and re.fullmatch("[0-9]{1,18}", timestamp)):
         return f"{name}-signature needs {name}-id, and {name}-timestamp in seconds since 1970."
-    if abs(int(timestamp) - now_ms // 1000) > TOLERANCE_S:
-        return f"{name}-timestamp is more than {TOLERANCE_S} s from this machine's time. Check both clocks."
+    if abs(int(timestamp) - now_ms // 1000) > _TOLERANCE_S:
+        return f"{name}-timestamp is more than {_TOLERANCE_S} s from this machine's time. Check both clocks."
     signed = _bytes(f"{delivery}.{timestamp}.") + body
     expected = f"v1,{base64.b64encode(hmac.digest(_standard_key(secret), signed, 'sha256')).decode()}"
     # A sender that is changing its secret signs with both.
@@ -91,9 +105,6 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-_WINDOW_S = 60
-
-
 class DeliveryRate:
     def __init__(self) -> None:
         self._taken: dict[str, deque[float]] = defaultdict(deque)
@@ -111,26 +122,21 @@ class DeliveryRate:
             return 0
 
 
-def filtered_out(webhook: Webhook, body: object, headers: Mapping[str, str]) -> str | None:
-    """Values are compared as text, since forms and headers have no numbers. `headers` has names in lower case."""
+def reason_to_ignore(name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> str | None:
+    """Why the webhook's `when` rejects a delivery. Values are compared as text: forms and headers have no numbers."""
     if headers.get("x-github-event") == "ping":
         return "GitHub's ping only tests the address."
     when = webhook.when or {}
-    # Every name is read first, so that a forbidden one is an error whatever the delivery holds.
-    values = {name: text_at(name, body, headers) for name in when}
-    for name, wanted in when.items():
-        if values[name] not in map(as_text, wanted if isinstance(wanted, tuple) else [wanted]):
-            return f"{name} is not a value that the webhook's `when` asks for."
+    # Every path is read first, so that a forbidden one is an error whatever the delivery holds.
+    with _blaming_settings(name):
+        values = {path: _text_at(path, body, headers) for path in when}
+    for path, wanted in when.items():
+        if values[path] not in map(as_text, wanted if isinstance(wanted, tuple) else [wanted]):
+            return f"{path} is not a value that the webhook's `when` asks for."
     return None
 
 
-_ROOTS = ("body", "header")
-_SECRET_HEADER = re.compile("auth|cookie|token|secret|signature|hmac|passw|credential|jwt|key")
-# Bitbucket names its event in X-Event-Key.
-_NOT_SECRET = ("idempotency-key", "x-event-key")
-
-
-def text_at(name: str, body: object, headers: Mapping[str, str]) -> str:
+def _text_at(name: str, body: object, headers: Mapping[str, str]) -> str:
     """`name` is `body`, `body.a.b` or `header.NAME`. What is missing or null is empty."""
     root, _, header = name.partition(".")
     if root == "body":
@@ -153,22 +159,13 @@ def render(
 
     @cache
     def value_at(name: str) -> str:
-        return clean(text_at(name, body, headers)[: limit + 1])
+        return clean(_text_at(name, body, headers)[: limit + 1])
 
     template = Template(text, *_ROOTS)
     values = [value_at(name) for name in template.names]
     share = _share(sorted(map(len, values)), limit - sum(map(len, template.words)))
-    return template.fill([value if len(value) <= share else _cut(value, share) for value in values])
-
-
-def sample(text: str) -> tuple[str, Spans]:
-    """The message of a delivery that has every value."""
-    template = Template(text, *_ROOTS)
-    return template.fill(["x"] * len(template.names))
-
-
-def _cut(value: str, most: int) -> str:
-    return cut(value, most) if most >= len(CUT_MARK) else CUT_MARK[0]
+    mark = CUT_MARK if share >= len(CUT_MARK) else CUT_MARK[0]
+    return template.fill([cut(value, max(share, 1), mark) for value in values])
 
 
 def _share(lengths: list[int], room: int) -> int:
@@ -180,24 +177,14 @@ def _share(lengths: list[int], room: int) -> int:
     return max(lengths, default=0)
 
 
-_UNSIGNED_IDS = ("X-GitHub-Delivery", "Idempotency-Key")
-DELIVERY_HEADERS = ("webhook-id", "svix-id", *_UNSIGNED_IDS)
-_LIMITS = {"maxCostUsd": "max_cost_usd", "maxTokens": "max_tokens"}
-
-
 def find(state: State, name: str) -> Webhook:
     if not (webhook := state.settings.webhooks.get(name)):
         raise NotFound(f"There is no webhook {quote(name)}. Add it to `webhooks` in config.json.", "name")
     return webhook
 
 
-def reason_to_ignore(name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> str | None:
-    with _blaming_settings(name):
-        return filtered_out(webhook, body, headers)
-
-
 def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> int:
-    """The task for this delivery, or the one that an earlier copy of it made. `headers` has names in lower case."""
+    """The task for this delivery, or the one that an earlier copy of it made."""
     # A sender may put the secret in a header of any name.
     readable = {header: value for header, value in headers.items() if not (webhook.secret and webhook.secret in value)}
     with _blaming_settings(name):
@@ -206,7 +193,7 @@ def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Ma
         raise BadInput("The message would be blank: the delivery has none of the values that the template asks for.")
     new = _task(name, webhook, message)
     # The signed id comes first, so that a replay cannot pass for new by adding one of the others.
-    names = (f"{prefix(headers)}-id", *_UNSIGNED_IDS)
+    names = (f"{_prefix(headers)}-id", *_UNSIGNED_IDS)
     if key := next(filter(None, (headers.get(each.lower()) for each in names)), None):
         new.key = _within_a_name(clean(key))
     with _blaming_settings(name):
@@ -219,19 +206,21 @@ def problems(state: State) -> Iterator[str]:
     admission = Admission(state, _caller(state), state.clock())
     for name, webhook in state.settings.webhooks.items():
         try:
-            filtered_out(webhook, {}, {})
-            render(webhook.user_message_template, {})
-            message, spans = sample(webhook.user_message_template)
-            new = _task(name, webhook, message)
-            for error in _drop_unkept_limits(state, new):
-                yield f"The webhook {name} cannot make tasks with {error.param}, so it leaves that out. {error}"
-            admission.draft(new, outside=spans)
-        except BadInput as error:
-            yield _problem(name, error)
+            reason_to_ignore(name, webhook, {}, {})
+            with _blaming_settings(name):
+                render(webhook.user_message_template, {})
+                template = Template(webhook.user_message_template, *_ROOTS)
+                message, spans = template.fill(["x"] * len(template.names))
+                new = _task(name, webhook, message)
+                for error in _drop_unkept_limits(state, new):
+                    yield f"The webhook {name} cannot make tasks with {error.param}, so it leaves that out. {error}"
+                admission.draft(new, outside=spans)
+        except TickworkError as problem:
+            yield str(problem)
 
 
 def _drop_unkept_limits(state: State, new: NewTask) -> list[BadInput]:
-    """Take away each limit that a program or a free model cannot keep, and give the causes.
+    """Remove each spending limit that cannot be enforced on a program or a free model, and give the causes.
 
     A person who sets such a limit is refused, but a delivery that is refused may never come again. A coding agent
     keeps its limits, since it would spend without them.
@@ -251,11 +240,11 @@ def _drop_unkept_limits(state: State, new: NewTask) -> list[BadInput]:
 
 @contextmanager
 def _blaming_settings(name: str) -> Iterator[None]:
-    """The sender has done nothing wrong, and should try again once the settings are mended."""
+    """Report a BadInput as our own fault, so that the sender tries again once the settings are mended."""
     try:
         yield
     except BadInput as error:
-        raise TickworkError(_problem(name, error)) from None
+        raise TickworkError(f"The webhook {name} cannot make tasks. {error}") from None
 
 
 def _caller(state: State) -> Caller:
@@ -271,7 +260,3 @@ def _task(name: str, webhook: Webhook, message: str) -> NewTask:
 
 def _within_a_name(text: str) -> str:
     return text if len(text) <= limits.NAME_CHARS else sha256(text.encode()).hexdigest()
-
-
-def _problem(name: str, error: BadInput) -> str:
-    return f"The webhook {name} cannot make tasks. {error}"

@@ -27,8 +27,12 @@ _URGENT = "key GLOB 'urgent-*'"
 _NEXT = f"""coalesce(
     (SELECT min(+seq) FROM outbox INDEXED BY outbox_key WHERE key NOT NULL AND {_URGENT} AND channel = :channel),
     (SELECT min(seq) FROM outbox WHERE {_WAITING}))"""
-# Only quiet hours give a time to a report that has not been tried.
+# A report that has a due time before its first attempt was postponed by quiet hours.
 _POSTPONED = "(attempts = 0 AND due_at > 0)"
+
+# Telegram keeps an update for a day, and may number them afresh after a week with none. Between the two, an offset
+# has nothing left to skip, and could not yet hide a new update.
+_OFFSET_KEPT_MS = 3 * limits.DAY_MS
 
 
 class Extras(Struct, omit_defaults=True):
@@ -46,7 +50,7 @@ class Extras(Struct, omit_defaults=True):
 
 
 class Report(Struct):
-    """`dropped` counts the reports that were given up, of which the channel has not been told.
+    """`dropped` counts earlier reports that were given up, which this one will mention.
 
     Once it has a `message_id`, its text has arrived and only its file is left.
     """
@@ -76,9 +80,9 @@ def add(
     extras: Extras | None = None,
     file: str | None = None,
 ) -> None:
-    """A channel gets one report for each `key`. Its row is kept for as long as the key keeps being offered.
+    """A channel gets one report for each `key`. Adding the key again only keeps its row from being aged out.
 
-    An `urgent` report has no key of its caller's, and goes ahead of those that are not.
+    An `urgent` report takes no `key`, and goes ahead of the others.
     """
     store.all(
         f"""INSERT INTO outbox
@@ -124,7 +128,7 @@ def note_text_sent(store: Store, seq: int, message_id: int, spare_file: str | No
 
 
 def is_postponed(store: Store, channel: str, until: int) -> bool:
-    """Whether no report has come since `postpone`."""
+    """Whether `postpone` has covered all of the channel's waiting reports. Only the newest needs a look."""
     query = f"SELECT due_at FROM outbox WHERE {_WAITING} AND attempts = 0 ORDER BY seq DESC LIMIT 1"
     return store.value(query, {"channel": channel}) in (None, until)
 
@@ -141,7 +145,7 @@ def note_attempt(store: Store, seq: int, error: str | None, now: int, *, due_at:
 
 
 def end(store: Store, seqs: Sequence[int], error: str | None, now: int) -> int:
-    """These were sent or, with an error, given up. Gives how many reports they stood for."""
+    """Mark reports as sent or, with an error, as given up. Gives their number plus their `dropped` counts."""
     ended = store.all(
         f"""UPDATE outbox SET state = ?, error = ?, updated_at = ?, text = '', extras = NULL, attachment = NULL,
         key = iif({_URGENT}, NULL, key) WHERE seq IN (SELECT value FROM json_each(?)) RETURNING task, dropped""",
@@ -152,11 +156,17 @@ def end(store: Store, seqs: Sequence[int], error: str | None, now: int) -> int:
             SELECT seq FROM outbox WHERE task = ?1 AND +state != 'pending' ORDER BY seq DESC LIMIT 1 OFFSET ?2)""",
         {(task, limits.REPORTS_PER_TASK) for task, _ in ended},
     )
+    # Reports with no task go by age. A channel's last delivery stays, since `recent_failures` counts from it.
+    store.all(
+        """DELETE FROM outbox WHERE task IS NULL AND +state != 'pending' AND updated_at < ? AND seq IS NOT (
+            SELECT max(seq) FROM outbox sent WHERE state = 'sent' AND channel = outbox.channel)""",
+        [now - _OWNERLESS_KEPT_MS],
+    )
     return sum(1 + dropped for _, dropped in ended)
 
 
 def withdraw(store: Store, report: Report) -> None:
-    """It has lost its point, and is neither sent nor failed."""
+    """Delete a report that is no longer needed. It counts as neither sent nor failed."""
     store.all(Outbox.delete().where(Outbox.seq == report.seq))
     _tell_of_dropped(store, report.channel, report.dropped)
 
@@ -211,20 +221,11 @@ def made_by(store: Store, channel: str, instant: int) -> list[int]:
 
 
 def note_working(store: Store, channel: str, now: int) -> None:
-    """A message from outside the queue arrived. If reports wait, their own fate will tell instead."""
+    """Record that a test message arrived, which clears the channel's failures. Does nothing while reports wait."""
     store.all(
         f"""INSERT INTO outbox (channel, state, attempts, created_at, updated_at, due_at, text)
         SELECT :channel, 'sent', 1, :now, :now, 0, '' WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE {_WAITING})""",
         {"channel": channel, "now": now},
-    )
-
-
-def forget_ownerless(store: Store, now: int) -> None:
-    """Remove old reports that have no task. A channel's last delivery stays, as it ends the failures before it."""
-    store.all(
-        """DELETE FROM outbox WHERE task IS NULL AND +state != 'pending' AND updated_at < ? AND seq IS NOT (
-            SELECT max(seq) FROM outbox sent WHERE state = 'sent' AND channel = outbox.channel)""",
-        [now - _OWNERLESS_KEPT_MS],
     )
 
 
@@ -279,11 +280,6 @@ def end_group_repeats(store: Store, group_id: str) -> bool:
         SELECT 1 FROM tasks WHERE seq = repeats.task AND group_id = ? AND schedule IS NULL AND chain_root IS NULL)
         RETURNING 1"""
     return bool(store.all(query, [group_id]))
-
-
-# Telegram keeps an update for a day, and may number them afresh after a week with none. Between the two, an offset
-# has nothing left to skip, and could not yet hide a new update.
-_OFFSET_KEPT_MS = 3 * limits.DAY_MS
 
 
 def bot_offset(store: Store, bot: str, now: int) -> int:

@@ -17,7 +17,7 @@ from ..requests.admission import check_channel
 from ..settings import config
 from ..settings.blocks import Settings
 from ..state import State
-from .messages import OutgoingFile, OutgoingMessage, Undelivered
+from .messages import OutgoingMessage, Undelivered
 from .telegram import TOKEN, Bot
 
 _TIMEOUT_S = 90
@@ -27,6 +27,8 @@ _CAUSES = {
     "unknown": "its service did not take the message",
     None: f"Apprise ended, or gave no answer in {_TIMEOUT_S} s",
 }
+
+TELEGRAM = "telegram"
 
 
 class AppriseChannel:
@@ -43,13 +45,9 @@ class AppriseChannel:
         )
 
     def send(self, message: OutgoingMessage) -> int:
-        """Apprise gives a message no id."""
-        self._ask(message.text)
+        """Apprise gives a message no id. A service that takes no files gets nothing for one."""
+        self._ask(message.text, message.file)
         return 0
-
-    def send_file(self, file: OutgoingFile) -> None:
-        """A service that takes no files gets nothing."""
-        self._ask(file.caption, (file.name, file.content))
 
     def check(self) -> None:
         self._ask(None)
@@ -77,7 +75,6 @@ class AppriseChannel:
             raise Undelivered(f"The channel {self._name} failed: {cause}. Check channels.{self._name}.", status=status)
 
 
-TELEGRAM = "telegram"
 Channel = Bot | AppriseChannel
 
 
@@ -86,12 +83,12 @@ def secrets_of(state: State) -> Secrets:
 
 
 def is_telegram(settings: Settings, name: str) -> bool:
-    """An entry of `channels` may have taken the name."""
+    """Whether the name means the paired bot. An Apprise channel in the settings may be called `telegram` too."""
     return name == TELEGRAM and name not in settings.channels
 
 
 def connect(state: State, name: str) -> Channel:
-    """Close it after use."""
+    """Open a channel. The caller closes it."""
     try:
         check_channel(state, name)
     except BadInput:
@@ -105,7 +102,7 @@ def connect(state: State, name: str) -> Channel:
 
 
 def bot_to_hear(state: State, secrets: Secrets) -> Bot | None:
-    """None unless Telegram is set up, and is to be read."""
+    """The paired bot, if there is one and `telegram.listen` is on."""
     telegram = state.settings.telegram
     wanted = telegram.listen and telegram.owner_user_id is not None and is_telegram(state.settings, TELEGRAM)
     token = secrets.get(TOKEN) if wanted else None

@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
 
 from ...common import limits
 from ...common.errors import StoreError, TickworkError
@@ -25,8 +24,8 @@ from .telegram import Bot
 
 # Telegram asks for at most one message a second in a chat, and allows short bursts.
 SPACING_S = 1.0
-BURST = 3
-# Age alone ends no report: the machine may have been asleep, and its network not up yet.
+_BURST = 3
+# An old report is given up only after this many attempts: the machine may have just woken, with no network yet.
 LEAST_ATTEMPTS = 60
 # A file that its service will not take must not hold up the reports behind it for days.
 FILE_ATTEMPTS = 10
@@ -39,13 +38,6 @@ _ATTEMPTS_BEFORE_LEAVING = 3
 _CROWDED = "Dropped: reports were made faster than the channel took them."
 
 
-class _Sent(NamedTuple):
-    """A file has no `message_id`."""
-
-    message_id: int | None = None
-    uncut: str | None = None
-
-
 class Courier:
     """A report is marked after it is sent, so a crash between the two sends it twice and never loses it."""
 
@@ -54,7 +46,7 @@ class Courier:
         self._log = log
         self._secrets = channels.secrets_of(state)
         self._wake = threading.Event()
-        self._gone = threading.Event()
+        self._closed = threading.Event()
         self._busy: set[str] = set()
         self._patience_ms: float | None = None
         self._sent_at = -math.inf
@@ -75,7 +67,7 @@ class Courier:
             self._thread.join(_LOOK_S)
             if not stopping():
                 deadline = max(deadline, self._sent_at + patience_s)
-        self._gone.set()
+        self._closed.set()
         self._wake.set()
         # A command prints only errors. Waiting reports are one, unless a running `serve` will send them.
         level: Level = "info" if self._state.alive(SERVE) else "error"
@@ -89,7 +81,7 @@ class Courier:
 
     def _dispatch(self) -> None:
         with closing(self._state.store):
-            while not self._gone.is_set():
+            while not self._closed.is_set():
                 self._wake.clear()
                 patience_ms = self._patience_ms
                 try:
@@ -97,7 +89,7 @@ class Courier:
                     for report in waiting:
                         self._postpone(report.channel)
                 except StoreError:
-                    self._gone.wait(_TROUBLE_S)
+                    self._closed.wait(_TROUBLE_S)
                     continue
                 if patience_ms is not None:
                     waiting = [report for report in waiting if self._worth_staying(report, patience_ms)]
@@ -109,7 +101,7 @@ class Courier:
                         threading.Thread(target=self._serve, args=[report.channel], name="channel", daemon=True).start()
                 soonest = min(filter(None, map(self._due_in, waiting)), default=math.inf) / 1000
                 # A busy leader wakes this thread after every tick, so pause first to keep it from spinning.
-                self._gone.wait(_LOOK_S)
+                self._closed.wait(_LOOK_S)
                 self._wake.wait(min(soonest - _LOOK_S, _TROUBLE_S) if waiting else None)
 
     def _due_in(self, report: Report) -> int:
@@ -145,7 +137,7 @@ class Courier:
                     self._send_due(name)
         except Exception as error:
             self._log.write("error", "courier_failed", channel=name, error=self._secrets.redact(str(error)))
-            self._gone.wait(10 * _TROUBLE_S)
+            self._closed.wait(10 * _TROUBLE_S)
         finally:
             self._busy.discard(name)
             self._wake.set()
@@ -154,7 +146,7 @@ class Courier:
         store, shed_at = self._state.store, -math.inf
         with ExitStack() as opened:
             connect = cache(lambda: opened.enter_context(closing(channels.connect(self._state, name))))
-            while not self._gone.is_set():
+            while not self._closed.is_set():
                 if time.monotonic() - shed_at >= _SHED_EVERY_S:
                     self._shed(name)
                     shed_at = time.monotonic()
@@ -165,18 +157,17 @@ class Courier:
                     with store.transaction():
                         outbox.withdraw(store, report)
                     continue
-                outcome: _Sent | Undelivered
                 try:
                     channel = connect()
                     if isinstance(channel, Bot) and not self._keep_pace():
                         return
-                    outcome = self._send(channel, report)
+                    message = messages.message(self._state, self._secrets, report, with_styles=isinstance(channel, Bot))
+                    record = partial(self._record_sent, report, channel.send(message), message.uncut)
                     self._sent_at = time.monotonic()
-                except Undelivered as error:
-                    outcome = error
                 except (TickworkError, OSError) as error:
-                    outcome = Undelivered(str(error))
-                self._record(report, outcome)
+                    refusal = error if isinstance(error, Undelivered) else Undelivered(str(error))
+                    record = partial(self._record_refusal, report, refusal)
+                self._commit(record)
 
     def _is_moot(self, report: Report) -> bool:
         """Whether it asks for an approval that no longer waits."""
@@ -184,21 +175,14 @@ class Courier:
             return False
         return all(each.state != "pending" for each in approvals.find(self._state.store, asked, self._state.clock()))
 
-    def _send(self, channel: channels.Channel, report: Report) -> _Sent:
-        """The text or, once that has arrived, the file."""
-        if report.message_id is not None:
-            channel.send_file(messages.file(self._state, self._secrets, report))
-            return _Sent()
-        message = messages.message(self._state, self._secrets, report, with_styles=isinstance(channel, Bot))
-        return _Sent(channel.send(message), message.uncut)
-
     def _keep_pace(self) -> bool:
-        """False if the courier ended meanwhile."""
+        """Wait until Telegram's rate limit allows a message. False if the courier was closed meanwhile."""
         now = time.monotonic()
         self._paced_until = max(self._paced_until, now) + SPACING_S
-        return not self._gone.wait(self._paced_until - BURST * SPACING_S - now)
+        return not self._closed.wait(self._paced_until - _BURST * SPACING_S - now)
 
     def _shed(self, name: str) -> None:
+        """Drop the oldest reports and files of a channel that has more waiting than its limits allow."""
         store, now = self._state.store, self._state.clock()
         surplus = outbox.surplus(store, name)
         for part in store.in_parts(surplus, 2000):
@@ -209,28 +193,22 @@ class Courier:
         if count := outbox.drop_surplus_files(store, name, f"\n\n{notices.NO_FILE}"):
             self._log.write("warning", "report_files_dropped", channel=name, count=count, error=_CROWDED)
 
-    def _record(self, report: Report, outcome: _Sent | Undelivered) -> None:
-        """Retry until the outcome is stored. Otherwise the same report would be sent again and again."""
+    def _commit(self, record: Callable[[], None]) -> None:
+        """Retry until an attempt's outcome is stored. Otherwise the same report would be sent again and again."""
         while True:
-            try:
+            with suppress(StoreError):
                 with self._state.store.transaction():
-                    if isinstance(outcome, Undelivered):
-                        return self._record_refusal(report, outcome)
-                    return self._record_sent(report, outcome)
-            except StoreError:
-                if self._gone.wait(_TROUBLE_S):
-                    return None
+                    record()
+                return
+            if self._closed.wait(_TROUBLE_S):
+                return
 
-    def _record_sent(self, report: Report, sent: _Sent) -> None:
+    def _record_sent(self, report: Report, message_id: int, uncut: str | None) -> None:
         store, now = self._state.store, self._state.clock()
         outbox.note_attempt(store, report.seq, None, now)
-        if sent.message_id is None or not outbox.note_text_sent(store, report.seq, sent.message_id, sent.uncut):
-            self._end(report, None, now)
+        if report.message_id is not None or not outbox.note_text_sent(store, report.seq, message_id, uncut):
+            outbox.end(store, [report.seq], None, now)
             self._log.write("info", "report_sent", channel=report.channel)
-
-    def _end(self, report: Report, error: str | None, now: int) -> None:
-        outbox.end(self._state.store, [report.seq], error, now)
-        outbox.forget_ownerless(self._state.store, now)
 
     def _record_refusal(self, report: Report, refusal: Undelivered) -> None:
         store, now, name, attempts = self._state.store, self._state.clock(), report.channel, report.attempts + 1
@@ -240,7 +218,7 @@ class Courier:
             hopeless |= attempts >= FILE_ATTEMPTS and not refusal.wait_ms and outbox.count_waiting(store, name) > 1
         if hopeless:
             outbox.note_attempt(store, report.seq, error, now)
-            self._end(report, error, now)
+            outbox.end(store, [report.seq], error, now)
             self._log.write("error", "report_failed", channel=name, error=error)
             return
         asked = min(refusal.wait_ms, limits.DAY_MS)

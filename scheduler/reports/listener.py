@@ -25,13 +25,20 @@ from .messages import Undelivered
 from .telegram import Bot, TelegramChat, Update
 
 Answer = Callable[[State, Update], str]
-"""Does what an update of the owner's asks, inside a transaction, and gives what to say back."""
+"""Carries out an update from the owner, inside a transaction, and gives the text to send back."""
+
+_POLL_S = 20
+_PAUSE_S = 1.0
+
+_PAIRING = "telegram-pairing"
+_PAIRING_POLL_S = 10
+_LOOK_S = 0.1
 
 
-def take(state: State, bot: Bot, update: Update, answer: Answer | None, log: Callable[[str], None]) -> str | None:
-    """Its effect, its answer and the offset past it are one commit, so it takes effect exactly once.
+def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: Callable[[str], None]) -> str | None:
+    """Commit an update's effect, the bot's answer and the new offset together, so that it takes effect exactly once.
 
-    Gives what was said back. With no `answer`, or if it is not the owner's, the update is only passed over.
+    Gives that answer. With no `answer`, or if the update is not the owner's, only the offset moves.
     """
     with state.store.transaction():
         outbox.note_update(state.store, bot.key, update.update_id, state.clock())
@@ -46,7 +53,7 @@ def take(state: State, bot: Bot, update: Update, answer: Answer | None, log: Cal
 
 
 def _obey(state: State, update: Update, answer: Answer, log: Callable[[str], None]) -> str:
-    """Only a store that cannot be written has the update read again. Any other error is its answer."""
+    """After a StoreError the update is read again. Any other error is undone, and sent back as the answer."""
     try:
         with state.store.transaction():
             return answer(state, update)
@@ -57,10 +64,6 @@ def _obey(state: State, update: Update, answer: Answer, log: Callable[[str], Non
     except Exception as error:
         log(repr(error))
         return "That failed, and nothing was changed. The log of `tickwork serve` says why."
-
-
-_POLL_S = 20
-_PAUSE_S = 1.0
 
 
 class Listener:
@@ -83,7 +86,7 @@ class Listener:
             while not self._closed.is_set():
                 pause_s = _PAUSE_S
                 try:
-                    if (bot := self._bot()) and (reading := become_reader(self._state.directory, bot)):
+                    if (bot := self._bot()) and (reading := Lock.take(self._state.directory, _reader_lock(bot))):
                         with reading:
                             self._state.store.cache_little()
                             self._read(bot.key, reading)
@@ -92,19 +95,16 @@ class Listener:
                     pause_s = 10 * _PAUSE_S
                 self._closed.wait(pause_s)
 
-    def _bot(self) -> Bot | None:
-        """The one to listen to, as the settings and the token are now."""
-        return None if self._closed.is_set() else channels.bot_to_hear(self._state, self._secrets)
-
-    def _bot_with(self, key: str) -> Bot | None:
-        bot = self._bot()
-        return bot if bot and bot.key == key else None
+    def _bot(self, key: str | None = None) -> Bot | None:
+        """The bot to listen to, by the current settings and token. With a `key`, only if it is still that bot."""
+        bot = None if self._closed.is_set() else channels.bot_to_hear(self._state, self._secrets)
+        return bot if bot and key in (None, bot.key) else None
 
     def _read(self, key: str, reading: Lock) -> None:
-        """Until the settings name another bot, or none."""
+        """Poll until the settings name another bot, or none."""
         store, failures = self._state.store, 0
         self._log.write("info", "telegram_listening")
-        while bot := self._bot_with(key):
+        while bot := self._bot(key):
             try:
                 updates = bot.poll(outbox.bot_offset(store, key, self._state.clock()), _POLL_S, reset_kinds=True)
             except Undelivered as refusal:
@@ -127,10 +127,10 @@ class Listener:
         """False if we stopped listening while the poll was in flight."""
         state = self._state
         with self._committing:
-            if not (bot := self._bot_with(key)):
+            if not (bot := self._bot(key)):
                 return False
-            is_code = pass_on(state.directory, reading, update)
-            said = take(state, bot, update, None if is_code else self._answer, self._log_failure)
+            is_code = _pass_on_code(state.directory, reading, update)
+            said = _handle(state, bot, update, None if is_code else self._answer, self._log_failure)
         if said and update.callback_query:
             # Telegram refuses this for an old press. The answer in the outbox says the same.
             with suppress(Undelivered):
@@ -153,15 +153,6 @@ class Listener:
             self._log.write("info", "telegram_listening")
 
 
-_PAIRING = "telegram-pairing"
-_PAIRING_POLL_S = 10
-_LOOK_S = 0.1
-
-
-def become_reader(directory: Path, bot: Bot) -> Lock | None:
-    return Lock.take(directory, _reader_lock(bot))
-
-
 def begin(directory: Path, code: str) -> Lock:
     """Publish the code for a listening `serve`. Call this before the code is shown, and hold the lock meanwhile."""
     if not (lock := Lock.take(directory, _PAIRING, patience_s=0.3)):
@@ -171,9 +162,9 @@ def begin(directory: Path, code: str) -> Lock:
 
 
 def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: Answer) -> TelegramChat | None:
-    """None if the time runs out. `answer` is for what the present owner sent before the code."""
+    """The chat that sends the code, or None on timeout. `answer` handles what the current owner sends meanwhile."""
     deadline = time.monotonic() + patience_s
-    while not (reading := become_reader(state.directory, bot)):
+    while not (reading := Lock.take(state.directory, _reader_lock(bot))):
         seen, _, chat = (locks.published(state.directory, _reader_lock(bot)) or "").partition(" ")
         if seen == code:
             return msgspec.json.decode(chat, type=TelegramChat)
@@ -186,8 +177,8 @@ def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: 
         return _read_until(state, bot, code, deadline, answer)
 
 
-def pass_on(directory: Path, reading: Lock, update: Update) -> bool:
-    """For `serve`. Whether the update has the code that a pairing waits for."""
+def _pass_on_code(directory: Path, reading: Lock, update: Update) -> bool:
+    """If the update has the code that `telegram pair` waits for, publish its sender to that command and give True."""
     if (code := locks.published(directory, _PAIRING)) and (chat := _sender_of(code, update)):
         reading.publish(f"{code} {msgspec.json.encode(chat).decode()}")
         return True
@@ -203,18 +194,17 @@ def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answ
         print(secrets.redact(cause), file=sys.stderr)
 
     while (left := deadline - time.monotonic()) > 0:
-        for update in bot.poll(
-            outbox.bot_offset(state.store, bot.key, state.clock()), min(math.ceil(left), _PAIRING_POLL_S)
-        ):
+        offset = outbox.bot_offset(state.store, bot.key, state.clock())
+        for update in bot.poll(offset, min(math.ceil(left), _PAIRING_POLL_S)):
             chat = _sender_of(code, update)
-            take(state, bot, update, answer if listening and not chat else None, log)
+            _handle(state, bot, update, answer if listening and not chat else None, log)
             if chat:
                 return chat
     return None
 
 
 def _sender_of(code: str, update: Update) -> TelegramChat | None:
-    """It may be typed, or come through a start link."""
+    """The private chat that sent the pairing code, whether typed or through a start link."""
     message = update.message
     return message.chat if message and message.chat.type == "private" and code in message.text.upper().split() else None
 

@@ -19,9 +19,15 @@ from ..schedules import zones
 from ..settings.blocks import Settings
 from ..state import State
 
+# Telegram ignores the entities after the first 100.
+_MOST_ENTITIES = 100
+_JSON = re.compile(r'\s*(\{|\[\s*[{"])')
+
+_TIME_TO_DECIDE_MS = 3_600_000
+
 
 class Undelivered(TickworkError):
-    """The message holds no token and no channel's URL. `wait_ms` is how long the service asked to be left alone."""
+    """A channel did not take a report. The text holds no token or URL. `wait_ms` is the service's retry delay."""
 
     def __init__(self, message: str, *, status: int | None = None, wait_ms: int = 0) -> None:
         super().__init__(message)
@@ -30,18 +36,29 @@ class Undelivered(TickworkError):
         self.wait_ms = wait_ms
 
 
-# Telegram ignores any more.
-_MOST_ENTITIES = 100
-_JSON = re.compile(r'\s*(\{|\[\s*[{"])')
-
-
 class Styled(NamedTuple):
     text: str
     entities: list[dict[str, Any]]
 
 
+class OutgoingMessage(Struct):
+    """`text` is complete by itself. A channel uses whichever of the other fields it supports."""
+
+    text: str
+    styled: Styled | None = None
+    silent: bool = False
+    approval: str | None = None
+    """The approval that its buttons decide."""
+    answers: int | None = None
+    """The id of the chat message that it replies to."""
+    uncut: str | None = None
+    """The whole body, if redaction or a note made it too long. It then follows as a file."""
+    file: tuple[str, str] | None = None
+    """The name and content of a file to send, with `text` as its caption."""
+
+
 def style(head: str, markdown: str, ending: str) -> Styled | None:
-    """Only `markdown` is read as such. None if it is better sent as it was written."""
+    """Convert `markdown` to Telegram's entities, between a plain `head` and `ending`. None if text would be lost."""
     if _JSON.match(markdown):
         return None
     from telegramify_markdown import convert
@@ -66,33 +83,19 @@ def style(head: str, markdown: str, ending: str) -> Styled | None:
 
 
 def _content(text: str) -> Counter[str]:
-    """Its numbers and its letters."""
+    """Count the numbers and letters of a text, which a conversion must keep."""
     return Counter(re.findall(r"\d+|[^\W\d_]", text))
 
 
-class OutgoingMessage(Struct):
-    """A channel uses as much of it as it can. `text` alone says everything."""
-
-    text: str
-    styled: Styled | None = None
-    silent: bool = False
-    approval: str | None = None
-    """The approval that its buttons decide."""
-    answers: int | None = None
-    uncut: str | None = None
-    """The body, if it had to be cut only now."""
-
-
-class OutgoingFile(Struct):
-    name: str
-    content: str
-    caption: str
-    silent: bool
-    answers: int | None
-
-
 def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool) -> OutgoingMessage:
-    extras = report.extras
+    """The report's text or, once that has arrived, its file."""
+    extras, silent = report.extras, quiet_hours_end(state.settings, state.clock()) is not None
+    # Only models and coding agents (the metered kinds) write Markdown. A command's `*` and `#` are plain text.
+    is_markdown = state.settings.kind_of(extras.agent or "").cost == "metered"
+    if report.message_id is not None:
+        name = "arguments.json" if extras.approval else "reply.md" if is_markdown else "reply.txt"
+        file = name, _safe(secrets, outbox.file_of(state.store, report.seq) or "")
+        return OutgoingMessage(notices.caption(extras), silent=silent, answers=report.message_id, file=file)
     start, stop = extras.body or (0, len(report.text))
     head, whole, ending = (
         _safe(secrets, part) for part in (report.text[:start], report.text[start:stop], report.text[stop:])
@@ -100,7 +103,7 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
     if count := report.dropped:
         ending += f"\n\nOther reports that had to be dropped: {count:,}. `tickwork task runs` has their results."
     body, styled = fit(whole, head, ending), None
-    if with_styles and _is_markdown(state, report):
+    if with_styles and is_markdown:
         # Whatever goes wrong in the converter, the plain text can still go.
         with suppress(Exception):
             styled = style(head, body, ending)
@@ -110,33 +113,15 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
     return OutgoingMessage(
         fit(head + body + ending),
         styled,
-        silent=_is_quiet(state),
+        silent=silent,
         approval=extras.approval if state.settings.telegram.listen else None,
         answers=extras.answers,
         uncut=whole if body != whole and (extras.agent or extras.approval) else None,
     )
 
 
-def file(state: State, secrets: Secrets, report: Report) -> OutgoingFile:
-    name = "arguments.json" if report.extras.approval else "reply.md" if _is_markdown(state, report) else "reply.txt"
-    content = _safe(secrets, outbox.file_of(state.store, report.seq) or "")
-    return OutgoingFile(name, content, notices.caption(report.extras), _is_quiet(state), report.message_id)
-
-
 def _safe(secrets: Secrets, text: str) -> str:
     return visible(secrets.redact(text))
-
-
-def _is_markdown(state: State, report: Report) -> bool:
-    """Only models and coding agents (the metered kinds) write Markdown. A command's `*` and `#` are plain text."""
-    return state.settings.kind_of(report.extras.agent or "").cost == "metered"
-
-
-def _is_quiet(state: State) -> bool:
-    return quiet_hours_end(state.settings, state.clock()) is not None
-
-
-TIME_TO_DECIDE_MS = 3_600_000
 
 
 def quiet_hours_end(settings: Settings, now: int) -> int | None:
@@ -158,8 +143,8 @@ def quiet_hours_end(settings: Settings, now: int) -> int | None:
 
 
 def can_wait(report: Report, until: int) -> bool:
-    """An approval cannot, if that would leave the owner too little time to decide."""
-    return report.extras.expires_at is None or report.extras.expires_at >= until + TIME_TO_DECIDE_MS
+    """Whether a report may wait for the end of quiet hours. An approval that would then be about to expire may not."""
+    return report.extras.expires_at is None or report.extras.expires_at >= until + _TIME_TO_DECIDE_MS
 
 
 Message = OutgoingMessage

@@ -13,7 +13,22 @@ from ...common.secret_values import spellings
 from ...common.text import one_line
 from ...workers.secrets import REDACTED
 from .. import outbound
-from .messages import OutgoingFile, OutgoingMessage, Undelivered
+from .messages import OutgoingMessage, Undelivered
+
+TOKEN = "TELEGRAM_BOT_TOKEN"
+APPROVE, DENY = "approve", "deny"
+"""A button's data is one of these, a colon and the approval's id. Telegram allows 64 bytes."""
+
+_TIMEOUT_S = 20
+_UPLOAD_S = 120
+_TOAST_CHARS = 200
+_JSON = {"Content-Type": "application/json"}
+_FIXES = {
+    401: f"Check {TOKEN}, or run `tickwork telegram pair --new-token`.",
+    403: "Open the chat with the bot, and unblock or start it.",
+    404: f"Check {TOKEN} and telegram.apiUrl.",
+    409: "Another program or a webhook gets this bot's messages. Stop it, or make a bot for Tickwork alone.",
+}
 
 
 class TelegramChat(Struct):
@@ -44,7 +59,7 @@ class Incoming(Struct):
         return self.is_in_chat_of(user) and self.sender in (None, User(self.chat.id)) and not borrowed
 
     def is_written_by_bot(self) -> bool:
-        """In a private chat, whatever is not the user's."""
+        """In a private chat, any message that the user did not send is the bot's."""
         return self.sender != User(self.chat.id)
 
     def is_in_chat_of(self, user: int | None) -> bool:
@@ -71,28 +86,12 @@ class Update(Struct):
         return self.message is not None and self.message.is_written_by(owner)
 
 
-def read(update: dict[str, object]) -> Update:
-    """One of another shape counts as empty, so that it cannot hold up those behind it."""
+def _read_update(update: dict[str, object]) -> Update:
+    """An update of an unknown shape is read as empty, so that it cannot hold up those behind it."""
     try:
         return msgspec.convert(update, Update)
     except msgspec.ValidationError:
         return msgspec.convert({"update_id": update.get("update_id")}, Update)
-
-
-TOKEN = "TELEGRAM_BOT_TOKEN"
-APPROVE, DENY = "approve", "deny"
-"""A button's data is one of these, a colon and the approval's id. Telegram allows 64 bytes."""
-
-_TIMEOUT_S = 20
-_UPLOAD_S = 120
-_TOAST_CHARS = 200
-_JSON = {"Content-Type": "application/json"}
-_FIXES = {
-    401: f"Check {TOKEN}, or run `tickwork telegram pair --new-token`.",
-    403: "Open the chat with the bot, and unblock or start it.",
-    404: f"Check {TOKEN} and telegram.apiUrl.",
-    409: "Another program or a webhook gets this bot's messages. Stop it, or make a bot for Tickwork alone.",
-}
 
 
 class _Parameters(Struct):
@@ -106,11 +105,10 @@ class _Answer(Struct):
     parameters: _Parameters = field(default_factory=_Parameters)
 
 
-class _Me(Struct):
+class _Result(Struct):
+    """The fields that are read from the results of `getMe` and `sendMessage`."""
+
     username: str = ""
-
-
-class _SentMessage(Struct):
     message_id: int = 0
 
 
@@ -126,35 +124,39 @@ class Bot:
         return hashlib.sha256(f"{self._api_url} {self._token.partition(':')[0]}".encode()).hexdigest()[:16]
 
     def send(self, message: OutgoingMessage) -> int:
-        """Gives the message's id."""
+        """Gives the message's id, or 0 for a file."""
+        arguments: dict[str, object] = {"chat_id": self._owner}
+        if message.silent:
+            arguments["disable_notification"] = True
+        if message.answers:
+            arguments["reply_parameters"] = {"message_id": message.answers, "allow_sending_without_reply": True}
+        if message.file:
+            fields = {name: msgspec.json.encode(value).decode() for name, value in arguments.items()}
+            headers, body = outbound.form(fields | {"caption": message.text}, "document", *message.file)
+            self._post("sendDocument", Any, headers, body, _UPLOAD_S)
+            return 0
         # For a preview, Telegram would fetch whatever address a model was talked into writing.
-        arguments = self._addressed(message) | {"link_preview_options": {"is_disabled": True}}
+        arguments["link_preview_options"] = {"is_disabled": True}
         if message.approval:
             row = [{"text": word.title(), "callback_data": f"{word}:{message.approval}"} for word in (APPROVE, DENY)]
             arguments["reply_markup"] = {"inline_keyboard": [row]}
         if message.styled and message.styled != (message.text, []):
             try:
-                return int(self._call("sendMessage", _SentMessage, **arguments, **message.styled._asdict()).message_id)
+                return int(self._call("sendMessage", _Result, **arguments, **message.styled._asdict()).message_id)
             except Undelivered as refusal:
                 if refusal.status != 400:
                     raise
-        return int(self._call("sendMessage", _SentMessage, **arguments, text=message.text).message_id)
-
-    def send_file(self, file: OutgoingFile) -> None:
-        fields = {name: msgspec.json.encode(value).decode() for name, value in self._addressed(file).items()}
-        headers, body = outbound.form(fields | {"caption": file.caption}, "document", file.name, file.content)
-        self._post("sendDocument", Any, headers, body, _UPLOAD_S)
+        return int(self._call("sendMessage", _Result, **arguments, text=message.text).message_id)
 
     def check(self) -> None:
         """Unlike `getChat`, showing "typing…" fails if the owner has blocked the bot."""
         self._call("sendChatAction", Any, chat_id=self._owner, action="typing")
 
     def close(self) -> None:
-        """It keeps no connection."""
+        """There is nothing to close, since each request has a connection of its own."""
 
     def username(self) -> str:
-        me: _Me = self._call("getMe", _Me)
-        return me.username
+        return str(self._call("getMe", _Result).username)
 
     def poll(self, offset: int, wait_s: int, *, reset_kinds: bool = False) -> list[Update]:
         """The updates from `offset` on. Telegram forgets those before it.
@@ -163,7 +165,7 @@ class Bot:
         """
         kinds: dict[str, list[str]] = {"allowed_updates": []} if reset_kinds else {}
         body = msgspec.json.encode({"offset": offset, "timeout": wait_s, **kinds})
-        return list(map(read, self._post("getUpdates", list[dict[str, Any]], _JSON, body, wait_s + _TIMEOUT_S)))
+        return list(map(_read_update, self._post("getUpdates", list[dict[str, Any]], _JSON, body, wait_s + _TIMEOUT_S)))
 
     def acknowledge(self, press: Press, text: str) -> None:
         """Take the buttons away, and stop the one that was pressed from spinning."""
@@ -171,14 +173,6 @@ class Bot:
             self._call("answerCallbackQuery", Any, callback_query_id=press.id, text=one_line(text, _TOAST_CHARS))
         finally:
             self._call("editMessageReplyMarkup", Any, chat_id=self._owner, message_id=press.message.message_id)
-
-    def _addressed(self, sent: OutgoingMessage | OutgoingFile) -> dict[str, object]:
-        arguments: dict[str, object] = {"chat_id": self._owner}
-        if sent.silent:
-            arguments["disable_notification"] = True
-        if sent.answers:
-            arguments["reply_parameters"] = {"message_id": sent.answers, "allow_sending_without_reply": True}
-        return arguments
 
     def _call(self, method: str, shape: Any, **arguments: object) -> Any:
         return self._post(method, shape, _JSON, msgspec.json.encode(arguments), _TIMEOUT_S)
@@ -195,7 +189,7 @@ class Bot:
             if answer.ok:
                 return msgspec.json.decode(answer.result, type=shape)
         except (ValueError, msgspec.DecodeError, RecursionError):
-            # A proxy or a captive portal spoke, so its status says nothing about this report.
+            # A proxy or a captive portal answered, so its status says nothing about this report.
             raise Undelivered(f"The answer (HTTP {status}) is not the Bot API's. Check telegram.apiUrl.") from None
         message = f"Telegram answered {status}: {self._hide(answer.description)}. {_FIXES.get(status, '')}"
         raise Undelivered(message.strip(), status=status, wait_ms=answer.parameters.retry_after * 1000)

@@ -5,7 +5,6 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from secrets import token_urlsafe
 
 from ...common import disk
 from ...common.errors import BadInput, StoreError
@@ -13,6 +12,11 @@ from ...common.limits import DAY_MS
 from ...workers import secrets as stored_secrets
 
 VARIABLES = ("TICKWORK_API_KEY", "ATOMIC_AGENT_API_KEY")
+
+LINK_MS = 120_000
+VISIT_MS = 30 * DAY_MS
+_FOLDER = "passes"
+_PAGE_PATH = "page-path"
 
 
 def api_key(state_dir: Path, given: str | None = None) -> str:
@@ -24,7 +28,13 @@ def api_key(state_dir: Path, given: str | None = None) -> str:
         os.environ[VARIABLES[0]] = key
         return key
     try:
-        return _known(state_dir) or _generate(state_dir)
+        if known := _known(state_dir):
+            return known
+        # Two first starts at once must agree on one key.
+        with disk.locked(state_dir):
+            if not (known := _known(state_dir)):
+                stored_secrets.write(state_dir, VARIABLES[0], known := f"tw_{secrets.token_urlsafe(32)}")
+            return known
     except OSError as error:
         path = state_dir / stored_secrets.FILE_NAME
         raise BadInput(f"A new API key cannot be written to {path}: {error.strerror}. Set {VARIABLES[0]}.") from None
@@ -35,21 +45,6 @@ def _known(state_dir: Path) -> str | None:
         source.get(name, "").strip() for source in (os.environ, stored_secrets.read(state_dir)) for name in VARIABLES
     )
     return next(filter(None, values), None)
-
-
-def _generate(state_dir: Path) -> str:
-    # Two first starts at once must agree on one key.
-    with disk.locked(state_dir):
-        if not (key := _known(state_dir)):
-            key = f"tw_{token_urlsafe(32)}"
-            stored_secrets.write(state_dir, VARIABLES[0], key)
-    return key
-
-
-LINK_MS = 120_000
-VISIT_MS = 30 * DAY_MS
-_FOLDER = "passes"
-_PAGE_PATH = "page-path"
 
 
 class LoginTokens:
@@ -89,12 +84,12 @@ class LoginTokens:
 
 
 def links(state_dir: Path, user: int | None = None) -> LoginTokens:
-    """Those for a `user` work only from that user's programs on this machine."""
+    """The tokens of sign-in links. With a `user`, they work only from that user's programs on this machine."""
     return LoginTokens(state_dir, f"link {user}", LINK_MS)
 
 
 def visits(state_dir: Path, api_key: str) -> LoginTokens:
-    """A new API key signs every browser out."""
+    """The tokens of signed-in browsers. A new API key signs them all out."""
     return LoginTokens(state_dir, f"page {api_key}", VISIT_MS)
 
 

@@ -30,7 +30,7 @@ def digest(settings: Settings) -> str:
 
 
 def require(state_dir: Path, settings: Settings, agents: Callable[[], Iterable[str]]) -> None:
-    """Refuse if `serve` would run the turns of these agents otherwise than this process's variables ask."""
+    """Refuse if this process's variables ask for other settings than `serve` would use for these agents' turns."""
     if not settings.variables:
         return
     published = next(filter(None, (leader.published for leader in locks.leaders(state_dir))), None)

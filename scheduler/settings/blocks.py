@@ -65,7 +65,7 @@ class WorkerSettings(Record, kw_only=True):
 
     @property
     def most_spawning_turns(self) -> int:
-        """Of turns that start processes, which weigh far more than a wait for a model's answer."""
+        """The limit on turns that start processes, which cost far more than waiting for a model."""
         return self.concurrency or 64
 
     @property
@@ -151,7 +151,7 @@ class Settings(Record, kw_only=True, dict=True):
 
     @cached_property
     def stamp(self) -> dict[str, tuple[int, int]]:
-        """That of the files which these settings were read from."""
+        """The `config.stamp` of the files when these settings were read from them."""
         return {}
 
     @cached_property
@@ -174,7 +174,7 @@ class Settings(Record, kw_only=True, dict=True):
             return UNKNOWN
 
     def timeout_ms(self, kind: Kind) -> int:
-        """For a task that sets none."""
+        """The time limit of a task that sets none."""
         return max(self.tasks.timeout_ms, CODING_TIMEOUT_MS) if kind.coding else self.tasks.timeout_ms
 
     @cached_property

@@ -19,90 +19,21 @@ from ...common.location import state_dir as state_dir
 from ...workers import secrets
 from ...workers.protocol import fits_frame
 from ...workers.providers import PROVIDERS
-from ...workers.specs import CODING_PROGRAMS, OUTPUT_LIMIT_PARAMS, Agent, with_functions
+from ...workers.specs import OUTPUT_LIMIT_PARAMS, Agent, with_functions
 from ..validation.documents import alternatives, base, convert, fields, is_struct, parse_json
-from ..validation.spelling import nearest, quote
-from .blocks import DEFAULT_URL, Settings, TaskSettings, WorkerSettings, built_in_agents
+from ..validation.spelling import letters, nearest, quote
+from .blocks import Settings, TaskSettings, WorkerSettings, built_in_agents
 
-Keys = tuple[str, ...]
+_Keys = tuple[str, ...]
 
-# Later ones win.
+# The prefixes of variables, each with the block that it implies. A later prefix wins.
 _PREFIXES = {"ATOMIC_AGENT_TASKS_": "TASKS_", "TICKWORK_": ""}
 _NOT_SETTINGS = ("TICKWORK_API_KEY",)
 _VARIABLE_BLOCKS = tuple(f"{block.upper()}_" for block in Settings.__struct_fields__)
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
-
-class Override(NamedTuple):
-    variable: str
-    keys: Keys
-    value: object
-
-
-def overrides(environ: Mapping[str, str], document: dict[str, Any]) -> Iterator[Override]:
-    """`document` supplies the spelling of names: MY_BOT is its agent `my-bot`, and without one it is `my_bot`."""
-    agents = document.get("agents")
-    document = document | {"agents": built_in_agents() | (agents if isinstance(agents, dict) else {})}
-    for prefix, block in _PREFIXES.items():
-        for variable in sorted(name for name in environ if name.startswith(prefix) and name not in _NOT_SETTINGS):
-            words, text = block + variable.removeprefix(prefix), environ[variable].strip()
-            if not text or not words.startswith(_VARIABLE_BLOCKS):
-                continue
-            candidates = list(_settings(Settings, document, words, ()))
-            spelled = {_spell(*keys): (keys, kind) for keys, kind in reversed(candidates)}
-            if words not in spelled:
-                guess = (nearest(words, spelled, 0) or f"{words}NAME").removeprefix(block)
-                raise BadInput(f"{variable} is not a setting. The nearest is {prefix}{guess}.", variable)
-            keys, kind = spelled[words]
-            yield Override(variable, keys, _variable_value(text, kind, variable, ".".join(keys)))
-
-
-def _spell(*keys: str) -> str:
-    return "_".join(re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]", "_", key).upper() for key in keys)
-
-
-def _settings(kind: Any, held: object, words: str, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    """The settings under `keys` that `words` could be meant for, the likeliest first."""
-    held = held if isinstance(held, dict) else {}
-    if is_struct(kind):
-        for key, child in fields(kind).items():
-            if keys or words.startswith(_spell(key)):
-                yield from _settings(child, held.get(key), words, (*keys, key))
-    elif get_origin(kind) is dict:
-        rest, entry = words.removeprefix(_spell(*keys) + "_"), get_args(kind)[1]
-        names = sorted(held, key=len, reverse=True)
-        if rest and rest != words:
-            ends = [match.start() for match in re.finditer("(?<=.)_", rest)] if is_struct(entry) else [len(rest)]
-            # The case of a variable's name matters to the program that gets it.
-            names += [rest[:end] if keys[-1] == "env" else rest[:end].lower() for end in ends or [len(rest)]]
-        for name in names:
-            yield from _settings(entry, held.get(name), words, (*keys, name))
-    else:
-        yield keys, kind
-
-
-def _variable_value(text: str, kind: Any, variable: str, key: str) -> object:
-    wanted = base(alternatives(kind)[0])
-    value: object = text
-    if wanted is bool:
-        value = _TRUTH.get(text.lower(), text)
-    elif wanted in (int, float):
-        try:
-            value = wanted(text)
-        except ValueError:
-            noun = "a whole number" if wanted is int else "a number"
-            raise BadInput(f"{variable} must be {noun}, in digits and with no unit.", key) from None
-    elif wanted is not str:
-        value = parse_json(text, variable)
-    try:
-        convert(value, kind)
-    except BadInput as error:
-        raise BadInput(f"{variable}{str(error).removeprefix('The value')}", key) from None
-    return value
-
-
-_OURS = ("type", "command", "args", "env", "cwd", "url", "headers", "timeout", "disabled")
-_OTHER_NAMES = {
+_MCP_KEYS = ("type", "command", "args", "env", "cwd", "url", "headers", "timeout", "disabled")
+_MCP_SYNONYMS = {
     "type": ("transport", "transportType"),
     "env": ("environment",),
     "cwd": ("workingDirectory", "workingDir"),
@@ -119,70 +50,29 @@ _FOR_THE_CLIENT = (
     *("id", "gallery", "dev", "watchPaths", "initTimeout", "startupTimeoutSec", "startupTimeoutMs"),
 )
 
-
-def _plain(key: str) -> str:
-    return re.sub("[_$-]", "", key).lower()
-
-
-_KEYS = {_plain(name): key for key in (*_OURS, *_OTHER_NAMES) for name in (key, *_OTHER_NAMES.get(key, ()))}
-_IGNORED = {*map(_plain, (*_APPROVALS, *_FOR_THE_CLIENT)), "//"}
-
-
-def translate(entry: object) -> object:
-    """In the shape of `McpServer`. What is plainly a mistake is left for the check of that shape to name.
-
-    Any other unknown key may be a restriction. It goes into `unsupported`, which stops this server and nothing else.
-    """
-    if not isinstance(entry, dict):
-        return entry
-    ours: dict[str, Any] = {}
-    unsupported = []
-    for given, value in entry.items():
-        key = _KEYS.get(_plain(given))
-        if value is None or _plain(given) in _IGNORED:
-            continue
-        if key and _fits(key, value, ours):
-            ours[key] = ours.get(key, []) + value if key == "excludeTools" else value
-        elif given in _OURS or (not key and nearest(given, _OURS, 0.8)):
-            ours[given] = value
-        elif key or value not in ("", [], {}):
-            unsupported.append(given)
-    if ours.pop("enabled", True) is False:
-        ours["disabled"] = True
-    if isinstance(command := ours.get("command"), list) and command and "args" not in ours:
-        ours["command"], ours["args"] = command[0], command[1:]
-    if isinstance(ours.get("env"), dict):
-        ours["env"] = {name: _as_text(value) for name, value in ours["env"].items() if value is not None}
-    if isinstance(ours.get("args"), list):
-        ours["args"] = list(map(_as_text, ours["args"]))
-    return ours | {"unsupported": unsupported}
-
-
-def _fits(key: str, value: object, so_far: dict[str, Any]) -> bool:
-    """Some clients use the same names for other things, such as `tools` for descriptions of the tools."""
-    if key != "excludeTools" and so_far.get(key, value) != value and key != "type":
-        return False
-    if key in ("includeTools", "excludeTools"):
-        return isinstance(value, list) and all(isinstance(each, str) for each in value)
-    return isinstance(value, {"type": str, "enabled": bool}.get(key, object))
-
-
-def _as_text(value: object) -> object:
-    return str(value).lower() if isinstance(value, int | float) else value
-
+_MCP_KEY_OF = {
+    letters(name): key for key in (*_MCP_KEYS, *_MCP_SYNONYMS) for name in (key, *_MCP_SYNONYMS.get(key, ()))
+}
+_MCP_IGNORED = set(map(letters, (*_APPROVALS, *_FOR_THE_CLIENT, "//")))
 
 FILE = "config.json"
 
 _SHAPES = ("provider", "url", "command", "python", "cli")
-# What the loop itself decides about a call.
+# The parameters of a model call that Tickwork sets itself.
 _NOT_PARAMS = ("model", "messages", "input", "tools", "stream", "max_retries", "extra_headers")
 _BLOCKS = Settings.__struct_encode_fields__
+
+
+class _Override(NamedTuple):
+    variable: str
+    keys: _Keys
+    value: object
 
 
 def load(state_dir: Path, environ: Mapping[str, str] = os.environ) -> Settings:
     """The defaults, then `config.json`, then the variables of `secrets.env` and of `environ`."""
     read_at, document = stamp(state_dir), read_document(state_dir / FILE)
-    variables = _overrides(state_dir, environ, document)
+    variables = list(_overrides(state_dir, environ, document))
     settings = _build(document, variables, state_dir / FILE)
     settings.variables.update({each.variable: each.keys for each in variables if environ.get(each.variable)})
     settings.stamp.update(read_at)
@@ -190,7 +80,7 @@ def load(state_dir: Path, environ: Mapping[str, str] = os.environ) -> Settings:
 
 
 def stamp(state_dir: Path) -> dict[str, tuple[int, int]]:
-    """Differs once a file that `load` reads has changed."""
+    """The change time and size of each file that `load` reads, by which `serve` notices an edit."""
     stamps = {}
     for name in (FILE, secrets.FILE_NAME):
         with suppress(OSError):
@@ -215,10 +105,6 @@ def update(state_dir: Path, dotted_key: str, value: object) -> None:
         raise BadInput(f"{path} cannot be written: {error.strerror}.", dotted_key) from None
 
 
-def _overrides(state_dir: Path, environ: Mapping[str, str], document: dict[str, Any]) -> list[Override]:
-    return list(overrides(secrets.read(state_dir) | {key: text for key, text in environ.items() if text}, document))
-
-
 def read_document(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -234,8 +120,8 @@ def read_document(path: Path) -> dict[str, Any]:
     return convert(parse_json(data, str(path)), dict[str, Any], str(path))
 
 
-def _split(dotted_key: str, value: object) -> Keys:
-    """The name of an agent, a webhook or a channel may have dots of its own."""
+def _split(dotted_key: str, value: object) -> _Keys:
+    """Split a dotted key. The name of an agent, a webhook or a channel may have dots of its own."""
     block, _, rest = dotted_key.partition(".")
     if block not in _BLOCKS:
         raise BadInput(
@@ -246,8 +132,8 @@ def _split(dotted_key: str, value: object) -> Keys:
     return (block, rest) if block == "channels" or isinstance(value, dict) else (block, *rest.rsplit(".", 1))
 
 
-def _put(document: dict[str, Any], keys: Keys, value: object, path: Path) -> dict[str, Any]:
-    """Returns the object that holds the key."""
+def _put(document: dict[str, Any], keys: _Keys, value: object, path: Path) -> dict[str, Any]:
+    """Set a nested key, or remove it with None. Returns the object that holds the key."""
     for depth, key in enumerate(keys[:-1], 1):
         if value is None and key not in document:
             return {}
@@ -261,7 +147,7 @@ def _put(document: dict[str, Any], keys: Keys, value: object, path: Path) -> dic
     return document
 
 
-def _build(document: dict[str, Any], variables: list[Override], path: Path) -> Settings:
+def _build(document: dict[str, Any], variables: list[_Override], path: Path) -> Settings:
     if not document and not variables:
         return Settings()
     for key in document:
@@ -269,7 +155,7 @@ def _build(document: dict[str, Any], variables: list[Override], path: Path) -> S
             raise BadInput(f"{path}: {quote(key)} is not a block of settings. Did you mean {meant}?", key)
     merged = {key: deepcopy(value) for key, value in document.items() if key in _BLOCKS}
     if isinstance(servers := merged.get("mcpServers"), dict):
-        merged["mcpServers"] = {name: translate(entry) for name, entry in servers.items()}
+        merged["mcpServers"] = {name: _mcp_server(entry) for name, entry in servers.items()}
     overridden = {each.keys for each in variables}
     for _, keys, value in variables:
         holder = _put(merged, keys, value, path)
@@ -302,15 +188,127 @@ def _meant(key: str, value: object) -> str | None:
     return nearest(key, _BLOCKS, 0.8)
 
 
+# Environment variables
+
+
+def _overrides(state_dir: Path, environ: Mapping[str, str], document: dict[str, Any]) -> Iterator[_Override]:
+    """`document` supplies the spelling of names: MY_BOT is its agent `my-bot`, and without one it is `my_bot`."""
+    environ = secrets.read(state_dir) | {name: text for name, text in environ.items() if text}
+    agents = document.get("agents")
+    document = document | {"agents": built_in_agents() | (agents if isinstance(agents, dict) else {})}
+    for prefix, block in _PREFIXES.items():
+        for variable in sorted(name for name in environ if name.startswith(prefix) and name not in _NOT_SETTINGS):
+            words, text = block + variable.removeprefix(prefix), environ[variable].strip()
+            if not text or not words.startswith(_VARIABLE_BLOCKS):
+                continue
+            candidates = list(_candidates(Settings, document, words, ()))
+            spelled = {_variable_name(*keys): (keys, kind) for keys, kind in reversed(candidates)}
+            if words not in spelled:
+                guess = (nearest(words, spelled, 0) or f"{words}NAME").removeprefix(block)
+                raise BadInput(f"{variable} is not a setting. The nearest is {prefix}{guess}.", variable)
+            keys, kind = spelled[words]
+            yield _Override(variable, keys, _variable_value(text, kind, variable, ".".join(keys)))
+
+
+def _variable_name(*keys: str) -> str:
+    return "_".join(re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]", "_", key).upper() for key in keys)
+
+
+def _candidates(kind: Any, held: object, words: str, keys: _Keys) -> Iterator[tuple[_Keys, Any]]:
+    """The settings under `keys` that `words` could be meant for, the likeliest first."""
+    held = held if isinstance(held, dict) else {}
+    if is_struct(kind):
+        for key, child in fields(kind).items():
+            if keys or words.startswith(_variable_name(key)):
+                yield from _candidates(child, held.get(key), words, (*keys, key))
+    elif get_origin(kind) is dict:
+        rest, entry = words.removeprefix(_variable_name(*keys) + "_"), get_args(kind)[1]
+        names = sorted(held, key=len, reverse=True)
+        if rest and rest != words:
+            ends = [match.start() for match in re.finditer("(?<=.)_", rest)] if is_struct(entry) else [len(rest)]
+            # The case of a variable's name matters to the program that gets it.
+            names += [rest[:end] if keys[-1] == "env" else rest[:end].lower() for end in ends or [len(rest)]]
+        for name in names:
+            yield from _candidates(entry, held.get(name), words, (*keys, name))
+    else:
+        yield keys, kind
+
+
+def _variable_value(text: str, kind: Any, variable: str, key: str) -> object:
+    wanted = base(alternatives(kind)[0])
+    value: object = text
+    if wanted is bool:
+        value = _TRUTH.get(text.lower(), text)
+    elif wanted in (int, float):
+        try:
+            value = wanted(text)
+        except ValueError:
+            noun = "a whole number" if wanted is int else "a number"
+            raise BadInput(f"{variable} must be {noun}, in digits and with no unit.", key) from None
+    elif wanted is not str:
+        value = parse_json(text, variable)
+    try:
+        convert(value, kind)
+    except BadInput as error:
+        raise BadInput(f"{variable}{str(error).removeprefix('The value')}", key) from None
+    return value
+
+
+# Entries of `mcpServers`
+
+
+def _mcp_server(entry: object) -> object:
+    """Translate another client's `mcpServers` entry to ours. A plain typo is left in, for the type check to name.
+
+    Any other unknown key may be a restriction. It goes into `unsupported`, which stops this server and nothing else.
+    """
+    if not isinstance(entry, dict):
+        return entry
+    ours: dict[str, Any] = {}
+    unsupported = []
+    for given, value in entry.items():
+        key = _MCP_KEY_OF.get(letters(given))
+        if value is None or letters(given) in _MCP_IGNORED:
+            continue
+        if key and _is_mcp_value(key, value, ours):
+            ours[key] = ours.get(key, []) + value if key == "excludeTools" else value
+        elif given in _MCP_KEYS or (not key and nearest(given, _MCP_KEYS, 0.8)):
+            ours[given] = value
+        elif key or value not in ("", [], {}):
+            unsupported.append(given)
+    if ours.pop("enabled", True) is False:
+        ours["disabled"] = True
+    if isinstance(command := ours.get("command"), list) and command and "args" not in ours:
+        ours["command"], ours["args"] = command[0], command[1:]
+    if isinstance(ours.get("env"), dict):
+        ours["env"] = {name: _as_text(value) for name, value in ours["env"].items() if value is not None}
+    if isinstance(ours.get("args"), list):
+        ours["args"] = list(map(_as_text, ours["args"]))
+    return ours | {"unsupported": unsupported}
+
+
+def _is_mcp_value(key: str, value: object, so_far: dict[str, Any]) -> bool:
+    """Some clients use the same names for other things, such as `tools` for descriptions of the tools."""
+    if key != "excludeTools" and so_far.get(key, value) != value and key != "type":
+        return False
+    if key in ("includeTools", "excludeTools"):
+        return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return isinstance(value, {"type": str, "enabled": bool}.get(key, object))
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+# Checks that the types cannot make
+
+
 def _complete(settings: Settings) -> Settings:
     """Add the built-in agents, and check the rules that span more than one key."""
     settings.agents = with_functions(built_in_agents() | settings.agents)
-    default = settings.agents["default"]
-    if all(getattr(default, shape) is None for shape in _SHAPES):
-        default.url = DEFAULT_URL
     for name, agent in settings.agents.items():
-        if name in CODING_PROGRAMS and all(getattr(agent, shape) is None for shape in _SHAPES):
-            agent.cli = built_in_agents()[name].cli
+        if (built_in := built_in_agents().get(name)) and all(getattr(agent, shape) is None for shape in _SHAPES):
+            agent.url, agent.cli = built_in.url, built_in.cli
         check_agent(name, agent)
     for name, webhook in settings.webhooks.items():
         if webhook.session_mode == "named" and webhook.session_id is None:
@@ -352,10 +350,8 @@ def check_agent(name: str, agent: Agent) -> None:
     if shapes[:2] == ["provider", "url"]:
         shapes.remove("url")
     if len(shapes) > 1 or not (shapes or name in built_in_agents()):
-        raise _broken(
-            key,
-            f"needs exactly one of provider, url, cli, command and python, and has {' and '.join(shapes) or 'none'}",
-        )
+        has = " and ".join(shapes) or "none"
+        raise _broken(key, f"needs exactly one of provider, url, cli, command and python, and has {has}")
     if agent.url is not None:
         _check_url(f"{key}.url", agent.url)
     if agent.command is not None and not (agent.command and agent.command[0]):

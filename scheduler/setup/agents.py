@@ -38,10 +38,24 @@ PROVIDERS = {name: Agent(provider=name, api_key_env=each.key_variable) for name,
 _PROBE_S = 2
 _PATIENCE_S = 10
 
+_GREETING = "Say hello in five words or fewer."
+_WITH_A_TOOL = "List the files in the working directory. Then say hello in five words or fewer."
+_AN_EDIT = "Create the file hello.txt, with the word hello in it. Then say so in five words or fewer."
+# A local server may have to load its model first.
+_TRIAL_MS = 180_000
+_TRIAL_STEPS = 4
+
 
 class Offer(Struct):
     label: str
     agent: Agent
+
+
+class Trial(NamedTuple):
+    reply: str
+    doubt: str | None
+    """Why tasks that need tools may not work, if the trial gave cause to think so."""
+    priced: bool = True
 
 
 class _Model(Struct):
@@ -54,7 +68,7 @@ class _Listing(Struct):
 
 
 def offers(servers: Sequence[str], secrets: Secrets) -> list[Offer]:
-    """Only `servers` are asked. A provider hears nothing until it is chosen."""
+    """The agents that this machine could use. Only `servers` are contacted, and no provider."""
     with ThreadPoolExecutor() as threads:
         listed = threads.map(lambda url: models(Agent(url=url), None, _PROBE_S), servers)
     found = [
@@ -73,7 +87,7 @@ def offers(servers: Sequence[str], secrets: Secrets) -> list[Offer]:
 
 
 def model_agent(provider: str | None, url: str | None) -> Agent:
-    """With the usual variable for its key, if it is a provider's."""
+    """A model's agent. If the provider or the url is a known one, it reads its key from the usual variable."""
     try:
         known = providers.PROVIDERS[provider] if provider else providers.at(url or "")
     except ValueError:
@@ -82,7 +96,7 @@ def model_agent(provider: str | None, url: str | None) -> Agent:
 
 
 def base_url(typed: str, key: str | None) -> str:
-    """People give a server's address with the route that is added later, or without its `/v1`."""
+    """Mend a typed address: drop `/chat/completions`, and add `/v1` if the server answers there."""
     url = typed.strip().rstrip("/").removesuffix("/chat/completions")
     return f"{url}/v1" if not urlsplit(url).path and models(Agent(url=f"{url}/v1"), key) is not None else url
 
@@ -119,26 +133,11 @@ def models(
 
 
 def only_model(agent: Agent, names: Sequence[str]) -> str | None:
-    """A paid server's models differ too much in price to pick one unasked."""
+    """The model to use without asking. A paid server's models differ too much in price to pick one of several."""
     provider = agent.known_provider
     if names[1:] and (not on_loopback(agent.address) or (provider and not provider.free)):
         raise BadInput(f"The server has {len(names):,} models, such as {', '.join(names[:5])}. Name one with --model.")
     return names[0] if names else None
-
-
-_GREETING = "Say hello in five words or fewer."
-_WITH_A_TOOL = "List the files in the working directory. Then say hello in five words or fewer."
-_AN_EDIT = "Create the file hello.txt, with the word hello in it. Then say so in five words or fewer."
-# A local server may have to load its model first.
-_TRIAL_MS = 180_000
-_TRIAL_STEPS = 4
-
-
-class Trial(NamedTuple):
-    reply: str
-    doubt: str | None
-    """Why tasks that need tools may not work, if the trial gave cause to think so."""
-    priced: bool = True
 
 
 def command_agent(command: str) -> Agent:
@@ -165,7 +164,7 @@ def _identity(agent: Agent) -> object:
 
 
 def key_variable(url: str) -> str:
-    """A name for each server, since a `serve` that has not reloaded would send a shared one to the old address."""
+    """Each server has its own variable. With a shared one, a `serve` that has not reloaded would leak the new key."""
     server = url.strip().split("://", 1)[-1].partition("/")[0].rpartition("@")[2]
     return f"API_KEY_{re.sub('[^A-Z0-9]+', '_', server.upper())}"
 
@@ -180,7 +179,7 @@ def known_key(state_dir: Path, agent: Agent) -> str | None:
 
 
 def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
-    """The turn has a store of its own: a running `serve` cannot take it, and nothing stays."""
+    """Run a test turn in a temporary store, so that a running `serve` cannot take it and nothing is left behind."""
     settings = Settings(
         agents=built_in_agents() | {DEFAULT_AGENT: agent},
         tasks=TaskSettings(hold_ms=1000),

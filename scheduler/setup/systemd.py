@@ -18,9 +18,20 @@ from ...workers.specs import MCP_VARIABLE
 from ..settings.blocks import Settings
 
 NAME = "tickwork.service"
-SOURCE = Path(__file__).parents[2] / "deploy" / "systemd" / NAME
+_SOURCE = Path(__file__).parents[2] / "deploy" / "systemd" / NAME
 # After the grace period the leader still has to end its workers and queue their runs again.
-STOP_MARGIN_SECONDS = 15
+_STOP_MARGIN_SECONDS = 15
+
+NO_LINGERING = "Lingering is off, so the service stops when you log out."
+
+# Libraries and coding programs read these from the process's own environment, so `secrets.env` is no place for them.
+_OF_THE_PROCESS = re.compile(
+    "(?i:(HTTPS?|ALL|NO)_PROXY)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL|AWS)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
+    "|SSH_AUTH_SOCK|GIT_SSH(_COMMAND)?|GIT_SSL_CAINFO|GNUPGHOME|TZ|PYTHONPATH|DOCKER_HOST|KUBECONFIG"
+    "|(ANTHROPIC|OPENAI)_BASE_URL|CLAUDE_CONFIG_DIR|CLAUDE_CODE_USE_.+|CODEX_HOME"
+    "|AWS_(PROFILE|REGION|DEFAULT_REGION)|GOOGLE_APPLICATION_CREDENTIALS"
+)
+_SETTINGS = ("TICKWORK_", "ATOMIC_AGENT_TASKS_")
 
 
 def path() -> Path:
@@ -29,7 +40,7 @@ def path() -> Path:
 
 
 def write(state_dir: Path, settings: Settings, port: int | None) -> None:
-    """For this executable, PATH and state directory. With no port, it keeps the one that its callers know."""
+    """Write the unit for this executable, PATH and state directory. With no `port`, the installed unit's is kept."""
     text, file = _render(state_dir, settings, port or _installed_port()), path()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -65,8 +76,8 @@ def _text(file: Path) -> str:
         return ""
 
 
-def added_variables() -> set[str]:
-    """Those that the owner has given the service with `systemctl --user edit`."""
+def _added_variables() -> set[str]:
+    """The variables that the owner has given the service with `systemctl --user edit`."""
     names = set()
     for file in path().with_name(f"{NAME}.d").glob("*.conf"):
         for line in re.findall(r"^\s*Environment\s*=(.*)", _text(file), re.MULTILINE):
@@ -83,9 +94,9 @@ def _render(state_dir: Path, settings: Settings, port: int | None) -> str:
         # The colon turns off the expansion of `$NAME`, which systemd does only in command lines.
         "ExecStart": quote(f":{executable}") + " serve" + ("" if port is None else f" --port {port}"),
         "Environment": " ".join(quote(f"{name}={value}") for name, value in environment.items()),
-        "TimeoutStopSec": -(-settings.tasks.stop_grace_ms // 1000) + STOP_MARGIN_SECONDS,
+        "TimeoutStopSec": -(-settings.tasks.stop_grace_ms // 1000) + _STOP_MARGIN_SECONDS,
     }
-    source = SOURCE.read_text(encoding="utf-8")
+    source = _SOURCE.read_text(encoding="utf-8")
     return re.sub(rf"^({'|'.join(lines)})=.*", lambda line: f"{line[1]}={lines[line[1]]}", source, flags=re.MULTILINE)
 
 
@@ -103,11 +114,8 @@ def quote(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-NO_LINGERING = "Lingering is off, so the service stops when you log out."
-
-
 def start() -> None:
-    """One that is running is restarted, so that it follows the new unit."""
+    """Enable and start the service. A running one is restarted, so that it follows the new unit."""
     _need_manager()
     _change("daemon-reload")
     _change("enable", NAME)
@@ -166,18 +174,8 @@ def _change(*arguments: str) -> None:
         )
 
 
-# Libraries and coding programs read these from the process's own environment, so `secrets.env` is no place for them.
-_OF_THE_PROCESS = re.compile(
-    "(?i:(HTTPS?|ALL|NO)_PROXY)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL|AWS)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
-    "|SSH_AUTH_SOCK|GIT_SSH(_COMMAND)?|GIT_SSL_CAINFO|GNUPGHOME|TZ|PYTHONPATH|DOCKER_HOST|KUBECONFIG"
-    "|(ANTHROPIC|OPENAI)_BASE_URL|CLAUDE_CONFIG_DIR|CLAUDE_CODE_USE_.+|CODEX_HOME"
-    "|AWS_(PROFILE|REGION|DEFAULT_REGION)|GOOGLE_APPLICATION_CREDENTIALS"
-)
-_SETTINGS = ("TICKWORK_", "ATOMIC_AGENT_TASKS_")
-
-
 class Lacking(NamedTuple):
-    """Where each belongs. No key goes into the unit, which `systemctl show` prints and people keep with dotfiles."""
+    """Variables that the service would lack. Keys belong in `secrets.env`, since `systemctl show` prints the unit."""
 
     in_secrets: list[str]
     in_unit: list[str]
@@ -193,7 +191,7 @@ def lacking(state_dir: Path, settings: Settings) -> Lacking:
         written = msgspec.json.encode(server).decode().replace('"', " ")
         keys.update(found["braced"] or found["bare"] for found in MCP_VARIABLE.finditer(written))
     only_here = {name for name, value in os.environ.items() if value} - {"HOME", "USER", "PATH", "TICKWORK_STATE_DIR"}
-    only_here -= added_variables()
+    only_here -= _added_variables()
     used = {name for name in only_here if name in keys or secrets.is_own(name) or name.startswith(_SETTINGS)}
     return Lacking(sorted(used - set(secrets.read(state_dir))), sorted(filter(_OF_THE_PROCESS.fullmatch, only_here)))
 

@@ -21,6 +21,38 @@ from .spelling import quote
 
 _MOST_LISTED = 50
 
+_TOO_LARGE = f"The file has over {limits.FILE_LINES:,} lines or {limits.FILE_BYTES:,} bytes. Split it."
+
+Cells = dict[str, Any]
+Note = Callable[[str], None]
+
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_ONE_COLUMN = "\x1f"
+"""A separator that no text has, for a file whose header has none."""
+_HEAD_LINES = 100
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_USUAL_ENCODINGS = "cp1252 for Excel in Western Europe or the Americas (cp1250 in Central Europe, cp1251 for Cyrillic)"
+# The mark of UTF-32 starts with that of UTF-16, so it comes first.
+_BYTE_ORDER_MARKS = {
+    "utf-8": (codecs.BOM_UTF8,),
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+class _Header(NamedTuple):
+    """A row that may be the header. `start` counts the lines above it."""
+
+    start: int
+    separator: str
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
 
 def matching(name: str, columns: Iterable[str]) -> list[str]:
     """The columns of exactly this name, or else those that differ only in letter case, spaces, `_` and `-`."""
@@ -43,42 +75,39 @@ def _folded(name: str) -> str:
     return " ".join(normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split())
 
 
-TOO_LARGE = f"The file has over {limits.FILE_LINES:,} lines or {limits.FILE_BYTES:,} bytes. Split it."
-
-
 def read_json_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """The lines of a JSON Lines file that are not blank, each with its number."""
-    look_ahead(file)
+    _check_size(file)
     size, begun = 0, False
     for number, line in enumerate(iter(partial(file.readline, limits.BODY_BYTES + 2), b""), 1):
         size += len(line)
         if not begun and (first := line.removeprefix(b"\xef\xbb\xbf").strip()):
             begun = True
-            check_layout(first)
+            _check_layout(first)
         if len(line) > limits.BODY_BYTES and len(line.rstrip(b"\r\n")) > limits.BODY_BYTES:
             raise BadInput(f"Line {number} is longer than {limits.BODY_BYTES:,} bytes. Put one task on each line.")
         if size > limits.FILE_BYTES or number > limits.FILE_LINES:
-            raise BadInput(TOO_LARGE)
+            raise BadInput(_TOO_LARGE)
         if line[:1] == b"{" or line.removeprefix(b"\xef\xbb\xbf").strip():
             yield number, line
 
 
-def look_ahead(file: IO[bytes]) -> None:
-    """Measuring a file takes a hundredth of the time that checking its tasks does. A pipe is measured as it is read."""
+def _check_size(file: IO[bytes]) -> None:
+    """Refuse too large a file up front, in a hundredth of the time that reading it takes. A pipe is checked later."""
     if isinstance(file, io.TextIOBase):
         raise BadInput('The file is open as text. Open it as bytes: open(path, "rb").', "file")
     if not file.seekable():
         return
     start = file.tell()
     if (size := file.seek(0, os.SEEK_END) - start) > limits.FILE_BYTES:
-        raise BadInput(TOO_LARGE)
+        raise BadInput(_TOO_LARGE)
     file.seek(start)
     if sum(file.read(limits.MIB).count(b"\n") for _ in range(0, size, limits.MIB)) > limits.FILE_LINES:
-        raise BadInput(TOO_LARGE)
+        raise BadInput(_TOO_LARGE)
     file.seek(start)
 
 
-def check_layout(first_line: bytes) -> None:
+def _check_layout(first_line: bytes) -> None:
     """Name the usual ways in which a file of good JSON is not JSON Lines."""
     if first_line.startswith(b"["):
         raise BadInput("The file is a JSON array. Put one task on each line: jq -c '.[]' FILE")
@@ -96,51 +125,20 @@ def check_layout(first_line: bytes) -> None:
         )
 
 
-Cells = dict[str, Any]
-Note = Callable[[str], None]
-
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_ONE_COLUMN = "\x1f"
-"""A separator that no text has, for a file whose header has none."""
-_HEAD_LINES = 100
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_USUAL_ENCODINGS = "cp1252 for Excel in Western Europe or the Americas (cp1250 in Central Europe, cp1251 for Cyrillic)"
-# The mark of UTF-32 starts with that of UTF-16, so it comes first.
-_BYTE_ORDER_MARKS = {
-    "utf-8": (codecs.BOM_UTF8,),
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
-
-class _Header(NamedTuple):
-    """`start` counts the lines above it."""
-
-    start: int
-    separator: str
-    cells: list[str]
-
-    @property
-    def width(self) -> int:
-        return sum(1 for cell in self.cells if cell.strip())
-
-
 def read(
     file: IO[bytes], wanted: Sequence[str], scratch: Path, note: Note, encoding: str | None = None
 ) -> Iterator[tuple[int, Cells]]:
     """Each row that is not empty, after the line on which it starts. The header is the row with the `wanted` names.
 
-    `note` hears of lines that were left out. A pipe is first copied to a nameless file in `scratch`.
+    `note` is told of lines that were left out. A pipe is first copied to a nameless file in `scratch`.
     """
     with _seekable(file, scratch) as source:
-        look_ahead(source)
+        _check_size(source)
         lines = _lines(source, _stated_encoding(source) or encoding or "utf-8")
         head = _head(lines)
         if first := next((line for line in head if line.strip()), None):
             lines = chain(head, lines)
-            # A comment or a Markdown fence above JSON is an error to name, and no title of a table.
+            # JSON under a comment or a Markdown fence is read as JSON, so that the error names that line.
             first = next((line for line in head if line.strip() and not line.startswith(("#", "//", "```"))), first)
             yield from _objects(first, lines) if _JSON.match(first) else _rows(lines, _header(head, wanted), note)
 
@@ -160,7 +158,7 @@ def _seekable(file: IO[bytes], scratch: Path) -> Iterator[IO[bytes]]:
 
 
 def _stated_encoding(file: IO[bytes]) -> str | None:
-    """The one that the file's byte order mark names, if it has one."""
+    """The encoding that the file's byte order mark names, if it has one."""
     start = file.read(4)
     file.seek(-len(start), io.SEEK_CUR)
     if start.startswith(_WORKBOOKS):
@@ -179,7 +177,7 @@ def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
             if len(line) > limits.BODY_BYTES:
                 raise BadInput(f"Line {number} is longer than {limits.BODY_BYTES:,} characters. Shorten it.")
             if number > limits.FILE_LINES:
-                raise BadInput(TOO_LARGE)
+                raise BadInput(_TOO_LARGE)
             if number == 1 and "\0" in line:
                 raise _not_text("Line 1", encoding, "utf-16-le or utf-16-be, since it has NUL bytes")
             if not line.isascii() and _UNDECODED.search(line):
@@ -208,7 +206,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 
 def _objects(first: str, lines: Iterable[str]) -> Iterator[tuple[int, Cells]]:
-    check_layout(first.strip().encode())
+    _check_layout(first.strip().encode())
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield number, documents.decode(line, Cells, f"Line {number}")
@@ -246,7 +244,7 @@ def _first_rows(head: list[str], separator: str) -> Iterator[_Header]:
 
 
 def _likeliest(readings: Iterable[list[_Header]]) -> _Header:
-    """For an error to list: the first full row of the reading in which most rows are equally wide."""
+    """Guess the header, to list its columns in an error: by the separator that gives most rows the same width."""
 
     def judged(rows: list[_Header]) -> tuple[tuple[int, int], _Header]:
         ((length, count),) = Counter(len(row.cells) for row in reversed(rows)).most_common(1)

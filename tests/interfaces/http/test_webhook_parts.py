@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -33,6 +34,18 @@ def test_longest_value_is_cut_first_and_the_template_never():
     message, _ = render("{{body.long}} by {{body.who}}. Summarize.", {"long": "x" * 20_000, "who": "them"})
     assert len(message) == 16_000
     assert message.endswith(f"x{CUT_MARK} by them. Summarize.")
+
+
+def test_large_value_under_many_placeholders_is_cut_before_the_message_is_built():
+    body = {"text": "x" * 1_000_000}
+    tracemalloc.start()
+    try:
+        message, spans = render("{{body}}" * 2000, body)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(message), len(spans)) == (16_000, 2000)
+    assert peak < 10_000_000
 
 
 VALUES = st.lists(st.sampled_from(["{{body.0}}", "}}", "\0", "\ud800", "😀", "x" * 40, " "]), max_size=8).map("".join)

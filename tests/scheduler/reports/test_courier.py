@@ -73,7 +73,7 @@ def test_message_sent_by_hand_clears_a_channels_failures_for_good(scheduler, dep
     assert outbox.recent_failures(store)
     bot.refuse = lambda _: None
     deployment.run("notify", "test", "telegram")
-    outbox.forget_ownerless(store, scheduler.state.clock() + 30 * DAY_MS)
+    outbox.end(store, [], None, scheduler.state.clock() + 30 * DAY_MS)
     assert outbox.recent_failures(store) == []
 
 
