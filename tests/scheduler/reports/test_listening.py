@@ -263,6 +263,8 @@ def test_request_that_was_decided_before_it_could_be_sent_is_not_sent(deployment
     deployment.run("task", "run", ask_to_run(scheduler).id, code=1)
     scheduler.deny(scheduler.approvals()[0].id)
     bot.refuse = lambda _: None
+    with store.transaction():
+        store.all("UPDATE outbox SET due_at = 0")  # A courier that is closing does not wait out a third backoff.
     deliver()
     assert bot.calls and not bot.texts and store.value("SELECT count(*) FROM outbox") == 0
 
