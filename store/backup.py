@@ -45,7 +45,8 @@ def _check(store: Store, target: Path, replace: bool) -> None:
 
 
 def _copy(store: Store, path: Path) -> None:
-    schema.copy(store.db.connection(), path)
+    with store.db.connection().reading() as source:
+        schema.copy(source, path)
     with closing(apsw.Connection(str(path))) as copy:
         if copy.execute("PRAGMA quick_check(1)").get != "ok":
             raise StoreError(f"{store.path} is damaged, so no backup was made. Restore an earlier one.")

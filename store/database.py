@@ -14,6 +14,7 @@ from playhouse.apsw_ext import APSWDatabase
 
 from ..common.errors import StoreError
 from . import schema
+from .connection import Connection
 
 FILE_NAME = "tasks.sqlite"
 T = TypeVar("T")
@@ -24,14 +25,6 @@ Query = str | peewee.Node
 writing_threads: set[int] = set()
 """The threads of this process that are inside a transaction."""
 
-_PRAGMAS = {
-    "journal_mode": "wal",  # a copy made with VACUUM INTO has lost it
-    "synchronous": "full",
-    "fullfsync": "on",
-    "temp_store": "memory",
-    "cache_size": -12_000,
-    "journal_size_limit": 32 * 2**20,
-}
 _DAMAGED = "is damaged or is not a database, and was left as it is. Restore a backup, or move it aside."
 _UNWRITABLE = (
     "cannot be opened for writing. Check that its directory is yours and not read-only, and the limit on open files."
@@ -56,6 +49,14 @@ class Replaced(StoreError):
     """The file was moved away, or a newer Tickwork has migrated it, so this process must not write to it."""
 
 
+class _Database(APSWDatabase):  # type: ignore[misc]
+    def _connect(self) -> Connection:
+        try:
+            return Connection(Path(self.database), self._timeout)
+        except OSError as error:
+            raise StoreError(f"{self.database} {_UNWRITABLE}") from error
+
+
 class Store:
     """Each thread that uses a store gets a connection of its own. `note` hears of a migration's progress."""
 
@@ -70,8 +71,8 @@ class Store:
             raise self._explain(error) from error
         except OSError as error:
             raise StoreError(f"Cannot use {state_dir}: {error.strerror}. Choose another --state-dir.") from error
-        self.db: Any = APSWDatabase(str(self.path), pragmas=_PRAGMAS, timeout=patience_s, statementcachesize=256)
-        self._connection: Callable[[], apsw.Connection] = self.db.connection
+        self.db: Any = _Database(str(self.path), timeout=patience_s)
+        self._connection: Callable[[], Connection] = self.db.connection
 
     def close(self) -> None:
         self.db.close()
@@ -79,12 +80,15 @@ class Store:
     def all(self, sql: Query, parameters: Parameters = ()) -> list[Any]:
         if not isinstance(sql, str):
             # The models are bound to no database, since one process may have several stores open.
-            sql, parameters = self.db.get_sql_context().sql(sql).query()
+            text, parameters = self.db.get_sql_context().sql(sql).query()
+            sql = str(text)
         try:
-            rows: list[Any] = self._connection().execute(str(sql), parameters).fetchall()
+            if (connection := self._connection()).writing or sql.startswith("PRAGMA wal_checkpoint"):
+                return connection.execute(sql, parameters).fetchall()
+            with connection.reading():
+                return connection.execute(sql, parameters).fetchall()
         except _FAULTS as error:
             raise self._explain(error) from error
-        return rows
 
     def column(self, sql: Query, parameters: Parameters = ()) -> list[Any]:
         return [row[0] for row in self.all(sql, parameters)]
@@ -97,7 +101,7 @@ class Store:
     def cursor(self, sql: str, parameters: Parameters) -> Iterator[Iterator[Any]]:
         """For a query that may be left before its end. It is a read transaction, so leave it soon."""
         try:
-            with closing(self._connection().execute(sql, parameters)) as rows:
+            with self._connection().reading() as connection, closing(connection.execute(sql, parameters)) as rows:
                 yield rows
         except _FAULTS as error:
             raise self._explain(error) from error
@@ -112,17 +116,29 @@ class Store:
         """Take the write lock, and sync on the way out. Inside another transaction it is a savepoint."""
         self._require_in_place()
         nested = (thread := threading.get_ident()) in writing_threads
-        writing_threads.add(thread)
         try:
-            with self.db.atomic("IMMEDIATE"):
+            writing_threads.add(thread)
+            if (connection := self._connection()).writing:
+                with connection:
+                    yield
+                return
+            with connection.write_lock():
                 if self.value("PRAGMA user_version") != self._format:
                     raise Replaced(f"A newer Tickwork has upgraded {self.path}. Start this program again.")
                 yield
+                self.db.commit()
         except (apsw.Error, peewee.PeeweeException) as error:
             raise self._explain(error) from error
         finally:
             if not nested:
                 writing_threads.discard(thread)
+
+    def checkpoint(self, *, truncate: bool = False) -> int:
+        """Move the log into the file. Gives how many pages are left in it, because a reader still needs them."""
+        try:
+            return self._connection().checkpoint(truncate=truncate)
+        except _FAULTS as error:
+            raise self._explain(error) from error
 
     def cache_little(self) -> None:
         """For one of several threads that live long: each connection would otherwise grow a full cache of its own."""

@@ -10,9 +10,13 @@ import apsw
 
 from ..common import disk, locks
 from ..common.errors import StoreError
+from .connection import Connection
 
 APPLICATION_ID = int.from_bytes(b"Tick")
 MIGRATIONS = Path(__file__).with_name("migrations")
+# It lets `prune` give space back. In a file that has tables it takes effect at the next VACUUM.
+_INCREMENTAL_VACUUM = "PRAGMA auto_vacuum = INCREMENTAL"
+_PATIENCE_S = 30
 _PROGRESS_S = 2
 _LARGE_BYTES = 50 * 2**20
 
@@ -30,11 +34,10 @@ def prepare(path: Path, migrations: Path = MIGRATIONS, note: Callable[[str], Non
         if (version := _version(path, latest)) < latest:
             script = "".join(each.read_text("utf-8") for each in scripts[version:])
             script += f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {latest};"
-            with closing(_connect(path, apsw.SQLITE_OPEN_READWRITE)) as db:
-                if version:
-                    _upgrade(db, path, script, version, note)
-                else:
-                    _create(db, path, script)
+            if version:
+                _upgrade(path, script, version, note)
+            else:
+                _create(path, script)
     return latest
 
 
@@ -54,15 +57,15 @@ def _sync_the_way_to(state_dir: Path) -> None:
             disk.sync(parent)
 
 
-def _connect(path: Path, flags: int) -> apsw.Connection:
-    db = apsw.Connection(str(path), flags=flags)
-    db.set_busy_timeout(30_000)
+def _read_only(path: Path) -> apsw.Connection:
+    db = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)
+    db.set_busy_timeout(_PATIENCE_S * 1000)
     return db
 
 
 def _version(path: Path, latest: int) -> int:
     # Read-only, because closing a connection that may write folds another program's log into its file.
-    with closing(_connect(path, apsw.SQLITE_OPEN_READONLY)) as db:
+    with closing(_read_only(path)) as db:
         application, version, objects = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).get
@@ -78,28 +81,25 @@ def _version(path: Path, latest: int) -> int:
     return int(version)
 
 
-def _configure(db: apsw.Connection) -> None:
-    # Incremental vacuum lets `prune` give space back. In a file that has tables it takes effect at the next VACUUM.
-    pragmas = "auto_vacuum = INCREMENTAL", "journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"
-    for pragma in pragmas:
-        db.execute(f"PRAGMA {pragma}").fetchall()
+def _create(path: Path, script: str) -> None:
+    with closing(apsw.Connection(str(path))) as db:
+        db.set_busy_timeout(_PATIENCE_S * 1000)
+        if not path.stat().st_size:
+            # A rollback journal left by a kill at this moment would stop the read-only look in `_version`.
+            db.pragma("journal_mode", "MEMORY")
+        db.execute(f"{_INCREMENTAL_VACUUM}; PRAGMA journal_mode = WAL").fetchall()
+    with closing(Connection(path, _PATIENCE_S)) as db:
+        db.execute(f"BEGIN IMMEDIATE; {script} COMMIT").fetchall()
 
 
-def _create(db: apsw.Connection, path: Path, script: str) -> None:
-    if not path.stat().st_size:
-        # A rollback journal left by a kill at this moment would stop the read-only look in `_version`.
-        db.pragma("journal_mode", "MEMORY")
-    _configure(db)
-    db.execute(f"BEGIN IMMEDIATE; {script} COMMIT").fetchall()
-
-
-def _upgrade(db: apsw.Connection, path: Path, script: str, version: int, note: Callable[[str], None]) -> None:
+def _upgrade(path: Path, script: str, version: int, note: Callable[[str], None]) -> None:
     """All of the script or none of it, after a copy of the old file has been made."""
     state_dir, kept = path.parent, path.with_suffix(f".format-{version}.sqlite")
     # Holding the name of `serve` keeps an older one from starting meanwhile.
-    with locks.Lock.take(state_dir, locks.SERVE, patience_s=0.3) or _refuse(path):
-        _configure(db)
-        db.pragma("cache_size", -64_000)
+    serve = locks.Lock.take(state_dir, locks.SERVE, patience_s=0.3) or _refuse(path)
+    with serve, closing(Connection(path, _PATIENCE_S)) as db:
+        # Indexes are sorted, and VACUUM's copy is made, on disk: they may be larger than memory.
+        db.execute(f"{_INCREMENTAL_VACUUM}; PRAGMA cache_size = -64000; PRAGMA temp_store = DEFAULT").fetchall()
         db.execute("BEGIN IMMEDIATE")
         owners = db.execute("SELECT DISTINCT owner FROM sessions WHERE owner IS NOT NULL").fetchall()
         if any(locks.alive(state_dir, str(owner)) for (owner,) in owners):
@@ -122,7 +122,7 @@ def _keep_copy(path: Path, kept: Path) -> None:
     partial.unlink(missing_ok=True)
     try:
         # A connection that holds the write lock cannot be the source of a copy.
-        with closing(_connect(path, apsw.SQLITE_OPEN_READONLY)) as source:
+        with closing(_read_only(path)) as source:
             copy(source, partial)
         partial.replace(kept)
         disk.sync(kept.parent)
