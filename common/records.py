@@ -270,14 +270,33 @@ class ToolCall(Record):
     arguments: str
 
 
+ToolOutcome = Literal["ok", "error", "denied", "exit"]
+"""`error`: the tool could not do its work. `exit`: a command ran, and failed or was killed."""
+
+
 class Step(Record, omit_defaults=True):
-    """One message of a turn. `extra` holds what a provider wants sent back with it, such as a reasoning signature."""
+    """One message of a turn. `extra` holds what a provider wants sent back with it, such as a reasoning signature.
+
+    A tool's result has an `outcome`. `objection` marks a message in which `--schema` or `--check` rejects a reply.
+    """
 
     role: Literal["user", "assistant", "tool"]
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     extra: dict[str, Any] | None = None
+    outcome: ToolOutcome | None = None
+    objection: Literal["schema", "check"] | None = None
+
+    def __post_init__(self) -> None:
+        """Steps that release 0.2.0 stored lack both fields, so their wording, which is frozen now, stands in."""
+        if self.role == "tool" and not self.outcome:
+            exited = self.content.startswith(("Exit code ", "Killed at ")) and not self.content.startswith(
+                "Exit code 0."
+            )
+            self.outcome = "error" if self.content.startswith("Error:") else "exit" if exited else "ok"
+        elif self.extra and self.extra.get("objection"):
+            self.objection = "check"
 
 
 class Session(Record):

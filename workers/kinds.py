@@ -1,4 +1,4 @@
-"""What each kind of agent can do. Code elsewhere asks for an ability, and never tests a kind's name."""
+"""One record for each kind of agent. Code elsewhere reads its fields, and never tests which kind it has."""
 
 from typing import Literal
 
@@ -9,6 +9,10 @@ from msgspec.structs import replace
 class Kind(Struct, frozen=True, kw_only=True):
     runner: str
     """The `module:function` in `workers/agents` that runs a turn. It is imported on first use."""
+    setting: str | None = None
+    """The key of `agents.NAME` that chooses this kind."""
+    name: str | None = None
+    """The built-in agent of this kind, which needs no settings."""
     resumes: bool = False
     """It commits each step, and a later attempt goes on from the last one."""
     history: bool = False
@@ -17,13 +21,27 @@ class Kind(Struct, frozen=True, kw_only=True):
     """It gets tools by the task's grants."""
     confined: bool = False
     """It can do nothing beyond its grants."""
-    coding: bool = False
-    """It is a vendor's program on the owner's sign-in, and its turns are long and heavy."""
+    paced: bool = False
+    """Tickwork makes its model calls, so they go through a limiter."""
+    runs_message: bool = False
+    """Its message is a shell command, so no outside text or reply may become part of it."""
+    echoes: bool = False
+    """Its reply is its message."""
+    package: str | None = None
+    """The npm package of a coding agent. Its program has the kind's `name`, and its own sign-in."""
     run_limits: bool = True
-    """If it is metered, it can be stopped in mid-turn at a number of steps, tokens or dollars."""
+    """If it is metered, it can be stopped in mid-turn at a number of steps or tokens."""
     cost: Literal["free", "metered", "unknown"] = "unknown"
-    built_in: bool = False
-    """It needs no settings."""
+
+    @property
+    def coding(self) -> bool:
+        """It is a vendor's program, whose turns are long and heavy."""
+        return self.package is not None
+
+    @property
+    def built_in(self) -> bool:
+        """There is nothing to set or check."""
+        return self.name is not None and self.setting is None
 
     @property
     def open_to_callers(self) -> bool:
@@ -36,12 +54,20 @@ class Kind(Struct, frozen=True, kw_only=True):
         return self.resumes or (self.confined and not self.tools)
 
 
-MODEL = Kind(runner="model:converse", resumes=True, history=True, tools=True, confined=True, cost="metered")
-CLAUDE = replace(MODEL, runner="coding.conversation:converse", coding=True)
-CODEX = replace(CLAUDE, run_limits=False)
-COMMAND = Kind(runner="programs:command")
-PYTHON = Kind(runner="python_runner:run", history=True)
-SHELL = Kind(runner="programs:shell", cost="free", built_in=True)
-REMIND = Kind(runner="programs:remind", confined=True, cost="free", built_in=True)
+_TOOL_LOOP = Kind(runner="", resumes=True, history=True, tools=True, confined=True, cost="metered")
+MODEL = replace(_TOOL_LOOP, runner="model:converse", setting="url", paced=True)
+CLAUDE = replace(
+    _TOOL_LOOP, runner="coding.conversation:converse", setting="cli", name="claude", package="@anthropic-ai/claude-code"
+)
+CODEX = replace(CLAUDE, name="codex", package="@openai/codex", run_limits=False)
+COMMAND = Kind(runner="programs:command", setting="command")
+PYTHON = Kind(runner="python_runner:run", setting="python", history=True)
+SHELL = Kind(runner="programs:shell", name="shell", runs_message=True, cost="free")
+REMIND = Kind(runner="programs:remind", name="remind", echoes=True, confined=True, cost="free")
 UNKNOWN = Kind(runner="")
 """Stands for an agent that a task names and the settings no longer have."""
+
+_ALL = (MODEL, REMIND, SHELL, CLAUDE, CODEX, COMMAND, PYTHON)
+BY_NAME = {kind.name: kind for kind in _ALL if kind.name}
+BY_SETTING = {"provider": MODEL} | {kind.setting: kind for kind in _ALL if kind.setting}
+"""The keys of which an agent has exactly one. The value of `cli` is a name in `BY_NAME`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Meta
@@ -25,7 +25,11 @@ MCP_VARIABLE = re.compile(
     r"\$\{(?:env:)?(?P<braced>input:[\w.-]+|\w+)(?::-(?P<default>[^}]*))?\}|(?<!\S)\$(?P<bare>[A-Z_][A-Z0-9_]+)(?!\S)"
 )
 OUTPUT_LIMIT_PARAMS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-CODING_PROGRAMS = {"claude": "@anthropic-ai/claude-code", "codex": "@openai/codex"}
+CODING_PROGRAMS = [name for name, kind in kinds.BY_NAME.items() if kind.coding]
+if TYPE_CHECKING:
+    _Cli = str
+else:
+    _Cli = Literal[*CODING_PROGRAMS]
 
 
 class Agent(Record, kw_only=True):
@@ -45,22 +49,18 @@ class Agent(Record, kw_only=True):
     command: tuple[str, ...] | None = None
     retry_on: tuple[int, ...] = ()
     python: str | None = None
-    cli: Literal["claude", "codex"] | None = None
+    cli: _Cli | None = None
     args: tuple[str, ...] = ()
     max_concurrent: Positive | None = None
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
 
-    def kind(self, name: str) -> kinds.Kind:
-        if self.cli:
-            return kinds.CLAUDE if self.cli == "claude" else kinds.CODEX
-        if self.command:
-            return kinds.COMMAND
-        if self.python:
-            return kinds.PYTHON
-        if self.is_model:
-            return kinds.MODEL
-        return kinds.SHELL if name == "shell" else kinds.REMIND
+    def kind(self, name: str = "") -> kinds.Kind:
+        """`name` is the agent's own. It matters only for a built-in agent, which has no settings to tell by."""
+        for setting, kind in kinds.BY_SETTING.items():
+            if value := getattr(self, setting):
+                return kinds.BY_NAME[value] if kind.name else kind
+        return kinds.BY_NAME.get(name, kinds.REMIND)
 
     @property
     def is_model(self) -> bool:
@@ -139,7 +139,9 @@ class Agent(Record, kw_only=True):
         """Whether its calls are made on an account. A coding program or a cloud's SDK has a sign-in of its own."""
         provider = self.known_provider
         in_url = self.url and urlsplit(self.url).username
-        return bool(self.api_key_env or self.headers or in_url or self.cli or (provider and not provider.free))
+        return bool(
+            self.api_key_env or self.headers or in_url or self.kind().coding or (provider and not provider.free)
+        )
 
     @property
     def pricing(self) -> str:
@@ -166,6 +168,11 @@ class ByAgent(dict[str, T]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
+def named_agents() -> dict[str, Agent]:
+    """The built-in agent of each kind that has one."""
+    return {name: Agent(cli=name) if kind.coding else Agent() for name, kind in kinds.BY_NAME.items()}
+
+
 def with_functions(agents: Mapping[str, Agent]) -> dict[str, Agent]:
     return ByAgent(agents, lambda target: Agent(python=target))
 
@@ -180,7 +187,7 @@ def no_price(agent: str) -> str:
 def missing_program(cli: str) -> str:
     return (
         f"The program {cli} is not on the PATH ({os.environ.get('PATH', '')}). "
-        f"Install it: npm install --global {CODING_PROGRAMS[cli]}"
+        f"Install it: npm install --global {kinds.BY_NAME[cli].package}"
     )
 
 

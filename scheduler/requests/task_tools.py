@@ -40,7 +40,7 @@ _SHORTEST_QUOTE = 12
 
 
 def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, str | None]:
-    """What the model is told, and what the owner should be warned of.
+    """The answer as a JSON object, which has `error` if the call failed, and what the owner should be warned of.
 
     Only a `StoreError` is raised, and a call that fails leaves nothing behind.
     """
@@ -58,9 +58,10 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
     except StoreError:
         raise
     except TickworkError as error:
-        return f"Error: {error}", None
+        cause = str(error)
     except Exception as error:
-        return f"Error: {tool} failed, and changed nothing: {one_line(repr(error), 300)}. Say so in your reply.", None
+        cause = f"{tool} failed, and changed nothing: {one_line(repr(error), 300)}. Say so in your reply."
+    return as_json({"error": cause}), None
 
 
 def _require_tools(state: State, parent: Row, tool: str) -> None:

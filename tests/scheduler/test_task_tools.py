@@ -24,7 +24,8 @@ def call(scheduler):
         with state.store.transaction():
             text, call.warning = task_tools.answer(state, row, f"tasks.{tool}", json.dumps(arguments))
         assert len(text) <= limits.TOOL_OUTPUT_CHARS
-        return text if text.startswith("Error: ") else json.loads(text)
+        answer = json.loads(text)
+        return f"Error: {answer['error']}" if "error" in answer else answer
 
     return call
 

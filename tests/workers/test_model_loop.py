@@ -1,6 +1,7 @@
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+import msgspec
 import pytest
 
 from support.model_server import ModelServer, drop, hang, reply, status, tool_call, tool_calls
@@ -261,3 +262,21 @@ def test_context_too_long_shrinks_the_history_and_then_tool_results(worker, mode
     assert worker.run("model", "now", go={"history": history, "steps": turn_of(1, size=20_000)[:3]}).reply == "fits"
     failure = worker.run("model", "x" * 4000, go={"history": history}).failure
     assert failure.category == "tool" and "context" in failure.message
+
+
+def test_outcome_of_a_tool_does_not_depend_on_what_it_says(worker, model, tmp_path):
+    (tmp_path / "log").write_text("Error: an old one\n")
+    calls = [("files_read", {"path": name}) for name in ("absent", "log")]
+    calls += [("shell", {"command": command}) for command in ("exit 2", "grep new log")]
+    model(tool_calls(*calls, ("files_write", {"path": "x", "content": ""})), "done")
+    outcome = worker.run("model", "look", allow=("read", "shell"), workdir=str(tmp_path))
+    outcomes = [step.outcome for step in outcome.committed if step.role == "tool"]
+    assert outcomes == ["error", "ok", "exit", "ok", "denied"]
+
+
+@pytest.mark.parametrize(
+    ("content", "outcome"), [("Error: no such file", "error"), ("Exit code 2.", "exit"), ("Exit code 0.", "ok")]
+)
+def test_result_that_an_earlier_release_stored_gets_its_outcome(content, outcome):
+    stored = msgspec.json.encode({"role": "tool", "content": content, "toolCallId": "c"})
+    assert msgspec.json.decode(stored, type=Step).outcome == outcome

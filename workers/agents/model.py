@@ -7,8 +7,8 @@ from ...common.text import one_line
 from ..providers import lack
 from ..secrets import Secrets
 from ..specs import Agent
-from ..tools.tool import Unreachable
-from ..tools.toolbox import Toolbox, ToolResult
+from ..tools.tool import ERROR_LABEL, ToolContext, ToolResult
+from ..tools.toolbox import Toolbox
 from ..turn import guards
 from ..turn.attempt import Attempt, Suspended, failed, paragraphs
 from ..turn.awaiting import imported
@@ -16,67 +16,38 @@ from . import history, prompt, spending
 from .chat import Chat
 from .wires.wire import Wire
 
-
-def wire_module(agent: Agent) -> str:
-    provider = agent.known_provider
-    return f"{__package__}.wires.{'hosted' if provider and provider.library_name else 'compatible'}"
-
-
-async def _wire_for(agent: Agent) -> Wire:
-    provider = agent.known_provider
-    if provider and (cause := lack(provider, agent.url)):
-        raise failed("tool", cause, "tickwork")
-    await imported(wire_module(agent))
-    if provider and provider.library_name:
-        from .wires.hosted import HostedWire
-
-        return HostedWire(agent, provider)
-    from .wires.compatible import CompatibleWire
-
-    return CompatibleWire(agent)
-
-
-MALFORMED_IN_A_ROW = 3
+_MALFORMED_IN_A_ROW = 3
 OUTCOME_UNKNOWN = (
     "Outcome unknown: the run was interrupted during this call, which may or may not have taken effect. "
     "It was not run again. Find out whether it did before you repeat it."
 )
-ARGUMENTS_LOST = (
-    "Error: this call was not run. The run was interrupted, and the call's arguments held a secret, which is never "
+_ARGUMENTS_LOST = (
+    "this call was not run. The run was interrupted, and the call's arguments held a secret, which is never "
     "stored. Make the call again."
 )
-
-SECRET_IN_QUESTION = (
-    "Error: this call was not run. It needs the owner's approval, and its arguments hold a secret, which cannot be "
+_SECRET_IN_QUESTION = (
+    "this call was not run. It needs the owner's approval, and its arguments hold a secret, which cannot be "
     "stored or shown. Make the call without the secret."
 )
-DO_NOT_INSIST = "Do not try to do the same in another way. Go on without it, or say what you could not do."
+_DO_NOT_INSIST = "Do not try to do the same in another way. Go on without it, or say what you could not do."
+
+
+def wire_module(agent: Agent) -> str:
+    """The module whose `connect` gives the agent's wire. Each is heavy, so it is imported only when needed."""
+    provider = agent.known_provider
+    return f"{__package__}.wires.{'hosted' if provider and provider.library_name else 'compatible'}"
 
 
 async def converse(attempt: Attempt, agent: Agent) -> str:
-    try:
-        return await _converse(attempt, agent)
-    except Unreachable as error:
-        raise failed("transport", str(error), "tool") from None
-
-
-async def _converse(attempt: Attempt, agent: Agent) -> str:
-    wire = await _wire_for(agent)
+    if agent.known_provider and (cause := lack(agent.known_provider, agent.url)):
+        raise failed("tool", cause, "tickwork")
+    wire: Wire = (await imported(wire_module(agent))).connect(agent)
     meter = spending.Meter(attempt, agent, await spending.rates_of(attempt, agent))
     options = attempt.turn.options
     grants = DEFAULT_GRANTS if options.allow is None else options.grants
-    async with Toolbox(
-        grants=grants,
-        # Most turns call no tool, and a directory for each of their sessions would be litter.
-        workdir=attempt.workdir(create=any(grant.startswith("mcp:") for grant in grants)),
-        setup=attempt.setup,
-        secrets=attempt.secrets,
-        env=attempt.variables(),
-        call_leader=attempt.call_leader,
-        sandbox=attempt.sandbox,
-        task_env=options.env,
-        ask=options.ask or (),
-    ) as toolbox:
+    # Most turns call no tool, so the session's directory is made only when it is needed.
+    context = ToolContext.of(attempt, attempt.workdir(create=any(grant.startswith("mcp:") for grant in grants)))
+    async with Toolbox(context, grants, attempt.call_leader, options.ask or ()) as toolbox:
         return await _Loop(attempt, Chat(attempt, agent, wire, meter, toolbox), toolbox).run()
 
 
@@ -94,7 +65,7 @@ class _Loop:
             if self._steps[0].content != asked or attempt.go.inputs:
                 attempt.given_message = self._steps[0].content
         else:
-            # The digest rides with the message, because a resumed turn does not run its guards again.
+            # The digest is stored with the message, because a resumed turn does not run its guards again.
             extra = {"digest": attempt.digest} if attempt.digest else None
             self._add(Step("user", paragraphs(asked, attempt.guard_output), extra=extra))
 
@@ -103,7 +74,7 @@ class _Loop:
         reply = await guards.checked(attempt, self._reply, objected=sum(step.role == "user" for step in steps) > 1)
         self._warn_of_last_calls()
         if len(steps) == len(attempt.unsent_steps) and steps[0].content == attempt.turn.message:
-            attempt.unsent_steps.clear()  # the leader has the message and gets the reply
+            attempt.unsent_steps.clear()  # The leader has the message and gets the reply, so no step adds anything.
         return reply
 
     async def _reply(self, objection: str) -> str:
@@ -128,20 +99,20 @@ class _Loop:
         return prompt.read_markers(steps[-1].content, is_json=attempt.turn.options.schema is not None)
 
     def _may_have_begun(self, call: ToolCall) -> bool:
-        """In an earlier attempt. A call that needs an approval cannot have begun without using one."""
+        """Whether an earlier attempt may have started the call. One that needs an approval uses it up first."""
         return self._decision.state == "used" if self._decision else not self._toolbox.asks(call.name)
 
     def _warn_of_last_calls(self) -> None:
-        """A failure among the latest calls is one that the model did nothing about, whatever it replied."""
+        """If one of the last tool calls failed, the model replied without mending that, so warn the owner."""
         names: dict[str | None, str] = {}
         failures: list[Step] = []
         for step in self._steps:
             if step.tool_calls:
                 names, failures = {call.id: call.name for call in step.tool_calls}, []
-            elif step.extra and step.extra.get("failed"):
+            elif step.outcome in ("error", "exit"):
                 failures.append(step)
         if failures:
-            cause = one_line(failures[-1].content.removeprefix("Error: "), 200)
+            cause = one_line(failures[-1].content.removeprefix(ERROR_LABEL), 200)
             self._attempt.warn(f"The last call of {names.get(failures[-1].tool_call_id)} failed: {cause}")
 
     async def _run_calls(self) -> None:
@@ -150,9 +121,9 @@ class _Loop:
             return
         self._attempt.workdir()
         faults = [await self._run(call) for call in calls]
-        # Counted by answer, so that the model has seen each complaint before the next one counts.
+        # Count answers and not calls, so that the model has seen each error before the next one counts.
         self._malformed = self._malformed + 1 if all(faults) else 0
-        if self._malformed >= MALFORMED_IN_A_ROW:
+        if self._malformed >= _MALFORMED_IN_A_ROW:
             raise failed(
                 "grammar", f"The model's tool calls were malformed {self._malformed} times in a row: {faults[-1]}"
             )
@@ -162,25 +133,25 @@ class _Loop:
         try:
             result = await self._result(call)
         except Malformed as error:
-            fault, result = error, ToolResult(f"Error: {error} Correct the arguments and call it again.", failed=True)
+            fault, result = error, ToolResult.error(f"{error} Correct the arguments and call it again.")
         if result.denial:
             self._attempt.warn(result.denial)
         text = self._attempt.surroundings.storable(result.text, limits.TOOL_OUTPUT_CHARS)
-        await self._commit(Step("tool", text, tool_call_id=call.id, extra={"failed": True} if result.failed else None))
+        await self._commit(Step("tool", text, tool_call_id=call.id, outcome=result.outcome))
         return fault
 
     async def _result(self, call: ToolCall) -> ToolResult:
         asking = next(step for step in reversed(self._steps) if step.tool_calls)
         if call.id in (asking.extra or {}).get("redacted", ()):
-            return ToolResult(ARGUMENTS_LOST, failed=True)
+            return ToolResult.error(_ARGUMENTS_LOST)
         decision, self._decision = self._decision, None
         if decision and decision.state == "denied":
             denial = f"A call of {decision.question.tool} was not run. {decision.reason}"
-            return ToolResult(f"Error: this call was not run. {decision.reason}\n{DO_NOT_INSIST}", denial=denial)
+            return ToolResult.error(f"this call was not run. {decision.reason}\n{_DO_NOT_INSIST}", denial)
         if self._toolbox.asks(call.name):
             question = self._toolbox.question(call.name, call.arguments)
             if self._attempt.secrets.redact(call.arguments) != call.arguments:
-                return ToolResult(SECRET_IN_QUESTION, failed=True)
+                return ToolResult.error(_SECRET_IN_QUESTION)
             if not decision or (decision.state, decision.question) != ("approved", question):
                 raise Suspended(question)
         if decision:
@@ -197,7 +168,7 @@ class _Loop:
 
 
 def _redacted(step: Step, secrets: Secrets) -> Step:
-    """An answer as it is stored. It names the calls that this altered, so that no later attempt runs them."""
+    """An answer without secrets. It lists the calls that redacting changed, so that no later attempt runs them."""
     if step.role != "assistant" or not step.extra:
         return step
     extra = {"model": step.extra["model"]}

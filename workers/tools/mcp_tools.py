@@ -76,9 +76,7 @@ def _tool(name: str, connection: "McpConnection", listed: "types.Tool") -> Tool:
     description = cut(clean(listed.description or listed.name), DESCRIPTION_CHARS)
     hints = listed.annotations
     repeatable = hints is not None and (hints.read_only_hint or hints.idempotent_hint)
-    return Tool(
-        name, description, parameters, partial(_decode, parameters), run, not repeatable, f"mcp:{connection.name}"
-    )
+    return Tool(name, description, parameters, partial(_decode, parameters), run, not repeatable, connection.name)
 
 
 def inline(schema: dict[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Annotated
 from ...common import limits
 from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK
-from ..turn import attempt, children
+from ..turn import children
 from ..turn.output import Stream
-from .tool import PAGE_CHARS, ToolContext, built_in
+from .tool import PAGE_CHARS, ToolContext, ToolResult, built_in
 from .workspace import Workspace
 
 
@@ -38,7 +38,7 @@ def _shortened(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}\n{CUT_MARK}\n{text[-limit // 2 :]}"
 
 
-async def _run(context: ToolContext, arguments: Command) -> str:
+async def _run(context: ToolContext, arguments: Command) -> ToolResult:
     space = await asyncio.to_thread(Workspace, context)
     stdout, stderr = _Ends(), _Ends()
     out, err = Stream(context.secrets, stdout.write), Stream(context.secrets, stderr.write)
@@ -46,7 +46,7 @@ async def _run(context: ToolContext, arguments: Command) -> str:
         ended = await children.run(
             children.sh(arguments.command),
             cwd=space.root,
-            env=context.environment() | attempt.settable(context.task_env),
+            env=context.environment() | context.task_env,
             limit=limits.ERROR_CHARS,
             timeout_s=arguments.timeout_seconds,
             tap=out.feed,
@@ -58,7 +58,10 @@ async def _run(context: ToolContext, arguments: Command) -> str:
     )
     errors = stderr.within(PAGE_CHARS // 4)
     output = stdout.within(PAGE_CHARS - len(errors))
-    return "\n".join(part for part in (status, output, errors and f"Standard error:\n{errors}") if part)
+    text = "\n".join(part for part in (status, output, errors and f"Standard error:\n{errors}") if part)
+    # Exit code 1 with nothing printed is how grep and test say "none".
+    worked = not ended.timed_out and (ended.code == 0 or (ended.code == 1 and not output and not errors))
+    return ToolResult(text, "ok" if worked else "exit")
 
 
 TOOLS = (built_in("shell", "Run a command with sh in the working directory.", Command, _run, changes=True),)

@@ -5,24 +5,26 @@ import re
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ...common import limits
 from ...common.arguments import A, decode, schema
 from ...common.errors import TickworkError
-from ..protocol import Setup
+from ...common.records import ToolOutcome
+from ..protocol import Failure, Setup
 from ..secrets import Secrets
 from ..turn import attempt, children
 from ..turn.sandbox import Sandbox
 
 PAGE_CHARS = limits.TOOL_OUTPUT_CHARS - 1000
-"""What a tool fills, so that its closing note survives the cut."""
+"""The most content that a tool returns. The rest of the limit is for a closing note, such as where to go on."""
 NAME_CHARS = 64
 """The longest name of a tool that every provider accepts."""
-SCRIPT_KIB = 512 * 1024
+ERROR_LABEL = "Error: "
+_SCRIPT_KIB = 512 * 1024
 
 
 class Refused(TickworkError):
@@ -33,8 +35,23 @@ class Unavailable(TickworkError):
     """A granted MCP server cannot be used, so the turn cannot begin."""
 
 
-class Unreachable(Unavailable):
-    """The server was silent or the network failed, so a later attempt may work."""
+class Unreachable(attempt.Failed):
+    """A granted MCP server was silent or the network failed, so a later attempt may work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Failure("transport", message, source="tool"))
+
+
+class ToolResult(NamedTuple):
+    """`text` is for the model. `denial` tells the owner that the task lacked the right to the call."""
+
+    text: str
+    outcome: ToolOutcome = "ok"
+    denial: str | None = None
+
+    @classmethod
+    def error(cls, cause: object, denial: str | None = None) -> Self:
+        return cls(f"{ERROR_LABEL}{cause}", "denied" if denial else "error", denial)
 
 
 @dataclass(slots=True)
@@ -44,8 +61,12 @@ class ToolContext:
     secrets: Secrets
     env: dict[str, str]
     sandbox: Sandbox | None = None
-    task_env: dict[str, str] | None = None
+    task_env: dict[str, str] = field(default_factory=dict)
     """The task's `--env`. It is for commands alone, since it could steer git or an MCP server."""
+
+    @classmethod
+    def of(cls, turn: attempt.Attempt, workdir: Path) -> Self:
+        return cls(workdir, turn.setup, turn.secrets, turn.variables(), turn.sandbox, turn.env)
 
     def environment(self) -> dict[str, str]:
         return self.secrets.environment(tool=True) | self.env
@@ -54,23 +75,23 @@ class ToolContext:
         """The task's zone, or else the scheduler's."""
         if variable := self.env.get("TZ"):
             with suppress(KeyError, ValueError, OSError):
-                # TZ has an offset's sign reversed, and converting it again gives the name back.
+                # TZ reverses the sign of an offset, so converting it once more gives the zone's name back.
                 return attempt.tz_variable(variable)
         return self.setup.tz
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """Without `run`, the leader does the work."""
+    """Without `run`, the leader does the work. `changes` says that running it twice is unsafe."""
 
     name: str
     description: str
     parameters: dict[str, Any]
     decode: Callable[[str], Any]
-    run: Callable[[ToolContext, Any], Awaitable[str]] | None
+    run: Callable[[ToolContext, Any], Awaitable[str | ToolResult]] | None
     changes: bool = False
-    grant: str | None = None
-    """Of a tool that is not built in."""
+    server: str | None = None
+    """The MCP server that it belongs to."""
 
     def definition(self) -> dict[str, Any]:
         function = {"name": spelled(self.name), "description": self.description, "parameters": self.parameters}
@@ -81,7 +102,7 @@ def built_in(
     name: str,
     description: str,
     shape: type[A],
-    run: Callable[[ToolContext, A], Awaitable[str]] | None,
+    run: Callable[[ToolContext, A], Awaitable[str | ToolResult]] | None,
     changes: bool = False,
 ) -> Tool:
     return Tool(name, description, schema(shape), partial(decode, shape=shape), run, changes)
@@ -99,5 +120,5 @@ def spelled(name: str) -> str:
 async def run_script(name: str, *arguments: str, stdin: bytes, limit: int, timeout_s: float) -> children.Exit:
     """Run a script of this folder. Unlike a thread, it can be killed when outside text makes it spin."""
     argv = [sys.executable, "-I", "-S", "-X", "utf8", str(Path(__file__).with_name(name)), *arguments]
-    bounded = ["/bin/sh", "-c", f'ulimit -v {SCRIPT_KIB} 2>/dev/null; exec "$@"', "sh", *argv]
+    bounded = ["/bin/sh", "-c", f'ulimit -v {_SCRIPT_KIB} 2>/dev/null; exec "$@"', "sh", *argv]
     return await children.run(bounded, cwd=Path("/"), env={}, stdin=stdin, limit=limit, timeout_s=timeout_s)

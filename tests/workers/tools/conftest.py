@@ -7,6 +7,7 @@ import pytest
 from tickwork.workers.protocol import Setup
 from tickwork.workers.secrets import Secrets
 from tickwork.workers.specs import FetchSettings
+from tickwork.workers.tools.tool import ToolContext
 from tickwork.workers.tools.toolbox import Toolbox
 
 
@@ -44,14 +45,7 @@ class Bench:
             return "from the leader"
 
         secrets = Secrets(self.home / "state", self.setup.secret_names, self.environ)
-        return Toolbox(
-            grants=self.grants,
-            workdir=self.workdir,
-            setup=self.setup,
-            secrets=secrets,
-            env=self.variables,
-            call_leader=call_leader,
-        )
+        return Toolbox(ToolContext(self.workdir, self.setup, secrets, self.variables), self.grants, call_leader)
 
     def __call__(self, tool, text=None, /, **arguments):
         async def call():

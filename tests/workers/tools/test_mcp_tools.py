@@ -194,7 +194,7 @@ def test_official_server_is_reached_by_url_with_its_headers(bench, monkeypatch, 
         try:
             async with bench.toolbox() as toolbox:
                 assert (await toolbox.call("mcp_demo_add", '{"a": 2, "b": "3"}')).text == "5"
-                assert (await toolbox.call("mcp_demo_add", '{"a": 2, "b": "x"}')).failed
+                assert (await toolbox.call("mcp_demo_add", '{"a": 2, "b": "x"}')).outcome == "error"
                 if kind == "http":
                     monkeypatch.setattr(mcp_connection, "MESSAGE_BYTES", 10)
                     assert "MessageTooLarge" in (await toolbox.call("mcp_demo_add", '{"a": 2, "b": 3}')).text
@@ -220,10 +220,9 @@ def test_url_that_refuses_connections_may_be_tried_again(bench):
 
 @pytest.mark.parametrize(("code", "passing"), [(503, True), (429, True), (401, False)])
 def test_server_that_is_busy_may_be_tried_again(bench, code, passing):
-    with ModelServer([status(code)]) as server, pytest.raises(Unavailable) as raised:
+    with ModelServer([status(code)]) as server, pytest.raises(Unreachable if passing else Unavailable):
         grant(bench, url=server.url)
         bench("anything")
-    assert isinstance(raised.value, Unreachable) == passing
 
 
 def test_array_with_no_items_gets_them():

@@ -2,7 +2,7 @@
 
 import hmac
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import msgspec
 
 from ....common import limits
 from ....common.arguments import Malformed
-from ...tools.tool import spelled
-from ...tools.toolbox import Toolbox, ToolResult
+from ...tools.tool import Tool, ToolResult, spelled
+from ...tools.toolbox import Toolbox
 
 OWN = "tickwork"
 _VERSION = "2025-06-18"
@@ -26,9 +26,13 @@ class Bridge(NamedTuple):
 
 
 @asynccontextmanager
-async def serving(toolbox: Toolbox, grants: Sequence[str]) -> AsyncIterator[Bridge]:
+async def serving(toolbox: Toolbox) -> AsyncIterator[Bridge]:
     """Listen on loopback for the length of the turn, if there is a tool to serve."""
-    if not (offered := _by_server(toolbox, grants)):
+    offered: dict[str, dict[str, Tool]] = {}
+    for name, tool in toolbox.tools.items():
+        server = spelled(tool.server or OWN)
+        offered.setdefault(server, {})[name.removeprefix(f"mcp_{server}_")] = tool
+    if not offered:
         yield Bridge({}, "")
         return
     from aiohttp import web
@@ -52,17 +56,18 @@ async def serving(toolbox: Toolbox, grants: Sequence[str]) -> AsyncIterator[Brid
                 body = {"result": {}}
             case "tools/list":
                 listed = [
-                    {"name": name, "description": tool["description"], "inputSchema": tool["parameters"]}
+                    {"name": name, "description": tool.description, "inputSchema": tool.parameters}
                     for name, tool in tools.items()
                 ]
                 body = {"result": {"tools": listed}}
             case "tools/call" if params.get("name") in tools:
                 arguments = msgspec.json.encode(params.get("arguments") or {}).decode()
                 try:
-                    result = await toolbox.call(tools[params["name"]]["name"], arguments)
+                    result = await toolbox.call(tools[params["name"]].name, arguments)
                 except Malformed as error:
-                    result = ToolResult(f"Error: {error}", failed=True)
-                body = {"result": {"content": [{"type": "text", "text": result.text}], "isError": result.failed}}
+                    result = ToolResult.error(error)
+                failed = result.outcome == "error"
+                body = {"result": {"content": [{"type": "text", "text": result.text}], "isError": failed}}
             case _:
                 body = {"error": _NO_SUCH_METHOD}
         return web.json_response({"jsonrpc": "2.0", "id": message["id"], **body})
@@ -76,12 +81,3 @@ async def serving(toolbox: Toolbox, grants: Sequence[str]) -> AsyncIterator[Brid
         yield Bridge({name: f"http://127.0.0.1:{runner.addresses[0][1]}/{name}" for name in offered}, token)
     finally:
         await runner.cleanup()
-
-
-def _by_server(toolbox: Toolbox, grants: Sequence[str]) -> dict[str, dict[str, dict[str, Any]]]:
-    names = sorted((spelled(grant.removeprefix("mcp:")) for grant in grants if grant.startswith("mcp:")), reverse=True)
-    offered: dict[str, dict[str, dict[str, Any]]] = {}
-    for tool in (definition["function"] for definition in toolbox.definitions):
-        server = next((name for name in names if tool["name"].startswith(f"mcp_{name}_")), OWN)
-        offered.setdefault(server, {})[tool["name"].removeprefix(f"mcp_{server}_")] = tool
-    return offered

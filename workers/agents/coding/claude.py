@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ....common.records import Category, ToolCall
+from ....common.records import Category, ToolCall, ToolOutcome
 from ... import providers
 from ...reaping import CHILD_MARK
 from ...specs import Agent
@@ -149,9 +149,9 @@ class Claude(Program):
                 self._open_calls[call_id] = ToolCall(call_id, name, json.dumps(block["input"], ensure_ascii=False))
             case {"type": "tool_result", "tool_use_id": call_id}:
                 call, result = self._open_calls.pop(call_id), text_of(block.get("content"))
-                progress.add_call(call, result, failed=bool(block.get("is_error")))
-                if "No such tool available" in result[:100] and block.get("is_error"):
-                    progress.denied.append(call.name)
+                failure: ToolOutcome = "exit" if call.name == "Bash" else "error"
+                failure = "denied" if "No such tool available" in result[:100] else failure
+                progress.add_call(call, result, failure if block.get("is_error") else "ok")
 
     def _read_result(self, event: dict[str, Any], progress: Progress) -> None:
         if "total_cost_usd" in event:
@@ -217,3 +217,6 @@ def _script(path: Path, body: str) -> str:
 def _written(path: Path, text: str) -> str:
     path.write_text(text, encoding="utf-8", errors="surrogateescape")
     return str(path)
+
+
+PROGRAM = Claude

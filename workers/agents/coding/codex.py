@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import BadInput
-from ....common.records import ToolCall
+from ....common.records import ToolCall, ToolOutcome
 from ....common.secret_values import can_be_hidden, in_variable
 from ... import providers
 from ...reaping import CHILD_MARK
@@ -262,10 +262,9 @@ def trouble(said: str, now: datetime) -> ProgramError:
 
 
 def _add_call(progress: Progress, item: dict[str, Any], name: str, arguments: Any, result: Any) -> None:
+    outcomes: dict[str, ToolOutcome] = {"failed": "exit" if name == "shell" else "error", "declined": "denied"}
     call = ToolCall(str(item["id"]), name, json.dumps(arguments, ensure_ascii=False))
-    progress.add_call(call, str(result or ""), failed=item.get("status") in ("failed", "declined"))
-    if item.get("status") == "declined":
-        progress.denied.append(name)
+    progress.add_call(call, str(result or ""), outcomes.get(str(item.get("status")), "ok"))
 
 
 def _toml(value: Any) -> str:
@@ -275,3 +274,6 @@ def _toml(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+PROGRAM = Codex

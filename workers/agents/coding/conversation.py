@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from ....common import folders, limits
 from ....common.location import scratch_directory
@@ -17,7 +17,7 @@ from ....common.stamps import now_ms
 from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent
-from ...tools.tool import Unreachable
+from ...tools.tool import ToolContext
 from ...tools.toolbox import Toolbox
 from ...turn import guards
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
@@ -94,20 +94,9 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
             await attempt.commit()  # The leader then knows this for a new call, and not the last one again.
             return await attempt.call_leader(tool, arguments)
 
-    toolbox = Toolbox(
-        grants=served,
-        workdir=workdir,
-        setup=attempt.setup,
-        secrets=attempt.secrets,
-        env=attempt.variables(),
-        call_leader=call_leader,
-    )
     async with AsyncExitStack() as stack:
-        try:
-            await stack.enter_async_context(toolbox)
-        except Unreachable as error:
-            raise failed("transport", str(error), "tool") from None
-        servers, token = await stack.enter_async_context(bridge.serving(toolbox, served))
+        toolbox = await stack.enter_async_context(Toolbox(ToolContext.of(attempt, workdir), served, call_leader))
+        servers, token = await stack.enter_async_context(bridge.serving(toolbox))
         unconfined = {
             name: value for name, value in attempt.secrets.environment(tool=True).items() if not program.owns(name)
         }
@@ -151,7 +140,7 @@ class _Conversation:
             self._meter.follow(used := await self._used_before())
             if not self._steps:
                 self._inherited = used or Usage()
-        objected = any(_noted(step, "objection") for step in self._steps)
+        objected = any(step.objection for step in self._steps)
         reply = await guards.checked(self._attempt, self._reply, objected=objected)
         if self._last_failed:
             self._attempt.warn(f"The last call of {self._last_failed} failed.")
@@ -171,13 +160,13 @@ class _Conversation:
     async def _reply(self, objection: str) -> str:
         steps = self._steps
         if objection:
-            await self._commit([Step("user", objection, extra={"objection": True})])
+            await self._commit([Step("user", objection, objection="check")])
         news = objection
         if self._id and not steps:
             await self._commit([self._opening_step()])
             news = _reply_prompt(self._attempt, self._message)
         while not steps or steps[-1].role != "assistant":
-            asked = next((step.content for step in reversed(steps) if _noted(step, "objection")), "")
+            asked = next((step.content for step in reversed(steps) if step.objection), "")
             if self._id:
                 text = news or _resume_prompt(asked or self._message)
             else:
@@ -277,7 +266,9 @@ def _storable(step: Step, storable: Callable[[str, int], str]) -> Step:
     most = limits.TOOL_OUTPUT_CHARS
     calls = tuple(ToolCall(*(storable(text, most) for text in (c.id, c.name, c.arguments))) for c in step.tool_calls)
     content = storable(step.content, most if step.role == "tool" else limits.REPLY_CHARS)
-    return Step(step.role, content, calls, step.tool_call_id and storable(step.tool_call_id, most), step.extra)
+    return replace(
+        step, content=content, tool_calls=calls, tool_call_id=step.tool_call_id and storable(step.tool_call_id, most)
+    )
 
 
 def _failure(program: Program, trouble: ProgramError | None, ended: Exit) -> Failed:

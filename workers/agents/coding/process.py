@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from ....common import limits
@@ -16,8 +17,6 @@ from ...specs import Agent, missing_program
 from ...turn import children
 from ...turn.attempt import Failed, failed
 from ...turn.awaiting import despite_cancel
-from .claude import Claude
-from .codex import Codex
 from .program import Launch, Program, Progress, path_outside
 
 # Codex tells of a model call only in its log, so no event says when to look there.
@@ -25,14 +24,15 @@ _LOOK_S = 0.2
 
 
 def find(agent: Agent, secrets: Secrets) -> Program:
+    """Each program's class is the `PROGRAM` of the module of its name."""
     cli, environ = agent.cli or "", secrets.inherited()
     if not (path := shutil.which(cli, path=environ.get("PATH"))):
         raise failed("tool", missing_program(cli), "tickwork")
     key = secrets.get(agent.api_key_env) if agent.api_key_env else None
     if agent.api_key_env and not key:
         raise Failed(Failure("auth", f"{agent.api_key_env} is not set. Add it to secrets.env.", hold="refused"))
-    kind: type[Claude | Codex] = Claude if cli == "claude" else Codex
-    return kind(str(Path(path).absolute()), agent, environ, key)
+    program: Program = import_module(f"{__package__}.{cli}").PROGRAM(str(Path(path).absolute()), agent, environ, key)
+    return program
 
 
 def signed_in(agent: Agent, secrets: Secrets) -> tuple[Program, bool]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ....common.records import Category, Step, ToolCall
+from ....common.records import Category, Step, ToolCall, ToolOutcome
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
 from ..wires.wire import Counts
@@ -82,10 +82,12 @@ class Progress:
     reply: str | None = None
     trouble: ProgramError | None = None
 
-    def add_call(self, call: ToolCall, result: str, *, failed: bool) -> None:
+    def add_call(self, call: ToolCall, result: str, outcome: ToolOutcome) -> None:
         """A call is kept once it has its result, so that the steps are a conversation that any model accepts."""
-        self.steps += (Step("assistant", self.text, (call,)), Step("tool", result, tool_call_id=call.id))
-        self.text, self.last_failed = "", call.name if failed else None
+        if outcome == "denied":
+            self.denied.append(call.name)
+        self.steps += (Step("assistant", self.text, (call,)), Step("tool", result, (), call.id, outcome=outcome))
+        self.text, self.last_failed = "", None if outcome == "ok" else call.name
 
 
 class Program(ABC):

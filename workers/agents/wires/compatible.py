@@ -214,3 +214,6 @@ def _or_giving_up(schema: dict[str, Any]) -> dict[str, Any]:
     """
     moved = _encode(schema).replace(b'"$ref":"#/', b'"$ref":"#/anyOf/0/').replace(b'"$ref":"#"', b'"$ref":"#/anyOf/0"')
     return {"anyOf": [msgspec.Raw(moved), _GAVE_UP]}
+
+
+connect = CompatibleWire

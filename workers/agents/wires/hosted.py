@@ -27,7 +27,6 @@ from pydantic_ai.tools import ToolDefinition
 from ....common.records import Step, ToolCall
 from ....common.text import one_line
 from ...protocol import Failure
-from ...providers import Provider
 from ...specs import Agent, shown_url
 from . import answers, hosted_client, refusals
 from .hosted_client import HttpCall
@@ -136,9 +135,10 @@ _NOT_SIGNED_IN = {
 
 
 class HostedWire:
-    def __init__(self, agent: Agent, provider: Provider) -> None:
+    def __init__(self, agent: Agent) -> None:
+        assert agent.known_provider
         self._agent = agent
-        self._provider = provider
+        self._provider = provider = agent.known_provider
         self._name = (agent.model or "").removeprefix("models/")
         self.who = f"The model at {shown_url(agent.address) if agent.address else agent.provider}"
         self.author = f"{provider.library_name}:{self._name}"
@@ -280,3 +280,6 @@ def _has_open_object(node: Any) -> bool:
     ):
         return True
     return any(map(_has_open_object, node.values()))
+
+
+connect = HostedWire
