@@ -8,14 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from peewee import fn
-
 from ..common.errors import BadInput, Conflict
 from .database import Store
-from .models import Runs, Tasks, each_of
-from .rows import Row
 from .schema import APPLICATION_ID
-from .tasks import select
 
 FILE_NAME = "tasks.sqlite"
 _NEEDED = ("id", "user_message", "status", "created_at")
@@ -46,7 +41,7 @@ def reading(directory: Path, part_size: int) -> Iterator[Iterator[list[dict[str,
 
 
 def _copy(path: Path, copy: Path) -> None:
-    """The pair is whole if no checkpoint wrote to the file and the log did not start over meanwhile."""
+    """Copy the file and its log. They fit together if no checkpoint ran and the log did not restart meanwhile."""
     log, copied_log = Path(f"{path}-wal"), Path(f"{copy}-wal")
 
     def stamp() -> tuple[int, int, bytes]:
@@ -80,15 +75,6 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
         raise BadInput(f"{path} is damaged, so nothing was imported. Import from a backup of it.")
 
 
-def stored(store: Store, ids: Sequence[str]) -> dict[str, Row]:
-    return {row.id: row for row in select(store, "id IN (SELECT value FROM json_each(?))", each_of(ids).params)}
-
-
-def never_run(store: Store, seqs: Sequence[int]) -> set[int]:
-    ran = fn.EXISTS(Runs.select(Runs.seq).where(Runs.task == Tasks.seq))
-    return set(store.column(Tasks.select(Tasks.seq).where(Tasks.seq.in_(each_of(seqs)), ~ran)))
-
-
-def set_past(store: Store, rows: Sequence[tuple[int, int, str, str, int]]) -> None:
-    """Each is when a task was created and updated, its origin, its trigger and its number."""
-    store.each("UPDATE tasks SET created_at = ?, updated_at = ?, origin = ?, trigger_source = ? WHERE seq = ?", rows)
+def set_past(store: Store, rows: Sequence[tuple[int, int, str, str, str]]) -> None:
+    """Each is when a task was created and updated, its origin, its trigger and its id."""
+    store.each("UPDATE tasks SET created_at = ?, updated_at = ?, origin = ?, trigger_source = ? WHERE id = ?", rows)

@@ -13,18 +13,13 @@ from ...common import limits
 from ...common.errors import NotFound
 from ...common.text import cut, visible
 from ...scheduler.files import applying, task_file
-from ...scheduler.files.applying import ORIGIN, Change
-from ...scheduler.files.atomic_import import Imported, from_atomic_agent
-from ...scheduler.files.crontab_import import from_crontab
+from ...scheduler.files.applying import Applied
+from ...scheduler.files.atomic_import import AtomicImport, from_atomic_agent
+from ...scheduler.files.crontab_import import ImportedJob, from_crontab
 from ...scheduler.lifecycle import waits
-from ...scheduler.schedules import schedules
-from ...scheduler.schedules.schedules import short
 from ...scheduler.settings import config
-from ...store import views
 from ...store.backup import write
 from ...store.database import FILE_NAME, Store
-from ...store.inserts import Draft
-from ...store.rows import read_options, read_schedule
 from .output import hint, one_line, printable
 from .parameters import Invocation
 
@@ -59,8 +54,8 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
       tickwork apply tasks.toml --prune
     """
     state = invocation.scheduler.state
-    changes = applying.apply(state, file, dry_run=dry_run, prune=prune)
-    counts = Counter[str](change.action for change in changes if change.draft or change.action == "cancel")
+    changes = applying.apply(invocation.scheduler, file, dry_run=dry_run, prune=prune)
+    counts = Counter[str](change.action for change in changes)
     summary = ", ".join(
         f"{counts[action]:,} {planned if dry_run else done}"
         for action, planned, done in (
@@ -76,26 +71,20 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
         hint(warning)
 
 
-def _change_lines(change: Change) -> Iterator[str]:
-    task, draft = change.before, change.draft
-    if draft and not task:
-        unscheduled = "in a chain" if read_options(draft.options_json).after else "now"
-        when = schedules.short(read_schedule(draft.schedule_json)) if draft.schedule_json else unscheduled
-        yield f"+ {one_line(draft.name or draft.id, 80)} ({when}{', paused' * bool(change.status)})"
-    if not task:
-        return
-    label, status = one_line(task.name or task.row.id, 80), task.row.status
-    if change.action == "cancel":
+def _change_lines(change: Applied) -> Iterator[str]:
+    label, status = one_line(change.label, 80), change.status
+    if change.action == "create":
+        yield f"+ {label} ({change.when}{', paused' * bool(change.turned)})"
+    elif change.action == "cancel":
         yield f"- {label}"
     elif change.action == "unlisted":
-        fix = "--prune cancels it" if task.origin == ORIGIN else "No file made it, so use `tickwork task cancel`"
+        fix = "--prune cancels it" if change.made_by_file else "No file made it, so use `tickwork task cancel`"
         yield f"? {label} is no longer in the file, and stays {status}. {fix}."
-    elif draft:
+    else:
         if change.action == "update":
-            yield f"~ {label}" + (f" ({change.status})" if change.status else "")
-            for word, old, new in task_file.differences(task, draft):
-                yield f"    {word}: {_shown(old)} -> {_shown(new)}"
-        if status in _NOTES and not change.status and not (status == "paused" and change.listed_paused):
+            yield f"~ {label}" + (f" ({change.turned})" if change.turned else "")
+            yield from (f"    {word}: {_shown(old)} -> {_shown(new)}" for word, old, new in change.differences)
+        if status and status in _NOTES and not change.turned and not (status == "paused" and change.listed_paused):
             yield f"= {label} {_NOTES[status]}."
 
 
@@ -112,12 +101,10 @@ def export(invocation: Invocation) -> None:
     Example:
       tickwork export > tasks.toml
     """
-    state = invocation.scheduler.state
-    tables = task_file.export(state)
+    tables = task_file.export(invocation.scheduler)
     data = visible("\n".join(tables)).encode()
     click.echo(data, nl=False)
-    counts = views.counts(state.store)
-    if (left_out := counts["pending"] + counts["running"] + counts["paused"] - len(tables)) > 0:
+    if (left_out := task_file.count_live(invocation.scheduler) - len(tables)) > 0:
         hint(f"Left out: {left_out:,} that came from a webhook, or have neither a name nor a schedule.")
     if len(tables) > limits.TASK_FILE_TASKS or len(data) > limits.TASK_FILE_BYTES:
         hint("This is more than `tickwork apply` takes at once. Split it, or use `tickwork backup`.")
@@ -160,8 +147,8 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
       crontab -r && tickwork import crontab jobs.cron --activate
     """
     state, path = ctx.obj.scheduler.state, Path(str(getattr(file, "name", "-"))).absolute()
-    done = from_crontab(state, file, path, system=system, dry_run=dry_run, activate=activate)
-    lines = [f"Line {line}: {_brief(draft)}" for line, draft in done.new]
+    done = from_crontab(ctx.obj.scheduler, file, path, system=system, dry_run=dry_run, activate=activate)
+    lines = [f"Line {line}: {_brief(job)}" for line, job in done.new]
     lines += [f"Note: line {line}: {note}" for line, note in sorted(done.notes)]
     lines += [f"Not taken: line {line}: {cause}" for line, cause in done.refused]
     lines.append(
@@ -193,7 +180,7 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
       tickwork import atomic-agent ~/.atomic-agent --activate
     """
     state = ctx.obj.scheduler.state
-    done = from_atomic_agent(state, directory, dry_run=dry_run, activate=activate)
+    done = from_atomic_agent(ctx.obj.scheduler, directory, dry_run=dry_run, activate=activate)
     for task_id, cause in done.refused:
         click.echo(printable(f"Not taken: {one_line(task_id, 110)}: {cause}"))
     click.echo(_summary(done, dry_run, activate))
@@ -212,12 +199,11 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
     ctx.exit(1 if done.refused else 0)
 
 
-def _brief(draft: Draft) -> str:
-    when = short(read_schedule(draft.schedule_json or ""))
-    return ": ".join(filter(None, [draft.name, when, one_line(draft.message, 60)]))
+def _brief(job: ImportedJob) -> str:
+    return ": ".join(filter(None, [job.name, job.when, one_line(job.message, 60)]))
 
 
-def _summary(done: Imported, dry_run: bool, activate: bool) -> str:
+def _summary(done: AtomicImport, dry_run: bool, activate: bool) -> str:
     return (
         f"{'Would import' if dry_run else 'Imported'} {done.live + done.ended:,}: "
         f"{done.live:,} {'active' if activate else 'paused'}, {done.ended:,} ended. "

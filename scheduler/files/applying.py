@@ -1,105 +1,141 @@
-"""Make the stored tasks match a task file, in one transaction. No job is ever made a second time."""
+"""Apply a task file: find the task that each entry means, and decide what becomes of it."""
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache, lru_cache, partial
-from operator import attrgetter
+from collections.abc import Callable
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import DecodeError, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, Conflict
-from ...common.records import ENDED, At, Options, Task
-from ...store import file_tasks, keys
+from ...common.records import At, Status
+from ...common.text import clean
+from ...store import keyed_tasks
 from ...store.database import as_json
-from ...store.file_tasks import FileTask
-from ...store.inserts import Draft, Source
-from ...store.rows import Row, read_options
-from ..lifecycle import transitions
-from ..requests import actions, lookup, rights
+from ...store.inserts import Draft
+from ...store.keyed_tasks import KeyedTask
+from ...store.keys import FILE_SCOPE
+from ...store.rows import read_options, read_schedule
+from ..requests import lookup, reconciler, rights
 from ..requests.admission import Admission
-from ..schedules import times
-from ..state import State
+from ..requests.reconciler import FINAL, Change, pair
+from ..schedules import schedules, times
+from ..service import Scheduler
 from ..validation.spelling import quote
-from ..writer import Writer
 from . import task_file
 from .task_file import FileEntry, blaming
 
-ORIGIN = "file"
-FINAL = ("completed", "cancelled")
+_OWNER = rights.Caller(origin="file", owner=True)
 # A caller with fewer rights could otherwise take a name first, and have the file's rights put into its session.
-_OWNERS = (ORIGIN, "cli", "python", "tui")
+_OWNERS = ("file", "cli", "python", "tui")
+# A key is one of these and the entry's identity. So dropping `paused` resumes only a task that the file paused.
 _PAUSED, _UNPAUSED = "paused:", "task:"
 
 
-def key_of(entry: FileEntry) -> str:
-    """The key remembers that the file paused a task, so that dropping the line resumes it and no other."""
+class Applied(Struct, gc=False):
+    """What `apply` did to one task, or would do."""
+
+    action: Literal["create", "update", "keep", "cancel", "unlisted"]
+    label: str
+    when: str = ""
+    """The schedule of a new task, in short words."""
+    status: Status | None = None
+    """That of a stored task, before any change."""
+    turned: str | None = None
+    """`paused` or `resumed`, if the file did either."""
+    listed_paused: bool = False
+    differences: list[tuple[str, Any, Any]] = []
+    made_by_file: bool = False
+
+
+class _Listed(Change, kw_only=True):
+    entry: FileEntry
+    draft: Draft
+
+
+def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: bool = False) -> list[Applied]:
+    """Reading and checking, which take most of the time, come before the write lock."""
+    state, now, place = scheduler.state, scheduler.state.clock(), Path(os.path.realpath(path))
+    entries, scope = task_file.read(path, now), FILE_SCOPE + os.fsencode(place).decode(errors="backslashreplace")
+    ids, names = {entry.id for entry in entries if entry.id}, {entry.task.name for entry in entries if entry.task.name}
+    admission, current = Admission(state, _OWNER, now, ids | names), rights.owner(_OWNER.origin).workdir
+    listed_in = cache(lambda other: _identities_in(other, now))
+
+    def check(entry: FileEntry) -> Draft:
+        new = entry.task
+        if new.workdir:
+            new.workdir = str(place.parent / os.path.expanduser(clean(new.workdir)))  # noqa: PTH111
+        elif "workdir" not in entry.given:
+            new.workdir = current
+        try:
+            return admission.draft(new)
+        except BadInput as error:
+            if error.param not in ("maxCostUsd", "maxTokens"):
+                raise
+        # As in an edit, a spending limit that cannot be enforced is refused only if the task does not have it yet.
+        alone = _Listed(entry=entry, draft=admission.draft(replace(new, max_cost_usd=None, max_tokens=None)))
+        near = keyed_tasks.find(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
+        _pair([alone], near, scope, now)
+        kept = lookup.view(state, alone.task.row.seq) if alone.task else None
+        return Admission(state, _OWNER, now, ids | names).draft(new, kept=kept)
+
+    def plan() -> list[Change]:
+        listed = [_Listed(entry=entry, draft=draft) for entry, draft in zip(entries, drafts, strict=True)]
+        left = _pair(listed, keyed_tasks.find(state.store, scope, ids=ids, names=names), scope, now)
+        _link_parents(listed)
+        for change in listed:
+            with blaming(change.entry.where):
+                _decide(change, scope, listed_in, now)
+        return [*listed, *(_unlisted(task, prune) for task in left if task.scope == scope)]
+
+    drafts = []
+    for entry in entries:
+        with blaming(entry.where):
+            drafts.append(draft := check(entry))
+        draft.id = entry.id or draft.id
+    changes = reconciler.reconcile(state, _OWNER, scope, plan, dry_run=dry_run)
+    return [_applied(change) for change in changes if change.draft or change.key or change.status]
+
+
+def _key(entry: FileEntry) -> str:
     return (_PAUSED if entry.paused else _UNPAUSED) + entry.identity
 
 
-def says_paused(key: str | None) -> bool:
-    return (key or "").startswith(_PAUSED)
-
-
-def identity_of(task: FileTask) -> str:
+def _identity(task: KeyedTask) -> str:
     return (task.key or "").partition(":")[2]
 
 
-def pair(
-    entries: Sequence[FileEntry], drafts: Sequence[Draft], stored: Sequence[FileTask], scope: str, now: int
-) -> list[FileTask | None]:
-    """By id; else what this file knew under that name; else the owner's task of that name. None means a new one."""
-    by_id = {task.row.id: task for task in stored}
-    own = {identity_of(task): task for task in stored if task.scope == scope}
-    found = [by_id.get(entry.id or "") for entry in entries]
-    taken = {task.row.seq for task in found if task}
-    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
-        task = own.get(entry.identity)
-        if not found[index] and task and task.row.seq not in taken and _stands_for(task, draft, now):
-            found[index] = task
-            taken.add(task.row.seq)
-    named: dict[str | None, list[FileTask]] = defaultdict(list)
-    for task in stored:
-        if task.row.seq not in taken and task.origin in _OWNERS and task.row.status != "cancelled":
-            named[task.name].append(task)
-    uses = Counter(draft.name for draft in drafts)
-    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
-        if not found[index] and draft.name and uses[draft.name] == 1 and named.get(draft.name):
-            with blaming(entry.where):
-                found[index] = _only([task for task in named[draft.name] if _stands_for(task, draft, now)])
-    return found
+def _pair(listed: list[_Listed], stored: list[KeyedTask], scope: str, now: int) -> list[KeyedTask]:
+    """Pair by id, then by this file's own keys, then by name among the owner's tasks. Returns the tasks left over."""
+
+    def choose(change: _Listed, tasks: list[KeyedTask]) -> KeyedTask | None:
+        fitting = [task for task in reversed(tasks) if _stands_for(task, change.draft, now)]
+        live = [task for task in fitting if task.row.status in ("pending", "paused")]
+        if live[1:]:
+            ids = ", ".join(task.row.id for task in live[:5])
+            with blaming(change.entry.where):
+                raise BadInput(
+                    f'{len(live)} live tasks have this name: {ids}. Add id = "…" to choose one, or rename it.'
+                )
+        return next(iter(live or fitting), None)
+
+    uses = Counter(change.draft.name for change in listed)
+    left = pair(listed, stored, lambda c: c.entry.id, lambda t: t.row.id)
+    left = pair(listed, left, lambda c: c.entry.identity, lambda t: t.scope == scope and _identity(t), choose)
+    return pair(
+        listed,
+        left,
+        lambda c: uses[c.draft.name] == 1 and c.draft.name,
+        lambda t: t.origin in _OWNERS and t.row.status != "cancelled" and t.name,
+        choose,
+    )
 
 
-def with_parents(
-    entries: Sequence[FileEntry], drafts: Sequence[Draft], paired: Sequence[FileTask | None]
-) -> list[Draft]:
-    """The drafts, with an id wherever `after` names a task of the file."""
-    ids: dict[str | None, list[str]] = defaultdict(list)
-    for entry, draft, task in zip(entries, drafts, paired, strict=True):
-        for ref in {entry.id, draft.name}:
-            ids[ref].append(task.row.id if task else draft.id)
-    linked = list(drafts)
-    for index, (entry, draft) in enumerate(zip(entries, drafts, strict=True)):
-        if entry.task.after:
-            options = read_options(draft.options_json)
-            with blaming(entry.where):
-                after = tuple(dict.fromkeys(_one_id(ref, ids.get(ref, [ref])) for ref in options.after or ()))
-            linked[index] = replace(draft, options_json=as_json(replace(options, after=after)))
-    return linked
-
-
-def _one_id(ref: str, ids: list[str]) -> str:
-    if ids[1:]:
-        raise BadInput(f"{len(ids)} tasks of this file are named {quote(ref)}. Give the id of one.", "after")
-    return ids[0]
-
-
-def _stands_for(task: FileTask, draft: Draft, now: int) -> bool:
-    """A one-shot that has ended still stands for its entry, until that is given a new time or new work."""
+def _stands_for(task: KeyedTask, draft: Draft, now: int) -> bool:
+    """A one-shot that has ended still stands for its entry, until the entry gets a new time or a new message."""
     row = task.row
     if row.status in ("pending", "paused") or (row.recurring and row.status not in FINAL):
         return True
@@ -107,174 +143,70 @@ def _stands_for(task: FileTask, draft: Draft, now: int) -> bool:
     return not row.recurring and row.schedule_json == draft.schedule_json and (passed or row.message == draft.message)
 
 
-def _only(tasks: list[FileTask]) -> FileTask | None:
-    live = [task for task in tasks if task.row.status in ("pending", "paused")]
-    if live[1:]:
-        ids = ", ".join(task.row.id for task in live[:5])
-        raise BadInput(f'{len(live)} live tasks have this name: {ids}. Add id = "…" to choose one, or rename it.')
-    return next(iter(live or tasks), None)
+def _link_parents(listed: list[_Listed]) -> None:
+    """Put an id wherever `after` names a task of the file."""
+    ids: dict[str | None, list[str]] = defaultdict(list)
+    for change in listed:
+        for ref in {change.entry.id, change.draft.name}:
+            ids[ref].append(change.task.row.id if change.task else change.draft.id)
+    for change in listed:
+        if change.entry.task.after and (options := read_options(change.draft.options_json)).after:
+            if ref := next((ref for ref in options.after if ids[ref][1:]), None):
+                with blaming(change.entry.where):
+                    raise BadInput(
+                        f"{len(ids[ref])} tasks of this file are named {quote(ref)}. Give the id of one.", "after"
+                    )
+            after = tuple(dict.fromkeys(ids[ref][0] if ids[ref] else ref for ref in options.after))
+            change.draft = replace(change.draft, options_json=as_json(replace(options, after=after)))
 
 
-Action = Literal["create", "update", "keep", "cancel", "unlisted"]
-_definition = attrgetter("agent", "message", "schedule_json")
-_OWNER = rights.Caller(origin=ORIGIN, owner=True)
-
-
-class Change(Struct, gc=False):
-    """What becomes of one task. `before` is the task as it was, and `draft` what the file asks for."""
-
-    action: Action
-    before: FileTask | None
-    draft: Draft | None = None
-    status: Literal["paused", "resumed"] | None = None
-    key: str | None = None
-
-    @property
-    def listed_paused(self) -> bool:
-        return self.draft is not None and says_paused(self.draft.key)
-
-
-class _DryRun(Exception):
-    pass
-
-
-def apply(state: State, path: Path, *, dry_run: bool = False, prune: bool = False) -> list[Change]:
-    """Reading and checking, which take most of the time, come before the write lock."""
-    entries = task_file.read(path, state.clock())
-    now, store, place = state.clock(), state.store, Path(os.path.realpath(path))
-    scope, drafts = _scope(place), _drafts(state, entries, place, now)
-    listed_in = cache(lambda other: _listed(other, now))
-
-    def plan() -> list[Change]:
-        stored = _candidates(state, entries, drafts, scope)
-        paired = pair(entries, drafts, stored, scope, now)
-        linked = with_parents(entries, drafts, paired)
-        changes = [_decide(*each, scope, listed_in, now) for each in zip(entries, linked, paired, strict=True)]
-        seqs = {task.row.seq for task in paired if task}
-        return changes + [_unlisted(t, prune) for t in stored if t.scope == scope and t.row.seq not in seqs]
-
-    changes = plan()
-    needed = any(change.action not in ("keep", "unlisted") or _rekeyed(change, scope) for change in changes)
-    # A cycle or two roots show only once the links are written, so a dry run of a chain is rolled back.
-    if needed and (not dry_run or any(entry.task.after for entry in entries)):
-        with suppress(_DryRun), store.transaction():
-            with Writer(store, now) as writer:
-                changes = plan()
-                _write(state, changes, scope, writer)
-            if dry_run:
-                raise _DryRun
-        state.wake_leaders()
-    return [change for change in changes if change.draft or (change.before and change.before.row.status not in FINAL)]
-
-
-def _scope(path: Path) -> str:
-    return keys.FILE_SCOPE + os.fsencode(path).decode(errors="backslashreplace")
-
-
-def _candidates(state: State, entries: list[FileEntry], drafts: list[Draft], scope: str) -> list[FileTask]:
-    ids, names = filter(None, (entry.id for entry in entries)), filter(None, (draft.name for draft in drafts))
-    return file_tasks.candidates(state.store, scope, ids, names)
-
-
-def _drafts(state: State, entries: list[FileEntry], place: Path, now: int) -> list[Draft]:
-    """As in an edit, a spending limit that cannot be kept is refused only if the entry's task does not have it yet."""
-    listed = {ref for entry in entries for ref in (entry.id, entry.task.name) if ref}
-    new_admission = partial(Admission, state, _OWNER, now, listed)
-    admission, scope = new_admission(), _scope(place)
-    draft = partial(_draft, folder=place.parent, current=rights.owner(ORIGIN).workdir)
-    try:
-        return [draft(admission, entry) for entry in entries]
-    except BadInput as error:
-        if error.param not in ("maxCostUsd", "maxTokens"):
-            raise
-    # Pairing needs drafts, so it gets some without the limits.
-    unlimited = [replace(entry, task=replace(entry.task, max_cost_usd=None, max_tokens=None)) for entry in entries]
-    drafts = [draft(admission, entry) for entry in unlimited]
-    paired = pair(entries, drafts, _candidates(state, entries, drafts, scope), scope, now)
-    # An admission remembers what it has passed, so each entry gets its own.
-    return [
-        draft(new_admission(), entry, kept=lookup.view(state, task.row.seq) if task else None)
-        for entry, task in zip(entries, paired, strict=True)
-    ]
-
-
-def _draft(
-    admission: Admission, entry: FileEntry, folder: Path, current: str | None, kept: Task | None = None
-) -> Draft:
-    new = entry.task
-    if new.workdir:
-        new.workdir = str(folder / os.path.expanduser(new.workdir.replace("\0", "\ufffd")))  # noqa: PTH111
-    elif "workdir" not in entry.given:
-        new.workdir = current
-    with blaming(entry.where):
-        draft = admission.draft(new, kept=kept)
-    draft.id, draft.key = entry.id or draft.id, key_of(entry)
-    return draft
-
-
-def _listed(scope: str, now: int) -> set[str] | None:
+def _identities_in(scope: str, now: int) -> set[str] | None:
     """What another file lists today. None if it is there but cannot be read, so that it may list anything."""
-    path = Path(scope.removeprefix(keys.FILE_SCOPE))
+    path = Path(scope.removeprefix(FILE_SCOPE))
     try:
         return {entry.identity for entry in task_file.read(path, now)} if os.path.isfile(path) else set()  # noqa: PTH113
     except BadInput:
         return None
 
 
-def _decide(
-    entry: FileEntry,
-    draft: Draft,
-    task: FileTask | None,
-    scope: str,
-    listed_in: Callable[[str], set[str] | None],
-    now: int,
-) -> Change:
+def _decide(change: _Listed, scope: str, listed_in: Callable[[str], set[str] | None], now: int) -> None:
+    entry, draft, task = change.entry, change.draft, change.task
+    change.key = _key(entry)
     if not task:
+        change.status = "paused" if entry.paused else None
         _refuse_past(entry, now)
-        return Change("create", None, draft, "paused" if entry.paused else None)
-    row, home = task.row, task.scope or scope
-    in_other_file = False
-    if home != scope and home.startswith(keys.FILE_SCOPE):
-        listed = listed_in(home)
-        in_other_file = listed is None or identity_of(task) in listed
-    # A task keeps a key that guards it against another interface's repeats, such as its key in a group.
-    key = draft.key if home.startswith(keys.FILE_SCOPE) and not in_other_file else None
+        return
+    row, home, in_other_file = task.row, task.scope or scope, False
+    if home != scope and home.startswith(FILE_SCOPE):
+        in_other_file = (listed := listed_in(home)) is None or _identity(task) in listed
+    # A task has one key, and keeps the one by which a caller, an import or another file still finds it.
+    if in_other_file or not home.startswith(FILE_SCOPE):
+        change.key = None
     if row.status in FINAL:
-        return Change("keep", task, draft, key=key)
+        return
     if unnamed := tuple(word for word in ("workdir", "base") if word not in entry.given):
         options_json, rights_line = _in_place(draft.agent, draft.options_json, row.options_json, unnamed)
-        draft = replace(draft, options_json=options_json, rights=rights_line)
-    change = Change("keep", task, draft, key=key)
+        draft = change.draft = replace(draft, options_json=options_json, rights=rights_line)
+    change.edit = draft if reconciler.differs(task, draft) else None
+    paused_by_file = change.key and (task.key or "").startswith(_PAUSED)
     if row.status == "pending" and entry.paused:
         change.status = "paused"
-    elif row.status == "paused" and (entry.paused is False or (key and not entry.paused and says_paused(task.key))):
+    elif row.status == "paused" and (entry.paused is False or (paused_by_file and not entry.paused)):
         change.status = "resumed"
-    if change.status or differs(task, draft):
-        change.action = "update"
     if draft.schedule_json != row.schedule_json:
         _refuse_past(entry, now)
     if draft.session_id not in (None, task.session_id):
-        with blaming(entry.where):
-            raise Conflict(f"{row.id} has another session, which cannot change. Cancel it first.", "sessionId")
-    if in_other_file and change.action == "update" and not entry.id:
-        with blaming(entry.where):
-            other = home.removeprefix(keys.FILE_SCOPE)
-            raise Conflict(f"{other} has a different task of this name. Rename one, or take it out of that file.")
-    return change
-
-
-def differs(task: FileTask, draft: Draft) -> bool:
-    row = task.row
-    return (task.name, _definition(row)) != (draft.name, _definition(draft)) or (
-        row.options_json != draft.options_json and _readable(row.options_json) != read_options(draft.options_json)
-    )
+        raise Conflict(f"{row.id} has another session, which cannot change. Cancel it first.", "sessionId")
+    if in_other_file and (change.edit or change.status) and not entry.id:
+        other = home.removeprefix(FILE_SCOPE)
+        raise Conflict(f"{other} has a different task of this name. Rename one, or take it out of that file.")
 
 
 @lru_cache(maxsize=256)
 def _in_place(agent: str, options_json: str, stored_json: str, unnamed: tuple[str, ...]) -> tuple[str, str]:
     """A task whose entry names no directory or base keeps its own, wherever and whenever `apply` is run."""
     options = read_options(options_json)
-    stored = _readable(stored_json) or options
+    stored = reconciler.readable(stored_json) or options
     if "workdir" in unnamed:
         options = replace(options, workdir=stored.workdir)
     if "base" in unnamed and options.worktree and stored.base and options.workdir == stored.workdir:
@@ -282,60 +214,31 @@ def _in_place(agent: str, options_json: str, stored_json: str, unnamed: tuple[st
     return as_json(options), rights.rights_of(agent, options).line()
 
 
-def _readable(options_json: str) -> Options | None:
-    """None if they are damaged. The file's then take their place."""
-    try:
-        return read_options(options_json)
-    except DecodeError:
-        return None
-
-
 def _refuse_past(entry: FileEntry, now: int) -> None:
+    """Epoch milliseconds may be past, since `export` writes an overdue task's time so."""
     schedule = entry.task.schedule
     if isinstance(schedule, At) and str(entry.given.get("at")).strip() != str(schedule.at):
-        with blaming(entry.where):
-            times.check_instant(schedule.at, now, past="never")
+        times.check_instant(schedule.at, now, past="never")
 
 
-def _unlisted(task: FileTask, prune: bool) -> Change:
-    if task.row.status in ENDED and not (task.row.recurring and task.row.status not in FINAL):
-        return Change("keep", task)
-    if prune and task.origin == ORIGIN:
-        return Change("cancel", task)
-    return Change("unlisted", task, key=task.key)
+def _unlisted(task: KeyedTask, prune: bool) -> Change:
+    """A task that has left the file loses its key once it can fire no more."""
+    row = task.row
+    if row.status in FINAL or (row.status in ("failed", "blocked") and not row.recurring):
+        return Change(task=task)
+    return Change(task=task, status="cancelled") if prune and task.origin == "file" else Change(task=task, key=task.key)
 
 
-def _rekeyed(change: Change, scope: str) -> bool:
-    task = change.before
-    return task is not None and change.key != (task.key if task.scope == scope else None)
-
-
-def _write(state: State, changes: list[Change], scope: str, writer: Writer) -> None:
-    store = state.store
-    keys.assign(store, scope, [(c.before.row.seq, c.key) for c in changes if c.before and _rekeyed(c, scope)])
-    for change in changes:
-        if change.before and change.action == "update":
-            writer.save(_changed(state, change, change.before, writer))
-    created = [(change.draft, change.status) for change in changes if change.draft and change.action == "create"]
-    writer.insert(Source(writer.now, ORIGIN, "user", key_scope=scope), [draft for draft, _ in created])
-    paused = keys.find(store, scope, [draft.key for draft, status in created if status and draft.key])
-    writer.change(list(paused.values()), lambda row: transitions.pause(row, running=False))
-    # Last, so that a task which the file has given another parent is not cancelled with its old one.
-    for change in changes:
-        if change.before and change.action == "cancel":
-            writer.save(_changed(state, change, change.before, writer))
-
-
-def _changed(state: State, change: Change, task: FileTask, writer: Writer) -> Row:
-    row, caller = task.row, _OWNER
-    if not change.draft:
-        return (
-            transitions.cancel(row, writer.now, running=False)
-            if row.status in ENDED
-            else actions.cancel(state, caller, row, writer)
-        )
-    if differs(task, change.draft):
-        row = actions.redefine(writer, row, change.draft, with_schedule=True)
-    if change.status:
-        row = (actions.pause if change.status == "paused" else actions.resume)(state, caller, row, writer)
-    return row
+def _applied(change: Change) -> Applied:
+    task, draft = change.task, change.draft
+    if not task:
+        assert draft
+        unscheduled = "in a chain" if read_options(draft.options_json).after else "now"
+        when = schedules.short(read_schedule(draft.schedule_json)) if draft.schedule_json else unscheduled
+        return Applied("create", draft.name or draft.id, when, turned=change.status)
+    applied = Applied("keep", task.name or task.row.id, status=task.row.status, made_by_file=task.origin == "file")
+    if not isinstance(change, _Listed):
+        return replace(applied, action="cancel" if change.status else "unlisted")
+    if change.edit or change.status:
+        applied.action, applied.differences = "update", task_file.differences(task, change.draft)
+    return replace(applied, turned=change.status, listed_paused=bool(change.entry.paused))

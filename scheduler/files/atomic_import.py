@@ -1,40 +1,47 @@
 """Copy the tasks of an Atomic Agent state directory. A task that is here already is passed over."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from ...common import limits
 from ...common.errors import BadInput, TickworkError
 from ...common.records import CATEGORIES, At, Category, Count, Cron, Every, Message, Name, NewTask, Options, Trigger
 from ...common.stamps import TASK_ID
 from ...common.text import clean, cut
-from ...store import atomic_agent
+from ...store import atomic_agent, keyed_tasks
 from ...store.database import as_json
-from ...store.inserts import Draft, Source
+from ...store.inserts import Draft
 from ...store.rows import Row
 from ..lifecycle import transitions
-from ..requests import rights
+from ..requests import reconciler, rights
 from ..requests.admission import Admission
+from ..requests.reconciler import Change
 from ..requests.rights import Caller
+from ..service import Scheduler
 from ..settings import config
 from ..state import State
 from ..validation import documents
-from ..writer import Writer, writing
-from .activation import ORIGIN, paused_by_import, resume
+from ..writer import Writer
 
-Instant = Annotated[int, Meta(ge=0, le=10**14)]
+_Instant = Annotated[int, Meta(ge=0, le=10**14)]
 _KINDS: dict[str, type[At | Every | Cron]] = {"at": At, "interval": Every, "cron": Cron}
+_PART = 2000
+_BLOCKS = ("tasks", "telegram", "webhooks")
+_SCOPE = "import:atomic-agent"
+_OWNER = Caller(origin="import", owner=True)
 
 
-class Foreign(Struct, kw_only=True, gc=False):
-    """Early versions lack some of these columns, and later ones have more."""
+class _Foreign(Struct, kw_only=True, gc=False):
+    """A row of Atomic Agent's tasks. Its early versions lack some of these columns, and later ones have more."""
 
     id: str
     user_message: Message
     status: Literal["pending", "running", "completed", "failed", "blocked", "cancelled"]
-    created_at: Instant
+    created_at: _Instant
     session_id: Name | None = None
     max_steps: Count | None = None
     max_attempts: Count | None = None
@@ -43,13 +50,13 @@ class Foreign(Struct, kw_only=True, gc=False):
     trigger_source: Trigger = "user"
     last_error: str | None = None
     last_error_cat: str | None = None
-    updated_at: Instant | None = None
-    started_at: Instant | None = None
-    completed_at: Instant | None = None
+    updated_at: _Instant | None = None
+    started_at: _Instant | None = None
+    completed_at: _Instant | None = None
     schedule_kind: Literal["at", "interval", "cron"] | None = None
     schedule_value: str | None = None
-    scheduled_for: Instant | None = None
-    last_scheduled_at: Instant | None = None
+    scheduled_for: _Instant | None = None
+    last_scheduled_at: _Instant | None = None
     notify: Name | None = None
 
     @property
@@ -57,16 +64,84 @@ class Foreign(Struct, kw_only=True, gc=False):
         return self.status in ("pending", "running")
 
 
-class Translator:
-    def __init__(self, state: State, now: int) -> None:
-        self._now = now
-        # Only what a person typed gets the current directory, and a webhook's task keeps to reading.
-        self._typed = Admission(state, rights.owner("cli"), now)
-        self._remote = Admission(state, Caller(origin="http", owner=True), now)
-        self._hooked = Admission(state, Caller(origin="http", owner=True, grants=("read",)), now)
+class AtomicImport(Struct):
+    """`refused` has each row's id and the cause.
 
-    def read(self, columns: dict[str, Any]) -> tuple[Foreign, Draft]:
-        old = documents.convert({name: value for name, value in columns.items() if value not in (None, "")}, Foreign)
+    `blocks` are the blocks of its config.json that Tickwork reads too, or None if that file cannot be read.
+    """
+
+    live: int = 0
+    ended: int = 0
+    known: int = 0
+    activated: int = 0
+    refused: list[tuple[str, str]] = []
+    blocks: list[str] | None = None
+
+
+def from_atomic_agent(
+    scheduler: Scheduler, directory: Path, *, dry_run: bool = False, activate: bool = False
+) -> AtomicImport:
+    importer = _Importer(scheduler.state, activate)
+    with suppress(BadInput):
+        document = config.read_document(directory / config.FILE)
+        importer.done.blocks = [block for block in _BLOCKS if document.get(block)]
+    with atomic_agent.reading(directory, _PART) as parts:
+        for part in parts:
+            importer.take(part, dry_run)
+    return importer.done
+
+
+class _Importer:
+    def __init__(self, state: State, activate: bool) -> None:
+        self._state, self._now, self._activate = state, state.clock(), activate
+        self._seen: set[str] = set()
+        self.done = AtomicImport()
+        # Only what a person typed gets the current directory, and a webhook's task may only read.
+        self._typed = Admission(state, rights.owner("cli"), self._now)
+        self._remote = Admission(state, Caller(origin="http", owner=True), self._now)
+        self._hooked = Admission(state, Caller(origin="http", owner=True, grants=("read",)), self._now)
+
+    def take(self, part: list[dict[str, Any]], dry_run: bool) -> None:
+        """Each part is one transaction. After an interruption, the same import brings the rest."""
+        store, done, olds, drafts = self._state.store, self.done, dict[str, _Foreign](), list[Draft]()
+        find = partial(keyed_tasks.find, store, _SCOPE, ids=[str(columns["id"]) for columns in part])
+        known = {task.row.id for task in find()}
+        live = {columns["id"] for columns in part if self._activate and columns["status"] in ("pending", "running")}
+        for columns in (columns for columns in part if columns["id"] not in known):
+            try:
+                old, draft = self._read(columns)
+            except TickworkError as error:
+                done.refused.append((str(columns["id"]), str(error)))
+                continue
+            olds[old.id] = old
+            drafts.append(draft)
+
+        def plan() -> list[Change]:
+            stored = {task.row.id: task for task in find()}
+            waking = [task for task in stored.values() if task.row.id in live and task.paused_by_import]
+            new = [Change(draft=draft) for draft in drafts if draft.id not in stored]
+            return new + [Change(task=task, status="resumed") for task in waking]
+
+        def add_past(changes: list[Change]) -> None:
+            fresh = [task.row for task in keyed_tasks.find(store, _SCOPE, ids=[c.draft.id for c in changes if c.draft])]
+            with Writer(store, self._now) as writer:
+                for row in fresh:
+                    writer.save(self._with_past(row, olds[row.id]))
+            past = [
+                (o.created_at, o.updated_at or o.created_at, o.origin, o.trigger_source, o.id)
+                for o in (olds[row.id] for row in fresh)
+            ]
+            atomic_agent.set_past(store, past)
+
+        store.make_way()
+        changes = reconciler.reconcile(self._state, _OWNER, _SCOPE, plan, dry_run=dry_run, finish=add_past)
+        done.known += len(known)
+        done.activated += sum(change.status == "resumed" for change in changes)
+        done.live += sum(old.live for old in olds.values())
+        done.ended += sum(not old.live for old in olds.values())
+
+    def _read(self, columns: dict[str, Any]) -> tuple[_Foreign, Draft]:
+        old = documents.convert({name: value for name, value in columns.items() if value not in (None, "")}, _Foreign)
         if not TASK_ID.fullmatch(old.id):
             raise BadInput("Its id is not `t-` and a UUID.")
         schedule = _schedule(old)
@@ -82,6 +157,9 @@ class Translator:
         typed = old.origin in ("cli", "tui") and old.trigger_source != "agent"
         admission = self._hooked if old.trigger_source == "webhook" else self._typed if typed else self._remote
         draft = admission.draft(new, kept=None if old.live else Options(notify=old.notify))
+        if old.id in self._seen:
+            raise BadInput("An earlier row has this id too.")
+        self._seen.add(old.id)
         draft.id = old.id
         if isinstance(schedule, At):
             draft.schedule_json, draft.slot = as_json(schedule), old.scheduled_for or schedule.at
@@ -90,22 +168,22 @@ class Translator:
             draft.anchor = draft.slot - schedule.every_ms if isinstance(schedule, Every) else old.created_at
         return old, draft
 
-    def row(self, fresh: Row, old: Foreign, *, activate: bool) -> Row:
-        """`fresh` is the task as it was just inserted."""
+    def _with_past(self, fresh: Row, old: _Foreign) -> Row:
+        """Give a task that was just inserted the status, attempts and error that it had there."""
         category: Category = old.last_error_cat if old.last_error_cat in CATEGORIES else "tool"
         row = transitions.take_over(fresh, old.trigger_source, old.attempts, min(old.created_at, self._now))
         row = transitions.note_slot_done(transitions.note_start(row, old.started_at), old.last_scheduled_at)
         if old.last_error:
             row = transitions.fail(row, category, cut(clean(old.last_error), limits.ERROR_CHARS))
         if old.status == "pending" or old.status == "running":
-            return row if activate else transitions.pause(row, running=False)
+            return row if self._activate else transitions.pause(row, running=False)
         ended_at = old.completed_at or old.updated_at or old.created_at
         if old.status == "completed":
             row = transitions.succeed(row, None, None, ended_at)
         return transitions.end(row, old.status, ended_at)
 
 
-def _schedule(old: Foreign) -> At | Every | Cron | None:
+def _schedule(old: _Foreign) -> At | Every | Cron | None:
     if not old.schedule_kind:
         return None
     value = documents.decode(old.schedule_value or "", dict[str, Any], "schedule_value")
@@ -113,85 +191,5 @@ def _schedule(old: Foreign) -> At | Every | Cron | None:
     known = {name: value[name] for name in kind.__struct_encode_fields__ if name in value}
     schedule: At | Every | Cron = documents.convert(known, kind, "schedule_value")
     if isinstance(schedule, At):
-        documents.convert(schedule.at, Instant, "schedule_value")
+        documents.convert(schedule.at, _Instant, "schedule_value")
     return schedule
-
-
-_PART = 2000
-_BLOCKS = ("tasks", "telegram", "webhooks")
-
-
-class Imported(Struct):
-    """`refused` has each row's id and the cause. `blocks` are the settings there that Tickwork reads too."""
-
-    live: int = 0
-    ended: int = 0
-    known: int = 0
-    activated: int = 0
-    refused: list[tuple[str, str]] = field(default_factory=list)
-    blocks: list[str] | None = None
-
-
-def from_atomic_agent(state: State, directory: Path, *, dry_run: bool = False, activate: bool = False) -> Imported:
-    """Each part is one transaction. After an interruption, the same import brings the rest."""
-    store, now, done = state.store, state.clock(), Imported(blocks=_blocks(directory))
-    translator, seen = Translator(state, now), set[str]()
-    with atomic_agent.reading(directory, _PART) as parts:
-        for part in parts:
-            here = atomic_agent.stored(store, [str(columns["id"]) for columns in part])
-            new = _translate(translator, [each for each in part if each["id"] not in here], seen, done)
-            still_live = [each["id"] for each in part if activate and each["status"] in ("pending", "running")]
-            waking = paused_by_import(state, [here[task_id] for task_id in still_live if task_id in here])
-            done.known += len(here)
-            done.activated += len(waking)
-            if not dry_run and (new or waking):
-                store.make_way()
-                with writing(store, state.clock) as writer:
-                    _insert(writer, translator, new, activate)
-                    resume(state, writer, waking)
-    state.wake_leaders()
-    return done
-
-
-def _translate(
-    translator: Translator, part: list[dict[str, Any]], seen: set[str], done: Imported
-) -> list[tuple[Foreign, Draft]]:
-    new = []
-    for columns in part:
-        try:
-            old, draft = translator.read(columns)
-            if old.id in seen:
-                raise BadInput("An earlier row has this id too.")
-        except TickworkError as error:
-            done.refused.append((str(columns["id"]), str(error)))
-            continue
-        seen.add(old.id)
-        new.append((old, draft))
-        done.live += old.live
-        done.ended += not old.live
-    return new
-
-
-def _insert(writer: Writer, translator: Translator, new: list[tuple[Foreign, Draft]], activate: bool) -> None:
-    store, now = writer.store, writer.now
-    # Another import may have stored some since they were looked for.
-    raced = atomic_agent.stored(store, [old.id for old, _ in new])
-    olds = [old for old, _ in new if old.id not in raced]
-    writer.insert(Source(now, ORIGIN, "user"), [draft for _, draft in new if draft.id not in raced])
-    fresh = atomic_agent.stored(store, [old.id for old in olds])
-    with Writer(store, now) as past:
-        for old in olds:
-            past.save(translator.row(fresh[old.id], old, activate=activate))
-    atomic_agent.set_past(
-        store,
-        [(o.created_at, o.updated_at or o.created_at, o.origin, o.trigger_source, fresh[o.id].seq) for o in olds],
-    )
-
-
-def _blocks(directory: Path) -> list[str] | None:
-    """None if its config.json cannot be read."""
-    try:
-        document = config.read_document(directory / config.FILE)
-    except BadInput:
-        return None
-    return [block for block in _BLOCKS if document.get(block)]

@@ -6,33 +6,33 @@ import re
 import shutil
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Iterator
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from msgspec import Struct, field, to_builtins
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
 
 from ...common import limits
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Cron, NewTask
 from ...common.text import one_line
-from ...store import file_tasks, keys
-from ...store.file_tasks import FileTask
-from ...store.inserts import Draft, Source
-from ...store.rows import Row
-from ..requests import actions, rights
+from ...store import keyed_tasks
+from ...store.inserts import Draft
+from ...store.keyed_tasks import KeyedTask
+from ...store.rows import Row, read_schedule
+from ..requests import reconciler, rights
 from ..requests.admission import Admission
 from ..requests.creation import key_of
-from ..schedules import cron, zones
+from ..requests.reconciler import FINAL, Change, pair
+from ..schedules import cron, schedules, zones
 from ..schedules.english import WEEKDAY
+from ..service import Scheduler
 from ..state import State
 from ..validation import documents
 from ..validation.spelling import quote
-from ..writer import Writer, writing
-from . import activation
-from .activation import ORIGIN
 
 _VARIABLE = r"""["']?([^\s="']+)["']?[ \t]*=[ \t]*(.*)"""
 # cronie takes a minus in front, which only keeps a job out of its log.
@@ -46,9 +46,13 @@ _MAIL = "Tickwork sends no mail of its own. Give the tasks a channel with `task 
 _NOT_KEPT = {"MAILTO": _MAIL, "MAILFROM": _MAIL, "RANDOM_DELAY": "Tasks start on time, with no random delay."}
 _NAME_CHARS = 60
 _MOST_VARIABLES = 500
+_IDS_SHOWN = 3
+_INPUT = "As in cron, the first bare % ends the command, and the rest is its input."
+_SCOPE = "import:crontab"
+_OWNER = rights.Caller(origin="import", owner=True)
 
 
-class Job(Struct):
+class _Job(Struct):
     """`rest` is what follows the times. `variables` are those that were set above it."""
 
     line: int
@@ -58,38 +62,225 @@ class Job(Struct):
     name: str | None
 
 
-class Crontab(Struct):
-    """`unread` are lines that are neither a job nor a variable, and `notes` name variables that only cron obeys."""
+class _LineKey(NamedTuple):
+    """The parts of an imported task's key, which remember its line.
 
-    jobs: list[Job] = field(default_factory=list)
-    unread: list[tuple[int, str]] = field(default_factory=list)
-    notes: list[tuple[int, str]] = field(default_factory=list)
+    `job` is a hash of the times and the command, `variables` of the variables above the line, and `file` of the
+    crontab's path. `file` is empty once the crontab has dropped the line.
+    """
+
+    job: str
+    variables: str = ""
+    file: str = ""
+    line: str = "0"
+
+    @classmethod
+    def of(cls, task: KeyedTask) -> "_LineKey":
+        return cls(*(task.key or "").split(" "))
 
 
-def parse(text: str) -> Crontab:
-    table, variables, comments = Crontab(), dict[str, str](), list[str]()
+class _Line(Change, kw_only=True):
+    """What becomes of one line's task. It has no `draft` if the line is gone, or is new and refused."""
+
+    mark: _LineKey
+    job: NewTask
+    notes: list[str] = []
+    refusal: str | None = None
+
+
+class ImportedJob(NamedTuple):
+    name: str | None
+    when: str
+    message: str
+
+
+class CrontabImport(Struct):
+    """Each entry of a list starts with its line's number. `notes` say what may surprise."""
+
+    new: list[tuple[int, ImportedJob]] = []
+    known: int = 0
+    activated: int = 0
+    refused: list[tuple[int, str]] = []
+    notes: list[tuple[int, str]] = []
+
+
+def from_crontab(
+    scheduler: Scheduler,
+    file: IO[bytes],
+    path: Path,
+    *,
+    system: bool | None = None,
+    dry_run: bool = False,
+    activate: bool = False,
+) -> CrontabImport:
+    """`system` says whether the file has a column of users, if the caller knows."""
+    if len(data := file.read(limits.TASK_FILE_BYTES + 1)) > limits.TASK_FILE_BYTES:
+        raise BadInput(f"The crontab is larger than {limits.TASK_FILE_BYTES:,} bytes. Split it.")
+    state, done = scheduler.state, CrontabImport()
+    jobs = _parse(documents.as_text(data, "The crontab"), done)
+    if system is None and _has_user_column(jobs, path):
+        system = True
+    # The name of standard input is no path, so it is the same file in every directory.
+    file_id = key_of(b"-" if path.name in ("-", "<stdin>") else os.fsencode(os.path.normpath(path)))[:16]
+    admission, seen, lines = Admission(state, rights.owner(_OWNER.origin), state.clock()), Counter[str](), []
+    for job in jobs:
+        try:
+            command = _command_of(job, system=system, path=path)
+            new = _task_of(job, command)
+            # A job is known by its times and its command. One that is listed twice runs twice, as it does in cron.
+            seen[key := key_of(job.times.lower(), job.variables.get("CRON_TZ"), command)] += 1
+            mark = _LineKey(f"{key}:{seen[key]}", key_of(job.variables)[:16], file_id, str(job.line))
+            lines.append(_Line(mark=mark, job=new, draft=admission.draft(new)))
+            if len(list(_split(command))) > 1:
+                done.notes.append((job.line, _INPUT))
+        except TickworkError as error:
+            done.refused.append((job.line, str(error)))
+    plan = partial(_plan, state, lines, file_id, activate)
+    for line in reconciler.reconcile(state, _OWNER, _SCOPE, plan, dry_run=dry_run):
+        number = int(line.mark.line)
+        done.notes += [(number, note) for note in line.notes]
+        if line.refusal:
+            done.refused.append((number, line.refusal))
+        elif line.draft and line.task:
+            done.known += 1
+            done.activated += line.status == "resumed"
+        elif draft := line.draft:
+            when = schedules.short(read_schedule(draft.schedule_json or ""))
+            done.new.append((number, ImportedJob(draft.name, when, draft.message)))
+    done.refused.sort()
+    return done
+
+
+# Which task a line means
+
+
+def _plan(state: State, listed: list[_Line], file: str, activate: bool) -> list[_Line]:
+    """A file is an edit of an earlier one if it has the same path and still has one of its jobs.
+
+    With only one of these signs it may hold other jobs: `crontab -l` no longer lists those that were moved here.
+    An active task that may or may not have been dropped is "in doubt", and no new line is taken until it is settled.
+    """
+    lines = [replace(line, notes=[]) for line in listed]
+    stored = keyed_tasks.find(state.store, _SCOPE, names=filter(None, (line.job.name for line in lines)))
+    imported = [task for task in stored if task.scope == _SCOPE]
+    left = pair(lines, imported, lambda line: line.mark.job, lambda task: _LineKey.of(task).job)
+    left = [task for task in left if task.row.status not in FINAL]
+    own = [task for task in left if _LineKey.of(task).file == file]
+    own = pair(lines, own, lambda line: line.draft and line.draft.message, lambda task: task.row.message)
+    own = pair(lines, own, lambda line: line.job.name, lambda task: task.name)
+    continued = {_LineKey.of(line.task).file for line in lines if line.task} - {""}
+    if file in continued:
+        own = pair(
+            lines, own, lambda line: line.draft and line.draft.schedule_json, lambda task: task.row.schedule_json
+        )
+    dropped = [task for task in own if file in continued or task.row.status == "paused"]
+    active = [task for task in left if task.row.status != "paused" and _LineKey.of(task).file != file]
+    in_doubt = [task for task in own if file not in continued and task.row.status != "paused"]
+    in_doubt += [task for task in active if _LineKey.of(task).file in continued]
+    alike = defaultdict[Hashable, list[KeyedTask]](list)
+    for task in active:
+        for sign in _signs(task.row):
+            alike[sign].append(task)
+    names, numbers = {task.name for task in stored}, defaultdict[str, Iterator[int]](lambda: count(2))
+    for line in lines:
+        assert line.draft
+        if line.task:
+            _plan_known(line, line.task, activate, in_doubt=bool(in_doubt))
+        elif rivals := in_doubt or next(filter(None, map(alike.get, _signs(line.draft))), []):
+            line.draft, line.refusal = None, _may_be_rewrite(rivals, file)
+        else:
+            # A name that two tasks share would find neither.
+            while line.job.name and line.draft.name in names:
+                line.draft = replace(line.draft, name=f"{line.job.name}-{next(numbers[line.job.name])}")
+            names.add(line.draft.name)
+            line.key, line.status = " ".join(line.mark), None if activate else "paused"
+    return lines + [_unlisted(t, activate, in_doubt=True) for t in in_doubt] + [_unlisted(t, activate) for t in dropped]
+
+
+def _signs(job: Draft | Row) -> tuple[Hashable, ...]:
+    """What suggests that a job of another file is the same one: its command, or its times and its program."""
+    return job.message, (job.schedule_json, job.message.split()[0])
+
+
+def _may_be_rewrite(tasks: list[KeyedTask], file: str) -> str:
+    ids = ", ".join(task.row.id for task in tasks[:_IDS_SHOWN]) + ", …" * (len(tasks) > _IDS_SHOWN)
+    same_file = all(_LineKey.of(task).file == file for task in tasks)
+    other = "import it from a file of another name" if same_file else "pause that task while you import"
+    return (
+        f"It may be a rewrite of {ids}, and would run twice. "
+        f"If it is, cancel the old task and import again. If it is another job, {other}."
+    )
+
+
+def _plan_known(line: _Line, task: KeyedTask, activate: bool, *, in_doubt: bool) -> None:
+    """Only what the crontab has changed is edited, so that the owner's other edits stay."""
+    row, old, job, edit = task.row, _LineKey.of(task), line.job, dict[str, object]()
+    if line.mark.job != old.job:
+        edit |= {"userMessage": job.user_message, "schedule": to_builtins(job.schedule)}
+    if line.mark.variables != old.variables:
+        edit |= {"env": job.env, "workdir": job.workdir}
+    if row.status in FINAL:
+        line.notes.append(f"Its task {row.id} is {row.status}, so it does not run here.")
+    elif edit and row.status != "paused" and not activate:
+        line.key, line.refusal = task.key, f"It changes {row.id}, which is active. Import with --activate."
+        return
+    elif edit:
+        line.edit = edit
+        line.notes.append(f"It has changed, and replaces the old line of {row.id}.")
+    if activate and row.status == "paused":
+        if task.paused_by_import or not old.file:
+            line.status = "resumed"
+        else:
+            line.notes.append(f"Its task {row.id} was paused by hand, and stays paused.")
+    # While any task is in doubt the others keep their old file, so that the next import sees the doubt too.
+    # A dropped task stays marked as dropped until an import resumes it.
+    keeps_file = in_doubt or not (old.file or activate)
+    line.key = " ".join(line.mark._replace(file=old.file) if keeps_file else line.mark)
+
+
+def _unlisted(task: KeyedTask, activate: bool, *, in_doubt: bool = False) -> _Line:
+    """A dropped task is paused and not cancelled, so that a slip in the file can be undone."""
+    row = task.row
+    line = _Line(mark=_LineKey.of(task), job=NewTask(user_message=row.message), task=task, key=task.key)
+    if in_doubt:
+        fate = "It still fires, since this may be another crontab. Cancel it if it should not."
+    elif row.status != "paused" and not activate:
+        fate = "It still fires, until you import with --activate."
+    else:
+        fate = "Its task is left paused, for you to cancel or resume."
+        line.key, line.status = " ".join(line.mark._replace(file="")), "paused" if row.status == "pending" else None
+    line.notes.append(f"The job that was here, {row.id} ({task.name or one_line(row.message, 60)}), is gone. {fate}")
+    return line
+
+
+# Reading a crontab
+
+
+def _parse(text: str, done: CrontabImport) -> list[_Job]:
+    """Lines that are neither a job nor a variable are added to `done` as refused."""
+    jobs, variables, comments = list[_Job](), dict[str, str](), list[str]()
     for number, whole in enumerate(re.split(r"\r\n?|\n", text.removeprefix("\ufeff")), 1):
         line = whole.strip(" \t")
         if line.startswith("#"):
             comments.append(line)
             continue
         if job := re.fullmatch(_JOB, line):
-            table.jobs.append(Job(number, " ".join(job[1].split()), job[2] or "", variables, _name(comments)))
+            jobs.append(_Job(number, " ".join(job[1].split()), job[2] or "", variables, _name(comments)))
         elif (setting := re.fullmatch(_VARIABLE, line)) and (value := _unquoted(setting[2])) is not None:
             if setting[1] not in _NOT_KEPT:
                 variables = variables | {setting[1]: value}
             elif value:
-                table.notes.append((number, f"{setting[1]} is not kept. {_NOT_KEPT[setting[1]]}"))
+                done.notes.append((number, f"{setting[1]} is not kept. {_NOT_KEPT[setting[1]]}"))
         elif line.strip():
             # Nothing after = is shown, since it may be a secret.
             start = quote(re.sub("=.*", "=…", line))
-            table.unread.append((number, f"{start} is neither five times and a command, nor NAME=value."))
+            done.refused.append((number, f"{start} is neither five times and a command, nor NAME=value."))
         comments = []
-        if len(table.jobs) + len(table.unread) > limits.TASK_FILE_TASKS or len(variables) > _MOST_VARIABLES:
+        if len(jobs) + len(done.refused) > limits.TASK_FILE_TASKS or len(variables) > _MOST_VARIABLES:
             raise BadInput(
                 f"A crontab may have {limits.TASK_FILE_TASKS:,} jobs and {_MOST_VARIABLES} variables. Split it."
             )
-    return table
+    return jobs
 
 
 def _unquoted(value: str) -> str | None:
@@ -100,15 +291,15 @@ def _unquoted(value: str) -> str | None:
 
 
 def _name(comments: list[str]) -> str | None:
-    """From a short comment of one line, unless that is a heading of the columns or a job that is turned off."""
+    """A job's name, from a short one-line comment that is neither a column heading nor a commented-out job."""
     text = comments[0].strip("# \t") if len(comments) == 1 else ""
     if len(text) > _NAME_CHARS or re.search(r"(?i)[*=@|]|\b(?:dom|dow|weekday command)\b|^[\d,-]+\s[\d,-]+\s", text):
         return None
     return "-".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", text.lower()))) or None
 
 
-def has_user_column(jobs: list[Job], path: Path) -> bool:
-    """By where the file lies, or else by the first word of each job."""
+def _has_user_column(jobs: list[_Job], path: Path) -> bool:
+    """Tell a system crontab by its path, or else by the first word of each job."""
     if path.parent.name == "cron.d" or path == Path("/etc/crontab"):
         return True
     words = [(match[1], job) for job in jobs if (match := re.fullmatch(_USER_COLUMN, job.rest))]
@@ -132,7 +323,7 @@ def _is_user(word: str) -> bool:
         return False
 
 
-def _is_command(word: str, job: Job) -> bool:
+def _is_command(word: str, job: _Job) -> bool:
     return word in _BUILT_IN.split() or _on_path(word, job.variables.get("PATH"))
 
 
@@ -141,7 +332,7 @@ def _on_path(word: str, path: str | None) -> bool:
     return bool(shutil.which(word) or (path and "\0" not in path and shutil.which(word, path=path)))
 
 
-def command_of(job: Job, *, system: bool | None, path: Path) -> str:
+def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
     """The job's command, if it is this user's. `system` is None if the file only seems to have no user column."""
     column = re.fullmatch(_USER_COLUMN, job.rest)
     user, command = None, job.rest
@@ -165,7 +356,7 @@ def _own_user() -> str | None:
         return None
 
 
-def task_of(job: Job, command: str) -> NewTask:
+def _task_of(job: _Job, command: str) -> NewTask:
     """cron neither retries a job nor runs it long after its time, and gives it as long as it needs."""
     if job.times.lower() == "@reboot":
         raise BadInput("@reboot is not a time. Leave it to cron, or make it a systemd service.")
@@ -189,7 +380,7 @@ def task_of(job: Job, command: str) -> NewTask:
         "timeoutMs": limits.DAY_MS,
     }
     task = documents.convert(fields, NewTask)
-    task.schedule = Cron(job.times, tz or None)
+    task.name, task.schedule = job.name, Cron(job.times, tz or None)
     return task
 
 
@@ -215,10 +406,6 @@ def _script(command: str, shell: str) -> str:
     return script
 
 
-def has_input(command: str) -> bool:
-    return len(list(_split(command))) > 1
-
-
 def _split(command: str) -> Iterator[str]:
     part = ""
     for piece in re.findall(r"\\.|[^\\%]+|.", command):
@@ -226,267 +413,3 @@ def _split(command: str) -> Iterator[str]:
             yield part
         part = "" if piece == "%" else part + ("%" if piece == "\\%" else piece)
     yield part
-
-
-class LineKey(NamedTuple):
-    """What a task's key remembers of its line. `job` stands for the times and the command.
-
-    `file` is empty once the crontab has dropped the line.
-    """
-
-    job: str
-    variables: str = ""
-    file: str = ""
-    line: str = "0"
-
-    @classmethod
-    def of(cls, task: FileTask) -> "LineKey":
-        return cls(*(task.key or "").split(" "))
-
-    @property
-    def key(self) -> str:
-        return " ".join(self)
-
-
-class Line(Struct):
-    """`task` is the stored one that it means. `may_replace` are active ones of which it could be a rewrite."""
-
-    mark: LineKey
-    new: NewTask
-    draft: Draft
-    task: FileTask | None = None
-    may_replace: Sequence[FileTask] = ()
-
-    @property
-    def number(self) -> int:
-        return int(self.mark.line)
-
-
-class Unlisted(NamedTuple):
-    """Live tasks with no line. `removed` were taken out of this crontab, and `in_doubt` may have been."""
-
-    removed: list[FileTask]
-    in_doubt: list[FileTask]
-
-
-def pair(lines: Sequence[Line], stored: Sequence[FileTask], file: str) -> Unlisted:
-    """Fill in the `task` or the `may_replace` of each line.
-
-    A file is an edit of an earlier one if it has the same path and still has one of its jobs. With only one of these
-    signs, it may as well hold other jobs: `crontab -l` no longer lists those that were moved here.
-    """
-    by_job = {LineKey.of(task).job: task for task in stored}
-    for line in lines:
-        line.task = by_job.pop(line.mark.job, None)
-    free = [task for task in by_job.values() if task.row.status not in ("completed", "cancelled")]
-    own = [task for task in free if LineKey.of(task).file == file]
-    own = _match(lines, own, lambda each, _: each.message)
-    own = _match(lines, own, lambda _, name: name)
-    continued = {LineKey.of(line.task).file for line in lines if line.task} - {""}
-    if file in continued:
-        _match(lines, own, lambda each, _: each.schedule_json)
-    taken = {line.task.row.seq for line in lines if line.task}
-    unlisted, alike = Unlisted([], []), defaultdict[Hashable, list[FileTask]](list)
-    for task in (task for task in free if task.row.seq not in taken):
-        home, active = LineKey.of(task).file, task.row.status != "paused"
-        if home == file and (file in continued or not active):
-            unlisted.removed.append(task)
-        elif active and (home == file or home in continued):
-            unlisted.in_doubt.append(task)
-        elif active:
-            for sign in _signs(task.row):
-                alike[sign].append(task)
-    for line in lines:
-        if not line.task:
-            line.may_replace = unlisted.in_doubt or next(filter(None, map(alike.get, _signs(line.draft))), ())
-    return unlisted
-
-
-def _match(
-    lines: Sequence[Line], tasks: list[FileTask], shared: Callable[[Draft | Row, str | None], str | None]
-) -> list[FileTask]:
-    """Give each line that has no task one with which it has `shared` in common. Returns the tasks that are left."""
-    waiting = defaultdict[str | None, list[FileTask]](list)
-    for task in tasks:
-        waiting[shared(task.row, task.name)].append(task)
-    for line in lines:
-        if not line.task and (value := shared(line.draft, line.draft.name)) and waiting[value]:
-            line.task = waiting[value].pop()
-    return [task for left in waiting.values() for task in left]
-
-
-def _signs(job: Draft | Row) -> tuple[Hashable, ...]:
-    """That a job of another file may be the same one: its command, or its times and its program."""
-    return job.message, (job.schedule_json, job.message.split()[0])
-
-
-_SCOPE = "import:crontab"
-_OWNER = rights.Caller(origin=ORIGIN, owner=True)
-_IDS_SHOWN = 3
-
-
-class CrontabImport(Struct):
-    """Each entry of a list starts with its line's number. `notes` say what may surprise."""
-
-    new: list[tuple[int, Draft]]
-    known: int
-    activated: int
-    refused: list[tuple[int, str]]
-    notes: list[tuple[int, str]]
-
-
-class _Plan(Struct):
-    """What becomes of the tasks that are here already, by their numbers."""
-
-    edits: dict[int, dict[str, object]] = {}
-    pausing: list[int] = []
-    waking: set[int] = set()
-    keys: list[tuple[int, str | None]] = []
-
-
-def from_crontab(
-    state: State,
-    file: IO[bytes],
-    path: Path,
-    *,
-    system: bool | None = None,
-    dry_run: bool = False,
-    activate: bool = False,
-) -> CrontabImport:
-    """`system` says whether the file has a column of users, if the caller knows."""
-    if len(data := file.read(limits.TASK_FILE_BYTES + 1)) > limits.TASK_FILE_BYTES:
-        raise BadInput(f"The crontab is larger than {limits.TASK_FILE_BYTES:,} bytes. Split it.")
-    table = parse(documents.as_text(data, "The crontab"))
-    if system is None and has_user_column(table.jobs, path):
-        system = True
-    done = CrontabImport([], 0, 0, table.unread, table.notes)
-    # The name of standard input is no path, so it is the same file in every directory.
-    file_id = key_of(b"-" if path.name in ("-", "<stdin>") else os.fsencode(os.path.normpath(path)))[:16]
-    lines = _lines(state, table.jobs, path, file_id, system, done)
-    # Pairing is under the write lock, so that two imports at once cannot both take a line for new.
-    with writing(state.store, state.clock) as writer:
-        stored = file_tasks.candidates(state.store, _SCOPE, [], filter(None, (line.draft.name for line in lines)))
-        unlisted = pair(lines, [task for task in stored if task.scope == _SCOPE], file_id)
-        plan = _Plan()
-        _plan_new(lines, done, activate)
-        _plan_known(state, lines, plan, done, activate, in_doubt=bool(unlisted.in_doubt))
-        _plan_unlisted(unlisted, plan, done, activate)
-        _number_names([draft for _, draft in done.new], stored)
-        if not dry_run:
-            _write(state, writer, plan, [draft for _, draft in done.new])
-    state.wake_leaders()
-    done.refused.sort()
-    return done
-
-
-def _plan_new(lines: Sequence[Line], done: CrontabImport, activate: bool) -> None:
-    for line in lines:
-        if line.may_replace:
-            ids = ", ".join(task.row.id for task in line.may_replace[:_IDS_SHOWN])
-            cause = f"It may be a rewrite of {ids}{', …' * (len(line.may_replace) > _IDS_SHOWN)}, and would run twice."
-            if all(LineKey.of(task).file == line.mark.file for task in line.may_replace):
-                other = "import it from a file of another name"
-            else:
-                other = "pause that task while you import"
-            fix = f"If it is, cancel the old task and import again. If it is another job, {other}."
-            done.refused.append((line.number, f"{cause} {fix}"))
-        elif not line.task:
-            line.draft.key, line.draft.paused = line.mark.key, not activate
-            done.new.append((line.number, line.draft))
-
-
-def _plan_known(
-    state: State, lines: Sequence[Line], plan: _Plan, done: CrontabImport, activate: bool, *, in_doubt: bool
-) -> None:
-    """While a task is `in_doubt`, the others stay with their old file, so that the next import sees the doubt too."""
-    known = [(line, line.task) for line in lines if line.task]
-    never_activated = activation.paused_by_import(state, [task.row for _, task in known])
-    for line, task in known:
-        row, old = task.row, LineKey.of(task)
-        if row.status in ("completed", "cancelled"):
-            done.notes.append((line.number, f"Its task {row.id} is {row.status}, so it does not run here."))
-        elif changes := _changes(line, old):
-            if row.status != "paused" and not activate:
-                done.refused.append((line.number, f"It changes {row.id}, which is active. Import with --activate."))
-                continue
-            plan.edits[row.seq] = changes
-            done.notes.append((line.number, f"It has changed, and replaces the old line of {row.id}."))
-        if activate and row.status == "paused":
-            if row.seq in never_activated or not old.file:
-                plan.waking.add(row.seq)
-            else:
-                done.notes.append((line.number, f"Its task {row.id} was paused by hand, and stays paused."))
-        # Only an import that resumes a dropped task may forget that it was dropped.
-        keeps_file = in_doubt or not (old.file or activate)
-        if (mark := line.mark._replace(file=old.file) if keeps_file else line.mark) != old:
-            plan.keys.append((row.seq, mark.key))
-        done.known += 1
-    done.activated = len(plan.waking)
-
-
-def _changes(line: Line, old: LineKey) -> dict[str, object]:
-    """Only what the crontab has changed, so that the owner's other edits stay."""
-    changes: dict[str, object] = {}
-    if line.mark.job != old.job:
-        changes |= {"userMessage": line.new.user_message, "schedule": to_builtins(line.new.schedule)}
-    if line.mark.variables != old.variables:
-        changes |= {"env": line.new.env, "workdir": line.new.workdir}
-    return changes
-
-
-def _plan_unlisted(unlisted: Unlisted, plan: _Plan, done: CrontabImport, activate: bool) -> None:
-    """A dropped task is paused and not cancelled, so that a slip in the file can be undone."""
-
-    def tell(task: FileTask, outcome: str) -> None:
-        label = f"{task.row.id} ({task.name or one_line(task.row.message, 60)})"
-        done.notes.append((int(LineKey.of(task).line), f"The job that was here, {label}, is gone. {outcome}"))
-
-    for task in unlisted.in_doubt:
-        tell(task, "It still fires, since this may be another crontab. Cancel it if it should not.")
-    for task in unlisted.removed:
-        if task.row.status != "paused" and not activate:
-            tell(task, "It still fires, until you import with --activate.")
-            continue
-        tell(task, "Its task is left paused, for you to cancel or resume.")
-        plan.pausing += [task.row.seq] if task.row.status == "pending" else []
-        plan.keys.append((task.row.seq, LineKey.of(task)._replace(file="").key))
-
-
-def _write(state: State, writer: Writer, plan: _Plan, new: list[Draft]) -> None:
-    keys.assign(state.store, _SCOPE, plan.keys)
-    writer.change(list(plan.edits), lambda row: actions.edit(plan.edits[row.seq], state, _OWNER, row, writer))
-    activation.resume(state, writer, plan.waking)
-    writer.change(plan.pausing, lambda row: actions.pause(state, _OWNER, row, writer))
-    writer.insert(Source(writer.now, ORIGIN, "user", key_scope=_SCOPE), new)
-
-
-def _lines(
-    state: State, jobs: list[Job], path: Path, file_id: str, system: bool | None, done: CrontabImport
-) -> list[Line]:
-    """A job is known by its times and its command. One that is listed twice runs twice, as it does in cron."""
-    admission, seen, lines = Admission(state, rights.owner(ORIGIN), state.clock()), Counter[str](), []
-    for job in jobs:
-        try:
-            command = command_of(job, system=system, path=path)
-            task = task_of(job, command)
-            task.name = job.name
-            seen[key := key_of(job.times.lower(), job.variables.get("CRON_TZ"), command)] += 1
-            mark = LineKey(f"{key}:{seen[key]}", key_of(job.variables)[:16], file_id, str(job.line))
-            lines.append(Line(mark, task, admission.draft(task)))
-            if has_input(command):
-                done.notes.append(
-                    (job.line, "As in cron, the first bare % ends the command, and the rest is its input.")
-                )
-        except TickworkError as error:
-            done.refused.append((job.line, str(error)))
-    return lines
-
-
-def _number_names(drafts: list[Draft], stored: list[FileTask]) -> None:
-    """A name that two tasks share would find neither."""
-    taken, numbers = {task.name for task in stored}, defaultdict[str, Iterator[int]](lambda: count(2))
-    for draft in drafts:
-        name = draft.name
-        while name and draft.name in taken:
-            draft.name = f"{name}-{next(numbers[name])}"
-        taken.add(draft.name)

@@ -18,13 +18,13 @@ from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import DEFAULT_GRANTS, WORKTREE_GRANTS, At, Cron, Every, NewTask, Options, Schedule
 from ...common.stamps import TASK_ID
 from ...common.text import clean
-from ...store import file_tasks
-from ...store.file_tasks import FileTask
+from ...store import keyed_tasks, views
 from ...store.inserts import Draft
+from ...store.keyed_tasks import KeyedTask
 from ...store.rows import Row, read_options, read_schedule
 from ..requests.admission import DEFAULT_AGENT, MAX_STEPS
 from ..schedules import cron, schedules, times
-from ..state import State
+from ..service import Scheduler
 from ..validation import documents
 from ..validation.spelling import letters, nearest, quote
 
@@ -41,6 +41,8 @@ _WORDS = {letters(word): word for word in (*_FIELDS, *_SCHEDULE, "id", "paused")
 _LONG_KEY = re.compile(
     r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){100}""", re.MULTILINE
 )
+
+_GENERATED_SESSION = re.compile(r"s-[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f-]{21}")
 
 
 class FileEntry(Struct):
@@ -253,12 +255,10 @@ def render(words: dict[str, Any]) -> str:
     return text.replace("[task]", "[[task]]", 1)
 
 
-_GENERATED_SESSION = re.compile(r"s-[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f-]{21}")
-
-
-def export(state: State) -> list[str]:
+def export(scheduler: Scheduler) -> list[str]:
     """One table for each task, oldest first. Each has its id, so that applying it finds that very task."""
-    found = file_tasks.standing(state.store)[::-1]
+    state = scheduler.state
+    found = keyed_tasks.exportable(state.store)[::-1]
     sharing = Counter(task.session_id for task in found)
     named = Counter(task.name for task in found)
     names = {task.row.id: task.name for task in found if task.name and named[task.name] == 1}
@@ -287,7 +287,13 @@ def export(state: State) -> list[str]:
     return tables
 
 
-def differences(task: FileTask, draft: Draft) -> list[tuple[str, Any, Any]]:
+def count_live(scheduler: Scheduler) -> int:
+    """All tasks that have not ended, to say how many an export leaves out."""
+    counts = views.counts(scheduler.state.store)
+    return counts["pending"] + counts["running"] + counts["paused"]
+
+
+def differences(task: KeyedTask, draft: Draft) -> list[tuple[str, Any, Any]]:
     """Each word that changes, with its old and its new value. None means unset, or damaged."""
     new = _words(draft.name, draft, 0)
     try:

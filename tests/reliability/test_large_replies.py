@@ -81,7 +81,7 @@ def test_lists_for_models_pages_export_and_group_actions_hold_few_replies(schedu
     with little_memory(16 * MIB):
         assert scheduler.resume_group("g") == COUNT
     with little_memory():
-        assert len(task_file.export(state)) == COUNT
+        assert len(task_file.export(scheduler)) == COUNT
     assert {task.result for task in scheduler.list().items} == {REPLY}
 
 

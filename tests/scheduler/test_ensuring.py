@@ -56,6 +56,11 @@ def test_ensure_edits_in_place_and_keeps_the_history_and_a_pause(scheduler):
         scheduler.ensure(plan(key=None))
 
 
+def test_ensure_drops_a_variable_that_the_definition_no_longer_has(scheduler):
+    scheduler.ensure(plan(agent="shell", schedule=Every(60_000), env={"A": "1", "B": "2"}))
+    assert scheduler.ensure(plan(agent="shell", schedule=Every(60_000), env={"B": "3"})).env == {"B": "3"}
+
+
 def test_ensure_repeats_no_finished_work_and_replaces_a_task_that_cannot_change(scheduler):
     done = scheduler.wait(scheduler.ensure(plan()).id)
     assert scheduler.ensure(plan()).id == done.id

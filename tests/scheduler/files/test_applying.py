@@ -21,7 +21,7 @@ def apply(rig, tmp_path, monkeypatch):
 
     def apply(text, name="tasks.toml", **how):
         (tmp_path / name).write_text(text)
-        return [change.action for change in applying.apply(rig.state, tmp_path / name, **how)]
+        return [change.action for change in applying.apply(rig.scheduler, tmp_path / name, **how)]
 
     return apply
 
@@ -47,7 +47,7 @@ def test_stored_limit_that_cannot_be_kept_stops_neither_its_file_nor_an_export(r
         rig.state.store.all("UPDATE tasks SET options = json_set(options, '$.maxTokens', 5)")
     job += "max-tokens = 5\n"
     assert apply(job + DAILY) == ["keep", "create"]
-    assert apply("\n".join(task_file.export(rig.state)), name="all.toml") == ["keep", "keep"]
+    assert apply("\n".join(task_file.export(rig.scheduler)), name="all.toml") == ["keep", "keep"]
     for changed in (job.replace("= 5", "= 6"), job + job.replace("hourly", "another")):
         with pytest.raises(TickworkError, match="cannot be kept"):
             apply(changed)
@@ -129,6 +129,22 @@ def test_file_undoes_its_own_pause_and_not_the_owners(rig, apply):
     assert rig.task("hourly").status == "pending"
 
 
+def test_member_of_a_group_stays_in_it_while_a_file_looks_after_it(rig, apply):
+    rig.scheduler.create_many([{"userMessage": "look", "name": "hourly", "schedule": every(HOUR)}], group="g")
+    assert apply(HOURLY + "paused = true\n") == ["update"]
+    assert apply(HOURLY) == ["update"]
+    assert apply("", prune=True) == ["unlisted"]
+    assert [(task.group, task.status) for task in everything(rig)] == [("g", "pending")]
+
+
+def test_chain_that_a_file_creates_paused_runs_once_it_is_resumed(rig, apply):
+    chain = HOURLY + '{0}[[task]]\nname = "next"\nmessage = "then"\nafter = "hourly"\n{0}'
+    apply(chain.format("paused = true\n"))
+    assert rig.live(2 * HOUR) == []
+    assert apply(chain.format("")) == ["update", "update"]
+    assert len(rig.live(HOUR)) == 2
+
+
 def test_prune_during_a_run_stops_it(rig, apply):
     apply(HOURLY)
     rig.jump(HOUR)
@@ -191,7 +207,7 @@ def varied_tasks(rig):
 
 def test_export_then_apply_never_doubles_a_job(rig, apply):
     varied_tasks(rig)
-    text, before = "\n".join(task_file.export(rig.state)), everything(rig)
+    text, before = "\n".join(task_file.export(rig.scheduler)), everything(rig)
     assert apply(text) == ["keep"] * len(before)
     assert everything(rig) == before
     rig.live(2 * HOUR)
@@ -201,10 +217,10 @@ def test_export_then_apply_never_doubles_a_job(rig, apply):
 
 def test_export_makes_the_same_tasks_on_another_machine(rig, tmp_path):
     varied_tasks(rig)
-    tables = task_file.export(rig.state)
+    tables = task_file.export(rig.scheduler)
     (tmp_path / "tasks.toml").write_text("\n".join(tables))
     other = Rig(tmp_path / "other")
     with other.scheduler:
-        applying.apply(other.state, tmp_path / "tasks.toml")
-        assert task_file.export(other.state) == tables
+        applying.apply(other.scheduler, tmp_path / "tasks.toml")
+        assert task_file.export(other.scheduler) == tables
         assert len(other.scheduler.list(session="shared").items) == 2

@@ -29,7 +29,7 @@ def load(scheduler, deployment, monkeypatch):
     monkeypatch.setenv("TZ", "UTC")
 
     def load(text, path="/home/jobs", **options):
-        return from_crontab(scheduler.state, io.BytesIO(text.encode()), Path(path), **options)
+        return from_crontab(scheduler, io.BytesIO(text.encode()), Path(path), **options)
 
     return load
 
@@ -103,6 +103,12 @@ def test_a_changed_line_keeps_its_task_and_what_the_owner_added(load, scheduler,
     (task,) = stored(scheduler)
     assert (task.id, task.max_attempts, task.env) == (old.id, 4, {"A": "b"})
     assert changed.endswith(f"{task.schedule.expression} {task.user_message}")
+
+
+def test_a_variable_that_leaves_the_crontab_leaves_its_tasks(load, scheduler):
+    load("A=1\nB=2\n" + text_of(SAVE), activate=True)
+    load("B=3\n" + text_of(SAVE), activate=True)
+    assert [task.env for task in stored(scheduler)] == [{"B": "3"}]
 
 
 def test_a_removed_job_is_named_and_fires_again_when_its_line_is_back(load, scheduler):

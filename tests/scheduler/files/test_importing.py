@@ -19,7 +19,7 @@ def old(tmp_path):
 @pytest.fixture
 def bring(rig, old, monkeypatch):
     monkeypatch.setattr(atomic_import, "_PART", 2)
-    return lambda **how: atomic_import.from_atomic_agent(rig.state, old.directory, **how)
+    return lambda **how: atomic_import.from_atomic_agent(rig.scheduler, old.directory, **how)
 
 
 @pytest.mark.parametrize("in_use", [True, False])
@@ -53,7 +53,7 @@ def test_live_tasks_arrive_paused_and_a_second_import_adds_nothing(rig, old, bri
     first = rig.scheduler.list().items
     assert [(task.id, task.status) for task in first[::-1]] == [(each, "paused") for each in ids]
     assert rig.live(DAY) == []
-    assert bring() == atomic_import.Imported(known=3, blocks=[])
+    assert bring() == atomic_import.AtomicImport(known=3, blocks=[])
     assert rig.scheduler.list().items == first
 
 
@@ -141,9 +141,9 @@ def test_what_is_not_its_store_is_refused(rig, old, bring, tmp_path):
     with pytest.raises(BadInput, match="no table of tasks"):
         bring()
     with pytest.raises(BadInput, match="Tickwork's own"):
-        atomic_import.from_atomic_agent(rig.state, rig.state.directory)
+        atomic_import.from_atomic_agent(rig.scheduler, rig.state.directory)
     with pytest.raises(BadInput, match="No such file"):
-        atomic_import.from_atomic_agent(rig.state, tmp_path)
+        atomic_import.from_atomic_agent(rig.scheduler, tmp_path)
     (tmp_path / "tasks.sqlite").write_text("words " * 100)
     with pytest.raises(BadInput, match="not a database"):
-        atomic_import.from_atomic_agent(rig.state, tmp_path)
+        atomic_import.from_atomic_agent(rig.scheduler, tmp_path)

@@ -1,0 +1,168 @@
+"""Make stored tasks match a list of definitions, so that giving the same list again doubles no job.
+
+A source (a task file, an import or `ensure`) plans one `Change` for each task, and `reconcile` writes them all or none.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...common.errors import BadInput
+from ...common.records import ENDED, NewTask, Options
+from ...store import keyed_tasks, keys
+from ...store.inserts import Draft, Source
+from ...store.keyed_tasks import KeyedTask
+from ...store.rows import Row, read_options
+from ..lifecycle import transitions
+from ..state import State
+from ..writer import Writer, writing
+from . import actions, creation
+from .admission import Admission
+from .rights import Caller
+
+FINAL = ("completed", "cancelled")
+"""The statuses in which a task can be neither edited nor resumed."""
+_definition = attrgetter("agent", "message", "schedule_json")
+
+
+class Change(Struct, kw_only=True, gc=False):
+    """What becomes of one task. A `draft` with no stored `task` is created."""
+
+    draft: Draft | None = None
+    task: KeyedTask | None = None
+    key: str | None = None
+    """Its key in the source's scope afterwards. With None it has none there, and keeps one that it has elsewhere."""
+    edit: Draft | Mapping[str, object] | None = None
+    """A whole new definition, or only these fields, by their JSON names."""
+    status: Literal["paused", "resumed", "cancelled"] | None = None
+
+
+C = TypeVar("C", bound=Change)
+
+
+class _DryRun(Exception):
+    pass
+
+
+def pair(
+    changes: Sequence[C],
+    stored: Sequence[KeyedTask],
+    wanted: Callable[[C], Hashable],
+    offered: Callable[[KeyedTask], Hashable],
+    choose: Callable[[C, list[KeyedTask]], KeyedTask | None] = lambda _, tasks: tasks[0],
+) -> list[KeyedTask]:
+    """Give each change that has no task yet a stored one that offers the value it wants. Returns the tasks left over.
+
+    `choose` picks among the tasks that offer the value, which it gets oldest first. An empty value pairs with nothing.
+    """
+    offers = defaultdict[Hashable, list[KeyedTask]](list)
+    for task in reversed(stored):
+        offers[offered(task)].append(task)
+    for change in changes:
+        tasks = offers.get(wanted(change) or object())
+        if tasks and not change.task and (chosen := choose(change, tasks)):
+            tasks.remove(chosen)
+            change.task = chosen
+    taken = {change.task.row.seq for change in changes if change.task}
+    return [task for task in stored if task.row.seq not in taken]
+
+
+def differs(task: KeyedTask, draft: Draft) -> bool:
+    row = task.row
+    return (task.name, _definition(row)) != (draft.name, _definition(draft)) or (
+        row.options_json != draft.options_json and readable(row.options_json) != read_options(draft.options_json)
+    )
+
+
+def readable(options_json: str) -> Options | None:
+    """None if the stored options are damaged, so that a definition replaces them."""
+    with suppress(msgspec.DecodeError):
+        return read_options(options_json)
+    return None
+
+
+def reconcile(
+    state: State,
+    caller: Caller,
+    scope: str,
+    plan: Callable[[], list[C]],
+    *,
+    dry_run: bool = False,
+    finish: Callable[[list[C]], None] = lambda _: None,
+) -> list[C]:
+    """Carry out what `plan` gives, and then call `finish`, in one transaction. `plan` itself must change nothing.
+
+    It plans first without the write lock, which is then not taken if there is nothing to do. It plans again under
+    the lock, so that two processes cannot both take a definition for new.
+    """
+    changes = plan()
+    needed = any(c.edit or c.status or _is_rekeyed(c, scope) if c.task else c.draft for c in changes)
+    # A cycle or two roots show only once the links are written, so a dry run of a chain is written and rolled back.
+    if needed and (not dry_run or any(c.draft and read_options(c.draft.options_json).after for c in changes)):
+        with suppress(_DryRun), state.store.transaction():
+            with writing(state.store, state.clock) as writer:
+                _write(state, caller, scope, changes := plan(), writer)
+            finish(changes)
+            if dry_run:
+                raise _DryRun
+        state.wake_leaders()
+    return changes
+
+
+def _is_rekeyed(change: Change, scope: str) -> bool:
+    task = change.task
+    return task is not None and change.key != (task.key if task.scope == scope else None)
+
+
+def _write(state: State, caller: Caller, scope: str, changes: Sequence[Change], writer: Writer) -> None:
+    def save(changed: Iterable[Change]) -> None:
+        for change in changed:
+            if change.task and (change.edit or change.status):
+                writer.save(_changed(state, caller, change, change.task.row, writer))
+
+    keys.assign(state.store, scope, [(c.task.row.seq, c.key) for c in changes if c.task and _is_rekeyed(c, scope)])
+    save(change for change in changes if change.status != "cancelled")
+    new = [replace(c.draft, key=c.key, paused=c.status == "paused") for c in changes if c.draft and not c.task]
+    writer.insert(Source(writer.now, caller.origin, "user", key_scope=scope), new)
+    # Last, so that a task which has just been given another parent is not cancelled with its old one.
+    save(change for change in changes if change.status == "cancelled")
+
+
+def _changed(state: State, caller: Caller, change: Change, row: Row, writer: Writer) -> Row:
+    if isinstance(change.edit, Draft):
+        row = actions.redefine(writer, row, change.edit, with_schedule=True)
+    elif change.edit:
+        row = actions.edit(change.edit, state, caller, row, writer)
+    if change.status == "cancelled" and row.status in ENDED:
+        return transitions.cancel(row, writer.now, running=False)  # a blocked recurring task
+    verbs = {"paused": actions.pause, "resumed": actions.resume, "cancelled": actions.cancel}
+    return verbs[change.status](state, caller, row, writer) if change.status else row
+
+
+def ensure(state: State, caller: Caller, new: NewTask) -> int:
+    """Make the task that has `new.key` match this one definition."""
+    if new.key is None:
+        raise BadInput('`ensure` finds its task by a key. Give it one, such as key="daily-report".', "key")
+    scope, draft = creation.scope_of(caller), Admission(state, caller, state.clock()).draft(new)
+    with state.store.transaction():
+        task = next(iter(keyed_tasks.find(state.store, scope, key=draft.key)), None)
+        if not task or task.row.status == "cancelled" or (task.row.status == "completed" and differs(task, draft)):
+            seq, _ = creation.create(state, caller, new, while_live=True)
+        elif new.session_id and new.session_id != task.session_id:
+            cause = f"{task.row.id} has this key, and its session cannot be changed."
+            raise BadInput(f"{cause} Cancel it first.", "sessionId")
+        else:
+            # Every field is given, so that those which the definition leaves out go back to their defaults.
+            given = {"workdir": caller.workdir} | msgspec.to_builtins(new)
+            given["schedule"] = msgspec.json.decode(draft.schedule_json or "null")
+            edit = {name: given.get(name) for name in actions.EDITABLE} if differs(task, draft) else None
+            seq = task.row.seq
+            reconcile(state, caller, scope, lambda: [Change(task=task, key=task.key, edit=edit)])
+    state.wake_leaders()
+    return seq

@@ -1,0 +1,52 @@
+"""Tasks with their keys, for comparing them with the definitions in a task file, an import or `ensure`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from peewee import SQL, fn
+
+from .database import Store
+from .models import Keys, Runs, Sessions, Tasks, each_of
+from .rows import COLUMNS, Row
+
+
+class KeyedTask(Struct, gc=False):
+    """`scope` and `key` are None if the task has no key."""
+
+    row: Row
+    name: str | None
+    origin: str
+    scope: str | None
+    key: str | None
+    session_id: str
+    has_run: bool
+
+    @property
+    def paused_by_import(self) -> bool:
+        """An import leaves its tasks paused. If one has run here since, it was its owner who paused it."""
+        return self.row.status == "paused" and not self.has_run
+
+
+def find(
+    store: Store, scope: str, *, key: str | None = None, ids: Iterable[str] = (), names: Iterable[str] = ()
+) -> list[KeyedTask]:
+    """The tasks of a scope, or only its one with this `key`, and any with one of these ids or names. Newest first."""
+    own = Keys.select(Keys.task).where(Keys.scope == scope, True if key is None else Keys.key == key)
+    return _select(store, Tasks.seq.in_(own) | Tasks.id.in_(each_of(ids)) | Tasks.name.in_(each_of(names)))
+
+
+def exportable(store: Store) -> list[KeyedTask]:
+    """Tasks with a name or a schedule that may run again. Text from a webhook would lose its marks in a file."""
+    live = Tasks.status.in_(["pending", "paused"]) | ((Tasks.status == "blocked") & Tasks.anchor.is_null(False))
+    defined = Tasks.schedule.is_null(False) | Tasks.name.is_null(False) | Tasks.chain_root.is_null(False)
+    # Their rows are only shown, never saved, so they can do without their results.
+    return _select(store, live & defined & Tasks.outside.is_null(), ["NULL" if c == "result" else c for c in COLUMNS])
+
+
+def _select(store: Store, where: Any, columns: Sequence[str] = COLUMNS) -> list[KeyedTask]:
+    session_id = Sessions.select(Sessions.id).where(Sessions.seq == Tasks.session)
+    has_run = fn.EXISTS(Runs.select(Runs.seq).where(Runs.task == Tasks.seq))
+    query = Tasks.select(*map(SQL, columns), Tasks.name, Tasks.origin, Keys.scope, Keys.key, session_id, has_run)
+    rows, width = store.all(query.left_outer_join(Keys, on=Keys.task == Tasks.seq).where(where)), len(COLUMNS)
+    return [KeyedTask(Row(*values[:width]), *values[width:]) for values in sorted(rows, reverse=True)]
