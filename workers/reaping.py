@@ -1,33 +1,49 @@
-"""Make sure that a worker is dead, with all that it started, wherever those processes have gone."""
+"""Find and kill all that a worker or a command has started, wherever those processes have gone.
+
+psutil is imported on first use, so that a worker starts without it.
+"""
 
 import fcntl
 import os
+import resource
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import psutil
 
 from ..common.disk import try_lock
 from ..common.locks import path_of
 from .protocol import WORKER_MARK
 
 if TYPE_CHECKING:
-    import psutil
+    from psutil import Process
 
 CHILD_MARK = "TICKWORK_CHILD"
 """In the environment of a child, to recognise descendants that left its group and lost their parent."""
-
 HOME_MARK = "TICKWORK_WORKER_HOME"
 """Beside the worker's mark: the inode and path of the state directory that started the worker."""
+LEASED = "ray:"
+"""Begins the id of a worker on a cluster. Its lease follows, in ms: its node kills it that long after its leader."""
+AMPLE_FILES = 10_240
+"""Open files enough for thousands of turns. macOS refuses a higher limit."""
+
+# A process that outlasts SIGKILL for this long is stuck in the kernel, and will run none of its own code again.
+_DYING_S = 10
 
 held_mark: list[int] = []
 """The descriptor that this worker's children inherit, once it has one."""
+_lease_ends: dict[str, float] = {}
 
 
-def hold(state_dir: str) -> None:
+def open_files_limit() -> int:
+    """What a worker raises its limit to. The usual ones, 256 and 1,024, are too low for a worker full of commands."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return AMPLE_FILES if hard == resource.RLIM_INFINITY else min(hard, AMPLE_FILES)
+
+
+def hold_mark(state_dir: str) -> None:
     """Lock this worker's mark file. If a full disk prevents that, its children are known by the variable alone."""
     if not held_mark and (mark := os.environ.get(WORKER_MARK)):
         with suppress(OSError):
@@ -42,51 +58,113 @@ def home_mark(state_dir: str) -> str | None:
         return None
 
 
-def belong_elsewhere(processes: list["psutil.Process"], state_dir: str, mark: str) -> bool:
+def reap(worker_id: str, state_dir: str) -> bool:
+    """Kill what is left of another leader's worker. True once nothing that belongs to this state directory is left."""
+    if worker_id.startswith(LEASED):
+        now = time.monotonic()
+        return now >= _lease_ends.setdefault(worker_id, now + int(worker_id.split(":")[1]) / 1000)
+    number, _, mark = worker_id.partition(":")
+    members, marked = _session(int(number)), _marked(state_dir, mark)
+    if _belong_elsewhere(members + marked, state_dir, mark):
+        return True
+    # Process ids are used again, so only the mark shows that these are the worker's.
+    if _where(lambda member: member in marked or member.environ().get(WORKER_MARK) == mark, members):
+        _kill(members)
+        return False
+    return kill_strays(state_dir, mark)
+
+
+def kill_session(pid: int) -> bool:
+    """Kill the processes of a worker's session and their descendants, except the caller. True once none is left."""
+    _kill(members := _session(pid))
+    return not members
+
+
+def kill_strays(state_dir: str, mark: str) -> bool:
+    """Kill the descendants that have left the worker's session. True once none is left."""
+    _kill(strays := _marked(state_dir, mark))
+    if not strays:
+        with suppress(OSError):
+            path_of(Path(state_dir), mark).unlink()
+    return not strays
+
+
+def kill_command(group: int, mark: str) -> None:
+    """Kill a command's process group, the processes that carry its mark, and their descendants. Waits for their end."""
+    import psutil
+
+    worker_began, dying = psutil.Process().create_time(), list["Process"]()
+
+    def belongs(process: "Process") -> bool:
+        if process.create_time() < worker_began:
+            return False
+        return process in dying or os.getpgid(process.pid) == group or process.environ().get(CHILD_MARK) == mark
+
+    def kill_all() -> bool:
+        dying[:] = _kill(_find(belongs, descendants=True))
+        return not dying
+
+    # While the group is frozen, no parent in it can exit and hide its children from the search.
+    signal_group(group, signal.SIGSTOP)
+    try:
+        until_dead(kill_all)
+    finally:
+        signal_group(group, signal.SIGKILL)
+
+
+def until_dead(kill: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _DYING_S
+    while not kill() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def signal_group(group: int, number: int) -> bool:
+    """False if the group is gone, or has become another user's, as under sudo."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _session(pid: int) -> list["Process"]:
+    # A worker that is still starting has not made its session yet.
+    members = _find(lambda each: pid in (each.pid, os.getsid(each.pid)), descendants=True)
+    # The worker comes first: if it saw a child killed, it would report that as the turn's failure.
+    return sorted(members, key=lambda member: member.pid != pid)
+
+
+def _marked(state_dir: str, mark: str) -> list["Process"]:
+    """The children that have a worker's mark as a variable, or have inherited its locked file."""
+    path = path_of(Path(state_dir), mark).resolve()
+    held = _is_held(path)
+
+    def has_mark(process: "Process") -> bool:
+        if (variables := process.environ()).get(WORKER_MARK) == mark and CHILD_MARK in variables:
+            return True
+        # A process that only looks at the file, as another leader may, opened it to be closed on exec.
+        files = process.open_files() if held else []
+        return any(file.path == str(path) and not getattr(file, "flags", 0) & os.O_CLOEXEC for file in files)
+
+    return _find(has_mark)
+
+
+def _belong_elsewhere(processes: list["Process"], state_dir: str, mark: str) -> bool:
     """Whether a worker's processes are another state directory's. A copy knows the marks of the original's workers.
 
     The locked file decides, since it moves with its directory and a copy of it is not locked. Where no process has it
     open, the variable does. Processes whose directory is gone, as after a move to another disk, belong to its copy.
     """
-    import psutil
 
-    if _is_held(path_of(Path(state_dir), mark)):
-        return False
-    for process in processes:
-        with suppress(psutil.Error, OSError):
-            if any(Path(file.path).name == mark and _is_held(Path(file.path)) for file in process.open_files()):
-                return True
-            variables = process.environ()
-            if variables.get(WORKER_MARK) == mark and (home := variables.get(HOME_MARK)):
-                directory = home.partition(":")[2]
-                if home_mark(directory) == home and not Path(directory).samefile(state_dir):
-                    return True
-    return False
+    def is_foreign(process: "Process") -> bool:
+        if any(Path(file.path).name == mark and _is_held(Path(file.path)) for file in process.open_files()):
+            return True
+        variables = process.environ()
+        home = variables.get(HOME_MARK, "") if variables.get(WORKER_MARK) == mark else ""
+        directory = home.partition(":")[2]
+        return home_mark(directory) == home and not Path(directory).samefile(state_dir)
 
-
-def marked_processes(state_dir: str, mark: str) -> list["psutil.Process"]:
-    import psutil
-
-    path = path_of(Path(state_dir), mark).resolve()
-    held, found = _is_held(path), []
-    for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            variables = process.environ()
-            by_variable = variables.get(WORKER_MARK) == mark and CHILD_MARK in variables
-            if by_variable or (held and _has_inherited(process, path)):
-                found.append(process)
-    return [process for process in found if process.pid != os.getpid()]
-
-
-def discard(state_dir: str, mark: str) -> None:
-    with suppress(OSError):
-        path_of(Path(state_dir), mark).unlink()
-
-
-def _has_inherited(process: "psutil.Process", path: Path) -> bool:
-    """A process that only looks at the file, as another leader may, opened it to be closed on exec."""
-    return any(file.path == str(path) and not getattr(file, "flags", 0) & os.O_CLOEXEC for file in process.open_files())
+    return not _is_held(path_of(Path(state_dir), mark)) and bool(_where(is_foreign, processes))
 
 
 def _is_held(path: Path) -> bool:
@@ -97,76 +175,38 @@ def _is_held(path: Path) -> bool:
         return False
 
 
-LEASED = "ray:"
-"""Begins the id of a worker on a cluster. Its lease follows, in ms: its node kills it that long after its leader."""
-_lease_ends: dict[str, float] = {}
+def _find(belongs: Callable[["Process"], bool], *, descendants: bool = False) -> list["Process"]:
+    """The living processes that belong, without the caller."""
+    import psutil
 
-
-def reap(worker_id: str, state_dir: str) -> bool:
-    """Kill what is left of another leader's worker. True once nothing is that belongs to this state directory."""
-    if worker_id.startswith(LEASED):
-        now = time.monotonic()
-        return now >= _lease_ends.setdefault(worker_id, now + int(worker_id.split(":")[1]) / 1000)
-    number, _, mark = worker_id.partition(":")
-    members = _members(int(number))
-    marked = marked_processes(state_dir, mark)
-    if belong_elsewhere(members + marked, state_dir, mark):
-        return True
-    # Process ids are used again, so only the mark shows that these are the worker's.
-    if any(_has_mark(member, mark) for member in members) or set(members) & set(marked):
-        _kill(members)
-        return False
-    return kill_strays(state_dir, mark)
-
-
-def kill_strays(state_dir: str, mark: str) -> bool:
-    """Kill the descendants that have left the worker's session. True once none is left."""
-    if strays := marked_processes(state_dir, mark):
-        _kill(strays)
-    else:
-        discard(state_dir, mark)
-    return not strays
-
-
-def kill_session(pid: int) -> bool:
-    """Kill the processes of a worker's session and their descendants, except the caller. True once none is left."""
-    members = _members(pid)
-    _kill(members)
-    return not members
-
-
-def _members(session: int) -> list[psutil.Process]:
-    members = []
+    found: list[Process] = []
+    children: dict[int, list[Process]] = {}
     for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            # A worker that is still starting has not made its session yet.
-            if pid == session or os.getsid(pid) == session:
-                members.append(psutil.Process(pid))
-    pids = {member.pid for member in members}
-    for member in list(members):
-        with suppress(psutil.Error):
-            if member.ppid() not in pids:
-                members += member.children(recursive=True)
-    living = [member for member in set(members) if member.pid != os.getpid() and _lives(member)]
-    # The worker comes first: if it saw a child killed, it would report that as the turn's failure.
-    return sorted(living, key=lambda member: member.pid != session)
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            with process.oneshot():
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    if descendants:
+                        children.setdefault(process.ppid(), []).append(process)
+                    if belongs(process):
+                        found.append(process)
+    for process in found:
+        found += children.pop(process.pid, ())
+    return [process for process in set(found) if process.pid != os.getpid()]
 
 
-def _lives(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _where(test: Callable[["Process"], object], processes: list["Process"]) -> list["Process"]:
+    """A process that has ended meanwhile, or is another user's, fails the test."""
+    import psutil
 
-
-def _has_mark(process: psutil.Process, mark: str) -> bool:
-    try:
-        return process.environ().get(WORKER_MARK) == mark
-    except psutil.Error:
-        return False
-
-
-def _kill(processes: list[psutil.Process]) -> None:
+    passed = []
     for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(signal.SIGKILL)
+        with suppress(psutil.Error, OSError):
+            if test(process):
+                passed.append(process)
+    return passed
+
+
+def _kill(processes: list["Process"]) -> list["Process"]:
+    """Gives those that the signal reached."""
+    return _where(lambda process: process.kill() is None, processes)  # type: ignore[func-returns-value]

@@ -231,7 +231,7 @@ def test_old_run_shows_the_message_that_it_ran(scheduler):
 
 def test_package_exports_the_api_without_loading_it_for_workers():
     program = """
-import sys, tickwork.workers.process.worker
+import sys, tickwork.workers.process
 assert "peewee" not in sys.modules
 import tickwork.scheduler
 from tickwork import *

@@ -127,7 +127,7 @@ class PoolSuite:
         assert driver.workers() == 1
 
     def test_session_stays_on_its_worker_until_newer_sessions_push_its_pin_out(self, driver, monkeypatch):
-        monkeypatch.setattr(pool, "KEPT", 3)
+        monkeypatch.setattr(pool, "PINS_KEPT", 3)
         busy = driver.grow()
         pinned = driver.hang(3)
         assert pinned.worker != busy.worker

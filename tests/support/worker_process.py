@@ -13,7 +13,7 @@ import multiprocess
 import psutil
 
 from tickwork.common.records import Options, Usage
-from tickwork.workers.process import worker
+from tickwork.workers.process import main
 from tickwork.workers.protocol import (
     Answer,
     Batch,
@@ -84,12 +84,10 @@ class WorkerProcess:
         self._called = []
         self.refusal = None
         context = multiprocess.get_context("spawn")
-        ours, theirs = context.Pipe(duplex=True)
-        self.process = context.Process(target=worker.main, args=(theirs,))
+        self.stream, theirs = socket.socketpair()
+        self.process = context.Process(target=main, args=(theirs,))
         with mock.patch.dict(os.environ, env or {}):
             self.process.start()
-        self.stream = socket.socket(fileno=os.dup(ours.fileno()))
-        ours.close()
         theirs.close()
         threading.Thread(target=self._listen, daemon=True).start()
         assert self.receive() == Beat()

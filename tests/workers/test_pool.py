@@ -5,11 +5,14 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
+from multiprocess import resource_tracker, spawn, util
 
 from support.pool_suite import Driver, PoolSuite
 from support.servers import eventually
 from support.worker_process import is_alive
+from tickwork import Scheduler
 from tickwork.common.errors import BadInput
 from tickwork.scheduler.settings import config
 from tickwork.workers.pool import local
@@ -65,6 +68,31 @@ def test_starting_a_worker_changes_nothing_that_the_programs_other_threads_can_s
     with Driver(tmp_path, None) as driver:
         driver.until(lambda: seen)
     assert seen[0] == (sys.modules["__main__"], dict(os.environ))
+
+
+def test_starting_a_worker_patches_nothing_in_multiprocess_and_starts_no_other_process(tmp_path, monkeypatch):
+    def functions():
+        return [{name: value for name, value in vars(each).items() if callable(value)} for each in modules]
+
+    modules, seen, popen = (resource_tracker, spawn, util), [], subprocess.Popen
+    before = psutil.Process().children()
+    monkeypatch.setattr(subprocess, "Popen", lambda *given, **more: seen.append(functions()) or popen(*given, **more))
+    with Driver(tmp_path, None) as driver:
+        driver.run(1)
+        assert len(set(psutil.Process().children()) - set(before)) == 1
+    assert seen == [functions()]
+
+
+def test_task_that_creates_a_task_reaches_the_state_directory_that_serve_was_given(deployment, tmp_path):
+    other = ["--state-dir", tmp_path / "other"]
+    create = f"{deployment.executable} task create --agent remind --message inner"
+    with subprocess.Popen([deployment.executable, *other, "serve", "--port", "0"], env=deployment.env) as server:
+        try:
+            with Scheduler(tmp_path / "other") as scheduler:
+                scheduler.create({"userMessage": create, "agent": "shell"})
+                eventually(lambda: "inner" in [task.result for task in scheduler.list().items])
+        finally:
+            server.terminate()
 
 
 def test_without_a_cluster_nothing_imports_ray(deployment, tmp_path):

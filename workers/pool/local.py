@@ -5,58 +5,60 @@ import os
 import select
 import socket
 import subprocess
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
+from multiprocess import context, popen_spawn_posix, reduction, spawn, util
 
-from ..process import boot, worker
+from .. import reaping
 from ..protocol import WORKER_MARK
-from ..reaping import HOME_MARK, home_mark, kill_session, kill_strays
-
-_starting = threading.Lock()
-
-
-def start(process: Any, env: Mapping[str, str]) -> None:
-    from multiprocess import resource_tracker, spawn, util
-
-    def without_main(usual: Any, name: str) -> dict[str, Any]:
-        """Spawn would run the caller's script again in the new process."""
-        return {key: value for key, value in usual(name).items() if not key.startswith("init_main_")}
-
-    def with_env(_usual: Any, path: str, argv: Sequence[str], descriptors: Sequence[int]) -> int:
-        started = subprocess.Popen(argv, executable=path, pass_fds=descriptors, env=env)
-        started.returncode = 0  # or `subprocess` would collect the exit code, which multiprocess waits for
-        return started.pid
-
-    with (
-        _starting,
-        Path(os.devnull).open("wb") as nowhere,
-        # The tracker is one more Python process, of 10 MiB, that cleans up after semaphores. Workers make none.
-        _replaced(resource_tracker, "getfd", lambda _usual: nowhere.fileno()),
-        _replaced(spawn, "get_preparation_data", without_main),
-        _replaced(util, "spawnv_passfds", with_env),
-    ):
-        process.start()
-
-
-@contextmanager
-def _replaced(module: object, name: str, function: Any) -> Iterator[None]:
-    """For this thread only. `function` is given the usual one before its arguments."""
-    usual, ours = getattr(module, name), threading.get_ident()
-    setattr(module, name, lambda *given: function(usual, *given) if threading.get_ident() == ours else usual(*given))
-    try:
-        yield
-    finally:
-        setattr(module, name, usual)
-
 
 _RETRY_S = 1.0
-_SAFE_PATH = os.environ.get("PYTHONSAFEPATH")
+_FILES_FOR_THE_WORKER = 32
+_FILES_FOR_A_TURN = 4
+
+
+class _Launch(popen_spawn_posix.Popen):  # type: ignore[misc]
+    """multiprocess's `spawn`, for a leader that may be a thread of someone else's program.
+
+    The child gets an environment of its own, and does not run that program's `__main__` again. No resource tracker is
+    started: it is one more Python process, which cleans up after semaphores, and workers make none.
+    """
+
+    def _launch(self, process: Any) -> None:
+        preparation = spawn.get_preparation_data(process.name)
+        preparation = {key: value for key, value in preparation.items() if not key.startswith("init_main_")}
+        env = vars(process).pop("env")
+        context.set_spawning_popen(self)
+        try:
+            pickles = b"".join([reduction.ForkingPickler.dumps(each) for each in (preparation, process)])
+        finally:
+            context.set_spawning_popen(None)
+        # The child reads the pickles from this socket. After that, each side sees the other's death on it.
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            theirs.setblocking(True)  # whatever default timeout the program has set
+            python, *arguments = spawn.get_command_line(pipe_handle=theirs.fileno())
+            # Without -P, a `random.py` in the current directory would be imported.
+            child = subprocess.Popen([python, "-P", *arguments], pass_fds=[*self._fds, theirs.fileno()], env=env)
+            child.returncode = 0  # Or `subprocess` would collect the exit code, which multiprocess waits for.
+            ours.sendall(pickles)
+            self.pid, self.sentinel = child.pid, ours.detach()
+        self.finalizer = util.Finalize(self, os.close, [self.sentinel])
+
+
+class _Process(context.SpawnProcess):  # type: ignore[misc]
+    _Popen = _Launch
+
+    def __init__(self, pipe: socket.socket, env: Mapping[str, str]) -> None:
+        super().__init__(name="tickwork-worker")
+        self.pipe, self.env = pipe, env
+
+    def run(self) -> None:
+        from ..process import main
+
+        main(self.pipe)
 
 
 class LocalWorker:
@@ -66,27 +68,29 @@ class LocalWorker:
     lost = False
 
     def __init__(self, state_dir: str, withheld: Sequence[str] = ()) -> None:
-        import multiprocess
-
         self.state_dir = state_dir
-        context = multiprocess.get_context("spawn")
-        ours, theirs = context.Pipe()
-        self._mark = mark = os.urandom(8).hex()
-        self._process = context.Process(target=boot.serve, args=(theirs, _SAFE_PATH), name="tickwork-worker")
-        # Spawn runs `python -c`, which would import a `random.py` that lies in the current directory.
-        variables = {**os.environ, **dict.fromkeys(withheld), "PYTHONSAFEPATH": "1"}
-        variables |= {WORKER_MARK: mark, HOME_MARK: home_mark(state_dir)}
-        env = {name: value for name, value in variables.items() if value is not None}
+        self._mark = os.urandom(8).hex()
+        variables = {**os.environ, **dict.fromkeys(withheld), WORKER_MARK: self._mark}
+        # A task that runs `tickwork`, or opens a `Scheduler`, reaches the state directory that it belongs to.
+        variables |= {"TICKWORK_STATE_DIR": state_dir, reaping.HOME_MARK: reaping.home_mark(state_dir)}
+        ours, theirs = socket.socketpair()
         with ours, theirs:
-            start(self._process, env)
-            self.pipe = socket.socket(fileno=os.dup(ours.fileno()))
+            self._process = _Process(theirs, {name: value for name, value in variables.items() if value is not None})
+            self._process.start()
+            self.pipe = ours.dup()
         self.pid: int = self._process.pid
-        self.id = f"{self.pid}:{mark}"
+        self.id = f"{self.pid}:{self._mark}"
+        # Now, since the worker must be measured and killed even after an installer has removed psutil.
+        import psutil  # noqa: F401
 
     def kill(self) -> bool:
         """True once the worker and its processes are known to be dead."""
         self._process.kill()
-        return kill_session(self.pid) and not self._process.is_alive() and kill_strays(self.state_dir, self._mark)
+        return (
+            reaping.kill_session(self.pid)
+            and not self._process.is_alive()
+            and reaping.kill_strays(self.state_dir, self._mark)
+        )
 
     @property
     def code(self) -> int | None:
@@ -95,6 +99,8 @@ class LocalWorker:
 
     def usage(self) -> tuple[int, float]:
         """Resident bytes and CPU seconds."""
+        import psutil
+
         try:
             process = psutil.Process(self.pid)
             return process.memory_info().rss, sum(process.cpu_times()[:2])
@@ -108,7 +114,9 @@ class LocalSource:
 
     def __init__(self, state_dir: str) -> None:
         self.problem: str | None = None
-        self.most_turns = worker.most_turns()
+        files = reaping.open_files_limit()
+        most = max((files - _FILES_FOR_THE_WORKER) // _FILES_FOR_A_TURN, 1)
+        self.most_turns = most if files < reaping.AMPLE_FILES else None
         self._state_dir = state_dir
         self._start_after = 0.0
 

@@ -1,27 +1,28 @@
 """Run a child process with bounded output, and leave nothing of it alive."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+from ...common.limits import TOOL_OUTPUT_CHARS
 from ...common.text import CUT_MARK, clean, cut
-from ..reaping import CHILD_MARK, held_mark
+from ..reaping import CHILD_MARK, held_mark, kill_command, signal_group
 from .awaiting import despite_cancel
 from .sandbox import Sandbox
 
 _CHUNK = 256 * 1024
 
 
-class InputPipe:
+class _InputPipe:
     def __init__(self, data: bytes, ours: ExitStack, theirs: ExitStack) -> None:
         self.child_end, self._end = os.pipe()
         theirs.callback(os.close, self.child_end)
@@ -46,7 +47,7 @@ class InputPipe:
             self._open.close()
 
 
-class OutputPipe:
+class _OutputPipe:
     def __init__(
         self,
         limit: int,
@@ -103,10 +104,6 @@ class OutputPipe:
         return cut(text, self._limit)
 
 
-# A process that outlasts SIGKILL for this long is stuck in the kernel, and will run none of its own code again.
-_DYING_S = 10
-
-
 class Exit(NamedTuple):
     """`code` is the negative number of the signal, if one ended the process."""
 
@@ -140,11 +137,11 @@ async def run(
     mark = os.urandom(8).hex()
     with ExitStack() as ours:
         with ExitStack() as theirs:
-            feed = InputPipe(stdin, ours, theirs)
-            out = OutputPipe(limit, ours, theirs, tap=tap)
-            err = OutputPipe(limit, ours, theirs, keep_end=True, tap=error_tap)
+            feed = _InputPipe(stdin, ours, theirs)
+            out = _OutputPipe(limit, ours, theirs, tap=tap)
+            err = _OutputPipe(limit, ours, theirs, keep_end=True, tap=error_tap)
             # Descendants inherit this pipe even if they redirect their output, so its end shows that none is left.
-            lifeline = OutputPipe(0, ours, theirs)
+            lifeline = _OutputPipe(0, ours, theirs)
             inherited = [lifeline.child_end]
             if sandbox:
                 private = theirs.enter_context(TemporaryFile(dir=sandbox.scratch))
@@ -166,15 +163,30 @@ async def run(
         try:
             if started:
                 started(process.pid)
-            ended, _ = await asyncio.wait([_in_thread(process.wait)], timeout=timeout_s)
+            ended, _ = await asyncio.wait([_in_own_thread(process.wait)], timeout=timeout_s)
         finally:
             outputs = (out, err, lifeline)
-            if process.returncode is None or not all(pipe.drain() for pipe in outputs) or _has_members(process.pid):
-                await despite_cancel(_in_thread(lambda: _kill(process, mark)))
+            if process.returncode is None or not all(pipe.drain() for pipe in outputs) or signal_group(process.pid, 0):
+                await despite_cancel(_in_own_thread(lambda: _kill(process, mark)))
                 out.drain()
                 err.drain()
     code = -signal.SIGKILL if process.returncode is None else process.returncode
     return Exit(code, out.text(), err.text(), timed_out=not ended)
+
+
+async def call(module: str, argument: object, *, env: Mapping[str, str] = {}, timeout_s: float | None = None) -> Exit:
+    """Run the `main` of one of our modules in a child, which reads `argument` as JSON from its standard input.
+
+    For work that may have to be killed, or that needs a library too heavy to keep in the worker.
+    """
+    return await run(
+        module_argv(module),
+        cwd=Path("/"),
+        env={**env, "PYTHONIOENCODING": "utf-8"},
+        stdin=json.dumps(argument).encode(),
+        limit=TOOL_OUTPUT_CHARS,
+        timeout_s=timeout_s,
+    )
 
 
 def sh(command: str) -> tuple[str, ...]:
@@ -187,8 +199,8 @@ def module_argv(module: str) -> list[str]:
     return [sys.executable, "-P", "-c", code, *(entry or str(Path.cwd()) for entry in sys.path)]
 
 
-def _in_thread(function: Callable[[], object]) -> asyncio.Future[None]:
-    """A thread of its own, since a pool could be full of waits for other children."""
+def _in_own_thread(function: Callable[[], object]) -> asyncio.Future[None]:
+    """Not in asyncio's pool of threads, which could be full of waits for other children."""
     loop = asyncio.get_running_loop()
     done = loop.create_future()
 
@@ -203,56 +215,7 @@ def _in_thread(function: Callable[[], object]) -> asyncio.Future[None]:
     return done
 
 
-def _has_members(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
-
-
 def _kill(process: subprocess.Popen[bytes], mark: str) -> None:
-    deadline = time.monotonic() + _DYING_S
-    # While the group is frozen, no parent in it can exit and hide its children from the walk.
-    _send(os.killpg, process.pid, signal.SIGSTOP)
-    alive: set[int] = set()
-    try:
-        while time.monotonic() < deadline:
-            alive = {pid for pid in _family(process.pid, mark, alive) if _send(os.kill, pid, signal.SIGKILL)}
-            if not alive:
-                break
-            time.sleep(0.002)
-    finally:
-        _send(os.killpg, process.pid, signal.SIGKILL)
+    kill_command(process.pid, mark)
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
-
-
-def _send(kill: Callable[[int, int], None], target: int, number: int) -> bool:
-    """False if the target is gone, or has become another user's, as under sudo."""
-    try:
-        kill(target, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
-
-
-def _family(group: int, mark: str, known: set[int]) -> set[int]:
-    """The living processes that are in the group, carry the mark or are known, with all their descendants."""
-    import psutil
-
-    born = psutil.Process().create_time()
-    found: list[int] = []
-    children: dict[int, list[int]] = {}
-    for pid in psutil.pids():
-        with suppress(psutil.Error, ProcessLookupError, PermissionError):
-            other = psutil.Process(pid)
-            with other.oneshot():
-                if other.create_time() < born or other.status() == psutil.STATUS_ZOMBIE:
-                    continue
-                children.setdefault(other.ppid(), []).append(pid)
-                if pid in known or os.getpgid(pid) == group or other.environ().get(CHILD_MARK) == mark:
-                    found.append(pid)
-    for pid in found:
-        found += children.pop(pid, ())
-    return set(found)

@@ -1,13 +1,11 @@
 """The checks around a turn: `--if` and `--if-changed` before it, `--schema` and `--check` after it."""
 
-import difflib
 import hashlib
 import json
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from ...common import limits
 from ...common.text import cut
@@ -19,33 +17,10 @@ from .awaiting import imported, in_thread
 from .children import Exit, sh
 
 COMPARE_S = 5
-
-
-async def _describe_changes(before: str, now: str) -> str:
-    """Comparing can take time in the square of the lines, so a child does it, which can be killed."""
-    ended = await children.run(
-        children.module_argv(__name__),
-        cwd=Path("/"),
-        env={"PYTHONIOENCODING": "utf-8"},
-        stdin=json.dumps([before, now]).encode(),
-        limit=limits.TOOL_OUTPUT_CHARS,
-        timeout_s=COMPARE_S,
-    )
-    if ended.code or not ended.stdout:
-        return "This differs from the output at the last successful run, but the difference cannot be shown."
-    return f"What changed since the last successful run, as a unified diff:\n{ended.stdout}"
-
-
-def main() -> None:
-    before, now = (text.splitlines() for text in json.load(sys.stdin))
-    # The first two lines would name files.
-    sys.stdout.write("\n".join(islice(difflib.unified_diff(before, now, lineterm=""), 2, None)))
-
-
 MISFIT = "Your reply does not fit its JSON Schema."
 
 Reply = Callable[[str], Awaitable[str]]
-"""One go of an agent. It is given the check's objection to its last reply, or nothing the first time."""
+"""Asks the agent once. It is given the check's objection to its last reply, or nothing the first time."""
 
 
 async def allow(attempt: Attempt, *, show_changes: bool) -> bool:
@@ -81,6 +56,23 @@ async def _has_changed(attempt: Attempt, command: str, *, show: bool) -> bool:
     return changed
 
 
+async def _describe_changes(before: str, now: str) -> str:
+    """The time to compare can grow with the square of the lines, so a child does it, which can be killed."""
+    ended = await children.call(__name__, [before, now], timeout_s=COMPARE_S)
+    if ended.code or not ended.stdout:
+        return "This differs from the output at the last successful run, but the difference cannot be shown."
+    return f"What changed since the last successful run, as a unified diff:\n{ended.stdout}"
+
+
+def main() -> None:
+    """That child."""
+    from difflib import unified_diff
+
+    before, now = (text.splitlines() for text in json.load(sys.stdin))
+    # The first two lines would name files.
+    sys.stdout.write("\n".join(islice(unified_diff(before, now, lineterm=""), 2, None)))
+
+
 def _broken(flag: str, ended: Exit) -> Failed:
     return exit_failure(f"The {flag} command", ended, source="guard")
 
@@ -90,12 +82,12 @@ def _show(attempt: Attempt, output: str) -> None:
 
 
 def with_check(go: Callable[[Attempt, Agent, str], Awaitable[str]]) -> Callable[[Attempt, Agent], Awaitable[str]]:
-    """Make a kind's runner from one go of an agent that keeps no steps."""
+    """Make a runner from a function that asks an agent once, for the kinds of agent that keep no steps."""
     return lambda attempt, agent: checked(attempt, partial(go, attempt, agent))
 
 
 async def checked(attempt: Attempt, reply: Reply, *, objected: bool = False) -> str:
-    """A reply that fits the schema and passes the check. `objected` says that an earlier attempt used the first go."""
+    """A reply that fits the schema and passes the check. With `objected`, no second try is left."""
     objection = ""
     while True:
         try:
