@@ -27,9 +27,10 @@ TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
+    """What matters is the prompt that Ollama builds, and a schema dictates the reply, so one layer will do."""
     home, command = tmp_path_factory.mktemp("ollama"), program("ollama")
     env = {"PATH": os.defpath, "HOME": str(home), "OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": "127.0.0.1:0"}
-    (home / "Modelfile").write_text(MODELFILE.format(model_file()))
+    (home / "Modelfile").write_text(MODELFILE.format(model_file(layers=1)))
     with listening([command, "serve"], home / "log", "/api/version", env=env) as (_, url):
         subprocess.run([command, "create", "smol"], cwd=home, env=env | {"OLLAMA_HOST": url}, check=True)
         yield url

@@ -1,7 +1,7 @@
 """SmolLM2-135M-Instruct as a GGUF file. It is converted here because llama.cpp's own converter needs PyTorch."""
 
+import fcntl
 import json
-import os
 from pathlib import Path
 
 from .outside import CACHE, package, unavailable
@@ -9,24 +9,33 @@ from .outside import CACHE, package, unavailable
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def model_file():
-    path = CACHE / "smollm2-135m-instruct-q8_0.gguf"
-    if not path.exists():
-        hub = package("huggingface_hub")
-        try:
-            source = hub.snapshot_download(REPOSITORY, allow_patterns=["config.json", "tokenizer*", "*.safetensors"])
-        except OSError as error:
-            unavailable(f"{REPOSITORY} cannot be downloaded: {error}")
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        convert(Path(source), partial)
-        partial.replace(path)
+def model_file(layers=None):
+    """With only its first few `layers` the model talks nonsense, but reads a long prompt many times as fast."""
+    path = CACHE / f"smollm2-135m-instruct-q8_0{f'-{layers}-layers' if layers else ''}.gguf"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        # Tests in other processes wait for this conversion instead of repeating it.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            convert(download(), partial, layers)
+            partial.replace(path)
     return path
 
 
-def convert(source, target):
+def download():
+    hub = package("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(REPOSITORY, allow_patterns=["config.json", "tokenizer*", "*.safetensors"]))
+    except OSError as error:
+        unavailable(f"{REPOSITORY} cannot be downloaded: {error}")
+
+
+def convert(source, target, layers):
     gguf = package("gguf")
     config = json.loads((source / "config.json").read_text())
+    if layers:
+        config["num_hidden_layers"] = layers
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -62,6 +71,8 @@ def add_weights(gguf, writer, source, config):
     head_size = config["hidden_size"] // config["num_attention_heads"]
     for original, tensor in gguf.utility.SafetensorsLocal(source / "model.safetensors").tensors.items():
         name = names.get_name(original, try_suffixes=[".weight"])
+        if name is None:  # of a layer that is left out
+            continue
         weights = gguf.dequantize(tensor.mmap_bytes(), kinds[tensor.dtype]).reshape(tensor.shape)
         if ".attn_q." in name or ".attn_k." in name:
             # Position encoding turns pairs of values. The published weights keep a pair half a head apart, and
