@@ -7,7 +7,7 @@ LOCK := requirements.lock
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --constraints $(LOCK)
-PYTEST = -m pytest -n $(JOBS) --dist worksteal
+PYTEST = -m pytest -n $(JOBS) --dist worksteal -p no:schemathesis
 REFRESH = $(INSTALL) --compile-bytecode --reinstall-package tickwork "$$(echo $(VENV)-bench/wheel/*.whl)[mcp]"
 
 # The tests start Python thousands of times. Without stored bytecode, each start compiles all that it imports.

@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,8 +11,20 @@ from support.deployment import Deployment
 from support.model_server import ModelServer
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.settings import config
+from tickwork.store.database import Store
 
 pytest.register_assert_rewrite("support.pool_suite")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last for the whole run, so the garbage collector need never search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +41,25 @@ def deployment(tmp_path):
     return Deployment(Path(sys.executable).with_name("tickwork"), tmp_path / "home")
 
 
+@pytest.fixture(scope="session")
+def add_database(tmp_path_factory):
+    """Gives a state directory an empty database, if it has none. A copy is far quicker than the migrations."""
+    template = tmp_path_factory.mktemp("template")
+    Store(template).close()
+
+    def add_database(state_dir):
+        state_dir.mkdir(mode=0o700, exist_ok=True)
+        if not (state_dir / "tasks.sqlite").exists():
+            shutil.copy(template / "tasks.sqlite", state_dir)
+
+    return add_database
+
+
 @pytest.fixture
-def scheduler(deployment, monkeypatch):
+def scheduler(deployment, add_database, monkeypatch):
     """The Python API on the deployment's state directory."""
     monkeypatch.chdir(deployment.home)
+    add_database(deployment.state_dir)
     with Scheduler(deployment.state_dir) as scheduler:
         yield scheduler
 

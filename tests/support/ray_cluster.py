@@ -139,6 +139,8 @@ class RayCluster:
     def _launch(self, node):
         ray = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
         ray += [f"--node-ip-address={HOSTS[node]}", f"--object-store-memory={80 << 20}"]
+        # Tickwork uses neither the process that forwards logs nor the autoscaler, and both are costly to start.
+        ray += ["--include-log-monitor=false", "--no-monitor"]
         if node == "head":
             ray += ["--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self.root}"]
         else:
