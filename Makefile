@@ -7,7 +7,7 @@ LOCK := requirements.lock
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --constraints $(LOCK)
-PYTEST = -m pytest -n $(JOBS) --dist worksteal -p no:schemathesis
+PYTEST = -m pytest -n $(JOBS) -p no:schemathesis
 REFRESH = $(INSTALL) --compile-bytecode --reinstall-package tickwork "$$(echo $(VENV)-bench/wheel/*.whl)[mcp]"
 
 # The tests start Python thousands of times. Without stored bytecode, each start compiles all that it imports.
@@ -22,7 +22,7 @@ run: $(VENV)/.run ## Install Tickwork and start the scheduler
 	exec $(BIN)/tickwork serve $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests that need only Python
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -32,10 +32,11 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/lint-imports --no-logo
 
 test-real: $(VENV)/.real ## Run the tests that need outside programs
-	$(BIN)/python $(PYTEST) tests/real -rs $(ARGS)
+	$(BIN)/python $(PYTEST) --dist loadgroup --no-loadscope-reorder tests/real -rs $(ARGS)
 
+soak: JOBS = 2
 soak: $(VENV)/.dev ## Run the long forms of the reliability tests
-	TICKWORK_SOAK=1 $(BIN)/python -m pytest --timeout 0 tests/reliability tests/scheduler $(ARGS)
+	TICKWORK_SOAK=1 $(BIN)/python $(PYTEST) --dist worksteal --timeout 0 tests/reliability tests/scheduler $(ARGS)
 
 bench: $(VENV)-bench/.bench ## Install a fresh wheel beside the peers, and run the benchmarks
 	$(UV) build --quiet --clear --wheel --out-dir $(VENV)-bench/wheel
@@ -53,7 +54,7 @@ test-oldest: | $(UV) ## Run the tests on the oldest dependencies that pyproject.
 	$(UV) venv --quiet --clear --python $(BIN)/python $(VENV)-oldest
 	$(INSTALL) --python $(VENV)-oldest/bin/python --group dev
 	$(UV) pip install --python $(VENV)-oldest/bin/python --resolution lowest-direct --upgrade --editable ".[mcp,notify]"
-	$(VENV)-oldest/bin/python $(PYTEST) $(ARGS)
+	$(VENV)-oldest/bin/python $(PYTEST) --dist worksteal $(ARGS)
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -66,7 +67,7 @@ $(VENV)/.run: pyproject.toml $(LOCK) | $(UV)
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml $(LOCK) | $(UV)
-	$(INSTALL) --python $(BIN)/python --editable ".[mcp,notify]" --group dev
+	$(INSTALL) --compile-bytecode --python $(BIN)/python --editable ".[mcp,notify]" --group dev
 	@touch $@
 
 $(VENV)/.real: $(VENV)/.dev

@@ -1,15 +1,27 @@
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
-from support.deployment import Deployment
 from support.model_server import ModelServer, status
 from support.outside import program
 from support.servers import complete, listening
 from support.smol_model import model_file
+
+CODING = Path(__file__).with_name("coding")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep each file's tests in one process, since many share a costly fixture, such as a cluster or a browser.
+
+    The coding agents' tests share nothing. They go last and one by one, so that all processes finish together.
+    """
+    items.sort(key=lambda item: item.path.parent == CODING)
+    for item in items:
+        if item.path.parent != CODING:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -30,8 +42,3 @@ def llama_server(tmp_path_factory):
 
         with ModelServer(at_a_fixed_time) as relay:
             yield relay.url
-
-
-@pytest.fixture
-def deployment(tmp_path):
-    return Deployment(Path(sys.executable).with_name("tickwork"), tmp_path / "home")

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support.api import KEY, serving
 from support.model_server import ModelServer
 from support.outside import package
@@ -17,6 +19,7 @@ parameters = { name = "open" }
 """
 
 
+@pytest.mark.timeout(600)
 def test_no_request_causes_a_server_error_or_an_answer_outside_the_schema(deployment):
     package("schemathesis")
     (deployment.home / "schemathesis.toml").write_text(CONFIG)
