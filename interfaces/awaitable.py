@@ -13,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from ..common import cancellation
 from ..common.cancellation import Cancellation
 from ..scheduler.service import Scheduler
+from . import python
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,7 +93,7 @@ class AsyncScheduler:
     def __init__(self, state_dir: str | Path | None = None) -> None:
         self._threads = Threads()
         # Opening may have to migrate a large database.
-        self._opened: Future[Scheduler] = self._threads.calls.submit(Scheduler, state_dir)
+        self._opened: Future[Scheduler] = self._threads.calls.submit(python.Scheduler, state_dir)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.close)

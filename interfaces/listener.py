@@ -18,11 +18,10 @@ from ..common import limits
 from ..common.errors import BadInput
 from ..common.records import Record
 from ..scheduler.validation.spelling import quote
-from ..scheduler.webhooks import DeliveryRate
 from .http import routes
 from .http.exchange import ApiCall, HttpContext, HttpError, Operation
 from .http.gate import gate, refuse_odd_expect
-from .http.routes import DELIVER, RATE
+from .http.routes import DELIVER
 from .web.routes import WebSite
 
 
@@ -32,14 +31,14 @@ class Health(Record):
 
 async def health(call: ApiCall) -> Health:
     """Whether the scheduler can do its work. If it cannot, the answer is 503 with the cause."""
-    if trouble := call.context.server.trouble():
+    if trouble := call.context.daemon.trouble():
         raise HttpError(503, "unhealthy", trouble)
     return Health("ok")
 
 
 async def metrics(call: ApiCall) -> web.Response:
     """The metrics, in Prometheus's text format. On a loopback bind they need no key."""
-    body = await call.context.call(call.context.server.metrics.render)
+    body = await call.context.call(call.context.daemon.metrics.render)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
@@ -62,7 +61,6 @@ OPERATIONS: tuple[Operation, ...] = (
 def _make_app(context: HttpContext, loopback_name: str | None) -> web.Application:
     site = WebSite(context)
     app = web.Application(middlewares=[gate(context, loopback_name, site.refuse)], client_max_size=limits.BODY_BYTES)
-    app[RATE] = DeliveryRate()
     for each in OPERATIONS:
         app.add_routes([web.route(each.method, each.path, partial(each.handle, context), name=each.handler.__name__)])
     app.add_routes(site.routes())

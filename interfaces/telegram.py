@@ -3,26 +3,23 @@
 from typing import TYPE_CHECKING
 
 from ..common.errors import NotFound
-from ..common.text import dollars, one_line
-from ..scheduler import Scheduler
-from ..scheduler.lifecycle import notices
-from ..scheduler.requests.rights import Caller
+from ..common.text import one_line
 from ..scheduler.schedules.times import format_local
-from ..scheduler.state import State
+from ..scheduler.service import Scheduler, chat_handler, request_in_words, task_named_in
+from .wording import against_budget, tally
 
-# `serve` imports this file whether or not it listens.
+# Every program imports this file, so the Bot API's client is loaded only once an update comes.
 if TYPE_CHECKING:
     from ..scheduler.reports.telegram import Incoming, Update
 
-_OWNER = Caller(origin="telegram", owner=True, signed_in=True)
 _HELP = "Reply with text to a task's report to continue that task, or send /status."
 _NOT_A_REPORT = "That is not the report of a run, so nothing was done. An approval is decided with its buttons."
 _APPROVALS_SHOWN = 5
 
 
-def answer(state: State, update: "Update") -> str:
-    """The listener has made sure that the update is the owner's."""
-    scheduler, message = Scheduler.on(state, _OWNER), update.message
+@chat_handler
+def answer(scheduler: Scheduler, update: "Update") -> str:
+    message = update.message
     if update.callback_query:
         return _decide(scheduler, update.callback_query.data)
     assert message
@@ -41,12 +38,12 @@ def _decide(scheduler: Scheduler, data: str) -> str:
         return "That button is not Tickwork's, so nothing was done."
     approval = scheduler.approve(approval_id) if word == APPROVE else scheduler.deny(approval_id)
     may = "may" if word == APPROVE else "may not"
-    return f"{approval.state.capitalize()}: {_label(scheduler, approval.task_id)} {may} {notices.request(approval)}."
+    return f"{approval.state.capitalize()}: {_label(scheduler, approval.task_id)} {may} {request_in_words(approval)}."
 
 
 def _continue(scheduler: Scheduler, report: "Incoming", text: str) -> str:
-    """The task is read from the report itself, so an old one works too."""
-    task_id = notices.task_named_in(report.text or report.caption) if report.is_written_by_bot() else None
+    """The task's id is read from the report's own text, so a reply to an old report works too."""
+    task_id = task_named_in(report.text or report.caption) if report.is_written_by_bot() else None
     if not task_id:
         return _NOT_A_REPORT
     try:
@@ -60,14 +57,17 @@ def _continue(scheduler: Scheduler, report: "Incoming", text: str) -> str:
 def _status(scheduler: Scheduler) -> str:
     from ..scheduler.diagnostics.status import look
 
-    seen, asked = look(scheduler.state), scheduler.approvals()
+    seen, asked = look(scheduler), scheduler.approvals()
     lines = [
-        f"Tasks: {', '.join(f'{count:,} {status}' for status, count in seen.tasks.items() if count) or 'none'}",
-        f"Today: {dollars(seen.today.cost_usd)} of the {dollars(seen.budget_usd)} daily budget",
+        f"Tasks: {tally(seen.tasks) or 'none'}",
+        f"Today: {against_budget(seen.today, seen.budget_usd)}",
         *(f"⚠️ {text}" for text in (seen.warning, *seen.stalled) if text),
         *(f"⏸ {hold.message}" for hold in seen.holds),
         *([f"Approvals that wait: {len(asked):,}"] if asked else []),
-        *(f"❓ {_label(scheduler, each.task_id)} asks to {notices.request(each)}" for each in asked[:_APPROVALS_SHOWN]),
+        *(
+            f"❓ {_label(scheduler, each.task_id)} asks to {request_in_words(each)}"
+            for each in asked[:_APPROVALS_SHOWN]
+        ),
         *(f"Next: {format_local(slot.at)}, {slot.label}" for slot in seen.next_slots if slot.at),
     ]
     return "\n".join(lines)

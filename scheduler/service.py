@@ -2,32 +2,66 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self, Unpack
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..common import functions
+from ..common.errors import NotFound
 from ..common.locks import SERVE
-from ..common.records import Approval, Drain, NewTask, Run, Session, Step, Task
+from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
-from ..store import foreign_sqlite, pruning, run_requests, runs, sessions, tasks, transcripts, views
-from ..store.database import Store
-from .leader.foreground import Progress, wait_for
+from ..store import groups as stored_groups
+from ..store import pruning, run_requests, runs, sessions, tasks, transcripts, views
+from ..store.database import FILE_NAME, Store
+from .leader.foreground import Progress, Standing, wait_for
+from .leader.signals import stopping_between_writes
+from .lifecycle import waits
+from .lifecycle.notices import request as request_in_words
+from .lifecycle.notices import task_named_in
+from .lifecycle.waits import NO_SCHEDULER
 from .requests import actions, chains, creation, ensuring, groups, loading, lookup, replies, rights, run_request
+from .requests.actions import EDITABLE
+from .requests.admission import DEFAULT_AGENT
 from .requests.chains import Part
-from .requests.costs import Preview
+from .requests.costs import REPLY_TOKENS, Preview
+from .requests.creation import key_of, next_local
 from .requests.groups import Group
 from .requests.lookup import Page, Stream
 from .requests.rights import Caller
 from .requests.run_request import RunRequest
-from .settings import config
+from .settings import agreement, config
 from .settings.blocks import Settings
 from .state import State
 from .validation import documents
 from .writer import writing
+
+if TYPE_CHECKING:
+    from .reports.listener import Answer
+    from .reports.telegram import Update
+
+# Besides the Python API, the interfaces may use these.
+__all__ = [
+    "EDITABLE",
+    "NO_SCHEDULER",
+    "REPLY_TOKENS",
+    "Created",
+    "RunRequest",
+    "Scheduler",
+    "Standing",
+    "Stream",
+    "back_up",
+    "chat_handler",
+    "key_of",
+    "next_local",
+    "request_in_words",
+    "stopping_between_writes",
+    "task_named_in",
+]
 
 
 class Created(Struct):
@@ -38,9 +72,12 @@ class Created(Struct):
 class Scheduler:
     """The tasks of one state directory. It may be shared between threads.
 
-    A `ref` is a task's id, the start of one, or its name. Errors are subclasses of `TickworkError`. `note` hears what
-    is worth telling a person and is not a result, such as how many tasks a drain left for later.
+    A `ref` is a task's id, the start of one, or its name. Errors are subclasses of `TickworkError`. `note` is called
+    with remarks for a person that are not results, such as how many tasks a drain left for later.
     """
+
+    _answer: "Answer | None" = None
+    """Handles the owner's Telegram chat during `serving()`. The class that programs import has one."""
 
     def __init__(
         self,
@@ -54,20 +91,17 @@ class Scheduler:
         directory = config.state_dir(state_dir)
         self.state = State(directory, settings or config.load(directory), Store(directory, note=note), clock)
         self.caller = caller or rights.owner("python")
-        self._note = note
-        self._end_guard: Callable[[], object] = foreign_sqlite.keep_out(self.state.store)
+        self.note = note
 
     @classmethod
     def on(cls, state: State, caller: Caller, note: Callable[[str], None] = lambda _: None) -> Self:
         """The same tasks, as another caller may see and change them."""
         scheduler = cls.__new__(cls)
-        scheduler.state, scheduler.caller, scheduler._note = state, caller, note
-        scheduler._end_guard = lambda: None  # The guard is that of the scheduler which opened the store.
+        scheduler.state, scheduler.caller, scheduler.note = state, caller, note
         return scheduler
 
     def close(self) -> None:
         self.state.store.close()
-        self._end_guard()
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +119,7 @@ class Scheduler:
         for note in notes:
             if self.caller.origin == "python":
                 warnings.warn(note, stacklevel=2)
-            self._note(note)
+            self.note(note)
         return self.view(seq)
 
     def ensure(self, task: NewTask | Mapping[str, Any]) -> Task:
@@ -98,7 +132,7 @@ class Scheduler:
         from .leader import serving
 
         functions.refuse_during_import()
-        with serving.serving(self.state):
+        with serving.serving(self.state, self._answer):
             yield self
 
     def create_many(
@@ -118,11 +152,11 @@ class Scheduler:
 
     def load(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Created:
         """`create_many` from a file: a task from each line of JSON or, with a `message`, from each row of a table."""
-        return self._load(loading.from_file(self.state, file, self._note, **how))
+        return self._load(loading.from_file(self.state, file, self.note, **how))
 
     def dry_run(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Preview:
         """What `load` would add, and its likely cost. Nothing is stored."""
-        return loading.preview(self.state, self.caller, loading.from_file(self.state, file, self._note, **how))
+        return loading.preview(self.state, self.caller, loading.from_file(self.state, file, self.note, **how))
 
     def get(self, ref: str) -> Task:
         """Unlike a list, this says why the task is `waiting`, and gives the `delivery` of its last report."""
@@ -184,8 +218,6 @@ class Scheduler:
 
     def results_csv(self, group: str) -> Iterator[str]:
         """The input's columns and each task's outcome: the header and then each row, as text with its line end."""
-        from .requests import groups
-
         return groups.as_csv(self.state.store, lookup.members(self.state, group))
 
     def group(self, name: str) -> Group:
@@ -198,15 +230,15 @@ class Scheduler:
         return self._change(ref, partial(actions.edit, parsed))
 
     def cancel(self, ref: str) -> Task:
-        """Its followers are cancelled too, and `note` hears which."""
+        """Its followers are cancelled too, and `note` is told which."""
         store = self.state.store
         row = tasks.get(store, self.find(ref))
-        with actions.noting_followers(store, row.id, self._note):
+        with actions.noting_followers(store, row.id, self.note):
             task = self._change(row.id, actions.cancel)
         if task.worktree and not self.state.alive(SERVE):
             from .leader.housekeeping import Sweeper
 
-            Sweeper(self.state, self._note).finish()
+            Sweeper(self.state, self.note).finish()
         return task
 
     def pause(self, ref: str) -> Task:
@@ -224,7 +256,7 @@ class Scheduler:
         return groups.pause(self.state, self.caller, group)
 
     def cancel_group(self, group: str) -> int:
-        with actions.noting_followers(self.state.store, lookup.group(self.state, group), self._note):
+        with actions.noting_followers(self.state.store, lookup.group(self.state, group), self.note):
             return groups.cancel(self.state, self.caller, group)
 
     def resume_group(self, group: str) -> int:
@@ -233,7 +265,7 @@ class Scheduler:
     def run(self, ref: str, *, timeout: float | None = None) -> Task:
         """Make the task due now and wait for its outcome. With no scheduler running, this process runs it."""
         seq = self.find(ref)
-        wait_for(self.ask_to_run(seq), self._note, timeout=timeout)
+        wait_for(self.ask_to_run(seq), self.note, timeout=timeout)
         return self.view(seq)
 
     def start(self, ref: str) -> Task:
@@ -245,7 +277,7 @@ class Scheduler:
     def wait(self, ref: str, *, timeout: float | None = None) -> Task:
         """Wait until the task's next slot has its outcome. With no scheduler running, this process runs it."""
         seq = self.find(ref)
-        wait_for(self.ask_to_wait(seq), self._note, timeout=timeout)
+        wait_for(self.ask_to_wait(seq), self.note, timeout=timeout)
         return self.view(seq)
 
     def drain(
@@ -259,13 +291,13 @@ class Scheduler:
     ) -> Drain:
         """Run all that is due, retries included, and wait for it."""
         request = self.ask_to_drain(session=session, group=group, include_future=include_future)
-        return wait_for(request, self._note, progress=progress, metrics_file=metrics_file)
+        return wait_for(request, self.note, progress=progress, metrics_file=metrics_file)
 
     def tick(self, *, limit: int | None = None) -> Drain:
         """Give each task that is due now one attempt, and wait for those."""
         limit = limit or self.state.settings.tasks.scheduler_batch
-        find = partial(run_request.select_due, self.state, self.caller, self._note, run_requests.Scope(), limit=limit)
-        return wait_for(RunRequest(self.state, run_requests.Scope(), find, one_pass=True), self._note)
+        find = partial(run_request.select_due, self.state, self.caller, self.note, run_requests.Scope(), limit=limit)
+        return wait_for(RunRequest(self.state, run_requests.Scope(), find, one_pass=True), self.note)
 
     def prune(self, older_than_ms: int) -> int:
         """Remove tasks that ended at least this long ago, with their runs."""
@@ -291,7 +323,72 @@ class Scheduler:
             writer.delete_session(seq)
         return session
 
-    # These three are `list`, `runs` and `session` for interfaces, whose memory must not grow with what they show.
+    # What follows is for Tickwork's own interfaces, which never touch `state`. It is not part of the Python API.
+
+    @property
+    def directory(self) -> Path:
+        return self.state.directory
+
+    @property
+    def settings(self) -> Settings:
+        return self.state.settings
+
+    def now(self) -> int:
+        return self.state.clock()
+
+    def why_nothing_fires(self) -> str | None:
+        """Why no task would fire by itself, or None if tasks do."""
+        return waits.nobody_fires(self.state)
+
+    def acting_for(self, interface: Literal["cli", "mcp", "http", "page"]) -> Self:
+        """The same tasks, with the rights of whoever calls through that interface."""
+        if interface in ("cli", "mcp"):
+            caller = replace(rights.owner(interface), owner=interface == "cli")
+        else:
+            caller = Caller(origin="http", workdir=self.settings.api.workdir, signed_in=interface == "page")
+        return self.on(self.state, caller)
+
+    def noting(self, note: Callable[[str], None]) -> Self:
+        return self.on(self.state, self.caller, note)
+
+    def reload_settings(self) -> None:
+        self.state.settings = config.load(self.directory)
+
+    def permitted(self) -> dict[str, Sequence[str]]:
+        """The values that the caller may give to `agent` and to `allow`."""
+        caller, settings = self.caller, self.settings
+        return {"agent": rights.agents_open_to(caller, settings), "allow": rights.grants_open_to(caller, settings)}
+
+    def runs_on_create(self) -> bool:
+        """Whether a command that creates a due task also waits for it."""
+        return self.settings.tasks.run_on_create and self.settings.tasks.enabled
+
+    def require_same_settings(self, agent: str | None) -> None:
+        """Refuse if `serve` would run this agent with other settings than this process's variables ask for."""
+        agreement.require(self.directory, self.settings, lambda: [agent or DEFAULT_AGENT])
+
+    def require_whole_session_id(self, typed: str) -> None:
+        lookup.require_no_near_miss(self.state, typed)
+
+    def create_once(self, task: Mapping[str, Any]) -> tuple[Task, str | None]:
+        """For a model, which may repeat a call. While a task with this `key` is live, it gives that one and a note."""
+        return creation.create_once(self.state, self.caller, documents.convert(task, NewTask), "call:mcp")
+
+    def copy(self, ref: str) -> Task:
+        """Store a one-shot with the task's message, agent and options."""
+        return self.view(replies.copy(self.state, self.caller, self.find(ref)))
+
+    def id_of(self, ref: str) -> str:
+        """Lets a caller that is not the owner use a task's name."""
+        return creation.id_of(self.state, ref)
+
+    def names(self, task_ids: Iterable[str]) -> dict[str, str | None]:
+        return views.names(self.state.store, task_ids)
+
+    def counts(self) -> dict[Status, int]:
+        return views.counts(self.state.store)
+
+    # These three are `list`, `runs` and `session` in parts, so that memory does not grow with what is shown.
 
     def stream_tasks(
         self,
@@ -306,14 +403,16 @@ class Scheduler:
         among = lookup.scope(self.state, session, group)
         return lookup.page(self.state, self.caller, status, among, limit, cursor, with_result=with_result)
 
-    def stream_runs(self, ref: str | None, *, limit: int, cursor: str | None = None) -> Stream[Run]:
-        return lookup.run_page(self.state, None if ref is None else self.find(ref), limit, cursor)
+    def stream_runs(
+        self, ref: str | None, *, limit: int, cursor: str | None = None, outcome: Iterable[str] = ()
+    ) -> Stream[Run]:
+        return lookup.run_page(self.state, None if ref is None else self.find(ref), limit, cursor, outcome)
 
     def stream_session(self, ref: str) -> tuple[Session, Iterator[Sequence[Step]]]:
         seq = lookup.session(self.state, ref)
         return sessions.get(self.state.store, seq), sessions.turns(self.state.store, seq)
 
-    # What follows is for interfaces that wait without blocking, or that hold a task by its number.
+    # These let an interface wait without blocking. `seq` is the number that `find` gives for a task.
 
     def ask_to_run(self, seq: int) -> RunRequest:
         return self._ask_for(seq, actions.run_now)
@@ -324,13 +423,15 @@ class Scheduler:
     def ask_to_drain(
         self, *, session: str | None = None, group: str | None = None, include_future: bool = False
     ) -> RunRequest:
-        if group is not None:
-            lookup.group(self.state, group)
+        if group is not None and "pending" not in stored_groups.counts(
+            self.state.store, lookup.group(self.state, group)
+        ):
+            self.note("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
         scope = lookup.scope(self.state, session, group)
         return RunRequest(
             self.state,
             scope,
-            partial(run_request.select_due, self.state, self.caller, self._note, scope, later=include_future),
+            partial(run_request.select_due, self.state, self.caller, self.note, scope, later=include_future),
         )
 
     def find(self, ref: str) -> int:
@@ -354,6 +455,22 @@ class Scheduler:
             run_requests.Scope(task=seq),
             partial(run_request.select_task, self.state, self.caller, seq, change),
         )
+
+
+def chat_handler(handle: Callable[[Scheduler, "Update"], str]) -> "Answer":
+    """Makes `handle` fit for Telegram's listener, which passes on only the owner's updates."""
+    owner = Caller(origin="telegram", owner=True, signed_in=True)
+    return lambda state, update: handle(Scheduler.on(state, owner), update)
+
+
+def back_up(directory: Path, file: Path, *, force: bool) -> None:
+    """It reads no settings, since a mistake in them must not stop a nightly backup."""
+    from ..store import backup
+
+    if not (directory / FILE_NAME).exists():
+        raise NotFound(f"There is no database in {directory}, so there is nothing to back up. Check --state-dir.")
+    with closing(Store(directory)) as store:
+        backup.write(store, file, replace=force)
 
 
 def _checked(task: NewTask | Mapping[str, Any]) -> NewTask:

@@ -47,7 +47,7 @@ def _probes(scheduler: Scheduler, count: int) -> dict[str, Callable[[], None]]:
         require(bool(inbox.read(scheduler).entries), "the replies are in the inbox")
 
     def browse(text: str, sort: str = "newest", *, thorough: bool = False) -> None:
-        found = listing.browse(scheduler.state, text=text, sort=sort, thorough=thorough)
+        found = listing.browse(scheduler, text=text, sort=sort, thorough=thorough)
         require(bool(found.items), "a task is found")
 
     return {

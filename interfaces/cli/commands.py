@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ...common.errors import TickworkError
-from ...scheduler.leader.signals import stopping_between_writes
+from ...scheduler.service import stopping_between_writes
 from ...scheduler.validation.spelling import nearest, quote
 from .output import hint
 from .parameters import Invocation

@@ -3,23 +3,19 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import IO
 
 import click
 
 from ...common import limits
-from ...common.errors import NotFound
 from ...common.text import cut, visible
 from ...scheduler.files import applying, task_file
 from ...scheduler.files.applying import Applied
 from ...scheduler.files.atomic_import import AtomicImport, from_atomic_agent
 from ...scheduler.files.crontab_import import ImportedJob, from_crontab
-from ...scheduler.lifecycle import waits
+from ...scheduler.service import back_up
 from ...scheduler.settings import config
-from ...store.backup import write
-from ...store.database import FILE_NAME, Store
 from .output import hint, one_line, printable
 from .parameters import Invocation
 
@@ -53,7 +49,6 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
       tickwork apply tasks.toml --dry-run
       tickwork apply tasks.toml --prune
     """
-    state = invocation.scheduler.state
     changes = applying.apply(invocation.scheduler, file, dry_run=dry_run, prune=prune)
     counts = Counter[str](change.action for change in changes)
     summary = ", ".join(
@@ -67,7 +62,7 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
     )
     lines = [line for change in changes for line in _change_lines(change)]
     click.echo(printable("\n".join([*lines, f"{summary}." + " Dry run: nothing was changed." * dry_run])))
-    if not dry_run and (counts["create"] or counts["update"]) and (warning := waits.nobody_fires(state)):
+    if not dry_run and (counts["create"] or counts["update"]) and (warning := invocation.scheduler.why_nothing_fires()):
         hint(warning)
 
 
@@ -146,7 +141,7 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
       crontab -l > jobs.cron && tickwork import crontab jobs.cron
       crontab -r && tickwork import crontab jobs.cron --activate
     """
-    state, path = ctx.obj.scheduler.state, Path(str(getattr(file, "name", "-"))).absolute()
+    path = Path(str(getattr(file, "name", "-"))).absolute()
     done = from_crontab(ctx.obj.scheduler, file, path, system=system, dry_run=dry_run, activate=activate)
     lines = [f"Line {line}: {_brief(job)}" for line, job in done.new]
     lines += [f"Note: line {line}: {note}" for line, note in sorted(done.notes)]
@@ -158,7 +153,7 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     click.echo("\n".join(map(printable, lines)))
     if done.new and not activate:
         hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")
-    if activate and not dry_run and (done.new or done.activated) and (warning := waits.nobody_fires(state)):
+    if activate and not dry_run and (done.new or done.activated) and (warning := ctx.obj.scheduler.why_nothing_fires()):
         hint(warning)
     ctx.exit(1 if done.refused else 0)
 
@@ -179,7 +174,6 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
       tickwork import atomic-agent ~/.atomic-agent
       tickwork import atomic-agent ~/.atomic-agent --activate
     """
-    state = ctx.obj.scheduler.state
     done = from_atomic_agent(ctx.obj.scheduler, directory, dry_run=dry_run, activate=activate)
     for task_id, cause in done.refused:
         click.echo(printable(f"Not taken: {one_line(task_id, 110)}: {cause}"))
@@ -188,14 +182,19 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
         hint("Mend each cause and import again, or create those tasks anew.")
     if done.live and not activate:
         hint("Once Atomic Agent is stopped, import again with --activate, or use `tickwork task resume ID`.")
-    if activate and not dry_run and (done.live or done.activated) and (warning := waits.nobody_fires(state)):
+    if (
+        activate
+        and not dry_run
+        and (done.live or done.activated)
+        and (warning := ctx.obj.scheduler.why_nothing_fires())
+    ):
         hint(warning)
     if done.blocks is None:
         hint(f"{directory / config.FILE} cannot be read. Settings are not imported; see docs/import.md.")
     elif done.blocks:
         hint(f"Settings are not imported. For those in {directory / config.FILE}:")
         for block in done.blocks:
-            hint(f"  {block}: {_ADVICE[block].format(config=state.directory / config.FILE)}.")
+            hint(f"  {block}: {_ADVICE[block].format(config=ctx.obj.state_dir / config.FILE)}.")
     ctx.exit(1 if done.refused else 0)
 
 
@@ -228,11 +227,6 @@ def backup(invocation: Invocation, file: Path, force: bool) -> None:
       tickwork backup tickwork-$(date +%F).sqlite
       tickwork backup latest.sqlite --force
     """
-    directory = invocation.state_dir
-    if not (directory / FILE_NAME).exists():
-        raise NotFound(f"There is no database in {directory}, so there is nothing to back up. Check --state-dir.")
-    # The settings are not read: a mistake in them must not stop a nightly backup.
-    with closing(Store(directory)) as store:
-        write(store, file, replace=force)
+    back_up(directory := invocation.state_dir, file, force=force)
     click.echo(printable(f"Wrote {click.format_filename(file)} ({file.stat().st_size:,} bytes)"))
     hint(f"Settings and keys are not in it. They are config.json and secrets.env in {directory}.")

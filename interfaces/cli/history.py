@@ -10,9 +10,7 @@ from ...common.records import OUTCOMES, Run, Step
 from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import logs
-from ...scheduler.requests import lookup
 from ...scheduler.schedules.times import format_duration, format_local
-from ...store import views
 from . import parameters
 from .output import (
     hint,
@@ -55,8 +53,7 @@ def runs(
     """
     scheduler = invocation.scheduler
     with parameters.naming({"limit": "--limit", "outcome": "--outcome"}):
-        task = None if ref is None else scheduler.find(ref)
-        page = lookup.run_page(scheduler.state, task, limit, None, parameters.split_commas(outcome))
+        page = scheduler.stream_runs(ref, limit=limit, outcome=parameters.split_commas(outcome))
     if as_json and steps:
         print_json_list(msgspec.to_builtins(run) | {"steps": scheduler.steps(run)} for run in page.items)
     elif as_json:
@@ -79,7 +76,7 @@ def runs(
 
 
 def _run_rows(scheduler: Scheduler, part: list[Run]) -> list[list[str]]:
-    names = views.names(scheduler.state.store, {run.task_id for run in part})
+    names = scheduler.names({run.task_id for run in part})
     return [_run_row(run, names.get(run.task_id)) for run in part]
 
 

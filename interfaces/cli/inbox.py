@@ -10,11 +10,10 @@ from ...common.records import Approval
 from ...common.text import dollars
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox as unseen
-from ...scheduler.diagnostics import obstacles
+from ...scheduler.diagnostics import obstacles, overview
 from ...scheduler.diagnostics.inbox import InboxEntry, Kind
-from ...scheduler.lifecycle import waits
 from ...scheduler.schedules.times import format_local
-from ...store.overview import MOST_COUNTED
+from ...scheduler.service import NO_SCHEDULER, request_in_words
 from . import parameters
 from .output import (
     error_lines,
@@ -63,16 +62,16 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
         hint("Nothing new.")
     if not as_json:
         # A quiet night may only mean that nothing could run.
-        for obstacle in obstacles.find(scheduler.state, {}):
+        for obstacle in obstacles.current(scheduler):
             hint(obstacle.text)
     # Replies come last. Anything else past the limit must be listed before it counts as seen.
     clears_all = clear and (not page.more or any(entry.kind == "reply" for entry in page.entries))
     if page.more:
-        counts = (f"{kind}: {count:,}{'+' * (count >= MOST_COUNTED)}" for kind, count in page.counts.items())
+        counts = (f"{kind}: {overview.counted(count)}" for kind, count in page.counts.items())
         hint(f"These are the first {limit:,} ({', '.join(counts)})." + " --limit shows more." * (not clears_all))
     if clear:
         for mark in [page.mark] if clears_all else filter(None, (entry.mark for entry in page.entries)):
-            unseen.mark_seen(scheduler.state, mark)
+            unseen.mark_seen(scheduler, mark)
     if page.counts.keys() - {"approval", "review"} and not as_json:
         hint("Marked as seen." if clear else "`tickwork inbox --clear` marks them as seen.")
 
@@ -180,11 +179,10 @@ def deny(invocation: Invocation, ref: str, reason: str | None) -> None:
 
 def _describe_approval(scheduler: Scheduler, approval: Approval) -> str:
     task = scheduler.get(approval.task_id)
-    what = "start a run" if approval.tool == "run" else f"call {approval.tool}"
     # As JSON, so that a line break in an argument cannot pass for a line of ours.
     arguments = [f"  {name}: {msgspec.json.encode(value).decode()}" for name, value in approval.arguments.items()]
     lines = [
-        f"{task.name or task.id} asks to {what}, until {format_local(approval.expires_at)}",
+        f"{task.name or task.id} asks to {request_in_words(approval)}, until {format_local(approval.expires_at)}",
         *arguments,
         f"  tickwork approve {approval.id}",
     ]
@@ -196,5 +194,5 @@ def _print_decided(scheduler: Scheduler, approval: Approval) -> None:
         click.echo(f"{approval.state.capitalize()}: {approval.id}")
     else:
         print_json(approval)
-    if waits.nobody_fires(scheduler.state) == waits.NO_SCHEDULER:
+    if scheduler.why_nothing_fires() == NO_SCHEDULER:
         hint(f"No scheduler is running. To go on now: tickwork task run {approval.task_id}")

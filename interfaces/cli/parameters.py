@@ -11,10 +11,8 @@ import click
 from ...common.errors import BadInput, TickworkError
 from ...common.text import clean
 from ...scheduler import Scheduler
-from ...scheduler.requests import lookup, rights
 from ...scheduler.schedules import times
 from ...scheduler.settings import config
-from ...scheduler.state import State
 from .output import hint, one_line, printable
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ class Invocation:
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        return Scheduler(self.state_dir, caller=rights.owner("cli"), note=hint)
+        return Scheduler(self.state_dir, note=hint).acting_for("cli").noting(hint)
 
     def close(self) -> None:
         if "scheduler" in vars(self):
@@ -119,11 +117,11 @@ def id_or_group(ref: str | None, group: str | None) -> str:
     return given[0]
 
 
-def session_id(state: State, typed: str | None) -> str | None:
+def session_id(scheduler: Scheduler, typed: str | None) -> str | None:
     """The value of --session, which is always a whole id."""
     if typed is not None:
         with naming({"sessionId": "--session"}):
-            lookup.require_no_near_miss(state, readable(typed, "--session"))
+            scheduler.require_whole_session_id(readable(typed, "--session"))
     return typed
 
 

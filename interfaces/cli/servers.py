@@ -7,15 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import click
-from msgspec.structs import replace
 
 from ...common import locks
 from ...common.errors import TickworkError
 from ...common.stamps import now_ms
-from ...scheduler import Scheduler
-from ...scheduler.lifecycle.waits import NO_SCHEDULER
-from ...scheduler.requests import rights
 from ...scheduler.schedules.times import format_duration
+from ...scheduler.service import NO_SCHEDULER
 from ...scheduler.settings import access
 from .output import hint
 from .parameters import Invocation
@@ -37,19 +34,16 @@ def serve(invocation: Invocation, host: str, port: int, given_key: str | None) -
       tickwork serve
       tickwork serve --host 0.0.0.0 --port 9000
     """
-    from ...scheduler import webhooks
-    from ...scheduler.leader.server import Server
-    from ...scheduler.settings.access import api_key
+    from ...scheduler.daemon import Daemon
     from ..http.exchange import HttpContext
     from ..listener import listening
     from ..telegram import answer
 
-    server = Server(invocation.scheduler.state, answer)
-    # One broken webhook is no reason to leave every other task unfired.
-    for problem in webhooks.problems(server.state):
-        server.log.write("error", "webhook_unusable", error=problem)
-    if url := server.run(partial(listening, HttpContext(server, api_key(invocation.state_dir, given_key)), host, port)):
-        # A reload would otherwise end the new version before it listens for one, and systemd would call that clean.
+    daemon = Daemon(invocation.scheduler, answer)
+    daemon.log_broken_webhooks()
+    context = HttpContext(daemon, access.api_key(invocation.state_dir, given_key))
+    if url := daemon.run(partial(listening, context, host, port)):
+        # A SIGHUP would kill the new version before it has its handler, and systemd would take that for a clean exit.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         invocation.close()
         same_port = [] if port else ["--port", url.rpartition(":")[2]]
@@ -112,4 +106,4 @@ def mcp(invocation: Invocation, skill: bool) -> None:
         raise TickworkError(f"The MCP SDK cannot be loaded: {error}. Install the extra: tickwork[mcp].") from None
     if sys.stdin.isatty():
         hint("Waiting for an MCP client on standard input. `tickwork mcp --help` shows how to add one; Ctrl-C ends.")
-    serve(Scheduler.on(invocation.scheduler.state, replace(rights.owner("mcp"), owner=False)))
+    serve(invocation.scheduler.acting_for("mcp"))

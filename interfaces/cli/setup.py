@@ -1,34 +1,22 @@
 """First steps: `tickwork init`, `service`, `telegram` and `notify`."""
 
-import os
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from secrets import choice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from ...common import locks
 from ...common.errors import BadInput, TickworkError
-from ...scheduler.requests.admission import DEFAULT_AGENT
-from ...scheduler.schedules.times import format_duration, parse_duration
+from ...scheduler.schedules.times import parse_duration
 from ...scheduler.settings import config
 from ...scheduler.settings.blocks import built_in_agents
 from ...scheduler.setup import agents, systemd
-from ...workers import providers, secrets
-from ...workers.providers import PROVIDERS
-from ...workers.secrets import Secrets
-from ...workers.specs import CODING_PROGRAMS, Agent
+from ...scheduler.setup.choice import Choice
 from .output import hint, one_line, printable
 from .parameters import Invocation, naming, readable
-
-if TYPE_CHECKING:
-    from ...scheduler.reports.telegram import Bot
-    from ...scheduler.state import State
 
 _FLAGS = {
     "agents.default.provider": "--provider",
@@ -36,13 +24,14 @@ _FLAGS = {
     "agents.default.command": "--command",
     "agents.default.apiKeyEnv": "--api-key-env",
 }
+_CODING_AGENTS = [name for name, agent in built_in_agents().items() if agent.cli]
 _LONGEST_KEY = 10_000
 
 
 @click.command()
 @click.option("--url", metavar="URL", help="An OpenAI-compatible server, or another address for --provider.")
 @click.option("--provider", metavar="NAME", help=f"A hosted one, such as {', '.join(agents.PROVIDERS)}.")
-@click.option("--cli", type=click.Choice(list(CODING_PROGRAMS)), help="A coding agent. Its trial is a real edit.")
+@click.option("--cli", type=click.Choice(_CODING_AGENTS), help="A coding agent. Its trial is a real edit.")
 @click.option("--command", metavar="CMD", help="A program that reads a message and prints a reply.")
 @click.option("--model", metavar="NAME", help="Default: a local server's first, or a remote server's only one.")
 @click.option("--api-key-env", metavar="NAME", help="The variable that holds the key. Its value goes to secrets.env.")
@@ -85,67 +74,21 @@ def init(
         raise click.UsageError("Give only one of --cli, --command and a model's --url or --provider.")
     if (keyed and (asking or command is not None)) or (model is not None and command is not None):
         raise click.UsageError("--model, --api-key-env and --api-key-stdin go with --url, --provider or --cli.")
-    config.load(state_dir)  # Settings that cannot be read are reported before any question.
-
-    with naming({} if asking else _FLAGS):
-        if asking:
-            agent = _ask_for_agent(state_dir, probe or list(agents.LOCAL_SERVERS))
-        else:
-            agent = built_in_agents()[cli] if cli else _named_agent(url, provider, command)
-            if keyed:
-                agent = replace(
-                    agent,
-                    api_key_env=api_key_env
-                    or agent.api_key_env
-                    or agents.key_variable(agent.address or provider or cli or ""),
-                )
-        config.check_agent(DEFAULT_AGENT, replace(agent, model=model or "not chosen yet"))
-    if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
-        raise BadInput(cause)
-    agent, key = _ask_for_key(state_dir, agent) if asking else (agent, _key(state_dir, agent, api_key_stdin))
-    agents.check_key(key)
-    if agent.cli:
-        agent = replace(agent, model=model)
-    elif not agent.command:
-        agent = _with_model(agent, key, model, asking=asking)
-    agent = agents.keeping_settings(state_dir, agent)
-
+    choice = Choice(state_dir, model)
+    if asking:
+        _ask_for_agent(choice, probe)
+        choice.complete(_ask_for_key(choice), _ask_for_model)
+    else:
+        with naming(_FLAGS):
+            choice.use_named(url, provider, cli, command, (api_key_env or "") if keyed else None)
+        choice.complete(_read_key() if api_key_stdin else choice.known_key(required=True), None)
     if not no_try:
-        _try(state_dir, agent, key, asking=asking)
-    _save(state_dir, agent, key)
+        _try(choice, asking=asking)
+    _save(choice)
     _offer_service(state_dir, service, asking=asking)
 
 
-def _named_agent(url: str | None, provider: str | None, command: str | None) -> Agent:
-    if command is not None:
-        return agents.command_agent(command)
-    if provider is not None:
-        config.check_provider("--provider", provider := provider.lower())
-    return agents.model_agent(provider, url)
-
-
-def _with_model(agent: Agent, key: str | None, model: str | None, *, asking: bool) -> Agent:
-    if agent.url and not agent.provider:
-        agent = replace(agent, url=agents.base_url(agent.url, key))
-    if not model:
-        names = agents.models(agent, key) or []
-        model = _ask_for_model(names) if asking else agents.only_model(agent, names)
-    if agent.provider and not model:
-        if not agents.listing_request(agent, key):
-            raise BadInput(f"{agent.provider} has no list of models to choose from. Name one with --model.")
-        raise BadInput(f"{agent.provider} gave no list of models. Check the key, or name a model with --model.")
-    return replace(agent, model=model)
-
-
-def _key(state_dir: Path, agent: Agent, from_stdin: bool) -> str | None:
-    if not from_stdin:
-        key = agents.known_key(state_dir, agent)
-        if agent.api_key_env and not key:
-            # Any other name is left out, in case the key itself was given for it.
-            usual = agents.model_agent(agent.provider, agent.url).api_key_env
-            name = usual if usual == agent.api_key_env else "The key's variable"
-            raise BadInput(f"{name} is not set. Export it, or give the key with --api-key-stdin.")
-        return key
+def _read_key() -> str:
     if sys.stdin.isatty():
         key = click.prompt("API key (hidden)", hide_input=True, err=True)
     else:
@@ -155,18 +98,18 @@ def _key(state_dir: Path, agent: Agent, from_stdin: bool) -> str | None:
     return key.strip()
 
 
-def _try(state_dir: Path, agent: Agent, key: str | None, *, asking: bool) -> None:
-    hint(f"Trying one turn with {_label(agent)} ...")
+def _try(choice: Choice, *, asking: bool) -> None:
+    hint(f"Trying one turn with {choice.label} ...")
     try:
-        trial = agents.try_turn(state_dir, agent, key)
+        trial = agents.try_turn(choice.state_dir, choice.agent, choice.key)
         if trial.reply:
             hint(f"It replied: {one_line(trial.reply, 200)}")
         if trial.doubt:
             hint(f"{one_line(trial.doubt, 300).rstrip('.')}. Tasks that need tools may not work with it.")
-        if agent.keyed and not trial.priced:
+        if choice.agent.keyed and not trial.priced:
             hint(
                 "This model has no known price, so budget.dailyUnpricedTokens bounds it, and no limit in dollars does. "
-                f"For those, set agents.{DEFAULT_AGENT}.inputUsdPerMtok and outputUsdPerMtok."
+                "For those, set agents.default.inputUsdPerMtok and outputUsdPerMtok."
             )
     except TickworkError as error:
         cause = one_line(str(error), 500)
@@ -177,11 +120,12 @@ def _try(state_dir: Path, agent: Agent, key: str | None, *, asking: bool) -> Non
             raise TickworkError("Nothing was saved.") from None
 
 
-def _save(state_dir: Path, agent: Agent, key: str | None) -> None:
+def _save(choice: Choice) -> None:
+    state_dir, agent, key = choice.state_dir, choice.agent, choice.key
     agents.adopt(state_dir, agent, key)
-    click.echo(printable(f"The default agent is now {_label(agent)}. Saved in {state_dir / config.FILE}"))
+    click.echo(printable(f"The default agent is now {choice.label}. Saved in {state_dir / config.FILE}"))
     if key:
-        click.echo(printable(f"Its key is {agent.api_key_env} in {state_dir / secrets.FILE_NAME}"))
+        click.echo(printable(f"Its key is {agent.api_key_env} in {state_dir / 'secrets.env'}"))
     if variable := agents.overridden(state_dir, agent, key):
         hint(f"{variable} is set to something else, and wins over what was saved. Unset it.")
 
@@ -196,41 +140,32 @@ def _offer_service(state_dir: Path, wanted: bool | None, *, asking: bool) -> Non
         hint("Schedules fire while `tickwork serve` runs. `tickwork service install` keeps it on.")
 
 
-def _label(agent: Agent) -> str:
-    if agent.cli:
-        return f"the coding agent {agent.cli}"
-    if agent.command:
-        return f"`{shlex.join(agent.command)}`"
-    return f"{agent.model or 'the model'} at {agent.url or agent.provider}"
-
-
 _MODELS_SHOWN = 30
 
 
-def _ask_for_agent(state_dir: Path, servers: Sequence[str]) -> Agent:
-    offers = agents.offers(servers, Secrets(state_dir))
+def _ask_for_agent(choice: Choice, servers: Sequence[str]) -> None:
+    offers = choice.offers(servers)
     if not offers:
         hint("Found no local model server, no provider's key in the environment, and no claude or codex command.")
     hint("Which agent should run your tasks?")
     _number([*(offer.label for offer in offers), "A provider, or another OpenAI-compatible server"])
     chosen = _ask("Choice", type=click.IntRange(1, len(offers) + 1), default=1)
     if chosen <= len(offers):
-        return offers[chosen - 1].agent  # type: ignore[no-any-return]
-    typed = _ask(f"Its address, or one of {', '.join(agents.PROVIDERS)}").strip()
-    if typed.lower() in PROVIDERS:
-        return agents.model_agent(typed.lower(), None)
-    return Agent(url=typed, api_key_env=agents.key_variable(typed))
+        choice.use(offers[chosen - 1].agent)
+    else:
+        choice.use_typed(_ask(f"Its address, or one of {', '.join(agents.PROVIDERS)}").strip())
 
 
-def _ask_for_key(state_dir: Path, agent: Agent) -> tuple[Agent, str | None]:
-    if agent.provider and (key := agents.known_key(state_dir, agent)):
-        return agent, key
+def _ask_for_key(choice: Choice) -> str | None:
+    agent = choice.agent
+    if agent.provider and (known := choice.known_key()):
+        return known
     if agent.api_key_env is None:
-        return agent, None
-    key = _ask("API key (hidden; Enter for none)", default="", show_default=False, hide_input=True).strip()
+        return None
+    key: str = _ask("API key (hidden; Enter for none)", default="", show_default=False, hide_input=True).strip()
     if agent.provider and not key:
         raise BadInput(f"{agent.provider} needs a key. Run `tickwork init` again when you have one.")
-    return (agent, key) if key else (replace(agent, api_key_env=None), None)
+    return key or None
 
 
 def _ask_for_model(names: Sequence[str]) -> str | None:
@@ -282,7 +217,7 @@ def _hint_lacking(state_dir: Path, lacking: systemd.Lacking) -> None:
     if lacking.in_secrets:
         hint(
             f"The service will not see these variables of your shell: {', '.join(lacking.in_secrets)}. "
-            f"Put keys in {state_dir / secrets.FILE_NAME} and settings in config.json beside it."
+            f"Put keys in {state_dir / 'secrets.env'} and settings in config.json beside it."
         )
     if lacking.in_unit:
         hint(
@@ -351,14 +286,6 @@ def uninstall() -> None:
         hint("No systemd user manager answers here, so nothing was stopped.")
 
 
-_CODE_LETTERS = "ABCDEFGHJKMNPQRSTUVWXYZ23456789"
-_CODE_LENGTH = 8
-_PAIRED = (
-    "Paired. Tickwork sends its reports to this chat. "
-    "While `tickwork serve` runs, you can reply to a report to continue its task, or send /status."
-)
-
-
 @click.group()
 def telegram() -> None:
     """Get reports through a Telegram bot of your own."""
@@ -372,32 +299,19 @@ def pair(invocation: Invocation, timeout: str, new_token: bool) -> None:
     """Tell Tickwork which Telegram user gets its reports.
 
     It asks for the bot's token if there is none, and shows a code. Send that to the bot in a private chat.
-    It also turns on telegram.listen, so that `serve` hears your replies and buttons there.
+    It also turns on telegram.listen, so that `serve` receives your replies and buttons there.
 
     \b
     Examples:
       tickwork telegram pair
       tickwork telegram pair --new-token < token.txt
     """
-    from ...scheduler.reports.messages import Message
-    from ...scheduler.reports.telegram import TOKEN, Bot
+    from ...scheduler.setup import pairing
+    from ..telegram import answer
 
-    state, patience_ms = invocation.scheduler.state, parse_duration(timeout, "timeout")
-    api_url, known = state.settings.telegram.api_url, secrets.Secrets(state.directory).get(TOKEN)
-    token = known if known and not new_token else _ask_for_token()
-    bot = Bot(api_url, token)
-    username = bot.username()
-    # A service does not see this shell's variables.
-    if secrets.read(state.directory).get(TOKEN) != token:
-        secrets.write(state.directory, TOKEN, token)
-        hint(f"The token is kept in {state.directory / secrets.FILE_NAME}.")
-    if os.environ.get(TOKEN, "").strip() not in ("", token):
-        hint(f"This shell has another {TOKEN}, which comes first. Unset it.")
-    owner = _wait_for_owner(state, bot, username, patience_ms)
-    config.update(state.directory, "telegram.ownerUserId", owner)
-    config.update(state.directory, "telegram.listen", True)
-    state.wake_leaders()
-    Bot(api_url, token, owner).send(Message(_PAIRED))
+    scheduler, patience_ms = invocation.scheduler, parse_duration(timeout, "timeout")
+    token = (None if new_token else pairing.known_token(scheduler)) or _ask_for_token()
+    pairing.pair(scheduler, token, patience_ms, answer, lambda line: click.echo(printable(line)))
     hint('Try it: tickwork task create --agent remind --message "Hello" --notify telegram')
 
 
@@ -408,21 +322,6 @@ def _ask_for_token() -> str:
     if not token:
         raise BadInput("No token was given. Paste it at the prompt, pipe it in, or set TELEGRAM_BOT_TOKEN.")
     return token
-
-
-def _wait_for_owner(state: "State", bot: "Bot", username: str, patience_ms: int) -> int:
-    from ...scheduler.reports import listener
-    from ..telegram import answer
-
-    code = "".join(choice(_CODE_LETTERS) for _ in range(_CODE_LENGTH))
-    with listener.begin(state.directory, code):
-        click.echo(printable(f"Send this code to @{username} in a private chat: {code}"))
-        click.echo(printable(f"Or open https://t.me/{username}?start={code}"))
-        chat = listener.wait_for_code(state, bot, code, patience_ms / 1000, answer)
-    if not chat:
-        raise TickworkError(f"No private chat sent the code in {format_duration(patience_ms)}. Run this again.")
-    click.echo(printable(f"Paired with {chat.first_name or 'the user'} ({chat.id})."))
-    return chat.id
 
 
 @click.group()
@@ -441,7 +340,7 @@ def test_channel(invocation: Invocation, name: str) -> None:
       tickwork notify test telegram
       tickwork notify test ops
     """
-    from ...scheduler.reports import channels
+    from ...scheduler.setup import pairing
 
-    channels.send_test(invocation.scheduler.state, name)
+    pairing.send_test(invocation.scheduler, name)
     click.echo(printable(f"Sent a test message to {name}."))

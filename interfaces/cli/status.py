@@ -1,18 +1,17 @@
 """How the scheduler is doing: `tickwork status`, `usage` and `doctor`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 
 from ...common.limits import SPEND_DAYS_KEPT
 from ...common.text import dollars
-from ...scheduler.diagnostics import usage as spending
-from ...scheduler.diagnostics.status import Leading, Overview, look
-from ...scheduler.diagnostics.usage import DaySpend, Report
-from ...scheduler.pacing.status import LimiterStatus
+from ...scheduler.diagnostics.status import Leading, Overview, look, spending
+from ...scheduler.diagnostics.usage import Report
 from ...scheduler.schedules.schedules import short
 from ...scheduler.schedules.times import format_duration, format_local
+from ..wording import against_budget, plus_unpriced, tally
 from . import parameters
 from .output import flat, hint, id_cell, one_line, print_json, print_table, wrapped
 from .parameters import Invocation
@@ -29,12 +28,11 @@ def status(invocation: Invocation, as_json: bool) -> None:
       tickwork status
       tickwork status --json
     """
-    state = invocation.scheduler.state
-    seen = look(state)
+    seen = look(invocation.scheduler)
     if as_json:
         print_json(seen)
         return
-    now = state.clock()
+    now = invocation.scheduler.now()
     for title, text in _lines(seen, now):
         click.echo(wrapped(flat(text), f"{title:<9}"))
     if rows := [
@@ -55,20 +53,21 @@ def _lines(seen: Overview, now: int) -> list[tuple[str, str]]:
         ("State", seen.state_dir),
         ("Leader", _leader(seen.leader)),
         ("Workers", f"{seen.busy_workers} busy, of at most {seen.max_workers}"),
-        ("Tasks", ", ".join(f"{count:,} {word}" for word, count in seen.tasks.items() if count) or "none"),
+        ("Tasks", tally(seen.tasks) or "none"),
         ("Backlog", f"{seen.backlog:,} due{age}" if seen.backlog else "none"),
         *(("Hold", hold.message) for hold in seen.holds),
         *(("Waiting", f"{each.tasks:,}: {each.message}") for each in seen.waits),
-        *(("Limiter", _limiter(each)) for each in seen.limiters),
+        *(("Limiter", text) for text in _paces(seen)),
         *(("Stalled", text) for text in seen.stalled),
         *([("Reports", reports)] if seen.pending_reports or seen.failed_reports else []),
-        ("Today", _against_budget(seen.today, seen.budget_usd)),
+        ("Today", against_budget(seen.today, seen.budget_usd)),
     ]
 
 
-def _limiter(limiter: LimiterStatus) -> str:
-    pace = f"{', '.join(limiter.agents)}: {limiter.calls_per_second:,.1f} calls/s, {limiter.in_flight:,} in flight"
-    return f"{pace}; {limiter.limiting or 'no limit met'}"
+def _paces(seen: Overview) -> Iterator[str]:
+    for each in seen.limiters:
+        pace = f"{', '.join(each.agents)}: {each.calls_per_second:,.1f} calls/s, {each.in_flight:,} in flight"
+        yield f"{pace}; {each.limiting or 'no limit met'}"
 
 
 def _leader(leader: Leading | None) -> str:
@@ -103,11 +102,11 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
       tickwork usage
       tickwork usage --days 7 --json
     """
-    report = spending.report(invocation.scheduler.state, days)
+    report = spending(invocation.scheduler, days)
     if as_json:
         print_json(report)
         return
-    click.echo(f"Today: {_against_budget(report.today, report.budget_usd)}")
+    click.echo(f"Today: {against_budget(report.today, report.budget_usd)}")
     _print_spent(report)
     _print_forecast(report)
     _print_waste(report)
@@ -115,13 +114,9 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
         hint(f"\nThese agents are programs, whose spend Tickwork cannot see: {', '.join(report.unmetered_agents)}.")
 
 
-def _against_budget(today: DaySpend, budget_usd: float) -> str:
-    return f"{dollars(today.cost_usd)} of the {dollars(budget_usd)} daily budget{_unpriced(today.unpriced_tokens)}"
-
-
 def _print_spent(report: Report) -> None:
     cost, unpriced = sum(day.cost_usd for day in report.days), sum(day.unpriced_tokens for day in report.days)
-    click.echo(f"\nSince {report.days[0].day}: {dollars(cost)}{_unpriced(unpriced)}")
+    click.echo(f"\nSince {report.days[0].day}: {dollars(cost)}{plus_unpriced(unpriced)}")
     rows = [
         (
             id_cell(task.id) if task.id else f"group of {task.tasks:,}",
@@ -174,10 +169,6 @@ def _print_first(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def _cost(usd: float | None, unpriced: bool) -> str:
     return "unpriced" if usd is None else dollars(usd) + " + unpriced" * unpriced
-
-
-def _unpriced(tokens: int) -> str:
-    return f", plus {tokens:,} unpriced tokens" if tokens else ""
 
 
 _COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}

@@ -1,7 +1,7 @@
 """`task run`, `tick`, `reply`, `pause`, `resume`, `cancel` and `prune`, and how a wait ends."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
@@ -10,13 +10,9 @@ from ...common.errors import TickworkError, Waiting
 from ...common.records import ENDED, Drain, Task
 from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
-from ...scheduler.leader.foreground import Progress, Standing
-from ...scheduler.requests import lookup, replies
-from ...scheduler.requests.chains import FAILED, Part
+from ...scheduler.diagnostics import overview
 from ...scheduler.schedules.times import format_duration
-from ...scheduler.settings import agreement
-from ...store import groups
-from ...store.groups import named_group
+from ...scheduler.service import Standing
 from . import parameters, task_text
 from .output import error_lines, flat, hint, id_cell, print_json
 from .parameters import Invocation
@@ -68,10 +64,7 @@ def run(
     if ref is not None:
         _run_one(scheduler, scheduler.get(ref), again, as_json)
         return
-    state = scheduler.state
-    parameters.session_id(state, session)
-    if group is not None and "pending" not in groups.counts(state.store, lookup.group(state, group)):
-        hint("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
+    parameters.session_id(scheduler, session)
 
     def drain() -> Drain:
         with _progress_bar() as progress:
@@ -102,9 +95,8 @@ def tick(invocation: Invocation, limit: int | None) -> None:
 
 def _run_one(scheduler: Scheduler, task: Task, again: bool, as_json: bool) -> None:
     if task.status in ENDED and again:
-        state = scheduler.state
-        agreement.require(state.directory, state.settings, lambda: [task.agent])
-        task = scheduler.view(replies.copy(state, scheduler.caller, scheduler.find(task.id)))
+        scheduler.require_same_settings(task.agent)
+        task = scheduler.copy(task.id)
     elif task.status in ENDED:
         revive = ", and `tickwork task resume` revives it" * (task.status in ("failed", "blocked"))
         hint(f"The task had already ended, so nothing was run. --again runs a copy{revive}.")
@@ -133,7 +125,9 @@ def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: st
     parts = scheduler.chain(task.id)
     for line in [] if shown else task_text.draw_chain(parts, task.id):
         hint(line)
-    _require_chain_sound(parts, task)
+    if part := overview.failed_follower(parts, task):
+        cause = last_words(part.detail or "", _CAUSE_CHARS)
+        raise TickworkError(f"A part of the chain failed: {part.name or part.id}. {cause}".rstrip())
     if not shown:
         _hint_outcome(scheduler, task)
 
@@ -147,16 +141,6 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
         # A recurring task's slots that only passed are skipped too, but by no worker.
         if last.outcome == "skipped" and (last.worker_pid or task.status == "completed"):
             hint(f"The turn was skipped. {last.error}")
-
-
-def _require_chain_sound(parts: Sequence[Part], task: Task) -> None:
-    below = {task.id, named_group(task.group)} if task.group else {task.id}
-    for part in parts:
-        if below.intersection(part.after):
-            below.add(part.id)
-            if part.state in FAILED:
-                cause = last_words(part.detail or "", _CAUSE_CHARS)
-                raise TickworkError(f"A part of the chain failed: {part.name or part.id}. {cause}".rstrip())
 
 
 def _await_counts(wait: Callable[[], Drain]) -> None:
@@ -173,7 +157,7 @@ def _await_counts(wait: Callable[[], Drain]) -> None:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Progress | None]:
+def _progress_bar() -> Iterator[Callable[[Standing], None] | None]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
@@ -226,8 +210,7 @@ def reply(invocation: Invocation, ref: str, text: str, detach: bool, as_json: bo
     """
     scheduler = invocation.scheduler
     task = scheduler.reply(ref, parameters.readable(text, "The reply"))
-    settings = scheduler.state.settings.tasks
-    if detach or not (settings.run_on_create and settings.enabled):
+    if detach or not scheduler.runs_on_create():
         print_planned(scheduler, task, as_json)
     else:
         await_outcome(scheduler, scheduler.wait, task.id, as_json)

@@ -17,12 +17,9 @@ from ...common.records import ENDED, At, Cron, Schedule, Task
 from ...common.stamps import now_ms
 from ...common.text import dollars
 from ...scheduler import Scheduler
-from ...scheduler.lifecycle import waits
-from ...scheduler.requests.admission import DEFAULT_AGENT
-from ...scheduler.requests.costs import REPLY_TOKENS
 from ...scheduler.schedules import schedules, times
-from ...scheduler.schedules.preview import preview as look_ahead
-from ...scheduler.settings import agreement, config
+from ...scheduler.service import REPLY_TOKENS
+from ...scheduler.settings import config
 from ...scheduler.validation import documents
 from . import parameters
 from .output import hint, print_json
@@ -235,7 +232,7 @@ def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run
         hint("Nothing was added: the file is empty, or the group has all of its keys already.")
     elif fields.get("paused"):
         hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
-    elif waits.nobody_fires(scheduler.state):
+    elif scheduler.why_nothing_fires():
         hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
 
 
@@ -311,14 +308,13 @@ def create(
             fields["schedule"] = schedule
         scheduler = invocation.scheduler
         if session is not None:
-            fields["sessionId"] = parameters.session_id(scheduler.state, session)
+            fields["sessionId"] = parameters.session_id(scheduler, session)
         if file is not None:
             _load(scheduler, file, fields, **how)
             return
-        state, settings = scheduler.state, scheduler.state.settings.tasks
         due = schedule is None or (isinstance(schedule, At) and schedule.at <= now_ms())
-        if waits := due and not detach and not paused and settings.run_on_create and settings.enabled:
-            agreement.require(state.directory, state.settings, lambda: [fields.get("agent", DEFAULT_AGENT)])
+        if waits := due and not detach and not paused and scheduler.runs_on_create():
+            scheduler.require_same_settings(fields.get("agent"))
         task = scheduler.create(fields, start=not detach)
     # A follower is waited for only if its parents have ended already.
     if waits and not (task.after and (task.recurring or task.status in ENDED or _has_live_parent(scheduler, task))):
@@ -446,7 +442,7 @@ def preview(
             raise click.UsageError("Give --when PHRASE, --cron EXPR or --every DURATION.")
         schedule = schedules.check(schedule, now, config.load(invocation.state_dir).tasks.min_interval_ms)
         tz = getattr(schedule, "tz", tz)
-        ahead = look_ahead(schedule, times.parse_instant(start, tz, now, past="any"), count, except_holidays)
+        ahead = schedules.preview(schedule, times.parse_instant(start, tz, now, past="any"), count, except_holidays)
     if as_json:
         print_json(ahead)
     else:

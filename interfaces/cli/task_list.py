@@ -8,11 +8,10 @@ import click
 
 from ...common.errors import BadInput
 from ...common.records import STATUSES, Cron, Schedule, Status, Task
+from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing
 from ...scheduler.diagnostics.listing import Folded
 from ...scheduler.schedules import schedules, zones
-from ...scheduler.state import State
-from ...store import views
 from . import parameters
 from .output import hint, id_cell, on_terminal, print_json_list, print_table, text_cell, time_cell
 from .parameters import Invocation
@@ -56,7 +55,7 @@ def list_tasks(
       tickwork task list --status failed,blocked --json
     """
     scheduler = invocation.scheduler
-    parameters.session_id(scheduler.state, session)
+    parameters.session_id(scheduler, session)
     among: dict[str, Any] = {"status": parameters.split_commas(status), "session": session, "group": group}
     with parameters.naming({"status": "--status", "limit": "--limit", "search": "--search"}):
         if as_json and not search and sort == "newest":
@@ -65,32 +64,32 @@ def list_tasks(
             more = stream.next_cursor
         else:
             page = listing.browse(
-                scheduler.state, **among, text=search, sort=sort, fold=not as_json, limit=limit, thorough=True
+                scheduler, **among, text=search, sort=sort, fold=not as_json, limit=limit, thorough=True
             )
             if as_json:
                 print_json_list(scheduler.get(item.id) for item in page.items if isinstance(item, Task))
             elif not page.items and on_terminal():
                 hint("No task matches." if search or any(among.values()) else "There are no tasks.")
             else:
-                _print_rows(scheduler.state, page.items)
+                _print_rows(scheduler, page.items)
             more = page.next_cursor
     if more:
         hint(f"These are the {'newest' if sort == 'newest' else 'first'} {limit:,}. --limit shows more.")
 
 
-def _print_rows(state: State, items: list[Task | Folded]) -> None:
-    names = views.names(state.store, {ref for item in items if isinstance(item, Task) for ref in item.after or ()})
-    rows = [_row(item, names) if isinstance(item, Task) else _group_row(state, item) for item in items]
+def _print_rows(scheduler: Scheduler, items: list[Task | Folded]) -> None:
+    names = scheduler.names({ref for item in items if isinstance(item, Task) for ref in item.after or ()})
+    rows = [_row(item, names) if isinstance(item, Task) else _group_row(scheduler, item) for item in items]
     print_table(["ID", "STATUS", "SCHEDULE", "NEXT", "NOTIFY", "TASK"], rows)
     if on_terminal() and any(isinstance(item, Folded) for item in items):
         hint("--group NAME lists the tasks of a group.")
 
 
-def _group_row(state: State, group: Folded) -> list[str]:
+def _group_row(scheduler: Scheduler, group: Folded) -> list[str]:
     """Its first pending task stands for all."""
     statuses = [status for status in _GROUP_STATUSES if status in group.counts]
     counts = ", ".join(f"{group.counts[status]:,} {status}" for status in statuses)
-    pending = listing.browse(state, group=group.name, status=["pending"], sort="oldest", limit=1).items
+    pending = listing.browse(scheduler, group=group.name, status=["pending"], sort="oldest", limit=1).items
     upcoming = next((_upcoming(task) for task in pending if isinstance(task, Task)), "-")
     label = f"{group.name}: {counts}" if len(group.counts) > 1 else group.name
     return ["group", statuses[0], f"{group.total:,} task{'s' * (group.total != 1)}", upcoming, "-", label]

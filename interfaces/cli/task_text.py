@@ -7,14 +7,12 @@ import click
 
 from ...common.records import Task
 from ...common.text import dollars, last_words
-from ...scheduler import Scheduler
+from ...scheduler import Part, Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.diagnostics.overview import LatestSlot
-from ...scheduler.lifecycle import report_text, waits
-from ...scheduler.requests.chains import Part
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_duration, format_local
-from ...store.groups import is_named_group
+from ..wording import tally
 from .output import error_lines, flat, hint, on_terminal, one_line, print_json, printable, short_id, wrapped
 
 _MESSAGE_CHARS = 200
@@ -30,7 +28,7 @@ def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
     if not is_for_people(as_json):
         print_json(task)
         return
-    latest = overview.of(scheduler, task)
+    latest = overview.latest_slot(scheduler, task)
     click.echo("  ".join([*([click.style(flat(task.name), bold=True)] if task.name else []), task.status, task.id]))
     for title, text in (*_plan(scheduler, task), *_outcome(task, latest)):
         click.echo(wrapped(text, f"{title:<{_TITLE_WIDTH}}"))
@@ -48,12 +46,12 @@ def print_planned(scheduler: Scheduler, task: Task, as_json: bool = False) -> No
     for_people = is_for_people(as_json)
     if not for_people and (coming := _next_slot(scheduler, task)):
         hint(f"{schedules.describe(task.schedule, task.except_holidays)}. " * task.recurring + f"Next run: {coming}.")
-    if (cause := waits.nobody_fires(scheduler.state)) and not (for_people and cause == task.waiting):
+    if (cause := scheduler.why_nothing_fires()) and not (for_people and cause == task.waiting):
         hint(cause)
 
 
 def _next_slot(scheduler: Scheduler, task: Task) -> str | None:
-    ahead = (task.scheduled_for or 0) - scheduler.state.clock()
+    ahead = (task.scheduled_for or 0) - scheduler.now()
     if task.status != "pending" or not task.scheduled_for or ahead <= 0:
         return None
     return f"{format_local(task.scheduled_for)}, in {format_duration(max(round(ahead, -3), 1000))}"
@@ -75,7 +73,7 @@ def _plan(scheduler: Scheduler, task: Task) -> Iterator[tuple[str, str]]:
 
 def _outcome(task: Task, latest: LatestSlot | None) -> Iterator[tuple[str, str]]:
     if latest:
-        yield "Last run", _about_run(task, latest)
+        yield "Last run", _about_run(latest)
         cause = latest.run.error
         if cause and cause != task.last_error and latest.run.outcome in ("skipped", "missed", "interrupted"):
             yield "", cause
@@ -93,9 +91,9 @@ def _outcome(task: Task, latest: LatestSlot | None) -> Iterator[tuple[str, str]]
         yield "Report", f"{delivery.state}, to {delivery.channel}: {delivery.error}"
 
 
-def _about_run(task: Task, latest: LatestSlot) -> str:
+def _about_run(latest: LatestSlot) -> str:
     run = latest.run
-    words = [f"{report_text.outcome(run.outcome, task.status)}, {format_local(run.started_at)}"]
+    words = [f"{latest.outcome}, {format_local(run.started_at)}"]
     if run.attempt and run.finished_at is not None:
         words.append(f"took {format_duration(run.finished_at - run.started_at)}")
     if run.attempt > 1:
@@ -132,13 +130,13 @@ def _walk(below: dict[str | None, list[Part]], parent: str | None, indent: str) 
 def _part_label(part: Part) -> str:
     if part.name:
         return flat(one_line(part.name, 40))
-    return flat(part.id) if is_named_group(part.id) else short_id(part.id)
+    return flat(part.id) if part.id.startswith("group:") else short_id(part.id)
 
 
 def _about_part(part: Part, by_id: dict[str, Part]) -> str:
     words = [part.state]
     if part.items:
-        words.append(", ".join(f"{count:,} {status}" for status, count in part.items.items()))
+        words.append(tally(part.items))
     if part.on != "success":
         words.append(f"on {part.on}")
     if part.after[1:]:

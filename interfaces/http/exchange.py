@@ -17,12 +17,9 @@ from aiohttp import web
 from ...common.errors import BadInput, Conflict, Forbidden, NotFound, StoreError, TickworkError, Waiting
 from ...common.records import Drain, Record
 from ...common.text import clean
+from ...scheduler.daemon import Daemon
 from ...scheduler.diagnostics import obstacles
-from ...scheduler.leader.server import Server
-from ...scheduler.requests.lookup import Stream
-from ...scheduler.requests.rights import Caller
-from ...scheduler.requests.run_request import RunRequest
-from ...scheduler.service import Scheduler
+from ...scheduler.service import RunRequest, Scheduler, Stream
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
 
@@ -102,8 +99,8 @@ _QUEUED_S = 30
 class HttpContext:
     """Reads have threads of their own, since a writer may wait half a minute for another process's lock."""
 
-    def __init__(self, server: Server, key: str) -> None:
-        self.server = server
+    def __init__(self, daemon: Daemon, key: str) -> None:
+        self.daemon = daemon
         self.key = key
         self.stopping = False
         self._readers = ThreadPoolExecutor(2, "http-read")
@@ -111,8 +108,7 @@ class HttpContext:
 
     @property
     def scheduler(self) -> Scheduler:
-        state = self.server.state
-        return Scheduler.on(state, Caller(origin="http", workdir=state.settings.api.workdir))
+        return self.daemon.scheduler.acting_for("http")
 
     async def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run store work on another thread."""
@@ -156,7 +152,7 @@ class HttpContext:
         def unless_late() -> T:
             if time.monotonic() > deadline:
                 raise StoreError(f"The store was busy for {_QUEUED_S} s. Try again later.")
-            self.server.state.store.cache_little()
+            self.daemon.keep_thread_light()
             return function()
 
         return pool.submit(unless_late)
@@ -198,7 +194,7 @@ async def send(context: HttpContext, pieces: Iterator[bytes]) -> AsyncIterator[b
             yield piece
     except StoreError as error:
         # The status has gone out, so only a broken connection can tell the client that the page is not whole.
-        context.server.log.write("error", "request_failed", error=str(error))
+        context.daemon.log.write("error", "request_failed", error=str(error))
         raise ConnectionAbortedError from error
 
 

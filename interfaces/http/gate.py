@@ -47,7 +47,7 @@ def gate(context: HttpContext, loopback_name: str | None, error_page: ErrorPage)
         except Exception as error:
             # The exception's own text may quote the request.
             where = "".join(traceback.format_tb(error.__traceback__))
-            context.server.log.write("error", "request_failed", error=type(error).__name__, traceback=where)
+            context.daemon.log.write("error", "request_failed", error=type(error).__name__, traceback=where)
             fault = HttpError(500, "internal_error", "This is a fault in Tickwork. Its log says where.")
             return await refuse(request, fault)
 
@@ -77,7 +77,7 @@ def require_key(context: HttpContext, request: web.Request) -> None:
 
 def _has_own_secret(context: HttpContext, request: web.Request) -> bool:
     name = request.match_info.get("name") if request.match_info.route.name == "deliver" else None
-    webhook = context.server.state.settings.webhooks.get(name) if name else None
+    webhook = context.daemon.scheduler.settings.webhooks.get(name) if name else None
     return bool(webhook and webhook.secret)
 
 

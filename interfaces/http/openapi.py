@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ...common.records import NewTask
-from ...scheduler.requests.actions import EDITABLE
+from ...scheduler.service import EDITABLE
 from ...scheduler.webhooks import PROOFS
 from .exchange import ErrorAnswer, Operation
 from .routes import DELIVER, FORM, Changes

@@ -1,6 +1,5 @@
 """The routes under /api: tasks, and deliveries to webhooks."""
 
-import time
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import parse_qs
@@ -9,13 +8,12 @@ from aiohttp import web
 from msgspec import Meta, structs
 
 from ...common import limits
-from ...common.errors import BadInput, TickworkError
+from ...common.errors import BadInput
 from ...common.records import STATUSES, Drain, Name, NewTask, Record, Run, Task
 from ...common.text import clean
 from ...scheduler import webhooks
-from ...scheduler.service import Scheduler
+from ...scheduler.daemon import TooFrequent
 from ...scheduler.validation import documents
-from ...scheduler.webhooks import DeliveryRate
 from .exchange import ApiCall, HttpError, Operation, answer_page
 from .gate import require_key
 
@@ -130,12 +128,12 @@ async def list_runs(call: ApiCall) -> web.Response:
 
 async def drain_tasks(call: ApiCall) -> Drain:
     """Run all that is due, retries included, and wait for it."""
-    context, state = call.context, call.context.server.state
+    context = call.context
     notes: list[str] = []
-    scheduler = Scheduler.on(state, context.scheduler.caller, notes.append)
+    scheduler = context.scheduler.noting(notes.append)
     counts = await context.wait(await context.call(scheduler.ask_to_drain, session=call.query.session))
     # While tasks are enabled, the only note is advice about a flag of the command line.
-    return counts if state.settings.tasks.enabled else NotedDrain(**structs.asdict(counts), note=" ".join(notes))
+    return counts if scheduler.settings.tasks.enabled else NotedDrain(**structs.asdict(counts), note=" ".join(notes))
 
 
 Changes = dict[str, Any]
@@ -155,7 +153,6 @@ TASK_OPERATIONS = (
 )
 
 
-RATE = web.AppKey("rate", DeliveryRate)
 FORM = "application/x-www-form-urlencoded"
 
 
@@ -169,37 +166,21 @@ class Accepted(Record, omit_defaults=True):
 
 async def deliver(call: ApiCall) -> Accepted:
     """Make a task from a delivery. A webhook that has a secret takes a proof of that, and not the API key."""
-    context, request, state = call.context, call.request, call.context.server.state
-    name = request.match_info["name"]
-    webhook = webhooks.find(state, name)
+    context, request, name = call.context, call.request, call.request.match_info["name"]
+    webhook = context.daemon.webhook(name)
     headers = {header.lower(): value for header, value in request.headers.items()}
     data = await request.read()
     if not webhook.secret:
         # The gate has asked for it too, unless the secret was removed while the body was arriving.
         require_key(context, request)
-    elif cause := webhooks.objection(webhook.secret, headers, data, state.clock()):
+    elif cause := webhooks.objection(webhook.secret, headers, data, context.scheduler.now()):
         raise HttpError(401, "invalid_secret", cause)
-
-    def store() -> Accepted:
-        body = _body(data, request.content_type)
-        # Before the count, so that events which nobody wants cannot crowd out those that are wanted.
-        if reason := webhooks.reason_to_ignore(name, webhook, body, headers):
-            context.server.log.write("info", "delivery_ignored", webhook=name, cause=reason)
-            return Accepted(None, None, reason)
-        if wait_s := request.app[RATE].take(name, webhook.per_minute, time.monotonic()):
-            message = f"This webhook takes {webhook.per_minute} deliveries a minute. Try again in {wait_s} s."
-            # GitHub does not try again, so the log may be the only trace.
-            context.server.log.write("warning", "delivery_refused", webhook=name, error=message)
-            raise HttpError(429, "rate_limited", message, {"Retry-After": str(wait_s)})
-        task = context.scheduler.view(webhooks.deliver(state, name, webhook, body, headers))
-        return Accepted(task.id, task.session_id)
-
     try:
-        return await context.call(store)
-    except TickworkError as error:
-        # Few senders show the answer to anyone.
-        context.server.log.write("warning", "delivery_refused", webhook=name, error=str(error))
-        raise
+        parse = partial(_body, data, request.content_type)
+        made = await context.call(context.daemon.deliver, name, webhook, headers, parse)
+    except TooFrequent as error:
+        raise HttpError(429, "rate_limited", str(error), {"Retry-After": str(error.wait_s)}) from None
+    return Accepted(None, None, made) if isinstance(made, str) else Accepted(made.id, made.session_id)
 
 
 def _body(data: bytes, content_type: str) -> object:

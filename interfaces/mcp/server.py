@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import mcp_types as types
+import msgspec
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
@@ -18,11 +19,7 @@ from ...common import arguments, limits
 from ...common.errors import BadInput, TickworkError
 from ...common.text import cut
 from ...scheduler import Scheduler
-from ...scheduler.leader import signals
-from ...scheduler.requests import rights
-from ...scheduler.settings import config
 from ...scheduler.validation.spelling import quote
-from ...store.database import as_json
 from ..awaitable import Threads
 from .tools import TOOLS, McpTool
 
@@ -35,7 +32,7 @@ _INSTRUCTIONS = (
 def serve(scheduler: Scheduler) -> None:
     """Until the client closes its end, or a signal comes."""
 
-    def stop(number: signal.Signals) -> None:
+    def stop(number: int, _frame: object) -> None:
         tools.close()
         # The SDK reads its input on a thread that nothing can interrupt.
         os._exit(128 + number)
@@ -44,7 +41,9 @@ def serve(scheduler: Scheduler) -> None:
         async with stdio_server() as (incoming, outgoing):
             await tools.server.run(incoming, outgoing, tools.server.create_initialization_options())
 
-    with closing(ToolServer(scheduler)) as tools, signals.handled((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), stop):
+    with closing(ToolServer(scheduler)) as tools:
+        for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(each, stop)
         asyncio.run(run())
 
 
@@ -78,8 +77,7 @@ class ToolServer:
 
     def _schema(self, tool: McpTool) -> dict[str, Any]:
         """It says what this client may give, so that a model need not find out by trying."""
-        caller, settings = self._scheduler.caller, self._scheduler.state.settings
-        choices = {"agent": rights.agents_open_to(caller, settings), "allow": rights.grants_open_to(caller, settings)}
+        choices = self._scheduler.permitted()
         schema = deepcopy(arguments.schema(tool.arguments))
         for name, field in schema["properties"].items():
             if name in choices:
@@ -89,12 +87,12 @@ class ToolServer:
         return schema
 
     async def _call_tool(self, _context: object, call: types.CallToolRequestParams) -> types.CallToolResult:
-        scheduler, state = self._scheduler, self._scheduler.state
+        scheduler = self._scheduler
         try:
             if not (tool := TOOLS.get(call.name)):
                 raise BadInput(f"There is no tool {quote(call.name)}. The tools are: {', '.join(TOOLS)}.")
             given = arguments.decode(json.dumps(call.arguments, ensure_ascii=False), tool.arguments)
-            state.settings = await self._threads.call(partial(config.load, state.directory))
+            await self._threads.call(scheduler.reload_settings)
             work = partial(tool.answer, scheduler, given)
             answer = await (self._threads.wait(scheduler, work) if tool.waits else self._threads.call(work))
         except TickworkError as error:
@@ -103,4 +101,6 @@ class ToolServer:
 
 
 def _result(answer: object, *, is_error: bool) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=as_json(answer))], is_error=is_error)
+    return types.CallToolResult(
+        content=[types.TextContent(text=msgspec.json.encode(answer).decode())], is_error=is_error
+    )

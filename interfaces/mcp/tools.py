@@ -9,18 +9,14 @@ import msgspec
 from ...common import limits
 from ...common.arguments import Arguments, about
 from ...common.errors import BadInput, NotFound, Waiting
-from ...common.records import ENDED, STATUSES, At, Every, NewTask, Run, Schedule, Task
+from ...common.records import ENDED, STATUSES, At, Every, Run, Schedule, Task
 from ...common.text import CUT_MARK
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing
-from ...scheduler.lifecycle import waits
-from ...scheduler.requests.creation import create_once, id_of, key_of, next_local
 from ...scheduler.schedules import schedules, times
 from ...scheduler.schedules.times import format_local
-from ...scheduler.validation import documents
+from ...scheduler.service import key_of, next_local
 from ...scheduler.validation.spelling import quote
-from ...store.database import as_json
-from ...store.groups import is_named_group
 
 Answer = dict[str, Any]
 
@@ -122,12 +118,11 @@ _OPTIONS = [name for name in Definition.__struct_encode_fields__ if name not in 
 
 
 def _schedule_task(scheduler: Scheduler, given: ScheduleTask) -> Answer:
-    state = scheduler.state
-    fields = {"notify": state.settings.mcp.notify} | _task_fields(scheduler, given, given.tz)
+    fields = {"notify": scheduler.settings.mcp.notify} | _task_fields(scheduler, given, given.tz)
     if not (fields.get("schedule") or fields.get("after")):
         raise BadInput("Say when it runs: give when, or scheduleType and scheduleValue, or after.")
-    new = documents.convert(fields | {"key": key_of(given, fields["notify"], scheduler.caller.workdir)}, NewTask)
-    return _whole_task(scheduler, *create_once(state, scheduler.caller, new, "call:mcp"))
+    key = key_of(given, fields["notify"], scheduler.caller.workdir)
+    return _whole_task(scheduler, *scheduler.create_once(fields | {"key": key}))
 
 
 def _edit_task(scheduler: Scheduler, given: EditTask) -> Answer:
@@ -154,8 +149,8 @@ def _task_fields(scheduler: Scheduler, given: ScheduleTask | EditTask, tz: str |
     fields = {name: arguments.get(name) for name in _OPTIONS} | {
         "name": given.name,
         "userMessage": given.prompt,
-        "schedule": msgspec.to_builtins(_schedule(given, tz, scheduler.state.clock())),
-        "after": [ref if is_named_group(ref) else id_of(scheduler.state, ref) for ref in after] or None,
+        "schedule": msgspec.to_builtins(_schedule(given, tz, scheduler.now())),
+        "after": [ref if ref.startswith("group:") else scheduler.id_of(ref) for ref in after] or None,
         "ask": given.ask or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
@@ -186,9 +181,8 @@ def _schedule(given: Definition, tz: str | None, now: int) -> Schedule | None:
 
 
 def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
-    state = scheduler.state
     page = listing.browse(
-        state,
+        scheduler,
         text=given.search or "",
         status=_STATUSES[given.status],
         group=given.group,
@@ -199,16 +193,16 @@ def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
     tasks = [_listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
     groups = [{"group": each.name, "counts": each.counts} for each in page.items if not isinstance(each, Task)]
     answer = {"tasks": tasks, "groups": groups, "nextCursor": page.next_cursor}
-    return answer | _warning(page.partial, waits.nobody_fires(state))
+    return answer | _warning(page.partial, scheduler.why_nothing_fires())
 
 
 def _list_runs(scheduler: Scheduler, given: ListRuns) -> Answer:
-    page = scheduler.stream_runs(id_of(scheduler.state, given.task_id), limit=_PAGE, cursor=given.cursor)
+    page = scheduler.stream_runs(scheduler.id_of(given.task_id), limit=_PAGE, cursor=given.cursor)
     return {"runs": list(map(_listed_run, page.items)), "nextCursor": page.next_cursor}
 
 
 def _get_run(scheduler: Scheduler, given: GetRun) -> Answer:
-    task_id = id_of(scheduler.state, given.task_id)
+    task_id = scheduler.id_of(given.task_id)
     for run in scheduler.stream_runs(task_id, limit=2 * limits.RUNS_KEPT).items:
         if run.id == given.run_id or (not given.run_id and run.reply is not None):
             return _whole_run(run, given.offset)
@@ -228,16 +222,16 @@ def _run_task(scheduler: Scheduler, given: NamesTask) -> Answer:
 
 def _cancel_task(scheduler: Scheduler, given: NamesTask) -> Answer:
     notes: list[str] = []
-    task = Scheduler.on(scheduler.state, scheduler.caller, notes.append).cancel(id_of(scheduler.state, given.task_id))
+    task = scheduler.noting(notes.append).cancel(scheduler.id_of(given.task_id))
     return _whole_task(scheduler, task, " ".join(notes))
 
 
 def _task(scheduler: Scheduler, ref: str) -> Task:
-    return scheduler.get(id_of(scheduler.state, ref))
+    return scheduler.get(scheduler.id_of(ref))
 
 
 def _on_task(verb: Callable[[Scheduler, str], Task]) -> Callable[[Scheduler, NamesTask], Answer]:
-    return lambda scheduler, given: _whole_task(scheduler, verb(scheduler, id_of(scheduler.state, given.task_id)))
+    return lambda scheduler, given: _whole_task(scheduler, verb(scheduler, scheduler.id_of(given.task_id)))
 
 
 class McpTool(NamedTuple):
@@ -307,7 +301,7 @@ def _whole_task(scheduler: Scheduler, task: Task, notice: str | None = None) -> 
     if "result" in cut:
         notices.append("getRun gives the whole reply.")
     if task.status not in ENDED:
-        notices += [waits.nobody_fires(scheduler.state), None if task.notify else _NO_CHANNEL]
+        notices += [scheduler.why_nothing_fires(), None if task.notify else _NO_CHANNEL]
     return short | _warning(*notices)
 
 
@@ -351,7 +345,7 @@ def _listed(fields: Answer) -> Answer:
 
 def _short(value: object, size: int) -> object:
     """The value itself if its JSON fits. Otherwise the start of its text."""
-    text = value if isinstance(value, str) else as_json(value)
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     start = _start_of(text, size)
     return value if len(start) == len(text) else start + CUT_MARK
 

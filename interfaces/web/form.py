@@ -12,9 +12,8 @@ from ...common.records import ASK_RUN, DEFAULT_GRANTS, At, Cron, Every, Schedule
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing, overview
 from ...scheduler.diagnostics.overview import slots_if_saved
-from ...scheduler.requests import rights
-from ...scheduler.requests.creation import key_of
 from ...scheduler.schedules import holidays, schedules, times
+from ...scheduler.service import key_of
 from ...scheduler.validation.spelling import quote
 from . import rendering
 from .rendering import Fields, View
@@ -169,7 +168,7 @@ def _start(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
 
 def _schedule_of(scheduler: Scheduler, fields: Fields) -> Schedule | None:
     when, tz = _time_and_zone(scheduler, fields)
-    return schedules.from_words(when=when, tz=tz, now=scheduler.state.clock(), past="never") if when else None
+    return schedules.from_words(when=when, tz=tz, now=scheduler.now(), past="never") if when else None
 
 
 def _time_and_zone(scheduler: Scheduler, fields: Fields) -> tuple[str | None, str | None]:
@@ -195,16 +194,16 @@ def blank_form(scheduler: Scheduler, given: Fields) -> View:
 
 
 def form_page(scheduler: Scheduler, fields: Fields, error: TickworkError | None = None) -> View:
-    settings, caller = scheduler.state.settings, scheduler.caller
-    grants = [grant for grant in rights.grants_open_to(caller, settings) if grant not in DEFAULT_GRANTS]
-    live = listing.browse(scheduler.state, status=("pending", "running", "paused"), limit=_PARENTS).items
+    settings, permitted = scheduler.settings, scheduler.permitted()
+    grants = [grant for grant in permitted["allow"] if grant not in DEFAULT_GRANTS]
+    live = listing.browse(scheduler, status=("pending", "running", "paused"), limit=_PARENTS).items
     context = {
         "fields": fields,
         "LABELS": LABELS,
         "error": error and in_form_words(str(error)),
         "faulty": error and _at_fault(error.param),
         "open_fields": overview.open_fields(scheduler, fields["id"]) if "id" in fields else None,
-        "agents": {name: name for name in rights.agents_open_to(caller, settings)},
+        "agents": {name: name for name in permitted["agent"]},
         "channels": [*(["telegram"] if settings.telegram.owner_user_id else []), *settings.channels],
         "asks": {ASK_RUN: "Before each run"} | {grant: f"Before each use of {grant}" for grant in grants},
         "parents": {t.id: rendering.title(t) for t in live if isinstance(t, Task) and t.id != fields.get("id")},
@@ -218,7 +217,6 @@ def preview(scheduler: Scheduler, fields: Fields) -> View:
 
 
 def _slots(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
-    state = scheduler.state
     task = scheduler.get(fields["id"]) if "id" in fields else None
     moved = _touched(fields, *_TIME, "starts")
     shown = {"problem": None, "follows": _follows(fields), "status": task and task.status, "moved": moved}
@@ -228,7 +226,7 @@ def _slots(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
         if task and not moved:
             schedule = task.schedule
         elif schedule := _schedule_of(scheduler, fields):
-            schedule = schedules.check(schedule, state.clock(), state.settings.tasks.min_interval_ms)
+            schedule = schedules.check(schedule, scheduler.now(), scheduler.settings.tasks.min_interval_ms)
         slots = slots_if_saved(scheduler, schedule, task.id if task else None, _SLOTS) if schedule else []
         place = (typed := fields.get("exceptHolidays", "").strip()) and holidays.resolve(typed)
     except BadInput as error:

@@ -11,14 +11,10 @@ from msgspec.structs import replace
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Run, Task
 from ...common.text import cut
-from ...scheduler import Scheduler
-from ...scheduler.diagnostics import inbox, listing, logs, overview, usage
+from ...scheduler import Part, Scheduler
+from ...scheduler.diagnostics import inbox, listing, logs, overview
 from ...scheduler.diagnostics.overview import next_day
-from ...scheduler.requests import lookup
-from ...scheduler.requests.chains import Part
-from ...scheduler.requests.diffs import of_branch
 from ...scheduler.validation.spelling import quote
-from ...store import views
 from .rendering import REFRESH_MS, Fields, View
 
 _ENTRIES = 25
@@ -27,26 +23,26 @@ _ASIDE = 5
 
 
 def front_page(scheduler: Scheduler, given: Fields) -> View:
-    state, page = scheduler.state, given.get("page", "1")
+    page = given.get("page", "1")
     if not (page.isdecimal() and len(page) < 9 and int(page)):
         raise BadInput(f"{quote(page)} is not the number of a page.")
     unseen = inbox.read(scheduler, limit=_ENTRIES, offset=(int(page) - 1) * _ENTRIES)
     task_ids = {entry.task_id for entry in unseen.entries}
-    about = {each: lookup.view(state, scheduler.find(each), with_result=False) for each in task_ids}
+    about = {each: overview.without_result(scheduler, each) for each in task_ids}
     context = {
         "inbox": unseen,
         "page": int(page),
         "about": about,
         "may_reply": {task_id for task_id in about if overview.may_reply(scheduler, task_id)},
-        "counts": views.counts(state.store),
+        "counts": scheduler.counts(),
         "running": scheduler.stream_tasks(status=["running"], limit=_ASIDE, with_result=False).whole().items,
-        "next_up": overview.next_up(state, _ASIDE),
+        "next_up": overview.next_up(scheduler, _ASIDE),
     }
     return View("inbox", context | _spending(scheduler))
 
 
 def list_page(scheduler: Scheduler, given: Fields) -> View:
-    context = _listed(scheduler, given) | {"counts": views.counts(scheduler.state.store)}
+    context = _listed(scheduler, given) | {"counts": scheduler.counts()}
     return View("tasks", context, None if given.get("thorough") else REFRESH_MS)
 
 
@@ -60,7 +56,7 @@ def group_page(scheduler: Scheduler, given: Fields) -> View:
 def _listed(scheduler: Scheduler, given: Fields) -> dict[str, Any]:
     asked = {name: given.get(name, "") for name in ("group", "search", "sort", "status", "thorough")}
     found = listing.browse(
-        scheduler.state,
+        scheduler,
         text=asked["search"],
         sort=asked["sort"] or "newest",
         status=asked["status"].split(",") if asked["status"] else (),
@@ -74,17 +70,16 @@ def _listed(scheduler: Scheduler, given: Fields) -> dict[str, Any]:
 
 
 def timeline_page(scheduler: Scheduler, _given: Fields) -> View:
-    return View("timeline", {"timeline": next_day(scheduler.state, _TASKS)})
+    return View("timeline", {"timeline": next_day(scheduler, _TASKS)})
 
 
 def spend_page(scheduler: Scheduler, _given: Fields) -> View:
-    return View("spend", _spending(scheduler) | {"agents": overview.spend_by_agent(scheduler.state)})
+    return View("spend", _spending(scheduler) | {"agents": overview.spend_by_agent(scheduler)})
 
 
 def _spending(scheduler: Scheduler) -> dict[str, Any]:
-    state = scheduler.state
-    days = usage.spend_by_day(state, overview.SPEND_DAYS)
-    return {"days": days, "budget": state.settings.budget.daily_usd, "waste": usage.waste(state)}
+    days, waste = overview.spending(scheduler)
+    return {"days": days, "budget": scheduler.settings.budget.daily_usd, "waste": waste}
 
 
 _RUNS = 20
@@ -111,7 +106,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "chain": lay_out(scheduler.chain(found.id)),
     }
     # Once it runs, the page follows its output.
-    soon = scheduler.state.clock() + REFRESH_MS
+    soon = scheduler.now() + REFRESH_MS
     starting = found.status == "pending" and not found.waiting_for and (found.scheduled_for or 0) < soon
     return View("task", context, _STARTING_MS if starting else REFRESH_MS)
 
@@ -154,7 +149,7 @@ def _change(task: Task, attempts: list[Run]) -> dict[str, Any]:
     if not (left and left.branch):
         return {"left": None}
     try:
-        patch = of_branch(task, left.branch)
+        patch = overview.diff_of(task, left.branch)
     except TickworkError as error:
         return {"left": left, "diff": None, "no_diff": str(error)}
     return {"left": left, "diff": parse_patch(patch)}

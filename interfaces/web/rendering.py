@@ -14,12 +14,12 @@ from msgspec import Struct
 from ...common import text
 from ...common.limits import DAY_MS
 from ...common.records import Run, Task
-from ...common.text import dollars, one_line, visible
+from ...common.text import dollars, visible
 from ...scheduler.diagnostics import overview
 from ...scheduler.diagnostics.overview import Spent, Summary
 from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
-from ...store.overview import MOST_COUNTED
+from ..wording import excerpt
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -83,14 +83,6 @@ def cost(spent: Spent | DaySpend | Run) -> str:
     return dollars(spent.cost_usd or 0) if spent.cost_usd or spent.input_tokens or spent.output_tokens else ""
 
 
-def counted(count: int) -> str:
-    return f"{count:,}{'+' if count >= MOST_COUNTED else ''}"
-
-
-def excerpt(text: str, limit: int) -> str:
-    return one_line(text, limit, "…")
-
-
 def opening(reply: str, limit: int) -> str:
     """The start of a long reply, cut between lines where it has them."""
     return reply if len(reply) <= limit else reply[:limit].rpartition("\n")[0] or reply[:limit]
@@ -144,7 +136,7 @@ def _environment() -> "Environment":
         "arguments": arguments,
         "clock": clock,
         "cost": cost,
-        "counted": counted,
+        "counted": overview.counted,
         "day": day,
         "dollars": dollars,
         "duration": times.format_duration,

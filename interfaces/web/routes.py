@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from itertools import islice
@@ -10,14 +9,11 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
 from aiohttp import web
-from msgspec.structs import replace
 
-from ...common.errors import BadInput, StoreError, TickworkError
+from ...common.errors import BadInput, TickworkError
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import inbox, obstacles
-from ...scheduler.diagnostics.checks import ServerChecks
-from ...scheduler.requests import replies
-from ...scheduler.requests.creation import key_of
+from ...scheduler.diagnostics import inbox
+from ...scheduler.service import key_of
 from ..http.exchange import HttpContext, HttpError, failure, send
 from . import form, pages, rendering
 from .form import in_form_words, typed
@@ -127,15 +123,14 @@ def _run_now(scheduler: Scheduler, ref: str) -> None:
 
 
 def _run_copy(scheduler: Scheduler, given: Fields) -> str:
-    copy = scheduler.view(replies.copy(scheduler.state, scheduler.caller, scheduler.find(given["id"])))
-    return f"/tasks/{scheduler.start(copy.id).id}"
+    return f"/tasks/{scheduler.start(scheduler.copy(given['id']).id).id}"
 
 
 def _press_button(button: Button, scheduler: Scheduler, given: Fields) -> str:
     """Whoever acts on an entry of the inbox has seen it."""
     place = button(scheduler, given)
     if "mark" in given:
-        inbox.mark_seen(scheduler.state, given["mark"])
+        inbox.mark_seen(scheduler, given["mark"])
     return place
 
 
@@ -178,7 +173,6 @@ class WebSite:
     def __init__(self, context: HttpContext) -> None:
         self._context = context
         self._gate = SignIn(context)
-        self._servers = ServerChecks(context.server.state)
         self._repeats = DoubleClicks()
 
     def routes(self) -> list[web.RouteDef]:
@@ -218,8 +212,7 @@ class WebSite:
 
     @property
     def _scheduler(self) -> Scheduler:
-        with_key = self._context.scheduler
-        return Scheduler.on(with_key.state, replace(with_key.caller, signed_in=True))
+        return self._context.daemon.scheduler.acting_for("page")
 
     async def _guard(self, handler: Handler, request: web.Request) -> web.Response:
         posted = request.method == "POST"
@@ -244,7 +237,7 @@ class WebSite:
     async def _fragment(self, page: Page, request: web.Request, given: Fields) -> web.Response:
         def fill() -> str:
             view = page(self._scheduler, given)
-            return render(view.template, now=self._scheduler.state.clock(), root=root_of(request), **view.context)
+            return render(view.template, now=self._scheduler.now(), root=root_of(request), **view.context)
 
         return _html(await self._context.call(fill), 200)
 
@@ -289,19 +282,15 @@ class WebSite:
         return _html(text, status)
 
     def _render(self, request: web.Request, view: View, status: int) -> web.Response:
-        server, root = self._context.server, root_of(request)
-        in_the_way = [obstacles.Obstacle(trouble)] if (trouble := server.trouble()) else []
-        # The page that reports a broken store must not need the store.
-        with suppress(StoreError):
-            in_the_way += obstacles.find(server.state, self._servers.latest())
+        now, root = self._scheduler.now(), root_of(request)
         frame = {
-            "now": server.state.clock(),
-            "zone": rendering.zone(server.state.clock()),
+            "now": now,
+            "zone": rendering.zone(now),
             "root": root,
             "path": request.path.removeprefix(root) or "/",
             "form_token": self._gate.form_token(request),
-            "obstacles": dict.fromkeys(in_the_way),
+            "obstacles": self._context.daemon.obstacles(),
             "refresh_ms": view.refresh_ms,
-            "kind_of": server.state.settings.kind_of,
+            "kind_of": self._scheduler.settings.kind_of,
         }
         return _html(render(view.template, **frame, **view.context), status)

@@ -39,23 +39,23 @@ def _user_of(request: web.Request) -> int | None:
 
 class SignIn:
     def __init__(self, context: HttpContext) -> None:
-        self._state = context.scheduler.state
+        self._directory, self._now = context.scheduler.directory, context.scheduler.now
         self._key = context.key
-        self._visits = access.visits(self._state.directory, context.key)
+        self._visits = access.visits(self._directory, context.key)
 
     def signed_in(self, request: web.Request) -> bool:
-        path = access.page_path(self._state.directory)
+        path = access.page_path(self._directory)
         at_root = path is not None and same(root_of(request), f"/{path}")
-        return at_root and self._visits.valid(_secret(request), self._state.clock())
+        return at_root and self._visits.valid(_secret(request), self._now())
 
     def sign_in(self, request: web.Request, response: web.Response) -> str | None:
         """Trade the link's pass for a cookie, and give the root."""
-        now, given = self._state.clock(), request.query.get("pass", "")
-        links = (access.links(self._state.directory, user) for user in (None, _user_of(request)))
+        now, given = self._now(), request.query.get("pass", "")
+        links = (access.links(self._directory, user) for user in (None, _user_of(request)))
         if not any(each.spend(given, now) for each in links):
             return None
         secret = self._visits.issue(now)
-        root = f"/{access.make_page_path(self._state.directory)}"
+        root = f"/{access.make_page_path(self._directory)}"
         response.set_cookie(
             _cookie(root),
             secret,
@@ -69,7 +69,7 @@ class SignIn:
         return root
 
     def sign_out(self, request: web.Request, response: web.Response) -> None:
-        self._visits.spend(_secret(request), self._state.clock())
+        self._visits.spend(_secret(request), self._now())
         response.del_cookie(_cookie(root := root_of(request)), path=root)
 
     def form_token(self, request: web.Request) -> str:

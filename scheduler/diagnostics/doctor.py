@@ -20,14 +20,15 @@ from ...store.database import Store
 from ...workers import secrets
 from .. import webhooks
 from ..lifecycle import waits
-from ..reports import channels, quiet_hours
+from ..reports import channels
+from ..reports.messages import quiet_hours_end
 from ..requests import lookup
 from ..schedules.times import format_duration, format_local
 from ..settings import config
 from ..settings.blocks import Settings, built_in_agents
 from ..setup.systemd import NO_LINGERING
 from ..state import State
-from . import checks, status
+from . import checks, obstacles, status
 from .checks import Finding, ask
 
 OVERDUE_AFTER_MS = 300_000
@@ -105,12 +106,13 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         for folder in sorted({f for each in workdirs.values() for f in each if not Path(f).is_dir()})[:_NAMED]:
             fix = "Create it, or use `tickwork task edit ID --workdir DIR`."
             found.append(Finding("tasks", "problem", f"A task works in {folder}, which does not exist.", fix))
-    for hold in status.held(state):
-        found.append(
-            Finding("holds", "problem", hold.message, "Mend the cause, or wait. Its tasks go on by themselves.")
-        )
-    for cause in waits.stopped_leaders(state):
-        found.append(Finding("leader", "problem", cause))
+    # The checks of the leader and of the channels tell the other kinds, in more detail.
+    for each in obstacles.find(state):
+        if each.kind == "hold":
+            fix = "Mend the cause, or wait. Its tasks go on by themselves."
+            found.append(Finding("holds", "problem", each.text, fix))
+        elif each.kind == "stalled":
+            found.append(Finding("leader", "problem", each.text))
     return found + (list(_tasks(state)) or [Finding("tasks", "ok", "None is overdue or blocked.")])
 
 
@@ -135,7 +137,7 @@ def _channels(state: State, used: set[str]) -> Iterator[Finding]:
     for name in sorted({*paired, *state.settings.channels, *used}):
         title, fix = f"channel {name}", f"Mend the cause, and try `tickwork notify test {name}`."
         cause = channels.check(state, name)
-        until = None if channels.is_telegram(state.settings, name) else quiet_hours.end(state.settings, state.clock())
+        until = None if channels.is_telegram(state.settings, name) else quiet_hours_end(state.settings, state.clock())
         quiet = f" Its reports wait until the quiet hours end, at {format_local(until)}." if until else ""
         yield Finding(title, "problem", cause, fix) if cause else Finding(title, "ok", f"It is set up.{quiet}")
         if name == channels.TELEGRAM and not cause:

@@ -118,14 +118,14 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     return InboxPage(entries, dict(+counts), more, _mark(arrival, shown))
 
 
-def mark_seen(state: State, mark: str) -> None:
+def mark_seen(scheduler: Scheduler, mark: str) -> None:
     """Give the `mark` of an entry or of an inbox. What has arrived since that was read stays unseen."""
     if not _MARK.fullmatch(mark):
         raise BadInput(f"{quote(mark)} is not a mark. Pass the mark of an entry, or of the inbox.", "mark")
     arrival, *numbers = map(int, re.split("[-.]", mark))
-    inbox.mark_seen(state.store, list(zip(numbers[::2], numbers[1::2], strict=True)))
+    inbox.mark_seen(scheduler.state.store, list(zip(numbers[::2], numbers[1::2], strict=True)))
     if arrival:
-        inbox.clear(state.store, arrival)
+        inbox.clear(scheduler.state.store, arrival)
 
 
 def _mark(arrival: int, shown: list[Unseen]) -> str:

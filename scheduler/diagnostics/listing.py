@@ -16,6 +16,7 @@ from ...store import groups, search, views
 from ...store.groups import named_group
 from ...store.search import Place, Sort
 from ..requests import lookup
+from ..service import Scheduler
 from ..state import State
 from ..validation.spelling import quote
 
@@ -49,7 +50,7 @@ class Listing(Struct):
 
 
 def browse(
-    state: State,
+    scheduler: Scheduler,
     *,
     text: str = "",
     sort: str = "newest",
@@ -68,6 +69,7 @@ def browse(
     """
     if len(text) > NAME_CHARS:
         raise BadInput(f"The search has {len(text):,} characters. Give at most {NAME_CHARS}.", "search")
+    state = scheduler.state
     order, scope = _read_sort(sort), lookup.scope(state, session, group)
     backwards, start = _read_cursor(cursor, order)
     query = search.Query(

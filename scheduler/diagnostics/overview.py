@@ -1,23 +1,28 @@
 """What a task has done and cost, what runs in the next 24 hours, and what the caller may do with a task."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from ...common.errors import Forbidden, NotFound
 from ...common.limits import DAY_MS
 from ...common.records import Cron, Every, Outcome, Run, Schedule, Task
 from ...store import overview, runs, tasks, usage, views
-from ..requests import actions, rights
+from ...store.groups import named_group
+from ..lifecycle import report_text
+from ..requests import actions, lookup, rights
+from ..requests.chains import FAILED, Part
 from ..schedules import schedules
 from ..service import Scheduler
-from ..state import State
 from ..validation.spelling import quote
-from .usage import last_days
+from .usage import DaySpend, Waste, last_days, spend_by_day, waste
 
 
 class LatestSlot(Struct):
-    """`run` is the latest. If slots have only passed since the last turn, the rest is still of that turn."""
+    """`run` is the latest run. If that was skipped or missed, the fields after `outcome` are of the last real turn."""
 
     run: Run
+    outcome: str
     warnings: list[str]
     branch: str | None
     diffstat: str | None
@@ -25,14 +30,15 @@ class LatestSlot(Struct):
     nominal_usd: float | None
 
 
-def of(scheduler: Scheduler, task: Task) -> LatestSlot | None:
+def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
     store, seq = scheduler.state.store, scheduler.find(task.id)
     latest = scheduler.runs(task.id, limit=3).items
     if not latest:
         return None
     left = runs.latest_yield(store, seq)
     warnings = next((run.warnings for run in latest if run.attempt), [])
-    return LatestSlot(latest[0], warnings, left.branch, left.diffstat, left.cost_usd, left.nominal_usd)
+    outcome = report_text.outcome(latest[0].outcome, task.status)
+    return LatestSlot(latest[0], outcome, warnings, left.branch, left.diffstat, left.cost_usd, left.nominal_usd)
 
 
 SPEND_DAYS = 30
@@ -75,13 +81,44 @@ def summarize(scheduler: Scheduler, task: Task) -> Summary:
     )
 
 
-def spend_by_agent(state: State) -> dict[str, Spent]:
-    by_agent = usage.by_agent(state.store, last_days(state, SPEND_DAYS)[0])
+def spend_by_agent(scheduler: Scheduler) -> dict[str, Spent]:
+    by_agent = usage.by_agent(scheduler.state.store, last_days(scheduler.state, SPEND_DAYS)[0])
     return {agent: Spent(*sums) for agent, sums in by_agent.items()}
 
 
-def next_up(state: State, limit: int) -> list[Task]:
-    return views.tasks(state.store, overview.upcoming(state.store, state.clock(), views.NEWEST, limit))
+def spending(scheduler: Scheduler) -> tuple[list[DaySpend], list[Waste]]:
+    return spend_by_day(scheduler.state, SPEND_DAYS), waste(scheduler.state)
+
+
+def next_up(scheduler: Scheduler, limit: int) -> list[Task]:
+    store = scheduler.state.store
+    return views.tasks(store, overview.upcoming(store, scheduler.now(), views.NEWEST, limit))
+
+
+def without_result(scheduler: Scheduler, ref: str) -> Task:
+    return lookup.view(scheduler.state, scheduler.find(ref), with_result=False)
+
+
+def failed_follower(chain: Sequence[Part], task: Task) -> Part | None:
+    """The first part of the task's chain that comes after it, or after its group, and has failed."""
+    below = {task.id, named_group(task.group)} if task.group else {task.id}
+    for part in chain:
+        if below.intersection(part.after):
+            below.add(part.id)
+            if part.state in FAILED:
+                return part
+    return None
+
+
+def diff_of(task: Task, branch: str) -> str:
+    from ..requests import diffs
+
+    return diffs.of_branch(task, branch)
+
+
+def counted(count: int) -> str:
+    """For a count that stops at a bound, as those of the inbox and the timeline do."""
+    return f"{count:,}{'+' if count >= overview.MOST_COUNTED else ''}"
 
 
 def attempts(scheduler: Scheduler, ref: str, run_id: str, limit: int = 20) -> list[Run]:
@@ -140,8 +177,8 @@ class Timeline(Struct):
     lanes: list[Lane]
 
 
-def next_day(state: State, lanes: int) -> Timeline:
-    store, now = state.store, state.clock()
+def next_day(scheduler: Scheduler, lanes: int) -> Timeline:
+    store, now = scheduler.state.store, scheduler.now()
     end = now + DAY_MS
     found, soonest = [], overview.upcoming(store, -1, end, lanes)
     for seq in soonest:

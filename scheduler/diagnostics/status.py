@@ -6,11 +6,12 @@ from ...common import locks
 from ...common.records import Record, Schedule, Status
 from ...common.text import one_line
 from ...store import outbox, overview, tasks, views
-from ..lifecycle import waits
-from ..lifecycle.waits import blocker, describe, holds_in_force
+from ..lifecycle.waits import blocker
 from ..pacing.status import LimiterStatus, current
+from ..service import Scheduler
 from ..state import State
-from .usage import DaySpend, spend_by_day
+from . import obstacles
+from .usage import DaySpend, Report, report, spend_by_day
 
 NEXT_SLOTS = 5
 _WAITS_SHOWN = 10
@@ -71,36 +72,37 @@ def leading(directory: Path) -> Leading | None:
     return next((Leading(command.pid, False, None) for command in locks.leaders(directory)), None)
 
 
-def held(state: State) -> list[Held]:
-    return [Held(hold.agent or None, hold.reason, describe(hold), hold.since) for hold in holds_in_force(state)]
-
-
 def _waited(state: State) -> list[Waited]:
     groups = tasks.waiting_for_owner(state.store, _WAITS_SHOWN)
     return [Waited(count, why.sentence) for seq, count in groups if (why := blocker(tasks.get(state.store, seq), ()))]
 
 
-def look(state: State) -> Overview:
-    store, now = state.store, state.clock()
+def look(scheduler: Scheduler) -> Overview:
+    state, store, now = scheduler.state, scheduler.state.store, scheduler.now()
+    wrong = list(obstacles.find(state))
     backlog, oldest = overview.backlog(store, now)
     pending_reports, failed_reports, _ = outbox.totals(store)
     coming = views.tasks(store, overview.upcoming(store, now, views.NEWEST, NEXT_SLOTS))
     return Overview(
         state_dir=str(state.directory),
         leader=leading(state.directory),
-        warning=waits.nobody_fires(state),
+        warning=next((each.text for each in wrong if each.kind == "leader"), None),
         busy_workers=overview.busy_workers(store),
         max_workers=state.settings.workers.most,
         tasks=views.counts(store),
         backlog=backlog,
         oldest_due_at=oldest,
-        holds=held(state),
+        holds=[Held(hold.agent or None, hold.reason, each.text, hold.since) for each in wrong if (hold := each.hold)],
         waits=_waited(state),
         limiters=current(state.directory),
-        stalled=waits.stopped_leaders(state),
+        stalled=[each.text for each in wrong if each.kind == "stalled"],
         pending_reports=pending_reports,
         failed_reports=failed_reports,
         next_slots=[Slot(t.scheduled_for, t.id, one_line(t.name or t.user_message, 60), t.schedule) for t in coming],
         today=spend_by_day(state, 1)[0],
         budget_usd=state.settings.budget.daily_usd,
     )
+
+
+def spending(scheduler: Scheduler, days: int) -> Report:
+    return report(scheduler.state, days)

@@ -4,12 +4,11 @@ import inspect
 import io
 import re
 import signal
-import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing
 from datetime import timedelta
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -18,8 +17,9 @@ from support.bot_api import BotApi
 from support.deployment import ROOT
 from support.model_server import hang
 from support.servers import eventually
-from tickwork import AsyncScheduler, BadInput, Every, NewTask, NotFound, Scheduler, StoreError
+from tickwork import AsyncScheduler, BadInput, Every, NewTask, NotFound, StoreError
 from tickwork.common import locks
+from tickwork.scheduler import service
 
 TICKING = NewTask(user_message="Tick", agent="remind", schedule=Every(timedelta(seconds=1)))
 GUARD = 'if __name__ == "__main__":\n    '
@@ -167,8 +167,8 @@ def test_function_whose_file_is_gone_fails_with_the_place(scheduler, tmp_path):
 
 
 def test_every_call_of_the_api_can_be_awaited():
-    for_interfaces = re.compile("_.*|on|find|view|stream_.*|ask_to_.*")
-    names = {name for name in vars(Scheduler) if not for_interfaces.fullmatch(name)}
+    api = takewhile(lambda name: name != "directory", vars(service.Scheduler))  # The rest is for the interfaces.
+    names = {name for name in api if not re.fullmatch("_.*|on", name)}
     assert names <= set(vars(AsyncScheduler))
     assert inspect.iscoroutinefunction(AsyncScheduler.wait)
 
@@ -227,20 +227,6 @@ def test_wait_that_is_cancelled_at_any_moment_ends(deployment, scheduler, model)
             assert (scheduler.get(task.id).status, locks.leaders(deployment.state_dir)) == ("pending", [])
 
     asyncio.run(main())
-
-
-def test_second_copy_of_sqlite_is_refused_the_database_while_a_scheduler_is_open(tmp_path):
-    path = tmp_path / "my state" / "tasks.sqlite"
-    with Scheduler(path.parent) as scheduler:
-        scheduler.create(TICKING)
-        Scheduler(path.parent).close()
-        for name in (path, str(path), f"{path.as_uri()}?mode=ro"):
-            with pytest.raises(StoreError, match="another process"):
-                sqlite3.connect(name, uri=True)
-        for other in (":memory:", tmp_path / "mine.sqlite"):
-            sqlite3.connect(other).close()
-    with closing(sqlite3.connect(path)) as db:
-        assert db.execute("SELECT count(*) FROM tasks").fetchone() == (1,)
 
 
 def test_examples_of_the_manual_run_as_scripts(deployment):

@@ -1,5 +1,6 @@
 """One scenario, through each interface."""
 
+import re
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ import msgspec
 import pytest
 
 from support import api, mcp_client
+from support.deployment import ROOT
 
 HOUR_MS = 3_600_000
 
@@ -111,3 +113,9 @@ def test_every_interface_creates_lists_pauses_resumes_runs_and_cancels(name, dep
         assert (ran["status"], ran["result"], ran["scheduledFor"]) == ("pending", "hourly", hourly["scheduledFor"])
         assert interface.act("cancel", cron["id"])["status"] == "cancelled"
     assert [task.status for task in scheduler.list().items] == ["cancelled", "pending", "pending"]
+
+
+def test_no_interface_reaches_past_the_service():
+    """import-linter sees imports, but not the store and the settings that hang from `Scheduler.state`."""
+    sources = {path: path.read_text() for path in (ROOT / "interfaces").rglob("*.py")}
+    assert sources and not [path for path, text in sources.items() if re.search(r"(scheduler|daemon)\._?state", text)]

@@ -12,7 +12,7 @@ from tickwork.common.errors import BadInput
 from tickwork.interfaces import listener
 from tickwork.interfaces.http.exchange import HttpContext
 from tickwork.scheduler import Scheduler
-from tickwork.scheduler.leader.server import Server
+from tickwork.scheduler.daemon import Daemon
 from tickwork.scheduler.settings.access import api_key
 from tickwork.store import run_requests
 from tickwork.store.database import Store
@@ -24,7 +24,7 @@ PERSISTENT = {"log": {"userMessageTemplate": "hi", "agent": "remind", "sessionMo
 @contextmanager
 def door_only(scheduler):
     """The HTTP side in this process, with no leader: nothing runs, so a wait never ends by itself."""
-    server = Server(scheduler.state)
+    server = Daemon(scheduler)
     with closing(server.log), listener.listening(HttpContext(server, KEY), "127.0.0.1", 0) as url:
         yield Api(url)
 
@@ -100,8 +100,8 @@ def test_health_is_503_with_the_cause_while_nothing_leads(scheduler):
 
 def test_metrics_need_the_key_unless_the_bind_is_loopback(scheduler, monkeypatch):
     # The socket stays on loopback; only the application is told otherwise.
-    make_app = listener.make_app
-    monkeypatch.setattr(listener, "make_app", lambda context, _: make_app(context, None))
+    make_app = listener._make_app
+    monkeypatch.setattr(listener, "_make_app", lambda context, _: make_app(context, None))
     with door_only(scheduler) as api:
         api("GET", "/metrics", key=False).error(401)
         assert b"tickwork_tasks" in api("GET", "/metrics", None, {"Host": "box.example"}).data

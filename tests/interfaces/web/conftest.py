@@ -8,7 +8,7 @@ import pytest
 
 from tickwork.interfaces.http.exchange import HttpContext
 from tickwork.interfaces.listener import listening
-from tickwork.scheduler.leader.server import Server
+from tickwork.scheduler.daemon import Daemon
 from tickwork.scheduler.settings import access
 
 
@@ -65,7 +65,7 @@ def visit():
 @pytest.fixture
 def site(scheduler, model):
     """The pages' address. Nothing leads, so a task runs only when the test runs it."""
-    with listening(HttpContext(Server(scheduler.state), "the-key"), "127.0.0.1", 0) as url:
+    with listening(HttpContext(Daemon(scheduler), "the-key"), "127.0.0.1", 0) as url:
         yield url
 
 

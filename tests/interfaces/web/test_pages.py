@@ -190,7 +190,7 @@ def test_timeline_has_the_soonest_tasks_and_joins_slots_too_close_to_tell_apart(
     for ms in (2 * DAY_MS, DAY_MS, DAY_MS // 2, 1000):
         scheduler.create(every(ms))
     scheduler.pause(scheduler.create(every(2000)).id)
-    timeline = next_day(scheduler.state, 2)
+    timeline = next_day(scheduler, 2)
     assert timeline.tasks == 3
     assert [(lane.count, lane.spans) for lane in timeline.lanes] == [
         (86_400, [(now + 1000, now + 1000), (now + 2000, now + DAY_MS)]),
@@ -202,7 +202,7 @@ def test_timeline_has_the_soonest_tasks_and_joins_slots_too_close_to_tell_apart(
 def test_timeline_covers_every_slot_and_none_of_the_quiet_hours(scheduler, expression):
     task = scheduler.create({"userMessage": "tick", "schedule": {"kind": "cron", "expression": expression}})
     scheduler.state.clock = lambda: task.created_at
-    (lane,) = next_day(scheduler.state, 1).lanes
+    (lane,) = next_day(scheduler, 1).lanes
     slots = schedules.upcoming(task.schedule, 0, task.created_at, lane.count + 1)
     assert slots[-2] <= task.created_at + DAY_MS < slots.pop()
     assert all(any(first <= slot <= last for first, last in lane.spans) for slot in slots)

@@ -79,7 +79,7 @@ def test_group_is_one_entry_under_its_failures(rig):
     (entry,) = read(rig).entries
     assert (entry.kind, entry.group, entry.counts) == ("failed", "reviews", {"failed": 2, "reply": 28})
     assert read(rig).counts == {"failed": 1}
-    inbox.mark_seen(rig.state, entry.mark)
+    inbox.mark_seen(rig.scheduler, entry.mark)
     assert entries(rig) == []
 
 
@@ -111,7 +111,7 @@ def test_marking_spares_what_came_after_the_reading_and_a_run_that_was_open(rig,
     rig.play(2 * MINUTE, others)
     rig.settle()
     for _ in range(2):
-        inbox.mark_seen(rig.state, mark)
+        inbox.mark_seen(rig.scheduler, mark)
         assert entries(rig) == [("reply", "slow", 1), ("reply", "ping", 2)]
 
 
@@ -124,7 +124,7 @@ def test_old_mark_covers_nothing_new_after_the_inbox_was_emptied_or_pruned(rig):
     rig.create(name="new")
     rig.settle()
     for mark in (old.mark, old.entries[0].mark):
-        inbox.mark_seen(rig.state, mark)
+        inbox.mark_seen(rig.scheduler, mark)
     assert entries(rig) == [("reply", "new", 1)]
 
 
@@ -138,7 +138,7 @@ def test_every_failure_is_on_some_page_and_all_pages_can_be_cleared(rig):
     assert (sorted(found[:62]), sorted(found[62:])) == (sorted(failed), sorted(replied))
     assert [page.more for page in pages] == [True, True, True, False]
     assert pages[0].counts == {"failed": 62, "reply": 20}
-    inbox.mark_seen(rig.state, pages[0].mark)
+    inbox.mark_seen(rig.scheduler, pages[0].mark)
     assert entries(rig) == []
 
 
@@ -149,7 +149,7 @@ def test_approvals_come_first_and_stay_until_they_are_decided(rig):
     rig.settle()
     assert entries(rig) == [("approval", "deploy", 1), ("approval", "batch", 3), ("reply", "note", 1)]
     assert [read(rig, limit=1, offset=n).entries[0].label for n in range(3)] == ["deploy", "batch", "note"]
-    inbox.mark_seen(rig.state, read(rig).mark)
+    inbox.mark_seen(rig.scheduler, read(rig).mark)
     first = read(rig).entries[0]
     assert (first.task_id, len(entries(rig))) == (task, 2)
     rig.scheduler.deny(first.approval.id)
@@ -162,7 +162,7 @@ def test_each_is_one_entry_and_its_items_are_in_no_list(rig):
     rig.settle(lambda flight: flight.reply("a\nb\nc"))
     assert entries(rig) == [("reply", "read", 1), ("reply", "feed", 1)]
     for text in ("", "read"):
-        assert {task.name for task in listing.browse(rig.state, text=text).items} <= {"feed", "read"}
+        assert {task.name for task in listing.browse(rig.scheduler, text=text).items} <= {"feed", "read"}
 
 
 def test_slot_that_a_failed_parent_left_behind_is_a_failure(rig):
@@ -182,7 +182,7 @@ def test_review_stays_through_a_clearing_and_goes_once_a_branch_is_merged(deploy
     scheduler.run(task.id)
     page = inbox.read(scheduler)
     assert [entry.kind for entry in page.entries] == ["review", "branch"]
-    inbox.mark_seen(scheduler.state, page.mark)
+    inbox.mark_seen(scheduler, page.mark)
     (entry,) = inbox.read(scheduler).entries
     assert (entry.task_id, "10 branches await review" in entry.text) == (task.id, True)
     repo.git("merge", "--squash", first)
@@ -194,7 +194,7 @@ def test_store_of_format_1_shows_what_went_wrong_and_none_of_its_replies(deploym
     shutil.copy(Path(__file__).parents[2] / "reliability/stored/format-1.sqlite", deployment.state_dir / "tasks.sqlite")
     with Scheduler(deployment.state_dir) as scheduler:
         found = inbox.read(scheduler).entries
-        (group,) = (item for item in listing.browse(scheduler.state).items if isinstance(item, listing.Folded))
+        (group,) = (item for item in listing.browse(scheduler).items if isinstance(item, listing.Folded))
         assert group.total == len(scheduler.list(group=group.name).items) > 0
     assert {"blocked", "failed", "failing"} <= {entry.name for entry in found}
     assert {entry.kind for entry in found} <= {"failed", "missed"}
@@ -206,7 +206,7 @@ def test_inbox_and_list_read_no_more_as_a_group_grows(rig):
         rig.settle()
         counted = []
         rig.store.db.connection().set_progress_handler(lambda: bool(counted.append(1)), 10)
-        assert len(read(rig).entries) == len(listing.browse(rig.state).items) == 1
+        assert len(read(rig).entries) == len(listing.browse(rig.scheduler).items) == 1
         return len(counted)
 
     small = instructions(10)
@@ -216,4 +216,4 @@ def test_inbox_and_list_read_no_more_as_a_group_grows(rig):
 @pytest.mark.parametrize("mark", ["", "all", "1-2", "1-2.3.4", "9" * 30, "١"])
 def test_bad_mark_is_refused(rig, mark):
     with pytest.raises(BadInput, match="not a mark"):
-        inbox.mark_seen(rig.state, mark)
+        inbox.mark_seen(rig.scheduler, mark)

@@ -15,7 +15,7 @@ def labels(page):
 
 
 def found(rig, **query):
-    return labels(listing.browse(rig.state, **query))
+    return labels(listing.browse(rig.scheduler, **query))
 
 
 def load(rig, group, count):
@@ -29,7 +29,7 @@ def test_group_is_one_row_with_counts_that_follow_its_tasks(rig):
     rig.tick()
     assert found(rig, status=["running"]) == ["[reviews]"]
     rig.settle(lambda flight: flight.fail("gave_up") if flight.turn.message == "row 7" else flight.reply())
-    assert listing.browse(rig.state).items[0].counts == {"completed": 199, "failed": 1}
+    assert listing.browse(rig.scheduler).items[0].counts == {"completed": 199, "failed": 1}
     assert (found(rig, status=["failed"]), found(rig, status=["pending"])) == (["[reviews]"], ["standup"])
     assert found(rig, group="reviews", status=["failed"]) == ["row 7"]
     rig.scheduler.prune(0)
@@ -85,27 +85,27 @@ def test_pages_hold_each_row_once_and_lead_back(rig, monkeypatch, sort, query):
         if n % 15 == 14:
             rig.live(HOUR, failing("tool"))
     query = {**query, "sort": sort, "thorough": True}
-    pages = [listing.browse(rig.state, limit=5, **query)]
+    pages = [listing.browse(rig.scheduler, limit=5, **query)]
     while cursor := pages[-1].next_cursor:
-        pages.append(listing.browse(rig.state, limit=5, cursor=cursor, **query))
+        pages.append(listing.browse(rig.scheduler, limit=5, cursor=cursor, **query))
     assert len(pages) > 2
-    assert [item for page in pages for item in page.items] == listing.browse(rig.state, limit=999, **query).items
+    assert [item for page in pages for item in page.items] == listing.browse(rig.scheduler, limit=999, **query).items
     assert pages[0].previous_cursor is None
     for before, page in pairwise(pages):
-        assert listing.browse(rig.state, limit=5, cursor=page.previous_cursor, **query) == before
+        assert listing.browse(rig.scheduler, limit=5, cursor=page.previous_cursor, **query) == before
 
 
 def test_search_of_a_large_store_says_that_it_is_bounded_and_still_finds_standing_jobs_names_and_ids(rig, monkeypatch):
     monkeypatch.setattr(search, "POOL", 10)
     rig.create("old job", every(HOUR))
     old = rig.create("old note", name="first")
-    assert listing.browse(rig.state, text="old").partial is None
+    assert listing.browse(rig.scheduler, text="old").partial is None
     for _ in range(20):
         rig.create()
-    whole = listing.browse(rig.state, text="old")
+    whole = listing.browse(rig.scheduler, text="old")
     assert (labels(whole), whole.partial) == (["first", "old job"], None)
     monkeypatch.setattr(listing, "READ_WHOLE", 20)
-    bounded = listing.browse(rig.state, text="old")
+    bounded = listing.browse(rig.scheduler, text="old")
     assert (labels(bounded), bounded.partial) == (["old job"], listing.PARTIAL)
     assert found(rig, text="fir") == found(rig, text=old[:10]) == ["first"]
     assert found(rig, text="old", thorough=True) == ["first", "old job"]
@@ -114,7 +114,7 @@ def test_search_of_a_large_store_says_that_it_is_bounded_and_still_finds_standin
 
 def test_bad_order_cursor_and_overlong_search_are_refused(rig):
     load(rig, "g", 3)
-    by_name = listing.browse(rig.state, group="g", sort="name", limit=1).next_cursor
+    by_name = listing.browse(rig.scheduler, group="g", sort="name", limit=1).next_cursor
     for query in ({"sort": "size"}, {"cursor": "é"}, {"cursor": "W10="}, {"cursor": by_name}, {"text": "x" * 201}):
         with pytest.raises(BadInput):
-            listing.browse(rig.state, **query)
+            listing.browse(rig.scheduler, **query)

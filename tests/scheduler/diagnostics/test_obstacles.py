@@ -41,6 +41,6 @@ def test_outage_is_told_once_and_only_while_it_is_known_to_last(
     monkeypatch.setattr(type(state), "alive", lambda *_: True)
     holds.put(state.store, holds.Hold("default", "all", reason, "no luck", now - 100_000, now + probe_in_ms))
     servers = {"default": Checked(None if checked == "answers" else checked, now)} if checked else {}
-    found = obstacles.find(state, servers)
+    found = obstacles.current(scheduler, servers)
     assert len(found) == len(told)
     assert all(words in each.text and (each.checked_at or each.try_at) for words, each in zip(told, found, strict=True))

@@ -70,7 +70,7 @@ def test_status_gives_running_turns_backlog_spend_and_the_soonest_slots(rig):
         rig.create(session="s")
     rig.tick()[0].step("thinking", cost=0.25)
     rig.tick()
-    seen = status.look(rig.state)
+    seen = status.look(rig.scheduler)
     assert (seen.busy_workers, seen.tasks["running"], seen.backlog, seen.today.cost_usd) == (1, 1, 2, 0.25)
     assert [slot.id for slot in seen.next_slots] == later[:1:-1]
 
@@ -79,7 +79,7 @@ def test_status_reads_no_more_as_the_store_grows(rig):
     def instructions():
         counted = []
         rig.store.db.connection().set_progress_handler(lambda: bool(counted.append(1)), 10)
-        status.look(rig.state)
+        status.look(rig.scheduler)
         return len(counted)
 
     tasks = [{"userMessage": "x"}, {"userMessage": "x", "schedule": every(HOUR)}]

@@ -1,0 +1,26 @@
+"""Phrases that more than one interface uses."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..common.text import dollars, one_line
+
+if TYPE_CHECKING:
+    from ..scheduler.diagnostics.usage import DaySpend
+
+
+def excerpt(text: str, most: int) -> str:
+    return one_line(text, most, "…")
+
+
+def tally(counts: Mapping[Any, int]) -> str:
+    """Such as `3 pending, 1 failed`."""
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+
+
+def against_budget(today: "DaySpend", budget_usd: float) -> str:
+    return f"{dollars(today.cost_usd)} of the {dollars(budget_usd)} daily budget{plus_unpriced(today.unpriced_tokens)}"
+
+
+def plus_unpriced(tokens: int) -> str:
+    return f", plus {tokens:,} unpriced tokens" if tokens else ""
