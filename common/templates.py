@@ -21,14 +21,19 @@ class Template:
         self.words = pieces[::2]
         self.names = [name.rstrip() for name in pieces[1::2]]
 
+    def length(self, values: Sequence[str]) -> int:
+        """Of the message that `fill` would give, so that one which is too long is never built."""
+        return sum(map(len, values)) + sum(map(len, self.words))
+
     def fill(self, values: Sequence[str]) -> tuple[str, Spans]:
         """`values` has one for each of `names`. Nothing is cut."""
-        message, spans = self.words[0], []
+        pieces, spans, start = [self.words[0]], [], len(self.words[0])
         for value, after in zip(values, self.words[1:], strict=True):
             if value:
-                spans.append((len(message), len(message) + len(value)))
-            message += value + after
-        return message, spans
+                spans.append((start, start + len(value)))
+            pieces += value, after
+            start += len(value) + len(after)
+        return "".join(pieces), spans
 
 
 def words_around(message: str, spans: Sequence[tuple[int, int]]) -> list[str]:

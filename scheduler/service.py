@@ -24,12 +24,23 @@ from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import actions, chains, creation, ensuring, groups, loading, lookup, replies, rights, run_request
-from .requests.actions import EDITABLE
+from .requests import (
+    actions,
+    chains,
+    creation,
+    editing,
+    groups,
+    loading,
+    lookup,
+    replies,
+    rights,
+    run_request,
+)
 from .requests.admission import DEFAULT_AGENT
 from .requests.chains import Part
 from .requests.costs import REPLY_TOKENS, Preview
 from .requests.creation import key_of, next_local
+from .requests.editing import EDITABLE
 from .requests.groups import Group
 from .requests.lookup import Page, Stream
 from .requests.rights import Caller
@@ -182,7 +193,7 @@ class Scheduler:
         steps = transcripts.steps_of_run(self.state.store, seq, run.id)
         if steps or run.reply is None:
             return steps
-        return [Step("user", runs.message_of(self.state.store, seq, run.id)), Step("assistant", run.reply)]
+        return [Step("user", runs.given(self.state.store, seq, run.id).message), Step("assistant", run.reply)]
 
     def chain(self, ref: str) -> Sequence[Part]:
         """The chain that the task is in, parents first, with how each part stands. Empty if it is in none."""
@@ -226,8 +237,8 @@ class Scheduler:
     def edit(self, ref: str, changes: Mapping[str, Any]) -> Task:
         """Null puts a field back to its default. The next slot stays unless the schedule changes."""
         parsed = documents.decode(documents.encode(changes), dict[str, Any])
-        actions.preload(parsed)
-        return self._change(ref, partial(actions.edit, parsed))
+        editing.preload(parsed)
+        return self._change(ref, partial(editing.edit, parsed))
 
     def cancel(self, ref: str) -> Task:
         """Its followers are cancelled too, and `note` is told which."""
@@ -249,7 +260,7 @@ class Scheduler:
 
     def edit_group(self, group: str, changes: Mapping[str, Any]) -> int:
         """Edit each task that may still run. `maxTotalUsd` sets the cap, and a message is a template for the rows."""
-        actions.preload(changes)
+        editing.preload(changes)
         return groups.edit(self.state, self.caller, group, changes)
 
     def pause_group(self, group: str) -> int:

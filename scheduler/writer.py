@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 
+from msgspec.structs import replace
+
 from ..common.errors import BadInput
 from ..common.records import Outcome, WaitKind
 from ..store import accounts, chains, inbox, inserts, queue, run_requests, runs, sessions, tasks, transcripts
@@ -15,7 +17,7 @@ from ..workers.protocol import Failure
 from .chains import parents
 from .chains.progress import Chains
 from .groups import reports
-from .lifecycle import notices, policies, transitions
+from .lifecycle import approvals, notices, policies, transitions
 from .lifecycle.policies import Verdict
 
 
@@ -62,7 +64,7 @@ class Writer:
         self._group_ids.add(source.group_id)
         if inserted.joined:
             overtaken = queue.ready_after(self.store, source.created_at, inserted.joined)
-            self.change(overtaken, lambda row: transitions.pull_forward(row, source.created_at))
+            self.change(overtaken, lambda row: replace(row, position=source.created_at))
         if following := {text for text in {draft.options_json for draft in drafts} if read_options(text).after}:
             ids = [draft.id for draft in inserted.drafts if draft.options_json in following]
             (self._link_or_block if accepted else self.relink)(chains.seqs_of(self.store, ids))
@@ -75,6 +77,15 @@ class Writer:
         except BadInput as error:
             for row in tasks.get_many(self.store, seqs):
                 self.fail_unstarted(row, "blocked", Failure("tool", str(error)))
+
+    def edit(self, before: Row, after: Row, draft: Draft) -> Row:
+        """Store the definition that `transitions.edit` has given a task. Gives the row to save."""
+        tasks.redefine(self.store, after, draft.name, draft.defaulted)
+        return after if after.revision == before.revision else approvals.ask_again(self, after)
+
+    def reconsider(self, seqs: Iterable[int]) -> None:
+        """Have these followers judged by their parents again."""
+        self.chains.reconsider(seqs)
 
     def relink(self, seqs: Sequence[int]) -> None:
         """These tasks have other parents or another schedule now. They are checked together, at the end."""

@@ -29,6 +29,8 @@ class StoredApproval(Struct):
     decision: str | None = None
     reason: str | None = None
     used: bool = False
+    void: bool = False
+    """The task has been edited since, so the owner has to be asked again."""
 
 
 _STORED = Approvals.select(*(getattr(Approvals, name) for name in StoredApproval.__struct_fields__))
@@ -57,6 +59,11 @@ def get(store: Store, approval_id: str) -> StoredApproval:
 
 def decide(store: Store, approval_id: str, decision: str, reason: str | None) -> None:
     store.all(Approvals.update(decision=decision, reason=reason).where(Approvals.id == approval_id))
+
+
+def void(store: Store, task: int) -> None:
+    """A denial stands, and so does the record of a call that has begun."""
+    store.all("UPDATE approvals SET void = 1 WHERE task = ? AND NOT used AND decision IS NOT 'denied'", [task])
 
 
 def use(store: Store, task: int, step: int | None) -> None:

@@ -10,9 +10,10 @@ from msgspec import Struct, json
 
 from ..common.records import Category, Status
 from .database import Store, as_json
-from .groups import is_named_group, sql_is_named_group
+from .groups import DENIED, is_named_group, sql_is_named_group
 from .models import Links, Tasks, each_of
 from .rows import Row
+from .runs import Branch
 
 Ending = Literal["success", "failure", "left_behind", "nothing"]
 """A part is `left_behind` when it is skipped because one before it failed. Any other skip is `nothing`."""
@@ -67,6 +68,7 @@ class Parent(Struct, gc=False):
     """The recurring task whose slots it has, which may be itself."""
     backlog: bool
     replied: bool
+    denied: bool
     category: Category | None
     error: str | None
     slot: int | None
@@ -101,7 +103,7 @@ def set_parents(store: Store, rows: Sequence[tuple[Row, Sequence[str]]]) -> None
 def parents(store: Store, ids: Sequence[str]) -> dict[str, Parent]:
     found = store.all(
         f"""SELECT t.seq, t.id, coalesce(t.name, t.id), t.status, iif(t.anchor IS NULL, t.chain_root, t.seq), t.backlog,
-            t.result IS NOT NULL, t.last_error_category, t.last_error, c.slot, c.ending, c.cause
+            t.result IS NOT NULL, {DENIED}, t.last_error_category, t.last_error, c.slot, c.ending, c.cause
         FROM tasks t LEFT JOIN chain_slots c ON c.task = t.seq WHERE t.id {_THESE}""",
         [as_json(ids)],
     )
@@ -214,18 +216,17 @@ def said(store: Store, after: Sequence[str], slot: int) -> list[Said]:
     return [Said(*values[2:]) for values in found]
 
 
-def branches(store: Store, after: Sequence[str]) -> str | None:
-    """Those that these tasks' latest slots left, or the items of those slots, on a line each."""
-    found: str | None = store.value(
-        """SELECT group_concat(coalesce((SELECT branch FROM runs WHERE task = t.seq AND attempt > 0
-                AND slot = coalesce(c.slot, runs.slot) ORDER BY seq DESC LIMIT 1),
-            (SELECT group_concat((SELECT branch FROM runs WHERE task = i.seq ORDER BY seq DESC LIMIT 1), char(10))
-                FROM tasks i WHERE item_of = t.seq AND +group_id IS NOT NULL
-                AND +created_at = coalesce(c.slot, created_at))), char(10))
-        FROM json_each(?) j CROSS JOIN tasks t ON t.id = j.value LEFT JOIN chain_slots c ON c.task = t.seq""",
-        [as_json(after)],
-    )
-    return found
+def branches(store: Store, parent: str) -> list[Branch]:
+    """The branch that a task's latest slot left, or else those of that slot's items."""
+    found = store.all("SELECT seq, c.slot FROM tasks LEFT JOIN chain_slots c ON c.task = seq WHERE id = ?", [parent])
+    for task_and_slot in found:
+        own = """SELECT max(seq) FROM runs WHERE task = ?1 AND attempt > 0 AND slot = coalesce(?2, slot)"""
+        of_items = """SELECT (SELECT max(seq) FROM runs WHERE task = i.seq) FROM tasks i
+            WHERE item_of = ?1 AND +group_id NOT NULL AND +created_at = coalesce(?2, created_at)"""
+        query = f"""SELECT branch, commit_id FROM runs WHERE seq IN ({own} UNION ALL {of_items})
+            AND +branch NOT NULL ORDER BY task"""
+        return [Branch(*row) for row in store.all(query, task_and_slot)]
+    return []
 
 
 def all_after(store: Store, parent: str) -> list[int]:

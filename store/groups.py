@@ -46,6 +46,9 @@ def sql_group_name(column: str) -> str:
 
 SIZE_WITH_ROW = f"{parts.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
 
+DENIED = """(t.status = 'cancelled'
+    AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) IS 'denied')"""
+"""A condition on the task `t`: the owner denied it."""
 _NOT_RECURRING = "anchor IS NULL AND chain_root IS NULL"
 _UNSCHEDULED = "schedule IS NULL AND chain_root IS NULL"
 """A task that has a schedule, or follows one in a chain, is left out of its group's report."""
@@ -141,6 +144,10 @@ def first_with(store: Store, group_id: str, statuses: Sequence[Status]) -> Faile
         [group_id, as_json(statuses)],
     )
     return FailedMember(*rows[0]) if rows else None
+
+
+def any_denied(store: Store, group_id: str) -> bool:
+    return bool(store.all(f"SELECT 1 FROM tasks t WHERE group_id = ? AND {DENIED} LIMIT 1", [group_id]))
 
 
 def any_replied(store: Store, group_id: str) -> bool:

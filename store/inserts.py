@@ -35,6 +35,8 @@ class Draft(Struct, array_like=True, gc=False):
     paused: bool = False
     checksum: int | None = None
     cells_json: str | None = None
+    defaulted: str | None = None
+    """The JSON names of the options that the user did not set, where that matters to an edit."""
 
 
 class Source(Struct, array_like=True):
@@ -83,10 +85,10 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
         """INSERT OR FAIL INTO tasks (
             created_at, origin, trigger_source, group_id, parent, root, depth, item_of, capped, session, id, key, name,
             agent, message, options, schedule, scheduled_for, anchor, outside, checksum, status, phase, backlog,
-            slot, position, due_at, updated_at)
+            slot, position, due_at, updated_at, defaulted)
         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21,
             iif(?22, 'paused', 'pending'), iif(?22, 'idle', iif(?18 IS NULL, 'ready', 'scheduled')), ?18 IS NULL,
-            coalesce(?18, ?1), iif(?22, NULL, coalesce(?18, ?1)), iif(?22, NULL, ?18), ?1)""",
+            coalesce(?18, ?1), iif(?22, NULL, coalesce(?18, ?1)), iif(?22, NULL, ?18), ?1, ?23)""",
         (
             (
                 *shared,
@@ -103,6 +105,7 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
                 d.outside_json,
                 d.checksum,
                 d.paused,
+                d.defaulted,
             )
             for d, session_id in zip(drafts, session_ids, strict=True)
         ),

@@ -60,6 +60,7 @@ class Tasks(Model):
     last_error_category = TextField(null=True)
     last_error = TextField(null=True)
     result = TextField(null=True)
+    defaulted = TextField(null=True)
 
 
 class Keys(Model):
@@ -73,6 +74,7 @@ class Revisions(Model):
     revision = IntegerField()
     agent = TextField()
     message = TextField()
+    options = TextField(null=True)
 
     class Meta:
         primary_key = CompositeKey("task", "revision")
@@ -119,6 +121,7 @@ class Approvals(Model):
     reason = TextField(null=True)
     tool = TextField()
     arguments = TextField()
+    void = IntegerField()
 
 
 class Sessions(Model):
@@ -163,6 +166,15 @@ class Runs(Model):
     nominal_usd = FloatField(null=True)
     branch = TextField(null=True)
     diffstat = TextField(null=True)
+    commit_id = TextField(null=True)
+    agent = TextField(null=True)
+    inputs = TextField(null=True)
+    reason = TextField(null=True)
+
+
+class Contents(Model):
+    digest = TextField(primary_key=True)
+    text = TextField()
 
 
 class Reservations(Model):

@@ -196,19 +196,25 @@ def have_run(store: Store, request: str, since: Mark) -> list[str]:
     )
 
 
+# What a run made of its slot. A one-shot may also end with a record of why it did not run.
+_VERDICT = """CASE WHEN outcome IN ('retried', 'interrupted') THEN NULL
+    WHEN r.error_category IS 'dependency' THEN 'blocked'
+    WHEN r.reason IS 'denied' THEN 'cancelled'
+    WHEN outcome = 'missed' OR outcome = 'skipped' AND r.error_category IS 'timeout' THEN 'failed'
+    WHEN outcome = 'skipped' THEN 'completed' ELSE outcome END"""
+
+
 def tally(store: Store, request: str, since: Mark) -> Drain:
     """Count each task once, by the first of its runs that ended a slot. An --each counts, and not its items."""
     counts: Counter[str] = Counter()
-    for outcome, tasks, retries in store.all(
-        """SELECT substr(verdict, 21), count(*), sum(retries) FROM (
-            SELECT min(iif(outcome IN ('retried', 'interrupted'), NULL,
-                    printf('%20d%s', r.seq, iif(r.error_category IS 'dependency', 'blocked', outcome)))) AS verdict,
-                sum(outcome = 'retried') AS retries
+    for verdict, tasks, retries in store.all(
+        f"""SELECT substr(verdict, 21), count(*), sum(retries) FROM (
+            SELECT min(printf('%20d', r.seq) || {_VERDICT}) AS verdict, sum(outcome = 'retried') AS retries
             FROM runs r CROSS JOIN run_requests a ON a.session = r.session AND a.request = ?
             WHERE (r.seq >= ? OR r.seq IN (SELECT value FROM json_each(?)))
                 AND (r.slot <= a.position OR r.task = a.task)
                 AND outcome != 'running' AND (outcome NOT IN ('skipped', 'missed') OR worker IS NOT NULL
-                    OR (outcome = 'missed' OR r.error_category IS 'dependency')
+                    OR {_VERDICT} != 'completed'
                         AND (SELECT NOT coalesce(anchor, chain_root, 0) FROM tasks WHERE seq = r.task))
                 AND r.task NOT IN (SELECT seq FROM tasks WHERE item_of IS NOT NULL)
             GROUP BY +r.task)
@@ -217,6 +223,6 @@ def tally(store: Store, request: str, since: Mark) -> Drain:
     ):
         counts["drained"] += tasks
         counts["retried"] += retries
-        if outcome:
-            counts[{"skipped": "completed", "missed": "failed"}.get(outcome, outcome)] += tasks
+        if verdict:
+            counts[verdict] += tasks
     return Drain(**counts)

@@ -1,17 +1,21 @@
 """Open, close and trim runs."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from ..common import limits
-from ..common.records import Category, Outcome, Usage
+from ..common.records import Category, Options, Outcome, Usage
 from ..common.stamps import new_id
 from . import output
 from .database import Store, as_json
-from .rows import Row
+from .rows import Row, decode_options
+
+Reason = Literal["guard", "overlap", "chain_busy", "denied"]
+"""Why a slot did not run, for the causes that code acts on. The run's error says it in words."""
 
 
 class Open(Struct, gc=False):
@@ -25,6 +29,9 @@ class Open(Struct, gc=False):
     worker: str
     worker_pid: int | None
     started_at: int
+    agent: str
+    inputs: str | None = None
+    """The digest of what a follower was handed. See `keep_inputs`."""
 
 
 class Closed(Struct, gc=False):
@@ -37,6 +44,7 @@ class Closed(Struct, gc=False):
     error_category: Category | None = None
     model: str | None = None
     message: str | None = None
+    reason: Reason | None = None
 
 
 class Passed(Struct, gc=False):
@@ -47,6 +55,22 @@ class Passed(Struct, gc=False):
     count: int
     why: str
     category: Category | None = None
+    reason: Reason | None = None
+
+
+class Branch(Struct):
+    """`commit` is None if format 2 stored the run."""
+
+    name: str
+    commit: str | None
+
+
+class Given(Struct):
+    """What a run was given. `options` is None if format 2 stored the run, and the task has been edited since."""
+
+    message: str
+    options: Options | None
+    inputs_json: str | None
 
 
 _OPEN_COLUMNS = ", ".join(Open.__struct_fields__)
@@ -58,7 +82,7 @@ def next_seq(store: Store) -> int:
 
 def start(store: Store, runs: Sequence[Open]) -> None:
     store.each(
-        f"INSERT OR FAIL INTO runs ({_OPEN_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        f"INSERT OR FAIL INTO runs ({_OPEN_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [astuple(run) for run in runs],
     )
 
@@ -66,7 +90,7 @@ def start(store: Store, runs: Sequence[Open]) -> None:
 def close(store: Store, runs: Sequence[Closed]) -> None:
     store.each(
         "UPDATE OR FAIL runs SET outcome = ?2, started_at = ?3, finished_at = ?4, reply = ?5, error = ?6,"
-        " error_category = ?7, model = ?8, message = ?9 WHERE seq = ?1 AND outcome = 'running'",
+        " error_category = ?7, model = ?8, message = ?9, reason = ?10 WHERE seq = ?1 AND outcome = 'running'",
         [astuple(run) for run in runs],
     )
 
@@ -106,7 +130,7 @@ def erase(store: Store, seq: int) -> bool:
 def record(store: Store, seq: int, row: Row, passed: Passed, now: int) -> None:
     store.all(
         "INSERT INTO runs (seq, id, task, session, revision, attempt, started_at, finished_at, outcome, slot, count,"
-        " error, error_category) VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?)",
+        " error, error_category, reason) VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?, ?)",
         [seq, new_id("r"), row.seq, row.session, row.revision, now, now, *astuple(passed)],
     )
     if passed.outcome in ("skipped", "missed"):
@@ -138,12 +162,12 @@ def add_nominal(store: Store, seq: int, usd: float) -> None:
     store.all("UPDATE runs SET nominal_usd = coalesce(nominal_usd, 0) + ? WHERE seq = ?", [usd, seq])
 
 
-def set_branch(store: Store, task: int, slot: int, branch: str, diffstat: str) -> None:
+def set_branch(store: Store, task: int, slot: int, branch: str, diffstat: str, commit: str) -> None:
     """On the latest attempt at the slot."""
     store.all(
-        """UPDATE runs SET branch = ?, diffstat = ?
+        """UPDATE runs SET branch = ?, diffstat = ?, commit_id = ?
         WHERE seq = (SELECT max(seq) FROM runs WHERE task = ? AND slot = ? AND attempt > 0)""",
-        [branch, diffstat, task, slot],
+        [branch, diffstat, commit, task, slot],
     )
 
 
@@ -223,24 +247,38 @@ def trim(store: Store, task: int) -> None:
         )
 
 
-def message_of(store: Store, task: int, run_id: str) -> str:
-    """The message that a run was given."""
-    return str(
-        store.value(
-            """SELECT coalesce(r.message, v.message, t.message) FROM tasks t
-            LEFT JOIN runs r ON r.task = t.seq AND r.id = ?2
-            LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, r.revision) WHERE t.seq = ?1""",
-            [task, run_id],
-        )
+def keep_inputs(store: Store, inputs_json: str) -> str:
+    """Store what a run is handed, once for all the runs that get the same. Gives its digest."""
+    from hashlib import sha256
+
+    digest = sha256(inputs_json.encode()).hexdigest()
+    store.all("INSERT OR IGNORE INTO contents VALUES (?, ?)", [digest, inputs_json])
+    return digest
+
+
+def given(store: Store, task: int, run_id: str) -> Given:
+    ((message, options, inputs_json),) = store.all(
+        """SELECT coalesce(r.message, v.message, t.message), iif(r.revision = t.revision, t.options, v.options), c.text
+        FROM tasks t LEFT JOIN runs r ON r.task = t.seq AND r.id = ?2 LEFT JOIN contents c ON c.digest = r.inputs
+        LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, r.revision) WHERE t.seq = ?1""",
+        [task, run_id],
     )
+    return Given(message, options and decode_options(options), inputs_json)
+
+
+def is_outdated(store: Store, run: Open) -> bool:
+    """Whether the task has had its agent or message edited since the run began."""
+    query = """SELECT 1 FROM tasks t LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, ?2)
+        WHERE t.seq = ?1 AND t.revision != ?2 AND (t.agent, t.message) IS NOT (v.agent, v.message)"""
+    return bool(store.all(query, [run.task, run.revision]))
 
 
 def add_summary(store: Store, row: Row, run: Closed, used: Sequence[object], warnings: Sequence[str]) -> None:
     """The one run of an --each task's slot. `used` has its items' tokens in and out, cost and nominal cost."""
     store.all(
-        "INSERT INTO runs (seq, outcome, started_at, finished_at, reply, error, error_category, model, message, id,"
-        " task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd, nominal_usd)"
-        f" VALUES ({', '.join('?' * 20)})",
+        "INSERT INTO runs (seq, outcome, started_at, finished_at, reply, error, error_category, model, message, reason,"
+        " id, task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd, nominal_usd)"
+        f" VALUES ({', '.join('?' * 21)})",
         [
             *astuple(run),
             *(new_id("r"), row.seq, row.session, row.slot, row.attempts, row.revision),

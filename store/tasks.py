@@ -45,16 +45,23 @@ def save(store: Store, rows: Sequence[Row], now: int) -> None:
     store.each(_SAVE, [(now, *_changing(row)) for row in rows])
 
 
-def redefine(store: Store, row: Row, name: str | None) -> None:
-    """Write what an edit changed. The agent and message that it replaces are kept if a run has used them."""
+def redefine(store: Store, row: Row, name: str | None, defaulted: str | None) -> None:
+    """Write what an edit changed. The definition that it replaces is kept if a run has used it."""
     store.all(
-        """INSERT INTO revisions SELECT seq, revision, agent, message FROM tasks t WHERE seq = ?1 AND revision != ?2
+        """INSERT INTO revisions SELECT seq, revision, agent, message, options FROM tasks t
+        WHERE seq = ?1 AND revision != ?2
         AND revision = (SELECT revision FROM runs WHERE task = ?1 ORDER BY seq DESC LIMIT 1)""",
         [row.seq, row.revision],
     )
     definition = {"revision": row.revision, "agent": row.agent, "message": row.message, "outside": row.outside_json}
+    definition |= {"name": name, "options": row.options_json, "defaulted": defaulted}
     timing = {"schedule": row.schedule_json, "anchor": row.anchor}
-    store.all(Tasks.update(name=name, options=row.options_json, **definition, **timing).where(Tasks.seq == row.seq))
+    store.all(Tasks.update(**definition, **timing).where(Tasks.seq == row.seq))
+
+
+def defaulted(store: Store, seq: int) -> list[str]:
+    """The options that the user did not set, by their JSON names. In a task of an older format, all count as set."""
+    return (store.value("SELECT defaulted FROM tasks WHERE seq = ?", [seq]) or "").split()
 
 
 def ran_after(store: Store, slot: int, *, made_by: int) -> list[Row]:
@@ -144,8 +151,8 @@ def next_deadline(store: Store) -> int | None:
     return deadline
 
 
-def waiting_for_owner(store: Store, limit: int) -> list[tuple[int, int]]:
-    """For each thing that tasks need the owner for, one of those tasks and their number."""
-    query = """SELECT min(seq), count(*) FROM tasks WHERE wait_kind IN ('approval', 'budget')
+def waiting_for(store: Store, kinds: Sequence[WaitKind], limit: int) -> list[tuple[int, int]]:
+    """For each thing of these kinds that tasks wait for, one of those tasks and their number."""
+    query = """SELECT min(seq), count(*) FROM tasks WHERE wait_kind IN (SELECT value FROM json_each(?))
         GROUP BY wait_kind, wait_key LIMIT ?"""
-    return store.all(query, [limit])
+    return store.all(query, [as_json(kinds), limit])

@@ -1,9 +1,11 @@
-"""What a reply goes on from: the branch and the conversation of the runs before it."""
+"""A thread is a task with the replies to it. A reply goes on from the branch and the conversation before it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..common.records import NO_REPLY
 from .database import Store
+from .runs import Branch
 from .views import NEWEST
 
 
@@ -12,6 +14,41 @@ class _Earlier(NamedTuple):
     task: int
     slot: int
     branch: str | None
+
+
+class Revised(NamedTuple):
+    """What replies have made of a task's latest slot. `live_reply` is the id of one that has not ended."""
+
+    live_reply: str | None
+    text: str | None
+    branch: Branch | None
+
+
+def revised(store: Store, task_id: str) -> Revised:
+    replies = """WITH RECURSIVE thread (seq, session) AS (SELECT seq, session FROM tasks WHERE id = ?1 UNION
+        SELECT t.seq, t.session FROM thread CROSS JOIN tasks t
+        ON t.session = thread.session AND t.parent = thread.seq AND t.root IS NULL)"""
+    live = store.value(
+        f"""{replies} SELECT id FROM thread JOIN tasks USING (seq)
+        WHERE id != ?1 AND (phase != 'idle' OR status = 'paused')""",
+        [task_id],
+    )
+    later_runs = store.all(
+        f"""{replies} SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id FROM runs
+        WHERE task IN (SELECT seq FROM thread) AND +seq > (
+            SELECT max(seq) FROM runs WHERE task = (SELECT seq FROM tasks WHERE id = ?1) AND attempt > 0)
+        ORDER BY seq DESC""",
+        [task_id],
+    )
+    text = next((reply for reply, _, _ in later_runs if (reply or "").strip() not in ("", NO_REPLY)), None)
+    return Revised(live, text, next((Branch(name, commit) for _, name, commit in later_runs if name), None))
+
+
+def first_of(store: Store, task: int) -> int:
+    """The task that began the thread."""
+    while parent := replied_to(store, task):
+        task = parent
+    return task
 
 
 def replied_to(store: Store, task: int) -> int | None:

@@ -11,6 +11,7 @@ from .accounts import TOTAL
 from .database import Store, as_json
 from .groups import sql_group_name, sql_is_named_group
 from .models import Runs, Spend, Tasks
+from .runs import Reason
 from .tasks import RECURRING_TASKS
 
 _SUMS = [fn.sum(column) for column in (Spend.cost_usd, Spend.input_tokens, Spend.output_tokens, Spend.unpriced_tokens)]
@@ -91,19 +92,19 @@ def recurring(store: Store, paid_since: str | None = None) -> list[Recurring]:
     return [Recurring(*row) for row in rows]
 
 
-def recent(store: Store, task: int, runs: int, skip_causes: Sequence[str] | None) -> Recent:
+def recent(store: Store, task: int, runs: int, skip_reasons: Sequence[Reason] | None) -> Recent:
     """A slot that failed before it used anything says nothing of what a slot costs, so it is not counted.
 
-    Without `skip_causes`, slots that were skipped for any cause are counted.
+    Without `skip_reasons`, slots that were skipped for any cause are counted.
     """
     (sums,) = store.all(
         """SELECT count(DISTINCT slot) FILTER (WHERE outcome = 'completed' OR input_tokens IS NOT NULL),
             total(count) FILTER (
-                WHERE outcome = 'skipped' AND (?1 IS NULL OR error IN (SELECT value FROM json_each(?1)))),
+                WHERE outcome = 'skipped' AND (?1 IS NULL OR reason IN (SELECT value FROM json_each(?1)))),
             total(cost_usd), total(input_tokens + output_tokens) FILTER (WHERE cost_usd IS NULL)
-        FROM (SELECT outcome, slot, count, error, input_tokens, output_tokens, cost_usd FROM runs
+        FROM (SELECT outcome, slot, count, reason, input_tokens, output_tokens, cost_usd FROM runs
             WHERE task = ?2 AND +outcome != 'running' ORDER BY seq DESC LIMIT ?3)""",
-        [skip_causes and as_json(skip_causes), task, runs],
+        [skip_reasons and as_json(skip_reasons), task, runs],
     )
     return Recent(int(sums[0]), int(sums[1]), sums[2], int(sums[3]))
 

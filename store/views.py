@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import merge
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +22,7 @@ NEWEST = 2**62
 _FROM = """tasks t CROSS JOIN sessions s ON s.seq = t.session
     LEFT JOIN runs r ON r.session = t.session AND r.outcome = 'running' AND +r.task = t.seq"""
 _STATUS = "iif(t.status = 'pending' AND r.seq IS NOT NULL, 'running', t.status)"
+_SKIPPED = "t.status = 'completed' AND t.result IS NULL"
 _IN_GROUP = sql_is_named_group("t.group_id")
 _EACH = "(SELECT coalesce(name, id) FROM tasks WHERE seq = t.item_of AND t.group_id NOT NULL)"
 _FIELDS = {
@@ -51,8 +52,8 @@ _FIELDS = {
 }
 _RUN = """r.id, t.id, s.id, r.slot, r.attempt, r.outcome, r.count, r.worker_pid, r.started_at, r.finished_at, r.reply,
     r.error, r.error_category, r.input_tokens, r.output_tokens, r.cost_usd,
-    iif(r.attempt = 0, NULL, iif(r.revision = t.revision, t.agent, (
-        SELECT agent FROM revisions WHERE task = r.task AND revision = r.revision))), r.model,
+    coalesce(r.agent, iif(r.attempt = 0, NULL, iif(r.revision = t.revision, t.agent, (
+        SELECT agent FROM revisions WHERE task = r.task AND revision = r.revision)))), r.model,
     r.nominal_usd, r.branch, r.diffstat, r.warnings"""
 _RUN_SIZE = parts.size_of("reply", "error")
 _SOME = Tasks.select(Tasks.seq).limit(6)
@@ -68,9 +69,11 @@ class Filter(Struct, kw_only=True):
 
 
 class Result(Struct, rename="camel"):
+    """A member that completed with no reply was `skipped`, and `last_error` says why."""
+
     key: str
     id: str
-    status: Status
+    status: Status | Literal["skipped"]
     result: str | None
     last_error: str | None
 
@@ -182,8 +185,9 @@ def _run(*values: Any) -> Run:
 def results(store: Store, seqs: Sequence[int]) -> Iterator[Result]:
     for part in in_parts(store, seqs):
         for row in store.all(
-            f"SELECT t.key, t.id, {_STATUS}, t.result, t.last_error FROM json_each(?) j CROSS JOIN {_FROM}"
-            " WHERE t.seq = j.value",
+            f"""SELECT t.key, t.id, iif({_SKIPPED}, 'skipped', {_STATUS}), t.result,
+                iif({_SKIPPED}, (SELECT error FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1), t.last_error)
+            FROM json_each(?) j CROSS JOIN {_FROM} WHERE t.seq = j.value""",
             [as_json(part)],
         ):
             yield Result(*row)

@@ -260,8 +260,8 @@ class Finished(Message):
     """The model that gave this attempt's last answer, by the server's name for it."""
     message: str | None = None
     """What the agent was given, where that is not just the task's message."""
-    branch: tuple[str, str] | None = None
-    """The name and diffstat of the branch that has the slot's work so far."""
+    branch: tuple[str, str, str] | None = None
+    """The name, diffstat and commit of the branch that has the slot's work so far."""
     skip_cause: str | None = None
     """Why the slot was skipped, if the owner should hear of it."""
 

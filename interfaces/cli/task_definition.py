@@ -363,26 +363,14 @@ def edit(
         now = scheduler.group(group)
         print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
         return
-    task = scheduler.get(name)
-    if isinstance(task.schedule, Cron) and flags["when"] is not None:
-        flags["tz"] = flags["tz"] or task.schedule.tz
-    elif isinstance(task.schedule, Cron) and all(flags[name] is None for name in ("at", "delay", "every")):
-        if flags["cron"] is None and flags["tz"] is not None:
-            flags["cron"] = task.schedule.expression
-        elif flags["cron"] is not None and flags["tz"] is None:
-            flags["tz"] = task.schedule.tz
     with naming(_FLAG_OF_FIELD):
         if _CAP in (changes := _changes(flags, max_total_usd, unset)):
             raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
-        if changes.get("env"):
-            changes["env"] = (task.env or {}) | changes["env"]
-        print_planned(scheduler, scheduler.edit(task.id, changes), as_json)
+        print_planned(scheduler, scheduler.edit(name, changes), as_json)
 
 
 def _changes(flags: dict[str, Any], max_total_usd: float | None, unset: tuple[str, ...]) -> dict[str, Any]:
-    changes = _given_fields(flags)
-    if schedule := _given_schedule(flags):
-        changes["schedule"] = schedule
+    changes = _given_fields(flags) | _new_time(flags)
     if max_total_usd is not None:
         changes[_CAP] = max_total_usd
     changes |= _defaults(parameters.split_commas(unset), changes)
@@ -391,12 +379,21 @@ def _changes(flags: dict[str, Any], max_total_usd: float | None, unset: tuple[st
     return changes
 
 
+def _new_time(flags: dict[str, Any]) -> dict[str, object]:
+    """--when, --cron and --tz go to the edit as they are, since it reads them in each task's own zone."""
+    given = {flag.field: value for flag in SCHEDULE_FLAGS if (value := flags[_variable(flag)]) is not None}
+    if given.keys() <= {"when", "tz"}:
+        return given
+    schedule = _given_schedule(flags)
+    return {"schedule": Cron(schedule.expression, flags["tz"]) if isinstance(schedule, Cron) else schedule}
+
+
 def _defaults(words: list[str], changes: dict[str, Any]) -> dict[str, object]:
     names = [word.removeprefix("--") for word in words]
     for name in names:
         if name not in _UNSET:
             raise BadInput(f"--unset cannot take {name!r}. It takes: {', '.join(_UNSET)}.")
-        if _UNSET[name] in changes:
+        if _UNSET[name] in changes or (name == "schedule" and changes.keys() & {"when", "tz"}):
             raise BadInput(f"{name} is both set and unset. Keep one.")
     return dict.fromkeys(_UNSET[name] for name in names)
 

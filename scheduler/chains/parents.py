@@ -19,10 +19,13 @@ _CAUSE_CHARS = 400
 _LOADING_MS = 1000
 
 
+Progress = Ending | Literal["live", "cancelled", "denied"]
+
+
 class ParentState(Struct, gc=False):
     """Of one parent. A `live` one has not ended, and `awaits` is then what to wait for."""
 
-    state: Ending | Literal["live", "cancelled"]
+    state: Progress
     cause: str = ""
     awaits: str = ""
     backlog: bool = True
@@ -64,6 +67,8 @@ def _decide(standings: list[ParentState], on: str) -> Ruling:
         return Ruling("run", standings[0], backlog)
     if on == "failure":
         return Ruling("skip", ParentState("nothing", "Nothing before it failed."))
+    if denied := by_state.get("denied"):
+        return Ruling("cancel", denied)
     if failed:
         return Ruling("leave_behind", failed)
     if idle := by_state.get("nothing"):
@@ -83,11 +88,11 @@ def _of_task(parent: Parent | None, task_id: str, slot: int | None) -> ParentSta
     return ParentState(state, cause or "", parent.id, parent.backlog)
 
 
-def _state(parent: Parent, slot: int | None) -> tuple[Ending | Literal["live", "cancelled"], str | None]:
+def _state(parent: Parent, slot: int | None) -> tuple[Progress, str | None]:
     if parent.root and parent.slot == slot and parent.ending:
         return parent.ending, parent.cause
     if parent.status == "cancelled":
-        return "cancelled", None
+        return "denied" if parent.denied else "cancelled", None
     if parent.root:
         # One that joined the chain after this slot began has no part in it.
         return "live" if parent.slot == slot else "nothing", None
@@ -99,7 +104,7 @@ def _state(parent: Parent, slot: int | None) -> tuple[Ending | Literal["live", "
 
 
 def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentState:
-    """A member that was cancelled is left out, unless all were."""
+    """A member that was cancelled is left out, unless all were or the owner denied it."""
     if member := groups.live_member(store, group_id, tasks.seq_of(store, last_awaited)):
         return ParentState("live", awaits=tasks.id_of(store, member))
     if inserts.loader_of(store, group_id):
@@ -111,7 +116,13 @@ def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentSt
         return ParentState(
             "failure", f"It comes after {group_id}, in which {failed:,} of {sum(counts.values()):,} failed."
         )
-    return ParentState("success" if "completed" in counts else "cancelled")
+    if "cancelled" in counts and groups.any_denied(store, group_id):
+        return ParentState("denied")
+    if "completed" not in counts:
+        return ParentState("cancelled")
+    if not groups.any_replied(store, group_id):
+        return ParentState("nothing", f"It comes after {group_id}, in which every task was skipped.")
+    return ParentState("success")
 
 
 _NAMES_SHOWN = 8

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from msgspec import DecodeError
+from msgspec.structs import replace
 
 from ...common.errors import Conflict
-from ...common.records import ASK_RUN, ENDED
+from ...common.records import ASK_RUN, ENDED, Wait
 from ...store import chains, groups, queue, run_requests, runs, tasks
 from ...store.chains import Ending
 from ...store.rows import Row
@@ -79,7 +80,7 @@ class Chains:
         """For the tick, about a task that is due. A follower's parents may have changed since it was released."""
         store = self._store
         if row.has_recurring_schedule and not row.begun and chains.open_slot(store, row.seq) is not None:
-            self._writer.conclude(row, policies.skip(row, STILL_RUNNING, self._writer.now))
+            self._writer.conclude(row, policies.skip(row, STILL_RUNNING, self._writer.now, reason="chain_busy"))
             return False
         slot = row.slot if row.chain_root else None
         # A turn with steps has its input in them. One that deals with a failure goes on though the parent is resumed.
@@ -87,7 +88,7 @@ class Chains:
         if goes_on or not row.options.after or parents.rule(store, row, slot).action == "run":
             return True
         if row.begun:
-            self._writer.save(transitions.await_next_slot(row))
+            self._writer.save(transitions.wait_for_next_slot(row))
         self.reconsider([row.seq])
         return False
 
@@ -166,14 +167,16 @@ class Chains:
         """These tasks' slots have ended. So must any items that they still have, and their waiters may go on."""
         if not (ended := {row.id: row for row in rows}):
             return
-        self._change(groups.live_items(self._store, [row.seq for row in rows]), self._cancelled)
+        for paused, stop in ((True, self._stopped_after_turn), (False, self._cancelled)):
+            seqs = [row.seq for row in rows if (row.status == "paused") == paused]
+            self._change(groups.live_items(self._store, seqs) if seqs else [], stop)
         if waiters := tasks.waiting_on_tasks(self._store, ended):
             run_requests.pass_on(self._store, [(ended[key], seq) for seq, key in waiters], self._writer.now)
             self.reconsider(seq for seq, _ in waiters)
 
     def _pass_over(self, root: Row, below: list[int], passed: Passed) -> None:
         """Slots of the root that did not run are skipped all the way down."""
-        store, busy = self._store, passed.why in (STILL_RUNNING, policies.OVERLAP)
+        store, busy = self._store, passed.reason in ("chain_busy", "overlap")
         cause = STILL_RUNNING if busy else f"{tasks.label(store, root.seq)} did not run. {passed.why}"
         rows = [row for row in tasks.get_many(store, below) if row.status != "cancelled"]
         skipped = Passed("skipped", passed.slot, passed.count, cause, "dependency" if busy else None)
@@ -188,7 +191,10 @@ class Chains:
         store = self._store
         # A task that cancels itself still has its last slot, which goes on down the chain.
         if cancelled := [row.id for row in stopped if row.status == "cancelled" and not row.last_slot]:
-            self._change([child.seq for child in chains.children(store, cancelled)], self._cancelled)
+            children = chains.children(store, cancelled)
+            # The followers of a denied task are judged by their --on instead.
+            above = chains.parents(store, [child.parent for child in children])
+            self._change([child.seq for child in children if not above[child.parent].denied], self._cancelled)
         if paused := [row.seq for row in stopped if row.status == "paused" and not row.chain_root]:
             self._change(groups.live_items(store, paused), self._paused)
 
@@ -204,6 +210,10 @@ class Chains:
             # Its leader must hear of this, even if that is the one that writes it.
             queue.refresh(self._store, [row.session], self._writer.now, by=None)
         return transitions.cancel(row, self._writer.now, running=running)
+
+    def _stopped_after_turn(self, item: Row) -> Row:
+        """A pause lets running turns finish."""
+        return self._paused(item) if runs.is_running(self._store, item) else self._cancelled(item)
 
     def _paused(self, row: Row) -> Row:
         return transitions.pause(row, running=runs.is_running(self._store, row))
@@ -221,20 +231,20 @@ class Chains:
             return
         if not options.after:
             if row.wait_kind:
-                writer.save(transitions.release(row, writer.now))
+                writer.save(transitions.wake(row, writer.now))
             return
         slot, ending = chains.latest_slot(store, row.seq) if row.chain_root else (None, None)
         if row.chain_root and (slot is None or ending):
             if row.status == "pending" and self._has_no_more_slots(row):
                 writer.save(self._cancelled(row))
-            elif (idle := transitions.await_next_slot(row)) != row:
+            elif (idle := transitions.wait_for_next_slot(row)) != row:
                 writer.save(idle)
         elif row.status != "pending":
             if slot is not None:
-                self._sit_out(row := transitions.take_slot(row, slot, backlog=False))
+                self._sit_out(row := _with_slot(row, slot, backlog=False))
                 writer.save(row)  # This wakes those that wait for it.
         elif options.each and (begun := groups.items_slot(store, row.seq)) is not None and slot in (None, begun):
-            row = transitions.take_slot(row, begun, backlog=row.backlog)
+            row = _with_slot(row, begun, backlog=row.backlog)
             if resumed or row.phase == "ready":
                 self._start(row)
             else:
@@ -244,11 +254,11 @@ class Chains:
 
     def _obey(self, stored: Row, slot: int | None, ruling: parents.Ruling) -> None:
         writer, now, by = self._writer, self._writer.now, ruling.by
-        row = transitions.take_slot(stored, slot or now, backlog=ruling.backlog and slot is None)
+        row = _with_slot(stored, slot or now, backlog=ruling.backlog and slot is None)
         if self._has_no_more_slots(row):
-            row = transitions.end_after_slot(row)
+            row = replace(row, last_slot=True)
         if ruling.action == "wait":
-            writer.save(transitions.await_task(row, by.awaits, by.look_again_ms and now + by.look_again_ms))
+            writer.save(transitions.wait(row, Wait("task", by.awaits, by.look_again_ms and now + by.look_again_ms)))
         elif ruling.action == "cancel":
             writer.save(transitions.cancel(row, now, running=False))
         elif ruling.action == "leave_behind":
@@ -268,7 +278,7 @@ class Chains:
         if row.options.each and ASK_RUN not in (row.options.ask or ()):
             self.fan_out(row)
         else:
-            self._writer.save(transitions.release(row, self._writer.now))
+            self._writer.save(transitions.wake(row, self._writer.now))
 
     def _revive_below(self, row: Row) -> None:
         """Those that were left behind wait again, and are then resumed in their turn."""
@@ -278,7 +288,7 @@ class Chains:
         root = None if ending else row.chain_root
         for child in tasks.get_many(store, [link.seq for link in chains.children(store, filter(None, nodes))]):
             if child.status == "blocked" and child.last_error_category == "dependency":
-                self._writer.save(transitions.resume_one_shot(transitions.fail(child, None, None), now))
+                self._writer.save(transitions.resume(policies.with_error(child, None), now))
                 self.resume(child.seq)
             elif root and slot and chains.latest_slot(store, child.seq) == (slot, "left_behind"):
                 chains.begin_slot(store, [child.seq], root, slot)
@@ -292,3 +302,8 @@ def _ending(verdict: Verdict) -> Ending | None:
     if verdict.outcome == "skipped":
         return "left_behind" if verdict.failure else "nothing"
     return "failure" if verdict.failure and verdict.outcome in ("failed", "blocked", "missed") else None
+
+
+def _with_slot(row: Row, slot: int, *, backlog: bool) -> Row:
+    """A follower's slot is its root's, or else the moment at which its parents had ended."""
+    return replace(row, slot=slot, backlog=backlog, manual=False)

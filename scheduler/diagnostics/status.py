@@ -73,7 +73,7 @@ def leading(directory: Path) -> Leading | None:
 
 
 def _waited(state: State) -> list[Waited]:
-    groups = tasks.waiting_for_owner(state.store, _WAITS_SHOWN)
+    groups = tasks.waiting_for(state.store, waits.ENDED_BY_OWNER, _WAITS_SHOWN)
     return [Waited(count, why.sentence) for seq, count in groups if (why := blocker(tasks.get(state.store, seq), ()))]
 
 

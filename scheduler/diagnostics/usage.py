@@ -12,7 +12,6 @@ from ...common.records import At, Record
 from ...common.text import dollars
 from ...store import usage, views
 from ...store.rows import read_schedule
-from ..lifecycle.policies import NOTHING_TO_DO, OVERLAP
 from ..schedules import zones
 from ..schedules.schedules import slots_between
 from ..schedules.times import local_day
@@ -175,7 +174,7 @@ def waste(state: State) -> list[Waste]:
 
 def _recent(state: State, task: usage.Recurring) -> usage.Recent:
     """A follower is skipped whenever its parents end otherwise than it wants, which will happen again."""
-    return usage.recent(state.store, task.seq, RECENT_RUNS, None if task.follows else (NOTHING_TO_DO, OVERLAP))
+    return usage.recent(state.store, task.seq, RECENT_RUNS, None if task.follows else ("guard", "overlap"))
 
 
 def _slots_ahead(schedule_json: str, anchor: int, now: int) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ...common import limits
 from ...common.errors import BadInput, TickworkError
@@ -15,7 +16,7 @@ from ...common.text import clean, cut
 from ...store import atomic_agent, keyed_tasks
 from ...store.database import as_json
 from ...store.inserts import Draft
-from ...store.rows import Row
+from ...store.rows import Row, is_caused
 from ..lifecycle import transitions
 from ..requests import reconciler, rights
 from ..requests.admission import Admission
@@ -171,15 +172,17 @@ class _Importer:
     def _with_past(self, fresh: Row, old: _Foreign) -> Row:
         """Give a task that was just inserted the status, attempts and error that it had there."""
         category: Category = old.last_error_cat if old.last_error_cat in CATEGORIES else "tool"
-        row = transitions.take_over(fresh, old.trigger_source, old.attempts, min(old.created_at, self._now))
-        row = transitions.note_slot_done(transitions.note_start(row, old.started_at), old.last_scheduled_at)
-        if old.last_error:
-            row = transitions.fail(row, category, cut(clean(old.last_error), limits.ERROR_CHARS))
+        row = replace(fresh, capped=is_caused(old.trigger_source), attempts=old.attempts, started_at=old.started_at)
+        row = replace(row, last_scheduled_at=old.last_scheduled_at)
+        if not row.schedule_json:
+            row = replace(row, slot=(created_at := min(old.created_at, self._now)), position=created_at)
+        if old.last_error and old.status != "completed":
+            row = replace(row, last_error=cut(clean(old.last_error), limits.ERROR_CHARS), last_error_category=category)
         if old.status == "pending" or old.status == "running":
             return row if self._activate else transitions.pause(row, running=False)
         ended_at = old.completed_at or old.updated_at or old.created_at
         if old.status == "completed":
-            row = transitions.succeed(row, None, None, ended_at)
+            row = replace(row, last_success_at=ended_at)
         return transitions.end(row, old.status, ended_at)
 
 

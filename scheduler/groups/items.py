@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common import limits
-from ...common.records import ASK_RUN, NO_REPLY
+from ...common.records import NO_REPLY, Wait
 from ...common.stamps import new_id
 from ...common.templates import ABSENT, Template, as_text, look_up
 from ...common.text import clean, cut
@@ -18,7 +18,7 @@ from ...store.database import Store, as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
 from ...workers.protocol import Failure
-from ..lifecycle import inputs, notices, policies, transitions
+from ..lifecycle import derivation, inputs, notices, policies, transitions
 from ..lifecycle.inputs import UnusableInput
 from ..lifecycle.policies import Effects
 
@@ -66,21 +66,20 @@ def _within_limit(found: Sequence[object]) -> list[object]:
 
 
 def _drafts(store: Store, row: Row, values: Sequence[object]) -> list[Draft]:
-    """An item has all of its task's options but those that say when the task runs."""
-    options = row.options
-    ask = tuple(grant for grant in options.ask or () if grant != ASK_RUN) or None
-    options_json = as_json(replace(options, after=None, on=None, each=False, fresh=True, ask=ask))
+    options_json = as_json(derivation.options_for("item", row.options))
     rights = "\n".join(sessions.rights_in(store, sessions.id_of(store, row.session)))
     template = Template(row.message, "item")
-    paths = [name.split(".")[1:] for name in template.names]
+    paths = {name: name.split(".")[1:] for name in template.names}
     absent, size, made = set(template.names), 0, []
     for number, (value, item_id) in enumerate(zip(values, sorted(new_id("t") for _ in values), strict=True), 1):
-        fields = _with_fields(value) if any(paths) else value
-        found = [look_up(fields, path) if path else value for path in paths]
-        absent -= {name for name, each in zip(template.names, found, strict=True) if each is not ABSENT}
-        message, outside = template.fill([clean(as_text(each)) for each in found])
-        if (size := size + len(message)) > limits.ITEMS_BYTES:
+        fields = _with_fields(value) if any(paths.values()) else value
+        found = {name: look_up(fields, path) if path else value for name, path in paths.items()}
+        absent -= {name for name, each in found.items() if each is not ABSENT}
+        texts = {name: clean(as_text(each)) for name, each in found.items()}
+        inserted = [texts[name] for name in template.names]
+        if (size := size + template.length(inserted)) > limits.ITEMS_BYTES:
             raise UnusableInput(f"The items' messages come to more than {limits.ITEMS_BYTES:,} characters. None ran.")
+        message, outside = template.fill(inserted)
         draft = Draft(item_id, str(number), None, None, row.agent, message, options_json, rights, None, None, None)
         draft.outside_json, draft.cells_json = as_json(outside) if outside else None, as_json(value)
         made.append(draft)
@@ -125,7 +124,7 @@ def fan_out(writer: Effects, row: Row) -> bool:
     writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), drafts)
     accounts.set_cap(store, groups.of_items(row), row.options.max_cost_usd)
     run_requests.pass_on(store, [(row, seq) for seq in groups.unfinished(store, row.seq)], now)
-    writer.save(transitions.await_task(row, row.id))
+    writer.save(transitions.wait(row, Wait("task", row.id)))
     return True
 
 
@@ -137,17 +136,15 @@ def _restart(writer: Effects, row: Row, drafts: dict[str | None, Draft]) -> None
     # Whoever is running one must read it again, even if that is the leader that writes this.
     queue.refresh(store, [item.session for item in unfinished], now, by=None)
     for item in unfinished:
-        edited = transitions.redefine(item, drafts[keys[item.seq]], running=runs.is_running(store, item))
-        tasks.redefine(store, edited, None)
-        writer.save(
-            transitions.wake(edited, now) if item.status == "pending" else transitions.resume_one_shot(edited, now)
-        )
+        draft = drafts[keys[item.seq]]
+        edited = writer.edit(item, transitions.edit(item, draft, running=runs.is_running(store, item)), draft)
+        writer.save(transitions.wake(edited, now) if item.status == "pending" else transitions.resume(edited, now))
 
 
 def await_items(writer: Effects, row: Row) -> None:
     store, group_id = writer.store, groups.of_items(row)
     if item := groups.live_member(store, group_id, tasks.seq_of(store, row.wait_key)):
-        writer.save(transitions.await_task(row, tasks.id_of(store, item)))
+        writer.save(transitions.wait(row, Wait("task", tasks.id_of(store, item))))
     elif set(groups.counts(store, group_id)) <= {"completed"} and not groups.any_replied(store, group_id):
         writer.conclude(row, policies.skip(row, ALL_SKIPPED, writer.now))
     else:
@@ -159,7 +156,7 @@ def _gather(writer: Effects, stored: Row) -> None:
     store, now = writer.store, writer.now
     used = groups.items_used(store, stored.seq)
     warnings = list(islice(dict.fromkeys(groups.item_warnings(store, stored.seq)), limits.WARNINGS_PER_RUN))
-    row = transitions.note_start(transitions.charge(stored), used.started_at or now)
+    row = replace(stored, attempts=stored.attempts + 1, started_at=used.started_at or now)
     run = runs.Closed(writer.number_run(), "failed", used.started_at or now, now, model=used.model)
     if failure := _failure(store, row):
         told = verdict = policies.end_slot(row, "failed", failure, now, paid=bool(used.cost_usd))
@@ -167,8 +164,9 @@ def _gather(writer: Effects, stored: Row) -> None:
     else:
         replies = groups.replies(store, row.seq)
         result = as_json(replies)
-        verdict = policies.end_slot(transitions.succeed(row, result, None, now), "completed", None, now)
-        told = replace(verdict, row=transitions.show(verdict.row, _readable(replies)))
+        row = policies.succeeded(stored, result, None, run.started_at, now)
+        verdict = policies.end_slot(row, "completed", None, now)
+        told = replace(verdict, row=replace(verdict.row, result=_readable(replies)))
         run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
     _add_run(store, row, run, used, warnings)
     accounts.remove_cap(store, groups.of_items(row))
@@ -182,7 +180,7 @@ def break_off(writer: Effects, row: Row, cause: str) -> None:
     run = runs.Closed(
         writer.number_run(), "skipped", used.started_at or now, now, None, cause, "dependency", used.model
     )
-    _add_run(writer.store, transitions.charge(row), run, used, [])
+    _add_run(writer.store, replace(row, attempts=row.attempts + 1), run, used, [])
 
 
 def _add_run(store: Store, row: Row, run: runs.Closed, used: groups.Used, warnings: list[str]) -> None:

@@ -13,7 +13,8 @@ from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import dollars
-from ...store import accounts, chains, queue, runs, sessions, tasks, threads, transcripts
+from ...store import accounts, queue, runs, sessions, tasks, threads, transcripts
+from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row
 from ...workers.kinds import Kind
@@ -342,11 +343,11 @@ class Claim:
     def _start(
         self, session_id: str, admitted: Admitted, rest: list[Row], ran_ms: int, worker: str, pid: int | None
     ) -> None:
-        row, steps, inputs = admitted
+        row, steps, handed = admitted
         work, settings, options = self._work, self._work.settings, row.options
         number, attempt = work.writer.number_run(), row.attempts + 1
         run = runs.Open(
-            number, new_id("r"), row.seq, row.session, row.slot, attempt, row.revision, worker, pid, work.now
+            number, new_id("r"), row.seq, row.session, row.slot, attempt, row.revision, worker, pid, work.now, row.agent
         )
         work.writer.open_run(run)
         kind = settings.kind_of(row.agent)
@@ -356,8 +357,11 @@ class Claim:
         if kind.resumes and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
             go.decision = approvals.decision_on_call(work.store, row, work.now)
-        if inputs:
-            go.inputs, go.parent_branch = inputs, chains.branches(work.store, options.after or ())
+        if handed:
+            go.inputs = handed
+        if options.after:
+            run.inputs = runs.keep_inputs(work.store, as_json(handed))
+            go.parent_branch = "\n".join(branch.name for branch in inputs.branches(work.store, row)) or None
         if options.if_changed:
             go.snapshot = transcripts.last_snapshot(work.store, row)
         if options.worktree:

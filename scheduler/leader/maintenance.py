@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from msgspec.structs import replace
+
 from ...common.locks import SERVE, Liveness
 from ...store import holds, inserts, queue, run_requests, runs, sessions, tasks
 from ...store.holds import Hold
 from ...store.queue import Owned, ReadyQueue
 from ...workers.protocol import Failure
-from ..lifecycle import approvals, notices, policies, transitions, waits
+from ..lifecycle import notices, policies, transitions, waits
 from ..schedules.times import format_duration
 from ..writer import Writer
 from . import settlement
@@ -43,7 +45,7 @@ def _rescue(work: UnitOfWork, owned: Owned, reap: Callable[[str], bool]) -> bool
     if not reap(run.worker):
         return False
     stored = tasks.get(work.store, run.task)
-    row = transitions.as_started(stored, owned.agent, stored.message)
+    row = replace(stored, agent=run.agent)
     active = ActiveSession(sessions.id_of(work.store, owned.session), row, run, [])
     settlement.cut_off(work, active, "The scheduler that was running it ended.")
     return True
@@ -70,8 +72,8 @@ def finish_dead_loads(work: UnitOfWork, liveness: Callable[[str], Liveness]) -> 
 def step_back(writer: Writer, by: int) -> None:
     """The clock went back `by` ms. Keep the remaining waits of retries and holds, and the order of ready tasks."""
     store, now = writer.store, writer.now
-    writer.change(queue.retrying(store), lambda row: transitions.shorten_backoff(row, by))
-    writer.change(queue.ready_after(store, now), lambda row: transitions.pull_forward(row, now))
+    writer.change(queue.retrying(store), lambda row: transitions.retry(row, max((row.due_at or 0) - by, 1)))
+    writer.change(queue.ready_after(store, now), lambda row: replace(row, position=now))
     holds.step_back(store, by, now)
 
 
@@ -86,8 +88,8 @@ def leave_the_future(writer: Writer) -> None:
     for row in tasks.ran_after(store, now + policies.WRONG_CLOCK_MS, made_by=now):
         # One whose schedule cannot be read is set aside when it is due.
         with suppress(Exception):
-            row = transitions.shelve(transitions.note_slot_done(row, None))
-            writer.save(transitions.resume(row, policies.next_future_slot(row, now), now))
+            row = transitions.dequeue(replace(row, last_scheduled_at=None))
+            writer.save(transitions.resume(row, now, policies.next_future_slot(row, now)))
 
 
 REPORT_HOLD_AFTER_MS = 900_000
@@ -96,10 +98,8 @@ _AT_ONCE = 1000
 
 def end_expired_waits(work: UnitOfWork) -> None:
     for row in tasks.past_deadline(work.store, work.now, _AT_ONCE):
-        if row.wait_kind == "approval":
-            work.writer.save(approvals.after_deadline(work.writer, row))
-        else:
-            work.writer.chains.reconsider([row.seq])
+        assert row.wait_kind
+        waits.WAITS[row.wait_kind].at_deadline(work.writer, row)
 
 
 def wake_for_next(work: UnitOfWork) -> None:

@@ -22,7 +22,7 @@ from ...workers.protocol import (
     Stop,
     TaskToolCall,
 )
-from ..lifecycle import approvals, notices, policies, transitions
+from ..lifecycle import approvals, notices, policies
 from ..lifecycle.policies import Verdict
 from . import funding
 from .events import ActiveSession, Ended
@@ -51,7 +51,8 @@ def follow_changes(work: UnitOfWork) -> None:
         return
     for number, active in work.active.items():
         if (session := active.row.session) in changed:
-            row = transitions.as_started(tasks.get(work.store, active.row.seq), active.row.agent, active.row.message)
+            # An edit does not change what a turn in flight was told, or which agent answers for it.
+            row = replace(tasks.get(work.store, active.row.seq), agent=active.row.agent, message=active.row.message)
             work.active[number] = replace(active, row=row, rest=[], deleted=bool(changed[session]))
             work.messages[active.run.worker].append(Drop(session))
             if row.status == "cancelled":
@@ -112,7 +113,7 @@ def _with_steps(work: UnitOfWork, active: ActiveSession, steps: Sequence[Step]) 
     transcripts.add_steps(work.store, row.seq, active.run.seq, turn, steps)
     if row.turn and not row.interruptions:
         return active
-    work.writer.save(row := transitions.note_step(row, turn))
+    work.writer.save(row := replace(row, turn=turn, interruptions=0))
     return replace(active, row=row)
 
 
@@ -122,11 +123,13 @@ def _after_death(work: UnitOfWork, died: Died) -> None:
     ]
     lost = [work.active.pop(n) for n, active in list(work.active.items()) if active.run.worker == died.worker]
     for active in lost:
-        suspect = replace(active, row=transitions.isolate(active.row), rest=[])
+        isolation = "worker" if active.row.isolation == "none" else active.row.isolation
+        suspect = replace(active, row=replace(active.row, isolation=isolation), rest=[])
         if not died.was_ready:
             funding.release(work, active.run.seq)
+            verdict = policies.requeue(active.row, "interrupted")
+            work.writer.conclude(active.row, _start_over(verdict) if _is_outdated(work, active) else verdict)
             work.writer.erase_run(active.run)
-            work.writer.conclude(active.row, _unless_edited(active, policies.requeue(active.row, "interrupted")))
             work.release(active)
         elif died.reason in ("stopped", "lost"):
             cut_off(work, active, died.message)
@@ -149,7 +152,8 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     if row.capped and turn.end not in ("skipped", "suspended") and not (turn.failure and turn.failure.hold):
         work.today.count_capped_turn(row.agent)
     # A question about a message that has been edited since would be about nothing.
-    question = turn.question if row.revision == run.revision else None
+    outdated = _is_outdated(work, active)
+    question = None if outdated else turn.question
     if turn.question and not question:
         turn = replace(turn, end="stopped")
     try:
@@ -179,11 +183,12 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             category,
             turn.model,
             turn.message,
+            "guard" if outcome == "skipped" and not turn.skip_cause else None,
         )
         work.writer.close_run(row, closed)
     if outcome == "completed" and not active.deleted:
         work.writer.remember(row, turn.reply or "")
-    work.writer.conclude(row, _unless_edited(active, verdict), run.attempt, took_ms, active.warnings)
+    work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
     if active.rest and verdict.row.phase == "idle":
         work.between_turns.append(replace(active, ran_ms=active.ran_ms + took_ms))
     else:
@@ -208,8 +213,10 @@ def _cause(verdict: Verdict, turn: Finished) -> str | None:
     return turn.skip_cause or policies.NOTHING_TO_DO if verdict.outcome == "skipped" else None
 
 
-def _unless_edited(active: ActiveSession, verdict: Verdict) -> Verdict:
-    """The next attempt builds on a run's steps, unless the task's agent or message was edited meanwhile."""
-    if active.row.revision == active.run.revision:
-        return verdict
-    return replace(verdict, row=transitions.start_over(verdict.row))
+def _is_outdated(work: UnitOfWork, active: ActiveSession) -> bool:
+    return active.row.revision != active.run.revision and runs.is_outdated(work.store, active.run)
+
+
+def _start_over(verdict: Verdict) -> Verdict:
+    """The next attempt must not build on steps that were taken for another agent or message."""
+    return replace(verdict, row=replace(verdict.row, turn=None))

@@ -6,14 +6,14 @@ import msgspec
 
 from ...common.records import ASK_RUN, Wait
 from ...common.stamps import new_id
-from ...store import approvals, chains, transcripts
+from ...store import approvals, transcripts
 from ...store.approvals import StoredApproval
 from ...store.database import Store, as_json
 from ...store.rows import Row
 from ...workers.protocol import Decision, Input, Question
 from ..schedules.schedules import next_slot
 from ..schedules.times import format_duration
-from . import notices, policies, transitions
+from . import inputs, notices, policies, transitions
 from .policies import Effects
 
 # What a slot would do, beside its agent, message and input. The values of `env` may be secrets.
@@ -33,14 +33,21 @@ def ask(store: Store, row: Row, question: Question, now: int, patience_ms: int) 
     return Wait("approval", new.id, min(new.expires_at, lost_at))
 
 
-def after_deadline(writer: Effects, row: Row) -> Row:
-    """The next row of a task whose wait for an approval has reached its deadline."""
+def after_deadline(writer: Effects, row: Row) -> None:
+    """The approval has expired, or the task's next slot has come while it waits."""
     asked = approvals.get(writer.store, row.wait_key or "")
     if asked.expires_at <= writer.now:
-        return transitions.wake(row, writer.now)
+        writer.save(transitions.wake(row, writer.now))
+        return
     cause = f"Its slots are skipped while it waits for an approval: tickwork approve {asked.id}"
     notices.about_skips(writer.store, [row], f"behind {asked.id}", cause, writer.now)
-    return transitions.extend_wait(row, asked.expires_at)
+    writer.save(msgspec.structs.replace(row, wait_until=asked.expires_at))
+
+
+def ask_again(writer: Effects, row: Row) -> Row:
+    """What the task would do has changed, so no earlier approval covers it. Gives its next row."""
+    approvals.void(writer.store, row.seq)
+    return transitions.wake(row, writer.now) if row.wait_kind == "approval" else row
 
 
 def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
@@ -49,34 +56,41 @@ def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
     if not step or not (asked := approvals.latest(store, row.seq, step)):
         return None
     question = Question(asked.tool, asked.arguments)
+    if asked.void and not asked.used:
+        return Decision(question, "open")
     if denial := _denial(asked, now):
         return Decision(question, "denied", denial)
     return Decision(question, "used" if asked.used else "approved" if asked.decision else "open")
 
 
-def may_start(writer: Effects, row: Row, inputs: Sequence[Input], patience_ms: int) -> bool:
+def may_start(writer: Effects, row: Row, handed: Sequence[Input], patience_ms: int) -> bool:
     """For a task with --ask run. One approval covers every attempt at a slot, while what it would do stays the same."""
     store, now = writer.store, writer.now
-    question = Question(ASK_RUN, _about_slot(store, row, inputs))
+    question = Question(ASK_RUN, _about_slot(store, row, handed))
     asked = approvals.latest(store, row.seq, None) if row.begun else None
-    if asked and asked.arguments == question.arguments:
-        if asked.decision == "approved":
-            return True
-        if denial := _denial(asked, now):
-            # The owner knows of a slot that they denied. The category puts one that they never saw in the inbox.
-            writer.conclude(row, policies.skip(row, denial, now, None if asked.decision else "timeout"))
-            if not asked.decision:
-                notices.about_stall(store, row, f"expired {asked.id}", denial, now)
-            return False
-    writer.save(transitions.suspend(row, ask(store, row, question, now, patience_ms)))
+    if asked and (asked.void or asked.arguments != question.arguments):
+        asked = None
+    if asked and (denial := _denial(asked, now)):
+        writer.conclude(row, (policies.deny if asked.decision else policies.lapse)(row, denial, now))
+        if row.recurring and not asked.decision:
+            notices.about_stall(store, row, f"expired {asked.id}", denial, now)
+    elif reply := next(filter(None, (each.live_reply for each in inputs.revised(store, row).values())), None):
+        # The reply may still change the input, or add a commit that the owner has not read.
+        writer.save(transitions.wait(row, Wait("task", reply)))
+    elif asked and asked.decision == "approved":
+        return True
+    else:
+        writer.save(transitions.suspend(row, ask(store, row, question, now, patience_ms)))
     return False
 
 
-def _about_slot(store: Store, row: Row, inputs: Sequence[Input]) -> str:
+def _about_slot(store: Store, row: Row, handed: Sequence[Input]) -> str:
     options = msgspec.to_builtins(row.options)
     shown = {name: options.get(name) for name in _SHOWN}
-    shown |= {"env": list(row.options.env or ()), "input": [each.text for each in inputs]}
-    shown["branch"] = chains.branches(store, row.options.after or ())
+    shown |= {"env": list(row.options.env or ()), "input": [each.text for each in handed]}
+    branches = inputs.branches(store, row)
+    shown["branch"] = "\n".join(branch.name for branch in branches)
+    shown["commit"] = "\n".join(branch.commit for branch in branches if branch.commit)
     return as_json({"agent": row.agent, "message": row.message} | {name: each for name, each in shown.items() if each})
 
 

@@ -5,11 +5,13 @@ from contextlib import suppress
 import msgspec
 
 from ...common import limits
+from ...common.records import ASK_RUN
 from ...common.templates import as_text
 from ...common.text import CUT_MARK
-from ...store import chains, groups
+from ...store import chains, groups, threads
 from ...store.database import Store
 from ...store.rows import Row
+from ...store.runs import Branch
 from ...workers.protocol import Input
 
 _OVERHEAD_BYTES = 64
@@ -30,7 +32,10 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
             "Have them write to files, and reply with the paths."
         )
     said = chains.said(store, after, row.slot)
+    revisions = revised(store, row)
     for each in said:
+        if not each.failed and each.id in revisions and (text := revisions[each.id].text):
+            each.text, each.gathered = text, False
         if not each.failed and any(map(_was_cut, _replies(each))):
             whose = f"an item of {each.label}" if each.gathered else each.label
             raise UnusableInput(
@@ -38,6 +43,19 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
                 "Have that task write to a file, and reply with the path."
             )
     return tuple(Input(each.label, each.text, bool(each.failed)) for each in said)
+
+
+def branches(store: Store, row: Row) -> list[Branch]:
+    """Those that its parents' latest slots left."""
+    found = {branch.name: branch for parent in row.options.after or () for branch in chains.branches(store, parent)}
+    found |= {each.branch.name: each.branch for each in revised(store, row).values() if each.branch}
+    return list(found.values())
+
+
+def revised(store: Store, row: Row) -> dict[str, threads.Revised]:
+    """By the parent's id. A follower with --ask run takes a parent's work as the owner's replies have revised it."""
+    asks = ASK_RUN in (row.options.ask or ())
+    return {parent: threads.revised(store, parent) for parent in row.options.after or () if asks}
 
 
 def _replies(said: chains.Said) -> list[str]:

@@ -1,7 +1,7 @@
 """What becomes of a task before and after a turn. Each decision is a function of a row and the time."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ from ...common.text import one_line
 from ...store.database import Store
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
-from ...store.runs import Passed
+from ...store.runs import Passed, Reason
 from ...workers.protocol import Failure, Finished
 from ..schedules import holidays
 from ..schedules.schedules import next_slot, slots_between
@@ -23,6 +23,7 @@ from . import transitions
 
 HOUR_MS = 3_600_000
 BREAKER_STREAK = 3
+SOLO_AFTER_INTERRUPTIONS = 5
 MOST_INTERRUPTIONS = 10
 LONGEST_ANNOUNCED_MS = 8 * DAY_MS
 WRONG_CLOCK_MS = DAY_MS
@@ -79,11 +80,13 @@ def choose_slot(row: Row, now: int) -> Verdict | None:
     outcome: Outcome = "skipped" if row.tripped_at else "missed"
     passed = Passed(outcome, row.slot, lost, BREAKER if row.tripped_at else OVERDUE if slots else _too_late(row))
     if lost > later:
-        armed = transitions.arm(row, next_slot(schedule, anchor, until), now)
+        armed = transitions.schedule(row, next_slot(schedule, anchor, until), now)
         reported = outcome == "missed" and not beyond
         return Verdict(armed, outcome, Failure("timeout", passed.why) if reported else None, passed)
     owed = [*slots, now] if until < now else slots
-    return Verdict(transitions.catch_up(row, owed), "running", passed=passed if lost else None)
+    # It keeps its position, and goes on to the first of these overdue slots. The rest are owed.
+    row = replace(row, slot=owed[0], scheduled_for=owed[0], owed_until=owed[-1] if owed[1:] else None)
+    return Verdict(row, "running", passed=passed if lost else None)
 
 
 def _on_holiday(row: Row, place: str, now: int) -> Verdict | None:
@@ -95,7 +98,7 @@ def _on_holiday(row: Row, place: str, now: int) -> Verdict | None:
         return None if row.phase == "ready" else skip(row, why, now)
     until = max(min(now, holidays.end_of_day(row.schedule, row.slot)), row.slot)
     count, _ = slots_between(*repeating(row), row.slot + 1, until, 0)
-    armed = transitions.arm(row, next_slot(*repeating(row), until), now)
+    armed = transitions.schedule(row, next_slot(*repeating(row), until), now)
     return Verdict(armed, "skipped", None, Passed("skipped", row.slot, 1 + count, why))
 
 
@@ -103,11 +106,11 @@ def _miss(row: Row, now: int) -> Verdict:
     """The current slot is too late to start."""
     passed = Passed("missed", row.slot, 1, why := _too_late(row))
     if row.has_recurring_schedule:
-        armed = transitions.arm(row, next_slot(*repeating(row), row.slot), now)
+        armed = transitions.schedule(row, next_slot(*repeating(row), row.slot), now)
         # If a later slot is due already, that one runs in its place or is reported itself.
         return Verdict(armed, "missed", None if armed.is_due(now) else Failure("timeout", why), passed)
-    missed = transitions.end(transitions.fail(row, "timeout", why), "failed", now)
-    return Verdict(missed, "failed", Failure("timeout", why), passed)
+    failure = Failure("timeout", why)
+    return Verdict(transitions.end(with_error(row, failure), "failed", now), "failed", failure, passed)
 
 
 def _too_late(row: Row) -> str:
@@ -130,21 +133,21 @@ def after_turn(
     """
     failure = turn.failure
     if row.status == "cancelled" and turn.end != "replied":
-        return Verdict(transitions.shelve(transitions.note_start(row, turn.started_at)), "cancelled")
+        return Verdict(transitions.dequeue(replace(row, started_at=turn.started_at)), "cancelled")
     if failure and failure.hold:
         return _wait_for_agent(row, failure)
-    row = transitions.note_start(row, turn.started_at)
+    if turn.end == "replied":
+        row = succeeded(row, turn.reply or "", turn.digest, turn.started_at, turn.finished_at)
+        return end_slot(row, "completed", None, now, busy_until=turn.finished_at)
+    row = replace(row, started_at=turn.started_at)
     if wait:
         return requeue(transitions.suspend(row, wait), "interrupted")
     once_only = not repeatable and row.options.no_repeat
     if turn.end == "stopped" and not once_only:
-        return _after_interruption(transitions.interrupt(row), failure, now, paid)
-    row = transitions.charge(row)
-    if turn.end == "replied":
-        row = transitions.succeed(row, turn.reply or "", turn.digest, turn.finished_at)
-        return end_slot(row, "completed", None, now, busy_until=turn.finished_at)
+        return _after_interruption(row, failure, now, paid)
+    row = replace(row, attempts=row.attempts + 1)
     if turn.end == "skipped":
-        return end_slot(transitions.fail(row, None, None), "skipped", None, now, busy_until=turn.finished_at)
+        return end_slot(with_error(row, None), "skipped", None, now, busy_until=turn.finished_at)
     failure = failure or Failure("crash", "The scheduler stopped during the turn.")
     outcome: Outcome = "failed"
     if failure.category == "crash" and once_only:
@@ -153,37 +156,59 @@ def after_turn(
         outcome = "failed" if failure.category == "gave_up" else "blocked"
     elif row.attempts < (row.options.max_attempts or 1) and (repeatable or failure.category != "timeout"):
         pause = max(backoff(settings, row.attempts), min(failure.retry_after_ms or 0, LONGEST_ANNOUNCED_MS), 1)
-        row = transitions.retry(transitions.fail(row, failure.category, failure.message), now + pause)
+        row = transitions.retry(with_error(row, failure), now + pause)
         return requeue(row, "retried", failure)
     return end_slot(row, outcome, failure, now, busy_until=turn.finished_at, paid=paid)
 
 
+def succeeded(row: Row, reply: str, digest: str | None, started_at: int, finished_at: int) -> Row:
+    """The row after an attempt that gave this reply."""
+    return replace(
+        row,
+        attempts=row.attempts + 1,
+        started_at=started_at,
+        result=reply,
+        digest=digest,
+        last_success_at=finished_at,
+        last_error=None,
+        last_error_category=None,
+    )
+
+
+def with_error(row: Row, failure: Failure | None) -> Row:
+    """The row with this as its last error, or with none."""
+    return replace(row, last_error=failure and failure.message, last_error_category=failure and failure.category)
+
+
 def _after_interruption(row: Row, failure: Failure | None, now: int, paid: bool) -> Verdict:
     """An interruption costs no attempt, so without a bound a turn that kills its scheduler would run for ever."""
-    if row.interruptions < MOST_INTERRUPTIONS:
+    count = row.interruptions + 1
+    isolation = "solo" if count >= SOLO_AFTER_INTERRUPTIONS else row.isolation
+    row = replace(transitions.interrupt(row), interruptions=count, isolation=isolation)
+    if count < MOST_INTERRUPTIONS:
         return requeue(row, "interrupted", failure)
-    cause = f"The turn was interrupted {row.interruptions} times in a row. It may be what stops the scheduler."
-    return end_slot(transitions.charge(row), "failed", Failure("crash", cause), now, paid=paid)
+    cause = f"The turn was interrupted {count} times in a row. It may be what stops the scheduler."
+    return end_slot(replace(row, attempts=row.attempts + 1), "failed", Failure("crash", cause), now, paid=paid)
 
 
 def _wait_for_agent(row: Row, failure: Failure) -> Verdict:
     if row.turn:
-        row = transitions.defer(row)
+        row = transitions.interrupt(row)
     if failure.hold == "budget":
         return requeue(row, "interrupted", failure, free=True)
-    return requeue(transitions.fail(row, failure.category, failure.message), "retried", failure, free=True)
+    return requeue(with_error(row, failure), "retried", failure, free=True)
 
 
 def requeue(row: Row, outcome: Outcome, failure: Failure | None = None, *, free: bool = False) -> Verdict:
     """The run ended and its slot did not. A task that was given a new time meanwhile waits for that instead."""
     passed = None
     if row.status == "cancelled":
-        row = transitions.shelve(row)
+        row = transitions.dequeue(row)
     elif row.scheduled_for not in (None, row.slot) and not (row.has_recurring_schedule and row.manual):
         passed = Passed("skipped", row.slot, 1, RESCHEDULED)
-        row = transitions.arm(row, row.scheduled_for, 0)
+        row = transitions.schedule(row, row.scheduled_for, 0)
     elif row.status == "paused" and not row.manual:
-        row = transitions.shelve(row)
+        row = transitions.dequeue(row)
     return Verdict(row, outcome, failure, passed, free)
 
 
@@ -192,15 +217,15 @@ def end_slot(
 ) -> Verdict:
     """The current slot has its outcome. Later slots up to `busy_until` passed while the task was running."""
     if failure:
-        row = transitions.fail(row, failure.category, failure.message)
+        row = with_error(row, failure)
     if row.status == "cancelled":
-        return Verdict(transitions.shelve(row), outcome, failure)
+        return Verdict(transitions.dequeue(row), outcome, failure)
     if row.recurring and row.last_slot:
         return Verdict(transitions.end(row, "cancelled", now), outcome, failure)
     if row.chain_root:
         if outcome != "skipped":
             row = _count_streak(row, now, paid_failure=paid and failure is not None)
-        return Verdict(transitions.await_next_slot(transitions.note_slot_done(row, row.slot)), outcome, failure)
+        return Verdict(transitions.wait_for_next_slot(replace(row, last_scheduled_at=row.slot)), outcome, failure)
     if row.has_recurring_schedule:
         row, passed = _rearm(
             _count_streak(row, now, paid_failure=paid and failure is not None), outcome, now, min(busy_until, now)
@@ -208,9 +233,9 @@ def end_slot(
         return Verdict(row, outcome, failure, passed)
     if row.scheduled_for not in (None, row.slot):
         # It was given a new time while it ran.
-        return Verdict(transitions.arm(row, row.scheduled_for, now), outcome, failure)
+        return Verdict(transitions.schedule(row, row.scheduled_for, now), outcome, failure)
     status: Status = "failed" if outcome == "failed" else "blocked" if outcome == "blocked" else "completed"
-    return Verdict(transitions.end(transitions.note_slot_done(row, row.scheduled_for), status, now), outcome, failure)
+    return Verdict(transitions.end(replace(row, last_scheduled_at=row.scheduled_for), status, now), outcome, failure)
 
 
 def leave_behind(row: Row, cause: str, now: int) -> Verdict:
@@ -220,10 +245,28 @@ def leave_behind(row: Row, cause: str, now: int) -> Verdict:
     return Verdict(ended, "skipped", failure, Passed("skipped", row.slot, 1, cause, failure.category))
 
 
-def skip(row: Row, cause: str, now: int, category: Category | None = None) -> Verdict:
+def skip(row: Row, cause: str, now: int, category: Category | None = None, reason: Reason | None = None) -> Verdict:
     """Skip a slot in which there is nothing to do, or that was not allowed to start."""
-    verdict = end_slot(transitions.fail(row, None, None), "skipped", None, now, busy_until=now)
-    return Verdict(verdict.row, "skipped", None, Passed("skipped", row.slot, 1, cause, category), later=verdict.passed)
+    verdict = end_slot(with_error(row, None), "skipped", None, now, busy_until=now)
+    return Verdict(
+        verdict.row, "skipped", None, Passed("skipped", row.slot, 1, cause, category, reason), later=verdict.passed
+    )
+
+
+def deny(row: Row, cause: str, now: int) -> Verdict:
+    """The owner has denied the slot. A recurring task skips it, and a one-shot is cancelled."""
+    if row.recurring:
+        return skip(row, cause, now, reason="denied")
+    row = transitions.cancel(replace(row, last_error=cause, last_error_category=None), now, running=False)
+    return Verdict(row, "cancelled", None, Passed("skipped", row.slot, 1, cause, reason="denied"))
+
+
+def lapse(row: Row, cause: str, now: int) -> Verdict:
+    """Nobody approved the slot in time. A recurring task skips it, and a one-shot fails. Both go into the inbox."""
+    if row.recurring:
+        return skip(row, cause, now, "timeout")
+    verdict = end_slot(row, "failed", Failure("timeout", cause), now)
+    return replace(verdict, passed=Passed("skipped", row.slot, 1, cause, "timeout"))
 
 
 def fail_unstarted(row: Row, outcome: Outcome, failure: Failure, now: int) -> Verdict:
@@ -241,8 +284,8 @@ def set_aside(row: Row, error: Exception, now: int) -> Verdict:
     """Block a task that cannot be decided, so that it stops nobody else."""
     cause = one_line(f"Its stored schedule, options or steps cannot be used: {error}", 500)
     failure = Failure("tool", f"{cause} Mend it with `tickwork task edit`, then resume it.")
-    blocked = transitions.end(transitions.fail(row, failure.category, failure.message), "blocked", now)
-    return Verdict(transitions.shelve(row) if row.status == "cancelled" else blocked, "blocked", failure)
+    blocked = transitions.end(with_error(row, failure), "blocked", now)
+    return Verdict(transitions.dequeue(row) if row.status == "cancelled" else blocked, "blocked", failure)
 
 
 def dropped_slots(row: Row, now: int, why: str, *, running: bool) -> Passed | None:
@@ -266,28 +309,30 @@ def dropped_slots(row: Row, now: int, why: str, *, running: bool) -> Passed | No
 def _count_streak(row: Row, now: int, *, paid_failure: bool) -> Row:
     """The breaker saves money. A failure that costs none keeps its pace, so that its end is seen at once."""
     if not paid_failure:
-        return transitions.count_streak(row, 0, None)
+        return replace(row, streak=0, tripped_at=None)
     streak = row.streak + 1
-    return transitions.count_streak(row, streak, row.tripped_at or (now if streak >= BREAKER_STREAK else None))
+    return replace(row, streak=streak, tripped_at=row.tripped_at or (now if streak >= BREAKER_STREAK else None))
 
 
 def _rearm(row: Row, outcome: Outcome, now: int, busy_until: int) -> tuple[Row, Passed | None]:
     schedule, anchor = repeating(row)
     first = row.scheduled_for or 0
     if not row.manual:
-        row = transitions.note_slot_done(row, row.slot)
+        row = replace(row, last_scheduled_at=row.slot)
         if first <= row.slot:
             first = next_slot(schedule, anchor, row.slot)
     if row.tripped_at and row.status != "paused":
         if outcome == "blocked" and now - row.tripped_at >= DAY_MS:
-            return transitions.end(transitions.plan(row, first), "blocked", now), None
-        return transitions.arm(row, first, now, not_before=next_slot(schedule, anchor, row.slot + HOUR_MS - 1)), None
+            return transitions.end(replace(row, scheduled_for=first), "blocked", now), None
+        return transitions.schedule(
+            row, first, now, not_before=next_slot(schedule, anchor, row.slot + HOUR_MS - 1)
+        ), None
     # The slots of a paused task are recorded when it is resumed.
     if first > busy_until or row.cut_off or first <= (row.owed_until or 0) or row.status == "paused":
-        return transitions.arm(row, first, now), None
+        return transitions.schedule(row, first, now), None
     count, _ = slots_between(schedule, anchor, first, busy_until, 1)
-    passed = Passed("skipped", first, count, OVERLAP)
-    return transitions.arm(row, next_slot(schedule, anchor, busy_until), now), passed
+    passed = Passed("skipped", first, count, OVERLAP, reason="overlap")
+    return transitions.schedule(row, next_slot(schedule, anchor, busy_until), now), passed
 
 
 def next_future_slot(row: Row, now: int) -> int:
@@ -308,6 +353,10 @@ class Effects(Protocol):
     now: int
 
     def save(self, row: Row) -> None: ...
+    def edit(self, before: Row, after: Row, draft: Draft) -> Row: ...
+
+    def reconsider(self, seqs: Iterable[int]) -> None: ...
+
     def insert(self, source: Source, drafts: Sequence[Draft]) -> int: ...
     def number_run(self) -> int: ...
     def record(self, row: Row, passed: Passed | None) -> None: ...

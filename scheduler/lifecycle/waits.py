@@ -1,14 +1,15 @@
 """What keeps a task from going on, until when, and how to say so. The tick, commands and pages all ask here."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 from msgspec import Struct
 
 from ...common import locks
 from ...common.locks import SERVE
 from ...common.records import ENDED, WaitingFor, WaitKind
-from ...store import chains, groups, holds, queue, run_requests, runs, tasks
+from ...store import chains, groups, holds, queue, run_requests, runs, tasks, threads
 from ...store.groups import group_name
 from ...store.holds import EVERY_AGENT, Hold
 from ...store.queue import ReadyQueue
@@ -16,13 +17,44 @@ from ...store.rows import Row
 from ..accounts.daily import Today
 from ..schedules.times import format_local
 from ..state import State
-from .policies import BREAKER
+from . import approvals, transitions
+from .policies import BREAKER, Effects
 
-_WAITS: dict[WaitKind, str] = {
-    "task": "It waits for {key} to end.",
-    "approval": "It waits for the owner: `tickwork approvals` shows what for. To allow it:\ntickwork approve {key}",
-    "budget": "The group {key} has spent its --max-total-usd. `tickwork task edit --group {key}` can raise that.",
+
+class WaitRule(Struct, frozen=True, kw_only=True):
+    """All that differs between kinds of stored wait. `Writer.wake` ends a wait of any kind."""
+
+    sentence: str
+    """Tells the owner what the task waits for. `{key}` is the wait's key."""
+    label: str = "waiting"
+    """The task's state in the drawing of a chain."""
+    ended_by: Literal["scheduler", "owner"]
+    awaited: Literal["always", "under_serve", "never"]
+    """When a command such as `task run` waits for its end. Otherwise it prints the sentence and exits."""
+    at_deadline: Callable[[Effects, Row], None] = lambda writer, row: writer.save(transitions.wake(row, writer.now))
+
+
+WAITS: dict[WaitKind, WaitRule] = {
+    "task": WaitRule(
+        sentence="It waits for {key} to end.",
+        ended_by="scheduler",
+        awaited="under_serve",
+        at_deadline=lambda writer, row: writer.reconsider([row.seq]),
+    ),
+    "approval": WaitRule(
+        sentence="It waits for the owner: `tickwork approvals` shows what for. To allow it:\ntickwork approve {key}",
+        label="needs approval",
+        ended_by="owner",
+        awaited="under_serve",
+        at_deadline=approvals.after_deadline,
+    ),
+    "budget": WaitRule(
+        sentence="The group {key} has spent its --max-total-usd. `tickwork task edit --group {key}` can raise that.",
+        ended_by="owner",
+        awaited="never",
+    ),
 }
+ENDED_BY_OWNER = [kind for kind, rule in WAITS.items() if rule.ended_by == "owner"]
 
 
 class Blocker(Struct, frozen=True):
@@ -38,7 +70,7 @@ class Blocker(Struct, frozen=True):
         if isinstance(cause, Hold):
             return describe(cause)
         assert cause.wait_kind and cause.wait_key
-        return _WAITS[cause.wait_kind].format(key=group_name(cause.wait_key))
+        return WAITS[cause.wait_kind].sentence.format(key=group_name(cause.wait_key))
 
 
 def blocker(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> Blocker | None:
@@ -146,6 +178,8 @@ def about_chain(state: State, row: Row) -> str:
         return f"It waits for the next slot of {tasks.label(store, row.chain_root)}."
     if key in after and not groups.is_named_group(key):
         return f"It waits for {next((each.label for each in chains.parents(store, [key]).values()), key)} to end."
+    if (reply := tasks.seq_of(store, key)) and threads.replied_to(store, reply):
+        return f"It waits for {key}, a reply to the task before it, and then asks again."
     if counts := groups.counts(store, groups.of_items(row)):
         left = sum(count for status, count in counts.items() if status not in ENDED)
         sentence = f"It waits for {left:,} of its {sum(counts.values()):,} items."

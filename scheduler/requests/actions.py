@@ -1,7 +1,7 @@
 """What a caller can do to a stored task. Each change gives the task's next row, and `apply` stores it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
@@ -10,29 +10,22 @@ from ...common import limits
 from ...common.errors import BadInput, Conflict, Forbidden, NotFound
 from ...common.limits import MIB
 from ...common.locks import SERVE
-from ...common.records import DEFAULT_GRANTS, ENDED, WORKTREE_GRANTS, Approval, Cron, NewTask, Task
-from ...common.templates import Spans
+from ...common.records import ENDED, Approval
 from ...common.text import clean, one_line
-from ...store import accounts, approvals, chains, groups, holds, parts, queue, runs, sessions, tasks, views
+from ...store import approvals, chains, holds, parts, queue, runs, sessions, tasks
 from ...store.database import Store
-from ...store.inserts import Draft
-from ...store.rows import Row, read_options
+from ...store.rows import Row
 from ..chains import parents
 from ..lifecycle import policies, transitions
-from ..schedules import holidays, schedules
 from ..schedules.times import format_local
 from ..state import State
-from ..validation import documents
 from ..validation.spelling import quote
 from ..writer import Writer, writing
-from . import admission, costs, rights
-from .admission import DEFAULT_AGENT, MAX_STEPS, Admission
+from . import rights
 from .rights import Caller
 
 Change = Callable[[State, Caller, Row, Writer], Row]
 _PART_BYTES = 4 * MIB
-_FIXED = ("sessionId", "key")
-EDITABLE = [name for name in NewTask.__struct_encode_fields__ if name not in (*_FIXED, "paused", "when")]
 
 
 def apply(state: State, caller: Caller, seqs: Sequence[int], change: Change) -> int:
@@ -60,10 +53,10 @@ def cancel(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
             writer.chains.cancel_below(row)
         return row
     if caller.parent and caller.parent.seq == row.seq:
-        return transitions.end_after_slot(row)
+        return replace(row, last_slot=True)
     running = runs.is_running(state.store, row)
     if row.has_recurring_schedule:
-        _record_dropped(writer, row, "The task was cancelled.", running=running)
+        record_dropped(writer, row, "The task was cancelled.", running=running)
     return transitions.cancel(row, writer.now, running=running)
 
 
@@ -87,9 +80,7 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     writer.chains.resume(row.seq)
     if row.phase == "idle" and row.last_error_category == "session":
         sessions.revive(state.store, row.session)
-    if row.has_recurring_schedule:
-        return transitions.resume(row, _skip_to_future(row, writer), writer.now)
-    return transitions.resume_one_shot(row, writer.now)
+    return transitions.resume(row, writer.now, _skip_to_future(row, writer) if row.has_recurring_schedule else None)
 
 
 def make_due(state: State, caller: Caller, row: Row, writer: Writer, *, rank: int = 0) -> Row:
@@ -101,7 +92,7 @@ def make_due(state: State, caller: Caller, row: Row, writer: Writer, *, rank: in
     if row.has_recurring_schedule and chains.open_slot(state.store, row.seq) is not None:
         return row  # As for a task that is running, the current slot is the one to wait for.
     if row.has_recurring_schedule and row.phase == "idle":
-        row = transitions.plan(row, _skip_to_future(row, writer))
+        row = replace(row, scheduled_for=_skip_to_future(row, writer))
     return transitions.run_now(row, writer.now, rank=rank)
 
 
@@ -124,8 +115,8 @@ def hurry(state: State, _caller: Caller, row: Row, writer: Writer) -> Row:
     """A task that someone waits for is no longer mere backlog, and nor is what stands before it."""
     if row.position is None:
         return row
-    writer.change(queue.backlog_ahead_of(state.store, row), transitions.hurry)
-    return transitions.hurry(row)
+    writer.change(queue.backlog_ahead_of(state.store, row), lambda ahead: replace(ahead, backlog=False))
+    return replace(row, backlog=False)
 
 
 def _skip_to_future(row: Row, writer: Writer) -> int:
@@ -134,116 +125,17 @@ def _skip_to_future(row: Row, writer: Writer) -> int:
         slot = policies.next_future_slot(row, writer.now)
     except (ValueError, msgspec.DecodeError):
         raise Conflict(f"The schedule of {row.id} cannot be read. Give it a new one with `task edit`.") from None
-    _record_dropped(writer, row, "", running=runs.is_running(writer.store, row))
+    record_dropped(writer, row, "", running=runs.is_running(writer.store, row))
     return slot
 
 
-def _record_dropped(writer: Writer, row: Row, why: str, *, running: bool) -> None:
+def record_dropped(writer: Writer, row: Row, why: str, *, running: bool) -> None:
     why = why if row.status == "pending" else f"The task was {row.status}."
     writer.chains.drop(row, policies.dropped_slots(row, writer.now, why, running=running))
 
 
-def edit(
-    changes: Mapping[str, object],
-    state: State,
-    caller: Caller,
-    row: Row,
-    writer: Writer,
-    *,
-    outside: Spans | None = None,
-) -> Row:
-    """`changes` has the JSON names of a new task's fields. Null puts a field back to its default.
-
-    `outside` marks the parts of a new message that are not the owner's words.
-    """
-    editor = rights.for_edit(caller, state.settings, row, rights_in_session(state, row), changes)
-    if row.status in ("completed", "cancelled"):
-        raise Conflict(f"{row.id} is {row.status}, and cannot be edited. Create a new task.")
-    for name in _FIXED:
-        if name in changes:
-            raise BadInput(f"A task's {name} cannot be changed. Create a new task.", name)
-    if "paused" in changes:
-        raise BadInput("An edit does not pause or resume a task. Use `pause` or `resume`.", "paused")
-    (task,) = views.tasks(state.store, [row.seq])
-    # A task with no directory must not gain the caller's.
-    giver = editor if "workdir" in changes else replace(editor, workdir=task.workdir)
-    new = _merged(state, task, changes)
-    spans = row.outside if new.user_message == row.message else outside or ()
-    draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans)
-    options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
-    rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
-    rights.require_asks_kept(caller, task, options, refusal)
-    if draft.agent != row.agent and row.group_id and accounts.cap_of(state.store, row.group_id):
-        costs.require_known(state.settings, [draft.agent])
-    edited = redefine(writer, row, draft, with_schedule="schedule" in changes or "when" in changes)
-    if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
-        # Whoever gives a task a new time wants it to run then.
-        return transitions.set_schedule(resume(state, caller, edited, writer), draft)
-    return edited
-
-
 def rights_in_session(state: State, row: Row) -> list[str]:
     return sessions.rights_in(state.store, sessions.id_of(state.store, row.session))
-
-
-def _merged(state: State, task: Task, changes: Mapping[str, object]) -> NewTask:
-    """The task with the changes laid over it. It has a schedule only if they give one, in its own zone."""
-    agent = str(changes.get("agent", task.agent) or DEFAULT_AGENT)
-    stored = msgspec.to_builtins(task) | {"schedule": None, "allow": _grants_to_keep(state, task, agent)}
-    merged = {name: stored[name] for name in EDITABLE} | _outdated_defaults(task, changes) | dict(changes)
-    new = documents.convert({k: v for k, v in merged.items() if v is not None or k not in EDITABLE}, NewTask)
-    zone = task.schedule.tz if isinstance(task.schedule, Cron) else None
-    if new.when and not new.schedule:
-        return replace(new, when=None, schedule=schedules.from_words(when=new.when, tz=zone, now=state.clock()))
-    if isinstance(new.schedule, Cron):
-        new.schedule.tz = new.schedule.tz or zone
-    return new
-
-
-def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> Row:
-    store, now, running = writer.store, writer.now, runs.is_running(writer.store, row)
-    edited = transitions.redefine(row, draft, running=running)
-    if rescheduled := with_schedule and draft.schedule_json != row.schedule_json:
-        _record_dropped(writer, row, policies.RESCHEDULED, running=running)
-        edited = transitions.set_schedule(edited, draft)
-        slot = policies.next_future_slot(edited, now) if edited.has_recurring_schedule else draft.slot
-        edited = transitions.plan(edited, slot) if running else transitions.arm(edited, slot, now)
-    tasks.redefine(store, edited, draft.name)
-    sessions.note_rights(store, row.session, draft.rights)
-    _rechain(writer, row, edited, rescheduled=rescheduled)
-    changed = (edited.revision, edited.options_json) != (row.revision, row.options_json)
-    if changed and edited.options.after:
-        writer.chains.resume(row.seq)
-    # The owner is asked again, about the task as it is now.
-    return transitions.wake(edited, now) if changed and edited.wait_kind == "approval" else edited
-
-
-def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> None:
-    store, options = writer.store, edited.options
-    if options.after and edited.schedule_json:
-        raise BadInput(admission.TWO_WAYS, "after")
-    relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
-    if relinked or not options.each:
-        if groups.has_live(store, groups.of_items(row)):
-            raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")
-        groups.retire_items(store, row)
-    if relinked or (rescheduled and chains.exist(store)):
-        writer.relink([row.seq])
-
-
-def _outdated_defaults(task: Task, changes: Mapping[str, object]) -> dict[str, None]:
-    """The stored defaults that depend on what is being changed, to be filled in again."""
-    outdated = ["maxSteps"] if "agent" in changes and task.max_steps == MAX_STEPS else []
-    if bool(changes.get("worktree", task.worktree)) != task.worktree:
-        outdated += ["base", "setup"]
-        outdated += ["allow"] if task.allow == (WORKTREE_GRANTS if task.worktree else DEFAULT_GRANTS) else []
-    return dict.fromkeys(outdated)
-
-
-def _grants_to_keep(state: State, task: Task, agent: str) -> tuple[str, ...] | None:
-    """Grants stay with their agent, and carry over from one model to another. Any other starts from its default."""
-    old, new = state.settings.kind_of(task.agent), state.settings.kind_of(agent)
-    return task.allow if (new.confined if agent == task.agent else old.tools and new.tools) else None
 
 
 _NAMED = 5
@@ -303,12 +195,3 @@ def _too_late(approval: Approval) -> str:
     if approval.state == "withdrawn":
         return "no longer waits, because its task was edited, paused or cancelled"
     return f"was {approval.state} already"
-
-
-def preload(changes: Mapping[str, object]) -> None:
-    """Load what these changes will need. The edit itself reports whatever is wrong with them."""
-    with suppress(BadInput):
-        if isinstance(place := changes.get("exceptHolidays"), str):
-            holidays.resolve(place)
-    if changes.get("schema"):
-        from ...workers.turn import schemas  # noqa: F401

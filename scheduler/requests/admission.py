@@ -7,6 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ...common import limits
@@ -30,6 +31,8 @@ from .rights import Caller
 
 DEFAULT_AGENT = "default"
 MAX_STEPS = 25
+DEFAULT_DEPENDS_ON = {"allow": "worktree", "maxSteps": "agent", "base": "workdir"}
+"""A task keeps the defaults that it was made with, but an edit of the option on the right fills these in again."""
 _REFUSAL = "This task is not allowed"
 _REMEMBERED = 1000
 
@@ -50,7 +53,7 @@ class Admission:
         self._settings = state.settings
         self._caller = caller
         self._now = now
-        self._checked: dict[object, tuple[str, str]] = {}
+        self._checked: dict[object, tuple[str, str, str | None]] = {}
 
     def draft(self, new: NewTask, *, kept: Options | None = None, outside: Sequence[tuple[int, int]] = ()) -> Draft:
         """`kept` is what an edited task has now: an option that stays as it is needs no second check.
@@ -65,10 +68,17 @@ class Admission:
         hashable = values if new.context is new.schema is new.env is None else as_json(values)
         alike = (agent, hashable, kept and (kept.workdir, kept.notify, kept.after))
         if not (checked := self._checked.get(alike)):
-            options = self._options(agent, Options(**dict(zip(_FIELDS, values, strict=True))), kept or Options())
+            options = Options(**dict(zip(_FIELDS, values, strict=True)))
+            given = msgspec.to_builtins(options)
+            self._complete(agent, options, kept or Options())
+            filled = DEFAULT_DEPENDS_ON.keys() & msgspec.to_builtins(options).keys() - given.keys()
             if len(self._checked) == _REMEMBERED:
                 self._checked.clear()
-            checked = self._checked[alike] = as_json(options), rights.rights_of(agent, options).line()
+            checked = self._checked[alike] = (
+                as_json(options),
+                rights.rights_of(agent, options).line(),
+                " ".join(sorted(filled)) or None,
+            )
         schedule_json = slot = anchor = None
         if schedule := self._schedule(new):
             if new.after:
@@ -87,11 +97,12 @@ class Admission:
         if (outside or new.each) and self._settings.kinds[agent] is SHELL:
             words = Template(message, "item").words if new.each else words_around(message, outside)
             shell_quoting.require_expanded(tuple(words))
-        options_json, may = checked
+        options_json, may, defaulted = checked
         draft = Draft(
             new_id("t"), key, new.session_id, name, agent, message, options_json, may, schedule_json, slot, anchor
         )
         draft.paused, draft.outside_json = new.paused, as_json(outside) if outside else None
+        draft.defaulted = defaulted
         return draft
 
     def _schedule(self, new: NewTask) -> Schedule | None:
@@ -112,7 +123,8 @@ class Admission:
             noted = sessions.rights_in(self._state.store, session_id)
             rights.require_session(self._caller, self._settings, session_id, noted)
 
-    def _options(self, agent: str, options: Options, kept: Options) -> Options:
+    def _complete(self, agent: str, options: Options, kept: Options) -> None:
+        """Check the options, and fill in their defaults in place."""
         settings, caller = self._settings, self._caller
         if agent not in settings.agents:
             known = ", ".join(rights.agents_open_to(caller, settings))
@@ -150,7 +162,6 @@ class Admission:
         if options.schema is not None and as_json(options.schema) != as_json(kept.schema):
             _check_schema(options.schema)
         _check_workplace(self._state, agent, options)
-        return options
 
     def _check_spend_limits(self, agent: str, options: Options) -> None:
         """A limit that is taken and never kept would be worse than none."""

@@ -7,6 +7,7 @@ from ...common.records import ENDED, Record, Status
 from ...store import chains, groups, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
+from ..lifecycle.waits import WAITS
 from ..state import State
 from . import lookup
 
@@ -102,7 +103,7 @@ def _item_counts(store: Store, row: Row) -> dict[Status, int] | None:
 
 def _pending(row: Row) -> str:
     if row.wait_kind:
-        return "needs approval" if row.wait_kind == "approval" else "waiting"
+        return WAITS[row.wait_kind].label
     return "retrying" if row.phase == "retrying" else "scheduled" if row.phase == "scheduled" else "queued"
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from ...common import limits
 from ...common.errors import BadInput, Forbidden, NotFound, TickworkError
@@ -15,6 +17,8 @@ from ...store import keys, tasks, views
 from ...store.database import as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
+from ..lifecycle import derivation
+from ..lifecycle.derivation import Derived
 from ..schedules.times import format_local
 from ..state import State
 from ..validation import documents
@@ -73,6 +77,12 @@ def create(
     if settings.run_on_create or not due:
         state.wake_leaders()
     return row.seq, True
+
+
+def derived(source: Row, kind: Derived, message: str, **own: Any) -> NewTask:
+    """A task with the source's agent and all that its kind inherits. `own` has its session, its time and the like."""
+    options = derivation.options_for(kind, source.options)
+    return NewTask(user_message=message, agent=source.agent, **own, **asdict(options))
 
 
 def scope_of(caller: Caller) -> str:

@@ -19,7 +19,7 @@ from ..state import State
 from ..validation import documents
 from ..validation.spelling import quote
 from ..writer import Writer, writing
-from . import actions, costs, loading, lookup
+from . import actions, costs, editing, loading, lookup
 from .admission import DEFAULT_AGENT, check_channel
 from .rights import Caller
 
@@ -85,14 +85,14 @@ def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) ->
     fields = documents.decode(documents.encode(given), dict[str, Any])
     if lookup.each_task(state, name):
         fields |= {"maxCostUsd": changes[_CAP]} if _CAP in changes else {}
-        return _change(state, caller, name, _EDITABLE, partial(actions.edit, fields))
+        return _change(state, caller, name, _EDITABLE, partial(editing.edit, fields))
     seqs = lookup.members(state, name, *_EDITABLE) if fields else []
     leading = groups.first_of_each_agent(store, group_id)
     if cap := costs.read_cap(changes.get(_CAP)):
         agents = [str(fields["agent"] or DEFAULT_AGENT)] if "agent" in fields else list(leading)
         costs.require_known(state.settings, agents)
     template = Template(message) if isinstance(message := fields.get("userMessage"), str) else None
-    if template and template.names:
+    if template:
         for task in groups.inputs(store, seqs):
             _fill(template, task)
     change = partial(_edit_task, fields, template)
@@ -119,15 +119,15 @@ def _edit_task(
 ) -> Row:
     if row.status not in _EDITABLE:
         return row
-    if isinstance(added := fields.get("env"), dict):  # Each task may have variables of its own.
-        fields = {**fields, "env": (row.options.env or {}) | added}
-    if not (template and template.names):
-        return actions.edit(fields, state, caller, row, writer)
+    if not template:
+        return editing.edit(fields, state, caller, row, writer)
     message, outside = _fill(template, next(groups.inputs(state.store, [row.seq])))
-    return actions.edit({**fields, "userMessage": message}, state, caller, row, writer, outside=outside)
+    return editing.edit({**fields, "userMessage": message}, state, caller, row, writer, outside=outside)
 
 
 def _fill(template: Template, task: groups.Member) -> tuple[str, Spans]:
+    if task.cells_json:
+        loading.require_placeholder(template)
     try:
         return loading.fill(template, msgspec.json.decode(task.cells_json or "{}"))
     except BadInput as error:

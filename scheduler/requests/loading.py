@@ -49,10 +49,7 @@ def _read_rows(
     """Each row after the number of its line. `key` is the column that names the rows."""
 
     template = Template(message)
-    if not template.names:
-        raise BadInput(
-            'The message has no placeholder, so each row would get the same one. Name a column: "Rate this: {{text}}"'
-        )
+    require_placeholder(template)
     inserted = 0 if _is_bare(template) else len(template.names)
     gaps = first_gap = 0
     last: tuple[int, dict[str, object]] = 0, {}
@@ -71,10 +68,18 @@ def _read_rows(
         note(f"Line {last[0]} looks like a row of totals, and counts as a task too.")
 
 
+def require_placeholder(template: Template) -> None:
+    if not template.names:
+        raise BadInput(
+            'The message has no placeholder, so each row would get the same one. Name a column: "Rate this: {{text}}"'
+        )
+
+
 def fill(template: Template, cells: dict[str, object]) -> tuple[str, Spans]:
     """A template that is one placeholder alone makes that column the prompt, which is then no outside data."""
-    values = [_value(name, cells) for name in template.names]
-    if (length := sum(map(len, values)) + sum(map(len, template.words))) > MESSAGE_CHARS:
+    texts = {name: _value(name, cells) for name in dict.fromkeys(template.names)}
+    values = [texts[name] for name in template.names]
+    if (length := template.length(values)) > MESSAGE_CHARS:
         raise BadInput(
             f"The message would have {length:,} characters, and the most is {MESSAGE_CHARS:,}. "
             "Shorten the row, or give the name of a file for the agent to read."

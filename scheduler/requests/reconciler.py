@@ -22,7 +22,7 @@ from ...store.rows import Row, read_options
 from ..lifecycle import transitions
 from ..state import State
 from ..writer import Writer, writing
-from . import actions, creation
+from . import actions, creation, editing
 from .admission import Admission
 from .rights import Caller
 
@@ -136,9 +136,9 @@ def _write(state: State, caller: Caller, scope: str, changes: Sequence[Change], 
 
 def _changed(state: State, caller: Caller, change: Change, row: Row, writer: Writer) -> Row:
     if isinstance(change.edit, Draft):
-        row = actions.redefine(writer, row, change.edit, with_schedule=True)
+        row = editing.redefine(writer, row, change.edit, with_schedule=True)
     elif change.edit:
-        row = actions.edit(change.edit, state, caller, row, writer)
+        row = editing.edit(change.edit, state, caller, row, writer, whole_env=True)
     if change.status == "cancelled" and row.status in ENDED:
         return transitions.cancel(row, writer.now, running=False)  # a blocked recurring task
     verbs = {"paused": actions.pause, "resumed": actions.resume, "cancelled": actions.cancel}
@@ -161,7 +161,7 @@ def ensure(state: State, caller: Caller, new: NewTask) -> int:
             # Every field is given, so that those which the definition leaves out go back to their defaults.
             given = {"workdir": caller.workdir} | msgspec.to_builtins(new)
             given["schedule"] = msgspec.json.decode(draft.schedule_json or "null")
-            edit = {name: given.get(name) for name in actions.EDITABLE} if differs(task, draft) else None
+            edit = {name: given.get(name) for name in editing.EDITABLE} if differs(task, draft) else None
             seq = task.row.seq
             reconcile(state, caller, scope, lambda: [Change(task=task, key=task.key, edit=edit)])
     state.wake_leaders()

@@ -1,28 +1,20 @@
 """Make a task from another, for its owner: a reply or a copy."""
 
-from msgspec.structs import asdict, replace
+from functools import partial
+
+from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
-from ...common.records import TASK_FAILED, NewTask, Options
-from ...store import sessions, tasks, views
+from ...common.records import ASK_RUN, TASK_FAILED, NewTask
+from ...store import chains, sessions, tasks, threads, views
 from ...store.rows import Row
 from ...workers.kinds import SHELL
+from ..lifecycle import approvals
 from ..state import State
 from ..validation import documents
 from ..writer import Writer, writing
 from . import actions, creation, lookup, rights
 from .rights import Caller
-
-# These say when the task's own work runs and what it must give. All else, each right and limit, passes on.
-_OF_THE_JOB = (
-    "after", "on", "each", "catch_up", "max_late_ms", "except_holidays", "run_if", "if_changed", "check", "schema",
-    "fresh", "notify_on",
-)  # fmt: skip
-
-
-def inherited(options: Options) -> dict[str, object]:
-    """What a reply or a follow-up takes from its task, so that a new restriction cannot be forgotten."""
-    return {name: value for name, value in asdict(options).items() if name not in _OF_THE_JOB}
 
 
 def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) -> int:
@@ -34,18 +26,24 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
         raise BadInput(f"{row.id} is a shell task, so a reply would be run as a command. Create a task instead.")
     if not caller.owner:
         rights.require_may_instruct(caller, state.settings, row, actions.rights_in_session(state, row), "replied to")
-    fields = inherited(row.options) | {"user_message": text, "agent": row.agent, "key": key}
-    new = NewTask(session_id=sessions.id_of(store, row.session), **fields)  # type: ignore[arg-type]
+    new = creation.derived(row, "reply", text, session_id=sessions.id_of(store, row.session), key=key)
     new = documents.decode(documents.encode(new), NewTask)
-    # It only copies the task's own rights, and a task with no directory must not gain the caller's.
-    giver = replace(caller, owner=True, workdir=row.options.workdir)
     with writing(store, state.clock) as writer:
-        made, is_new = creation.create(state, giver, new, replies_to=row)
+        made, is_new = creation.create(state, _with_rights_of(row, caller), new, replies_to=row)
         if is_new:
             writer.change([made], lambda each: actions.hurry(state, caller, each, writer))
             _remember_outcome(writer, row)
+            _withdraw_questions(writer, row)
     state.wake_leaders()
     return made
+
+
+def _withdraw_questions(writer: Writer, row: Row) -> None:
+    """Followers that asked about the task's work will wait for the reply, and then ask about what it leaves."""
+    store = writer.store
+    children = chains.children(store, [tasks.id_of(store, threads.first_of(store, row.seq))])
+    asking = [child.seq for child in children if ASK_RUN in (tasks.get(store, child.seq).options.ask or ())]
+    writer.change(asking, partial(approvals.ask_again, writer))
 
 
 def _remember_outcome(writer: Writer, row: Row) -> None:
@@ -65,8 +63,10 @@ def copy(state: State, caller: Caller, seq: int) -> int:
     session_id = sessions.id_of(store, row.session)
     # A task that began a conversation of its own did so with no history, and so does its copy.
     began_own = lookup.is_generated(session_id) and not views.newest(store, views.Filter(session=row.session), 1, seq)
-    options = replace(row.options, catch_up=None, max_late_ms=None, except_holidays=None)
-    new = NewTask(user_message=row.message, agent=row.agent, session_id=None if began_own else session_id)
-    # It only copies the task's own rights, and a task with no directory must not gain the caller's.
-    giver = replace(caller, owner=True, workdir=options.workdir)
-    return creation.create(state, giver, replace(new, **asdict(options)), outside=row.outside)[0]
+    new = creation.derived(row, "copy", row.message, session_id=None if began_own else session_id)
+    return creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)[0]
+
+
+def _with_rights_of(source: Row, caller: Caller) -> Caller:
+    """The new task gets only rights that its source has. One with no directory must not gain the caller's."""
+    return replace(caller, owner=True, workdir=source.options.workdir)

@@ -19,7 +19,7 @@ from ..settings.blocks import Settings
 from ..validation.spelling import quote
 
 _FILE_GRANTS = {"read", "write", "sandbox"}
-_NAME_AND_TIME = frozenset(("name", "schedule", "when", "exceptHolidays"))
+_NAME_AND_TIME = frozenset(("name", "schedule", "when", "tz", "exceptHolidays"))
 
 
 class Caller(Struct, frozen=True, kw_only=True):

@@ -101,7 +101,12 @@ class RunRequest:
         """Names the stopped process or the approval that holds up the work, if one does."""
         state = self.state
         head = queue.head(state.store, self._cursor)
-        if head and head.wait_kind == "approval" and state.alive(SERVE) and (blocker := waits.blocker(head, ())):
+        if (
+            head
+            and head.wait_kind in waits.ENDED_BY_OWNER
+            and self._awaits(head)
+            and (blocker := waits.blocker(head, ()))
+        ):
             return blocker.sentence
         return waits.stalled(state, self._cursor) if self._cursor else None
 
@@ -151,9 +156,13 @@ class RunRequest:
                 raise Waiting(f"{blocker.sentence}\n{self.still_queued()}")
         return self._one_pass and all(not isinstance(each.cause, Hold) or each.cause.busy for each in found)
 
+    def _awaits(self, row: Row) -> bool:
+        awaited = row.wait_kind and waits.WAITS[row.wait_kind].awaited
+        return awaited == "always" or (awaited == "under_serve" and self.state.alive(SERVE))
+
     def _gives_up_on(self, blocker: waits.Blocker, now: int) -> bool:
         if not isinstance(hold := blocker.cause, Hold):
-            return blocker.waiting_for == "budget" or not self.state.alive(SERVE)
+            return not self._awaits(hold)
         stuck_since = max(hold.since, self._began)
         if hold.busy:
             # There is no use in sitting out a wait that is known to be too long.

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...common import limits
 from ...common.arguments import (
     TASK_TOOLS,
@@ -14,18 +16,17 @@ from ...common.arguments import (
     decode,
 )
 from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
-from ...common.records import ENDED, Cron, Every, NewTask, Schedule, Task
+from ...common.records import ENDED, Cron, Every, Schedule, Task
 from ...common.text import cut, one_line
 from ...store import chains, keys, sessions, tasks
 from ...store.database import as_json
 from ...store.rows import Row
-from ..lifecycle import transitions
 from ..schedules import schedules
 from ..schedules.times import format_local
 from ..state import State
 from ..validation.spelling import quote
-from . import actions, lookup, replies, rights
-from .creation import create_once, key_of, next_local
+from . import actions, lookup, rights
+from .creation import create_once, derived, key_of, next_local
 
 Answer = dict[str, object]
 
@@ -50,7 +51,10 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
             parent = tasks.get(state.store, caller.seq)
             _require_tools(state, parent, tool)
             if parent.item_of:
-                parent = transitions.in_item(tasks.get(state.store, parent.item_of), parent)
+                # An item acts as its task, so that all items share that one's limits and its --ask.
+                parent = replace(
+                    tasks.get(state.store, parent.item_of), message=parent.message, outside_json=parent.outside_json
+                )
             given = decode(arguments, TASK_TOOLS[tool][0])
             answer = _TOOLS[tool](state, parent, given)
             warning = answer.pop(_WARNING, None)
@@ -77,19 +81,12 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
     if given.notify not in (None, channel := parent.options.notify):
         only = f"reports only to {channel}" if channel else "has no channel"
         raise Forbidden(f"This task {only}, so it cannot give {quote(given.notify or '')}. Leave out notify.")
-    # A turn can set no command or variable, even one that its own task has.
-    inherited: dict[str, Any] = replies.inherited(parent.options) | {"setup": None, "env": None, "context": None}
     session_id = None if given.new_session else sessions.id_of(state.store, parent.session)
-    keyed = {name: inherited[name] for name in _KEYED}
+    keyed = {name: getattr(parent.options, name) for name in _KEYED}
     key = key_of(given, session_id or parent.id, parent.agent, parent.options.workdir, keyed)
-    new = NewTask(
-        user_message=given.user_message,
-        name=given.name,
-        schedule=_timing(given, _zone(parent, given.tz), state.clock()),
-        session_id=session_id,
-        agent=parent.agent,
-        key=key,
-        **inherited,
+    schedule = _timing(given, _zone(parent, given.tz), state.clock())
+    new = derived(
+        parent, "follow-up", given.user_message, name=given.name, schedule=schedule, session_id=session_id, key=key
     )
     if keys.find(state.store, _SCOPE, [key]).get(key) == parent.seq:
         if parent.has_recurring_schedule:

@@ -37,6 +37,31 @@ CREATE TRIGGER group_count_delete AFTER DELETE ON tasks WHEN old.group_id NOT NU
     UPDATE group_counts SET n = n - 1 WHERE group_id = old.group_id AND status = old.status;
 END;
 
+-- ==== Edits ====
+
+ALTER TABLE tasks ADD COLUMN defaulted TEXT;   -- the options that hold a default, and not what the user set
+ALTER TABLE revisions ADD COLUMN options TEXT; -- from now on, an edit of the options makes a revision too
+ALTER TABLE approvals ADD COLUMN void INTEGER NOT NULL DEFAULT 0;  -- the task was edited after the owner was asked
+
 -- ==== Runs ====
+
+ALTER TABLE runs ADD COLUMN commit_id TEXT;    -- the tip of `branch` when the run ended
+ALTER TABLE runs ADD COLUMN agent TEXT;        -- null in older runs, whose agent is that of their revision
+ALTER TABLE runs ADD COLUMN inputs TEXT;       -- the digest of what a follower was handed
+ALTER TABLE runs ADD COLUMN reason TEXT;       -- why a slot did not run; see `Reason` in store/runs.py
+
+UPDATE runs SET reason = CASE error
+    WHEN 'Its condition said that there was nothing to do.' THEN 'guard'
+    WHEN 'The task was still busy with an earlier slot.' THEN 'overlap'
+    WHEN 'The chain was still busy with an earlier slot.' THEN 'chain_busy' END
+WHERE outcome = 'skipped';
+UPDATE runs SET agent = (SELECT agent FROM sessions WHERE seq = runs.session) WHERE outcome = 'running';
+
+-- Large content that runs refer to, stored once. It goes with the last of them.
+CREATE TABLE contents (digest TEXT PRIMARY KEY, text TEXT NOT NULL);
+CREATE INDEX runs_inputs ON runs (inputs) WHERE inputs NOT NULL;
+CREATE TRIGGER contents_release AFTER DELETE ON runs WHEN old.inputs NOT NULL BEGIN
+    DELETE FROM contents WHERE digest = old.inputs AND NOT EXISTS (SELECT 1 FROM runs WHERE inputs = old.inputs);
+END;
 
 -- ==== Accounts ====

@@ -1,7 +1,10 @@
 """What an edit leaves alone, and who may make it."""
 
+import io
+
 import pytest
 
+from support.repositories import Repo
 from tickwork.common.errors import BadInput, Forbidden
 from tickwork.common.records import At, Cron, Every
 from tickwork.scheduler import Scheduler
@@ -109,3 +112,55 @@ def test_stored_limit_that_cannot_be_kept_stops_no_edit_of_another_field(schedul
     assert scheduler.edit(task.id, {"name": "renamed"}).max_tokens == 5
     with pytest.raises(BadInput, match="cannot be kept"):
         scheduler.edit(task.id, {"maxTokens": 6})
+
+
+def test_grants_and_limits_that_the_user_set_outlast_an_edit_that_changes_their_defaults(
+    scheduler, configure, deployment
+):
+    configure(agents={"second": {"url": "http://127.0.0.1:9/v1"}})
+    workdir = str(Repo(deployment.home / "project", {"a": ""}).path)
+    chosen = scheduler.create({"userMessage": "x", "workdir": workdir, "allow": ["read", "tasks"], "maxSteps": 25})
+    assert scheduler.edit(chosen.id, {"worktree": True}).allow == ("read", "tasks")
+    assert scheduler.edit(chosen.id, {"agent": "remind"}).allow == ("read", "tasks")
+    assert scheduler.edit(chosen.id, {"agent": "second"}).allow == ("read", "tasks")
+
+
+@pytest.mark.parametrize(("given", "kept"), [({"maxSteps": 25}, 25), ({}, None)])
+def test_step_limit_goes_to_a_coding_agent_only_if_the_user_set_it(scheduler, configure, monkeypatch, given, kept):
+    configure(agents={"claude": {"cli": "claude"}})
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    task = scheduler.create({"userMessage": "x", "allow": ["read"], **given})
+    scheduler.edit(task.id, {"userMessage": "y"})
+    assert (task.max_steps, scheduler.edit(task.id, {"agent": "claude"}).max_steps) == (25, kept)
+
+
+def test_default_base_follows_the_repository_and_a_chosen_one_stays(scheduler, deployment):
+    first, second = (Repo(deployment.home / name, {"a": ""}) for name in ("first", "second"))
+    second.git("switch", "-c", "trunk")
+    for given, base in (({}, "trunk"), ({"base": "main"}, "main")):
+        fields = {"userMessage": "x", "agent": "shell", "worktree": True, "workdir": str(first.path), **given}
+        assert scheduler.edit(scheduler.create(fields).id, {"workdir": str(second.path)}).base == base
+
+
+def test_edit_of_env_adds_to_the_variables_and_ensure_replaces_them(scheduler):
+    new = {"userMessage": "true", "agent": "shell", "key": "k", "env": {"A": "1", "B": "2"}}
+    task = scheduler.ensure(new)
+    assert scheduler.edit(task.id, {"env": {"B": None, "C": "3"}}).env == {"A": "1", "C": "3"}
+    assert scheduler.ensure(new).env == new["env"]
+    assert scheduler.edit(task.id, {"env": None}).env is None
+
+
+def test_group_of_rows_cannot_be_given_one_message_for_all(scheduler):
+    scheduler.load(io.BytesIO(b"text\na\nb\n"), message="Rate {{text}}", group="rows")
+    with pytest.raises(BadInput, match="no placeholder"):
+        scheduler.edit_group("rows", {"userMessage": "Rate this"})
+    assert [task.user_message for task in scheduler.list().items] == ["Rate b", "Rate a"]
+
+
+def test_each_task_of_a_group_keeps_its_zone_through_an_edit_of_the_time(scheduler):
+    zones = ["Asia/Tokyo", "Europe/Berlin"]
+    scheduler.create_many([{"userMessage": "x", "schedule": Cron("0 9 * * *", tz)} for tz in zones], group="g")
+    scheduler.edit_group("g", {"when": "daily at 10am"})
+    assert [task.schedule for task in scheduler.list().items] == [Cron("0 10 * * *", tz) for tz in zones[::-1]]
+    scheduler.edit_group("g", {"tz": "UTC"})
+    assert [task.schedule for task in scheduler.list().items] == [Cron("0 10 * * *", "UTC")] * 2

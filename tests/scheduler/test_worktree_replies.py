@@ -60,3 +60,9 @@ def test_branch_that_the_owner_has_checked_out_is_built_on_and_not_moved(task, r
     assert (run.branch, words) == (f"{branch}-2", ["job", "owner", "one"])
     assert f"so the work is on {branch}-2" in run.warnings[0]
     assert repo.git("show", f"{branch}:log") == "job\nowner"
+
+
+def test_reply_that_breaks_the_check_is_no_success(task, scheduler):
+    scheduler.edit(task.id, {"check": "! grep -q broken log"})
+    reply = scheduler.wait(scheduler.reply(task.id, "broken").id)
+    assert (reply.status, reply.last_error_category) == ("blocked", "check")

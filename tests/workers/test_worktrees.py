@@ -50,7 +50,7 @@ def test_work_ends_on_a_branch_and_nothing_of_the_owners_changes(repo, folder):
     sh(checkout, "echo new > 'n *.txt'; echo more >> a.txt; rm src/b.txt; echo x > ignored.log")
     saved = checkout.save("It is fixed.")
     checkout.remove()
-    assert saved == ("tickwork/fix-it-20260701-070000-89abcdef", "3 files changed, 2 insertions(+), 1 deletion(-)")
+    assert saved[:2] == ("tickwork/fix-it-20260701-070000-89abcdef", "3 files changed, 2 insertions(+), 1 deletion(-)")
     assert repo.files(BRANCH) == [".gitignore", "a.txt", "n *.txt"]
     assert repo.git("log", "--format=%an: %B", f"main..{BRANCH}") == "Tickwork: Fix it\n\nIt is fixed."
     assert repo.snapshot() == before
@@ -93,11 +93,11 @@ def test_a_new_checkout_of_an_existing_branch_goes_on_from_it(repo, folder):
     first.remove()
     repo.commit({"later.txt": "later\n"})
     second = begun(folder, repo.path)
-    assert second.save() == (BRANCH, "1 file changed, 1 insertion(+)")
+    assert second.save()[:2] == (BRANCH, "1 file changed, 1 insertion(+)")
     sh(second, "cat one > two")
-    assert second.save() == (BRANCH, "2 files changed, 2 insertions(+)")
+    assert second.save()[:2] == (BRANCH, "2 files changed, 2 insertions(+)")
     sh(second, "rm two")
-    assert second.save() == (BRANCH, "1 file changed, 1 insertion(+)")
+    assert second.save()[:2] == (BRANCH, "1 file changed, 1 insertion(+)")
 
 
 def test_a_branch_that_the_owner_has_checked_out_is_not_moved(repo, folder):
@@ -136,7 +136,7 @@ def test_an_empty_repository_gets_a_first_commit_on_the_branch(tmp_path, folder)
     checkout = begun(folder, repo.path, base=Repository(repo.path).current())
     assert checkout.save() is None
     sh(checkout, "echo 1 > one")
-    assert checkout.save() == (BRANCH, "1 file changed, 1 insertion(+)")
+    assert checkout.save()[:2] == (BRANCH, "1 file changed, 1 insertion(+)")
     assert "+1" in Repository(repo.path).diff("main", BRANCH)
     assert Repository(repo.path).unreviewed(TASK, "main") == [BRANCH]
 

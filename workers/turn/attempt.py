@@ -128,7 +128,7 @@ class Attempt:
         """The last words of the command that was running when the turn was cancelled."""
         self.sandbox: Sandbox | None = None
         self.checkout: Checkout | None = None
-        self.branch: tuple[str, str] | None = None
+        self.branch: tuple[str, str, str] | None = None
         self._waiting: deque[asyncio.Future[Any]] = deque()
         self._waited_s = 0.0
         self._asking_since: float | None = None

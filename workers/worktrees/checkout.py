@@ -144,6 +144,7 @@ def _update(git: Git, options: list[str], paths: list[str]) -> None:
 class Saved(NamedTuple):
     branch: str
     diffstat: str
+    commit: str
 
 
 class _Part(Struct):
@@ -274,7 +275,7 @@ class Checkout:
             return None
         git = self._tree(root).git
         stat = git("diff", *PLAIN_DIFF, "--shortstat", git.tree_of(self._manifest.base), root.tip, "--")
-        return Saved(root.branch, stat.strip())
+        return Saved(root.branch, stat.strip(), root.tip)
 
     def _publish(self, part: _Part, commit: str | None) -> None:
         """Move the branch. If the owner has moved it or has it checked out, leave it and take another name."""

@@ -85,7 +85,7 @@ def test_group_is_one_entry_under_its_failures(rig):
 
 def test_branch_is_an_entry_even_with_no_reply(rig):
     rig.create(name="fix")
-    rig.settle(saying("NO_REPLY", branch=("tickwork/fix", "1 file changed")))
+    rig.settle(saying("NO_REPLY", branch=("tickwork/fix", "1 file changed", "c0ffee")))
     assert [(entry.kind, entry.run.branch) for entry in read(rig).entries] == [("branch", "tickwork/fix")]
 
 
@@ -96,7 +96,7 @@ def test_branch_that_is_saved_after_its_run_was_cancelled_is_an_entry(rig):
     flight.end("stopped")
     rig.settle()
     assert entries(rig) == []
-    runs.set_branch(rig.store, rig.scheduler.find(task), flight.go.slot, "tickwork/fix", "1 file changed")
+    runs.set_branch(rig.store, rig.scheduler.find(task), flight.go.slot, "tickwork/fix", "1 file changed", "c0ffee")
     assert entries(rig) == [("branch", "fix", 1)]
 
 

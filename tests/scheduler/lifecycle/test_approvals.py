@@ -242,4 +242,4 @@ def test_approval_that_expires_in_a_chain_is_reported_to_the_channel_at_its_end(
     rig.create("digest", after=["fetch"], notify="telegram")
     assert rig.live(9 * DAY) == []
     (report,) = rig.reports()
-    assert "Name: fetch" in report and "Nobody approved it within 1d" in report
+    assert ("Name: fetch" if schedule else "after fetch") in report and "Nobody approved it within 1d" in report

@@ -13,17 +13,15 @@ from tickwork.store.rows import Phase
 
 WAIT = Wait("approval", "a")
 EVENTS = {
-    "arm": lambda row: to.arm(row, START + HOUR, START),
+    "schedule": lambda row: to.schedule(row, START + HOUR, START),
     "retry": lambda row: to.retry(row, START + 1),
     "interrupt": to.interrupt,
-    "defer": to.defer,
     "park": lambda row: to.park(row, WAIT),
     "suspend": lambda row: to.suspend(row, WAIT),
     "wake": lambda row: to.wake(row, START),
     "run_now": lambda row: to.run_now(row, START),
-    "hurry": to.hurry,
     "pause": lambda row: to.pause(row, running=False),
-    "resume": lambda row: to.resume(row, row.scheduled_for, START),
+    "resume": lambda row: to.resume(row, START),
     "cancel": lambda row: to.cancel(row, START, running=False),
     "end": lambda row: to.end(row, "completed", START),
 }
@@ -40,15 +38,13 @@ WAY_TO = {
 # `=` keeps the phase, and `-` is refused.
 TABLE = """
            idle       scheduled    ready        waiting    retrying     interrupted  resuming     suspended
-arm        =          =            scheduled    scheduled  scheduled    scheduled    scheduled    scheduled
+schedule   =          =            scheduled    scheduled  scheduled    scheduled    scheduled    scheduled
 retry      -          retrying     retrying     -          =            retrying     retrying     -
 interrupt  -          interrupted  interrupted  -          interrupted  =            interrupted  -
-defer      -          interrupted  interrupted  -          interrupted  =            interrupted  -
 park       -          waiting      waiting      -          suspended    suspended    suspended    -
 suspend    -          suspended    suspended    -          suspended    suspended    suspended    -
 wake       =          =            =            scheduled  =            =            =            resuming
 run_now    ready      ready        =            =          resuming     resuming     =            =
-hurry      =          =            =            =          =            =            =            =
 pause      =          idle         idle         idle       idle         idle         idle         idle
 resume     scheduled  =            =            =          =            =            =            =
 cancel     =          idle         idle         idle       idle         idle         idle         idle
@@ -76,7 +72,9 @@ def test_event_takes_each_phase_where_the_table_says(rig, event, expected):
     found = []
     for phase in PHASES:
         seq = rig.scheduler.find(rig.create(schedule=at(START + HOUR)))
-        assert [happen(seq, name) for name in ["hurry", *WAY_TO[phase]]][-1] == phase
+        for name in WAY_TO[phase]:
+            happen(seq, name)
+        assert tasks.get(rig.store, seq).phase == phase
         try:
             found.append("=" if (after := happen(seq, event)) == phase else after)
         except ValueError:

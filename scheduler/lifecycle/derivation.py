@@ -1,0 +1,50 @@
+"""What a task that is made from another takes from it.
+
+The table says what is dropped, and all else is passed on. So a new right or restriction cannot be forgotten.
+"""
+
+from typing import Literal, get_args
+
+from msgspec.structs import replace
+
+from ...common.records import ASK_RUN, Options
+
+Derived = Literal["item", "follow-up", "reply", "copy"]
+
+_ALL: tuple[Derived, ...] = get_args(Derived)
+_OTHER_WORK: tuple[Derived, ...] = ("follow-up", "reply")
+"""These have a message of their own. An item and a copy do their source's work."""
+
+DROPPED_BY: dict[str, tuple[Derived, ...]] = {
+    # When the source runs.
+    "catch_up": _ALL,
+    "max_late_ms": _ALL,
+    "except_holidays": _ALL,
+    "after": ("item", *_OTHER_WORK),
+    "on": ("item", *_OTHER_WORK),
+    "each": ("item", *_OTHER_WORK),
+    # What the source's own work needs, and must give.
+    "run_if": _OTHER_WORK,
+    "if_changed": _OTHER_WORK,
+    "check": _OTHER_WORK,
+    "schema": _OTHER_WORK,
+    "fresh": _OTHER_WORK,
+    "notify_on": _OTHER_WORK,
+    # A model cannot give a task a command or a value, even one that its own task has.
+    "setup": ("follow-up",),
+    "env": ("follow-up",),
+    "context": ("follow-up",),
+}
+
+_UNSET = Options()
+
+
+def options_for(kind: Derived, source: Options) -> Options:
+    options = replace(source, **{name: getattr(_UNSET, name) for name, kinds in DROPPED_BY.items() if kind in kinds})
+    if kind == "reply" and source.worktree:
+        # It adds to the same branch, which must still pass.
+        options.check = source.check
+    elif kind == "item":
+        # Items have no history, and the approval of their task's slot covers them all.
+        options.fresh, options.ask = True, tuple(grant for grant in source.ask or () if grant != ASK_RUN) or None
+    return options

@@ -1,0 +1,151 @@
+"""The one edit of a stored task, behind every interface, a group's edit, task files and imports."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ...common.errors import BadInput, Conflict
+from ...common.records import Cron, NewTask, Schedule, Task
+from ...common.templates import Spans
+from ...store import accounts, chains, groups, runs, sessions, tasks, views
+from ...store.inserts import Draft
+from ...store.rows import Row, read_options
+from ..lifecycle import policies, transitions
+from ..schedules import holidays, schedules
+from ..state import State
+from ..validation import documents
+from ..writer import Writer
+from . import actions, admission, costs, rights
+from .admission import DEFAULT_AGENT, Admission
+from .rights import Caller
+
+_FIXED = ("sessionId", "key")
+_TIMING = frozenset(("schedule", "when", "tz"))
+EDITABLE = [name for name in NewTask.__struct_encode_fields__ if name not in (*_FIXED, "paused", "when")]
+
+
+def preload(changes: Mapping[str, object]) -> None:
+    """Load the slow libraries that these changes need, before the write lock is taken. The edit reports any fault."""
+    with suppress(BadInput):
+        if isinstance(place := changes.get("exceptHolidays"), str):
+            holidays.resolve(place)
+    if changes.get("schema"):
+        from ...workers.turn import schemas  # noqa: F401
+
+
+def edit(
+    changes: Mapping[str, object],
+    state: State,
+    caller: Caller,
+    row: Row,
+    writer: Writer,
+    *,
+    outside: Spans | None = None,
+    whole_env: bool = False,
+) -> Row:
+    """`changes` has the JSON names of a new task's fields. Null puts a field back to its default.
+
+    `env` adds to the variables that are there, unless it is the `whole_env`. `tz` is the zone of the schedule.
+    `outside` marks the parts of a new message that are not the owner's words.
+    """
+    editor = rights.for_edit(caller, state.settings, row, actions.rights_in_session(state, row), changes)
+    if row.status in ("completed", "cancelled"):
+        raise Conflict(f"{row.id} is {row.status}, and cannot be edited. Create a new task.")
+    for name in _FIXED:
+        if name in changes:
+            raise BadInput(f"A task's {name} cannot be changed. Create a new task.", name)
+    if "paused" in changes:
+        raise BadInput("An edit does not pause or resume a task. Use `pause` or `resume`.", "paused")
+    (task,) = views.tasks(state.store, [row.seq])
+    # A task with no directory must not gain the caller's.
+    giver = editor if "workdir" in changes else replace(editor, workdir=task.workdir)
+    defaulted = [name for name in tasks.defaulted(state.store, row.seq) if name not in changes]
+    new = _merged(state, task, changes, _to_refill(state, task, changes, defaulted), whole_env=whole_env)
+    spans = row.outside if new.user_message == row.message else outside or ()
+    draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans)
+    draft.defaulted = " ".join(sorted({*defaulted, *(draft.defaulted or "").split()})) or None
+    options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
+    rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
+    rights.require_asks_kept(caller, task, options, refusal)
+    if draft.agent != row.agent and row.group_id and accounts.cap_of(state.store, row.group_id):
+        costs.require_known(state.settings, [draft.agent])
+    edited = redefine(writer, row, draft, with_schedule=not _TIMING.isdisjoint(changes))
+    if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
+        # Whoever gives a task a new time wants it to run then.
+        return replace(actions.resume(state, caller, edited, writer), manual=False)
+    return edited
+
+
+def _merged(state: State, task: Task, changes: Mapping[str, Any], refill: list[str], *, whole_env: bool) -> NewTask:
+    """The task with the changes laid over it. It has a schedule only if they give one."""
+    stored = msgspec.to_builtins(task)
+    fields = {name: stored[name] for name in EDITABLE} | dict.fromkeys(["schedule", *refill]) | dict(changes)
+    if isinstance(env := changes.get("env"), dict) and not whole_env:
+        fields["env"] = {name: value for name, value in ((task.env or {}) | env).items() if value is not None}
+    tz = (given := fields.pop("tz", None)) and documents.convert(given, str, "tz")
+    new = documents.convert({k: v for k, v in fields.items() if v is not None or k not in EDITABLE}, NewTask)
+    return _in_zone(new, task.schedule, tz, state.clock())
+
+
+def _in_zone(new: NewTask, present: Schedule | None, tz: str | None, now: int) -> NewTask:
+    """A new time is read in the task's own zone, unless `tz` names another. A zone alone keeps the expression."""
+    zone = tz or (present.tz if isinstance(present, Cron) else None)
+    if new.when and not new.schedule:
+        return replace(new, when=None, schedule=schedules.from_words(when=new.when, tz=zone, now=now))
+    if isinstance(new.schedule, Cron):
+        new.schedule.tz = new.schedule.tz or zone
+    elif tz and not new.schedule:
+        if not isinstance(present, Cron):
+            raise BadInput("--tz is the zone of a schedule, and there is none. Add --when, --cron or --at.", "tz")
+        new.schedule = Cron(present.expression, tz)
+    return new
+
+
+def _to_refill(state: State, task: Task, changes: Mapping[str, Any], defaulted: list[str]) -> list[str]:
+    """The options that go back to their defaults, because what those depend on changes. What the user set stays."""
+    stored = msgspec.to_builtins(task)
+    changed = {name for name, value in changes.items() if (value or None) != (stored.get(name) or None)}
+    refill = [name for name in defaulted if admission.DEFAULT_DEPENDS_ON[name] in changed]
+    if "worktree" in changed:
+        refill += ["base", "setup"]
+    if "agent" in changed:
+        old, new = state.settings.kind_of(task.agent), state.settings.kind_of(str(changes["agent"] or DEFAULT_AGENT))
+        # Grants cannot bind a program, and a task that had no tools never chose its empty list.
+        if not (new.confined and ((old.tools and new.tools) or (task.allow and "allow" not in defaulted))):
+            refill.append("allow")
+    elif not state.settings.kind_of(task.agent).confined:
+        refill.append("allow")
+    return refill
+
+
+def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> Row:
+    """Give a task a definition that has been admitted. Gives the row to save."""
+    store, now, running = writer.store, writer.now, runs.is_running(writer.store, row)
+    edited = transitions.edit(row, draft, running=running)
+    if rescheduled := with_schedule and draft.schedule_json != row.schedule_json:
+        actions.record_dropped(writer, row, policies.RESCHEDULED, running=running)
+        edited = replace(edited, schedule_json=draft.schedule_json, anchor=draft.anchor, owed_until=None, manual=False)
+        slot = policies.next_future_slot(edited, now) if edited.has_recurring_schedule else draft.slot
+        edited = replace(edited, scheduled_for=slot) if running else transitions.schedule(edited, slot, now)
+    edited = writer.edit(row, edited, draft)
+    sessions.note_rights(store, row.session, draft.rights)
+    _rechain(writer, row, edited, rescheduled=rescheduled)
+    if edited.revision != row.revision and edited.options.after:
+        writer.chains.resume(row.seq)
+    return edited
+
+
+def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> None:
+    store, options = writer.store, edited.options
+    if options.after and edited.schedule_json:
+        raise BadInput(admission.TWO_WAYS, "after")
+    relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
+    if relinked or not options.each:
+        if groups.has_live(store, groups.of_items(row)):
+            raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")
+        groups.retire_items(store, row)
+    if relinked or (rescheduled and chains.exist(store)):
+        writer.relink([row.seq])

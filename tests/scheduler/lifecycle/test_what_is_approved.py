@@ -1,0 +1,115 @@
+"""An approval is for what was shown, and a one-shot that was not approved is no success."""
+
+import pytest
+
+from support.repositories import Repo
+from support.simulated import DAY, HOUR, every, messages
+from tickwork import Waiting
+
+
+def pending(rig):
+    assert rig.settle() == []
+    (approval,) = rig.scheduler.approvals()
+    return approval
+
+
+def saying(text, **more):
+    return lambda flight: flight.reply(text, **more)
+
+
+def test_edit_of_a_value_after_the_approval_asks_again(rig):
+    task = rig.create("deploy", agent="shell", ask=["run"], env={"TARGET": "staging"})
+    rig.scheduler.approve(pending(rig).id)
+    rig.scheduler.edit(task, {"env": {"TARGET": "production"}})
+    rig.scheduler.approve(pending(rig).id)
+    assert [flight.turn.options.env for flight in rig.settle()] == [{"TARGET": "production"}]
+
+
+def test_edit_after_the_approval_of_a_call_asks_again(rig):
+    task = rig.create(ask=["shell"], env={"TARGET": "staging"})
+    rig.tick()[0].ask()
+    rig.scheduler.approve(pending(rig).id)
+    rig.scheduler.edit(task, {"env": {"TARGET": "production"}})
+    assert [flight.go.decision.state for flight in rig.tick()] == ["open"]
+
+
+def test_edit_of_the_name_alone_keeps_the_approval(rig):
+    task = rig.create(ask=["run"])
+    rig.scheduler.approve(pending(rig).id)
+    rig.scheduler.edit(task, {"name": "deploy"})
+    assert len(rig.settle()) == 1
+
+
+@pytest.mark.parametrize("approved_first", [False, True])
+@pytest.mark.parametrize("schedule", [None, every(DAY)])
+def test_reply_that_revises_the_draft_asks_again_with_the_new_one(rig, approved_first, schedule):
+    draft = rig.create("draft", schedule, session="both")
+    post = rig.create("post", after=[draft], ask=["run"], session="both")
+    rig.run_now(draft)
+    rig.settle(saying("old"))
+    first = pending(rig)
+    assert first.arguments["input"] == ["old"]
+    if approved_first:
+        rig.scheduler.approve(first.id)
+    reply = rig.scheduler.reply(draft, "Shorter, please.")
+    assert rig.scheduler.approvals() == []
+    (revising,) = rig.tick() or rig.tick()
+    assert (revising.turn.task_id, rig.tick()) == (reply.id, [])
+    assert f"{reply.id}, a reply" in rig.task(post).waiting
+    revising.reply("new")
+    second = pending(rig)
+    assert second.arguments["input"] == ["new"]
+    rig.scheduler.approve(second.id)
+    assert [[each.text for each in flight.go.inputs] for flight in rig.settle()] == [["new"]]
+
+
+def test_reply_that_adds_a_commit_asks_again_and_shows_that_commit(scheduler, configure, deployment):
+    repo = Repo(deployment.home / "project", {"log": ""})
+    configure(agents={"scribe": {"command": ["sh", "-c", "cat >> log"]}})
+    fix = scheduler.create({"userMessage": "job", "agent": "scribe", "workdir": str(repo.path), "worktree": True})
+    command = 'git rev-parse "$TICKWORK_BRANCH"'
+    fields = {"agent": "shell", "workdir": str(repo.path), "after": [fix.id], "ask": ["run"]}
+    push = scheduler.create({"userMessage": command, **fields})
+
+    def shown():
+        with pytest.raises(Waiting):
+            scheduler.drain()
+        (approval,) = scheduler.approvals()
+        assert approval.arguments["commit"] == repo.git("rev-parse", approval.arguments["branch"])
+        return approval
+
+    first = shown()
+    scheduler.approve(first.id)
+    scheduler.reply(fix.id, "more")
+    second = shown()
+    assert second.arguments["commit"] != first.arguments["commit"]
+    scheduler.approve(second.id)
+    assert scheduler.wait(push.id).result.strip() == second.arguments["commit"]
+
+
+@pytest.mark.parametrize("parent", ["task", "group:rows"])
+@pytest.mark.parametrize(
+    ("denied", "status", "ran"), [(True, "cancelled", ["any"]), (False, "failed", ["any", "failure"])]
+)
+def test_denied_or_lapsed_one_shot_stops_a_follower_that_wants_success(rig, parent, denied, status, ran):
+    rig.scheduler.create_many(
+        [{"userMessage": "a", "name": "task", "ask": ["run"]}, {"userMessage": "b"}], group="rows"
+    )
+    followers = {on: rig.create(on, after=[parent], on=on) for on in ("success", "failure", "any")}
+    assert messages(rig.settle()) == ["b"]
+    if denied:
+        rig.scheduler.deny(pending(rig).id, "Not today.")
+    assert sorted(messages(rig.live(DAY + HOUR))) == ran
+    assert rig.task(followers["success"]).status == ("cancelled" if denied else "blocked")
+    row, _ = rig.scheduler.results("rows")
+    assert row.status == status and ("Not today." if denied else "Nobody approved") in row.last_error
+
+
+def test_rows_that_a_guard_skips_say_so_and_skip_the_follower_of_their_group(rig):
+    rig.scheduler.create_many([{"userMessage": "a"}, {"userMessage": "b"}], group="rows", defaults={"if": "false"})
+    follower = rig.create("after", after=["group:rows"])
+    assert messages(rig.settle(lambda flight: flight.end("skipped"))) == ["a", "b"]
+    assert {(row.status, row.last_error) for row in rig.scheduler.results("rows")} == {
+        ("skipped", "Its condition said that there was nothing to do.")
+    }
+    assert rig.outcomes(follower) == ["skipped"]
