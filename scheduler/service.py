@@ -135,7 +135,7 @@ class Scheduler:
 
     def ensure(self, task: NewTask | Mapping[str, Any]) -> Task:
         """Make the task with this `key` match the definition: create it, edit it, or leave it as it is."""
-        return self.view(ensuring.ensure(self.state, self.caller, _checked(task)))
+        return self.view(reconciler.ensure(self.state, self.caller, _checked(task)))
 
     @contextmanager
     def serving(self) -> Iterator[Self]:

@@ -6,6 +6,7 @@ from ...common import locks
 from ...common.records import Record, Schedule, Status
 from ...common.text import one_line
 from ...store import outbox, overview, tasks, views
+from ..lifecycle import waits
 from ..lifecycle.waits import blocker
 from ..pacing.status import LimiterStatus, current
 from ..service import Scheduler
