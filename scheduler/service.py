@@ -32,6 +32,7 @@ from .requests import (
     groups,
     loading,
     lookup,
+    reconciler,
     replies,
     rights,
     run_request,
