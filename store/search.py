@@ -1,4 +1,4 @@
-"""Search and sort tasks, and fold each group into one row.
+"""The query behind every list of tasks: filtered, searched, sorted, and with each group as one row if asked.
 
 No index serves a search, or a sort by name or time, since every load and every run would pay to keep it up. A query
 either reads every task, or reads a bounded pool of them and says when that pool left some out.
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..common.records import STATUSES, Status
 from . import groups, overview
@@ -38,7 +39,7 @@ _VALUES: dict[Sort, tuple[str, str]] = {
 
 
 class Place(NamedTuple):
-    """Where a row stands in a list. `group` is empty for a task. A search puts tasks of groups `behind` the rest."""
+    """A row's sort key. `group` is empty for a task. `behind` is 1 for a group's task, which a search lists last."""
 
     behind: int
     value: int | str
@@ -47,26 +48,40 @@ class Place(NamedTuple):
 
 
 class Query(Struct, kw_only=True):
-    """It wants the rows after `start`, or with `backwards` those before it. Without a `pool`, it reads every task."""
+    """Asks for the rows after `start`, or with `backwards` those before it. Without a `pool`, every task is read.
 
-    words: Sequence[str]
-    sort: Sort
-    statuses: Sequence[Status]
-    group_id: str | None
-    session: int | None
-    fold: bool
-    start: Place | None
-    backwards: bool
+    `reached_by` is a task and its session. It keeps only that session's tasks, and those that the task made.
+    """
+
     limit: int
-    pool: int | None
+    words: Sequence[str] = ()
+    sort: Sort = "newest"
+    statuses: Sequence[Status] = ()
+    group_id: str | None = None
+    session: int | None = None
+    reached_by: tuple[int, int] | None = None
+    fold: bool = False
+    start: Place | None = None
+    backwards: bool = False
+    pool: int | None = None
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the indexes give exactly the page, as they do for the order of creation with no search."""
+        return not self.words and self.sort in ("newest", "oldest")
+
+
+def newest(store: Store, query: Query, before: int = NEWEST) -> list[int]:
+    """For a plain list, whose cursor is the number of a task."""
+    places, _ = find(store, replace(query, start=Place(0, -before, -before, "")))
+    return [-place.minus_seq for place in places]
 
 
 def find(store: Store, query: Query) -> tuple[list[Place], bool]:
     """The rows, nearest to the start first, and whether the pool left out tasks that might belong among them."""
-    parameters: dict[str, object] = {"group_id": query.group_id, "session": query.session, "limit": query.limit}
-    parameters["statuses"] = as_json(query.statuses or STATUSES)
+    parameters: dict[str, object] = {"limit": query.limit, "statuses": as_json(query.statuses or STATUSES)}
     task_matches, group_matches, patterns = _matches(query.words)
-    parameters |= patterns
+    parameters |= patterns | {"group_id": query.group_id}
     if _reads_all(store, query):
         source, partial = "tasks NOT INDEXED", False
     else:
@@ -76,8 +91,7 @@ def find(store: Store, query: Query) -> tuple[list[Place], bool]:
     of_task, of_group = _VALUES[query.sort]
     wanted = "IN (SELECT value FROM json_each(:statuses))"
     rows = f"""SELECT {_GROUPED if query.fold else 0} AS behind, {of_task} AS value, -seq AS minus_seq, '' AS name
-        FROM {source} WHERE {task_matches}
-        AND iif(:group_id IS NULL, item_of IS NULL, group_id = :group_id) AND (:session IS NULL OR session = :session)
+        FROM {source} WHERE {task_matches} AND {_scope(query)}
         AND iif(status = 'pending' AND {_RUNNING}, 'running', status) {wanted}"""
     if query.fold:
         rows += f""" AND ({bool(query.words)} OR NOT {_GROUPED})
@@ -94,6 +108,18 @@ def find(store: Store, query: Query) -> tuple[list[Place], bool]:
         parameters,
     )
     return [Place(*row) for row in found], partial
+
+
+def _scope(query: Query) -> str:
+    """The condition on a task's group and session. The plus sign keeps SQLite off the index of groups."""
+    where = "+group_id = :group_id" if query.group_id else "item_of IS NULL"
+    if query.session is not None:
+        where += f" AND session = {query.session:d}"
+    if query.reached_by:
+        task, session = query.reached_by
+        where += f""" AND (session = {session:d}
+            OR parent = {task:d} AND root = (SELECT coalesce(root, seq) FROM tasks WHERE seq = {task:d}))"""
+    return where
 
 
 def _reads_all(store: Store, query: Query) -> bool:
@@ -142,11 +168,10 @@ def _may_be_id(word: str) -> bool:
 
 
 def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
-    """Where nothing is searched for and the order is that of creation, the indexes give exactly the page."""
-    exact = not query.words and query.sort in ("newest", "oldest")
-    parameters = {"group_id": query.group_id, "session": query.session, "low": 0, "high": NEWEST}
+    """The tasks to choose the page from, and whether any were left out."""
+    parameters = {"group_id": query.group_id, "low": 0, "high": NEWEST}
     order, most = "DESC", query.pool or NEWEST
-    if exact:
+    if query.is_indexed:
         rising = (query.sort == "oldest") != query.backwards
         order, most = "ASC" if rising else "DESC", query.limit
         if query.start:
@@ -158,30 +183,32 @@ def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
             f"SELECT seq FROM {source} AND seq > :low AND seq < :high ORDER BY seq {order} LIMIT {most + 1}", parameters
         )
         pool.update(found)
-        partial |= not exact and len(found) > most
+        partial |= not query.is_indexed and len(found) > most
     if partial:
-        pool.update(_standing(store, query))
+        pool.update(_always_pooled(store, query))
     return pool, partial
 
 
 def _sources(store: Store, query: Query) -> list[str]:
-    """One for each status, so that a million tasks of one do not push out those of another. None has running tasks."""
-    statuses = set(query.statuses or STATUSES)
-    own = "+group_id = :group_id" if query.group_id else "item_of IS NULL"
+    """One for each status, so that a million tasks of one do not push out those of another. `_pool` adds `running`."""
+    statuses, own = set(query.statuses or STATUSES), _scope(query)
     conditions = {
         status: f"status = '{status}'" + f" AND NOT {_RUNNING}" * (status == "pending")
         for status in statuses - {"running"}
     }
-    if query.session is not None:
-        return [f"tasks WHERE session = :session AND {own} AND +{each}" for each in conditions.values()]
+    if query.session is not None or query.reached_by:
+        # A session is nearly always the narrower index. It has no status, so it is read just once where that will do.
+        once = query.is_indexed and not query.statuses
+        return [f"tasks WHERE {own} AND +{each}" for each in (["1"] if once else conditions.values())]
     if query.group_id:
         if _fits_pool(store, query.group_id):
             members = "tasks INDEXED BY tasks_key WHERE group_id = :group_id"
             return [f"{members} AND {each}" for each in conditions.values()]
         spans = store.all("SELECT status, oldest, newest FROM group_counts WHERE group_id = ? AND n", [query.group_id])
         return [
-            f"tasks INDEXED BY tasks_status WHERE {conditions[status]} AND {own} AND seq BETWEEN {oldest} AND {newest}"
-            for status, oldest, newest in spans
+            f"tasks INDEXED BY tasks_status WHERE {conditions[status]} AND {own}"
+            f" AND seq BETWEEN max({low}, :low) AND min({high}, :high)"
+            for status, low, high in spans
             if status in conditions
         ]
     sources = [f"{_UNGROUPED} AND {each}" for each in conditions.values()]
@@ -193,8 +220,8 @@ def _sources(store: Store, query: Query) -> list[str]:
     return sources
 
 
-def _standing(store: Store, query: Query) -> list[int]:
-    """What should be found however old it is: recurring tasks, the next to run, and any by its name or its id."""
+def _always_pooled(store: Store, query: Query) -> list[int]:
+    """Tasks to find however old they are: recurring tasks, the next to run, and any by its name or its id."""
     found = store.column(f"SELECT seq FROM {RECURRING_TASKS} ORDER BY name DESC LIMIT {POOL}")
     if query.sort == "next":
         found += overview.upcoming(store, -1, NEWEST, POOL)
