@@ -222,6 +222,9 @@ class Writer:
         runs.start(store, self._opened)
         for seq, row, passed in self._passed:
             runs.record(store, seq, row, passed, self.now)
+            inbox.add(store, [seq])
+            if passed.outcome in ("skipped", "missed"):
+                runs.merge_with_previous(store, row.seq, seq)
         for task in {task for task, _ in self._repeated} | {row.seq for _, row, _ in self._passed}:
             runs.trim(store, task)
         self._opened, self._closed, self._repeated, self._passed = [], [], [], []

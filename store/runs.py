@@ -133,8 +133,6 @@ def record(store: Store, seq: int, row: Row, passed: Passed, now: int) -> None:
         " error, error_category, reason) VALUES (?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?, ?, ?, ?)",
         [seq, new_id("r"), row.seq, row.session, row.revision, now, now, *astuple(passed)],
     )
-    if passed.outcome in ("skipped", "missed"):
-        merge_with_previous(store, row.seq, seq)
 
 
 def merge_with_previous(store: Store, task: int, seq: int) -> None:

@@ -1,9 +1,10 @@
 """Read and write task rows, and find those that wait."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from ..common.records import WaitKind
+from ..common.records import Status, WaitKind
 from .database import Store, as_json
 from .models import Tasks
 from .rows import COLUMNS, SELECT, Row
@@ -42,7 +43,30 @@ def id_of(store: Store, seq: int) -> str:
 
 def save(store: Store, rows: Sequence[Row], now: int) -> None:
     """Write what transitions changed."""
+    by_status = defaultdict(list)
+    for seq, status in {row.seq: row.status for row in rows}.items():
+        by_status[status].append(seq)
+    for status, seqs in by_status.items():
+        _recount(store, seqs, status)
     store.each(_SAVE, [(now, *_changing(row)) for row in rows])
+
+
+def _recount(store: Store, seqs: list[int], status: Status) -> None:
+    """Move these tasks to a new status in the running totals. Call it before their rows are written."""
+    for old_status, kind, group_id, count, oldest, newest in store.all(
+        """SELECT status, iif(item_of, 'item', iif(schedule IS NULL, 'unscheduled', 'scheduled')), group_id,
+            count(*), min(seq), max(seq)
+        FROM json_each(?) j CROSS JOIN tasks ON seq = j.value WHERE +status != ? GROUP BY 1, 2, 3""",
+        [as_json(seqs), status],
+    ):
+        moves = (-count, old_status), (count, status)
+        store.each("UPDATE counts SET n = n + ? WHERE status = ? AND kind = ?", [(*move, kind) for move in moves])
+        if group_id:
+            store.each(
+                """INSERT INTO group_counts (n, status, group_id, oldest, newest) VALUES (?1, ?2, ?3, ?4, ?5)
+                ON CONFLICT DO UPDATE SET n = n + ?1, oldest = min(oldest, ?4), newest = max(newest, ?5)""",
+                [(*move, group_id, oldest, newest) for move in moves],
+            )
 
 
 def redefine(store: Store, row: Row, name: str | None, defaulted: str | None) -> None:

@@ -13,7 +13,7 @@ from ...common.records import NO_REPLY, Wait
 from ...common.stamps import new_id
 from ...common.templates import ABSENT, Template, as_text, look_up
 from ...common.text import clean, cut
-from ...store import accounts, groups, pruning, queue, run_requests, runs, sessions, tasks
+from ...store import accounts, groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -186,6 +186,7 @@ def break_off(writer: Effects, row: Row, cause: str) -> None:
 def _add_run(store: Store, row: Row, run: runs.Closed, used: groups.Used, warnings: list[str]) -> None:
     sums = used.input_tokens, used.output_tokens, used.cost_usd, used.nominal_usd
     runs.add_summary(store, row, run, sums, warnings)
+    inbox.add(store, [run.seq])
 
 
 def _failure(store: Store, row: Row) -> Failure | None:

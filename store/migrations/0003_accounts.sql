@@ -27,14 +27,18 @@ CREATE INDEX tasks_ungrouped ON tasks (status) WHERE group_id IS NULL AND item_o
 INSERT INTO group_counts
 SELECT group_id, status, count(*), min(seq), max(seq) FROM tasks WHERE group_id GLOB 'items:*' GROUP BY 1, 2;
 
-CREATE TRIGGER group_count_update AFTER UPDATE OF status ON tasks
-WHEN new.status != old.status AND old.group_id NOT NULL BEGIN
-    UPDATE group_counts SET n = n - 1 WHERE group_id = old.group_id AND status = old.status;
-    INSERT INTO group_counts VALUES (old.group_id, new.status, 1, old.seq, old.seq)
-    ON CONFLICT DO UPDATE SET n = n + 1, oldest = min(oldest, old.seq), newest = max(newest, old.seq);
-END;
 CREATE TRIGGER group_count_delete AFTER DELETE ON tasks WHEN old.group_id NOT NULL BEGIN
     UPDATE group_counts SET n = n - 1 WHERE group_id = old.group_id AND status = old.status;
+END;
+
+-- ==== Counts ====
+
+-- A trigger took half of the time of saving a task, so `tasks.save` now counts changes of status, many at a time.
+DROP TRIGGER count_update;
+CREATE TRIGGER count_rescheduled AFTER UPDATE OF schedule ON tasks
+WHEN (new.schedule IS NULL) != (old.schedule IS NULL) BEGIN
+    UPDATE counts SET n = n + iif(kind = iif(new.schedule IS NULL, 'unscheduled', 'scheduled'), 1, -1)
+    WHERE status = new.status AND kind != 'item';
 END;
 
 -- ==== Edits ====
@@ -56,6 +60,9 @@ UPDATE runs SET reason = CASE error
     WHEN 'The chain was still busy with an earlier slot.' THEN 'chain_busy' END
 WHERE outcome = 'skipped';
 UPDATE runs SET agent = (SELECT agent FROM sessions WHERE seq = runs.session) WHERE outcome = 'running';
+
+-- Whoever stores a run that has ended adds it to the inbox, so that opening a run fires no trigger.
+DROP TRIGGER inbox_run_added;
 
 -- Large content that runs refer to, stored once. It goes with the last of them.
 CREATE TABLE contents (digest TEXT PRIMARY KEY, text TEXT NOT NULL);
