@@ -1,40 +1,195 @@
-"""What was spent, what is set aside for calls in flight, and the caps on groups."""
+"""Accounts: what each has spent, what is set aside for calls in flight, and which accounts a task's calls charge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
-from peewee import fn
 
 from ..common.records import Usage
-from .database import Store
-from .models import Groups, Spend, Tasks
+from . import runs, tasks
+from .database import Store, as_json
+from .groups import is_named_group
+from .models import Groups
 from .rows import Row
 
 TOTAL = 0
+"""In `spend`, the task number under which each day's totals are kept."""
+PRUNED = -1
+"""The same, for what is kept of pruned tasks."""
+
+AccountKind = Literal["day", "unpriced", "group", "cost", "tokens", "first_call"]
+"""Which limit an account keeps, and who owns it.
+
+day         budget.dailyUsd
+unpriced    budget.dailyUnpricedTokens, of one agent
+group       --max-total-usd, of one group
+cost        --max-cost-usd, of one slot of a task
+tokens      --max-tokens, of one slot of a task
+first_call  One call at a time, of an agent whose price is not known yet
+"""
 
 
-def add_spend(store: Store, day: str, used: Iterable[tuple[int, str, Usage]]) -> None:
-    """Each is a task, its agent and what it used."""
+class Account(NamedTuple):
+    """A slot that has ended and is resumed gets new accounts. `after_run` is the run that ended it."""
+
+    kind: AccountKind
+    owner: str = ""
+    slot: int = 0
+    after_run: int = 0
+
+
+class Charge(Struct, frozen=True, gc=False):
+    """What a call used, or the most that it may use. `nominal_usd` is its cost on a subscription, which is not paid."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
+    nominal_usd: float = 0.0
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.input_tokens, self.output_tokens, self.cost_usd)
+
+    def against(self, kind: AccountKind) -> float:
+        """How much it takes from an account of this kind."""
+        tokens = self.input_tokens + self.output_tokens
+        match kind:
+            case "day":
+                return self.cost_usd or 0
+            case "unpriced":
+                return tokens if self.cost_usd is None else 0
+            case "group" | "cost":
+                return (self.cost_usd or 0) + self.nominal_usd
+            case "tokens":
+                return tokens
+            case "first_call":
+                return 1
+
+
+_decode_accounts = msgspec.json.Decoder(list[Account]).decode
+
+
+# Which accounts a task charges
+
+
+def shared(store: Store, row: Row) -> list[Account]:
+    """Those that other tasks may charge too: its group's, and those of the task that caused it."""
+    if row.item_of:
+        each = tasks.get(store, row.item_of)
+        return shared(store, each) + _of_slot(store, each, ["cost"])
+    if row.payer:
+        return _decode_accounts(store.value("SELECT accounts FROM tasks WHERE seq = ?", [row.seq]))
+    return [Account("group", row.group_id)] if row.group_id and is_named_group(row.group_id) else []
+
+
+def own(store: Store, row: Row) -> list[Account]:
+    """Those of its current slot. The items of an --each share its limit on cost, and each has its own on tokens."""
+    return _of_slot(store, row, ["tokens"] if row.item_of else ["cost", "tokens"])
+
+
+def payer(store: Store, row: Row) -> int:
+    """The task under which its spend is counted: the first of those that caused it, or else itself."""
+    if row.item_of:
+        return int(store.value("SELECT coalesce(payer, seq) FROM tasks WHERE seq = ?", [row.item_of]))
+    return row.payer or row.seq
+
+
+def inherit(store: Store, task: int, source: Row, *, fresh: bool) -> None:
+    """Put a new follow-up or reply under the accounts of its source. A `fresh` one stays only under the group's."""
+    inherited = shared(store, source)
+    if fresh:
+        inherited = [account for account in inherited if account.kind == "group"]
+    else:
+        # The source may have ended, and a reply must not find its limits renewed.
+        latest = "SELECT kind, owner, slot, after_run FROM accounts WHERE owner = ? ORDER BY slot, after_run"
+        ended = [] if runs.is_running(store, source) else [Account(*row) for row in store.all(latest, [source.id])]
+        slots = ended or own(store, source)
+        inherited = [*{account.kind: account for account in (*slots, *inherited)}.values()]
+    query = "UPDATE tasks SET payer = ?, accounts = ? WHERE seq = ?"
+    store.all(query, [payer(store, source), as_json(inherited), task])
+
+
+def caused_by_group(store: Store, group_id: str) -> list[int]:
+    """The live follow-ups and replies that a group's members have caused, directly or not. Items act as their task."""
+    return store.column(
+        """SELECT t.seq FROM tasks t INDEXED BY tasks_payer CROSS JOIN tasks p ON p.seq = t.payer
+        WHERE t.payer NOT NULL AND t.completed_at IS NULL AND ? IN (p.group_id, 'items:' || p.id) ORDER BY t.seq""",
+        [group_id],
+    )
+
+
+def _of_slot(store: Store, row: Row, kinds: Iterable[AccountKind]) -> list[Account]:
+    """The current slot's accounts, for the limits that the task has. They are opened on first use."""
+    limited = [kind for kind in kinds if slot_limit(row, kind)]
+    if not limited:
+        return []
+    ending = """SELECT seq FROM runs WHERE task = ? AND slot = ? AND outcome IN ('completed', 'failed', 'blocked')
+        ORDER BY seq DESC LIMIT 1"""
+    after_run = store.value(ending, [row.seq, row.slot]) or 0
+    found = [Account(kind, row.id, row.slot, after_run) for kind in limited]
+    for account in found:
+        if store.value(_SPENT, account) is None:
+            _open(store, row, account)
+    return found
+
+
+def slot_limit(row: Row, kind: AccountKind) -> float | None:
+    return row.options.max_cost_usd if kind == "cost" else row.options.max_tokens
+
+
+def _open(store: Store, row: Row, account: Account) -> None:
+    """It replaces those of earlier slots, but for any that a follow-up may still charge."""
+    store.all(
+        """DELETE FROM accounts WHERE kind = ? AND owner = ? AND json_array(kind, owner, slot, after_run) NOT IN (
+            SELECT value FROM tasks, json_each(accounts) WHERE payer = ? AND +status != 'cancelled')""",
+        [account.kind, account.owner, row.payer or row.seq],
+    )
+    # The slot may have had attempts before an edit gave it this limit.
+    used = runs.spent_on(store, row) or Usage()
+    earlier = Charge(used.input_tokens, used.output_tokens, used.cost_usd)
+    add_spent(store, {account: earlier.against(account.kind)})
+
+
+# What is spent. The daily accounts are the totals in `spend`, and the others have rows in `accounts`.
+
+_SPENT = "SELECT spent FROM accounts WHERE kind = ? AND owner = ? AND slot = ? AND after_run = ?"
+
+
+def spent(store: Store, account: Account) -> float:
+    return store.value(_SPENT, account) or 0
+
+
+def add_spent(store: Store, amounts: Mapping[Account, float]) -> None:
+    store.each(
+        "INSERT INTO accounts VALUES (?, ?, ?, ?, ?5) ON CONFLICT DO UPDATE SET spent = spent + ?5",
+        [(*account, amount) for account, amount in amounts.items()],
+    )
+
+
+def add_spend(store: Store, day: str, used: Iterable[tuple[int, str, Charge]]) -> None:
+    """Each is a payer, an agent and what a call used."""
     rows = [
-        (task, day, agent, u.input_tokens, u.output_tokens, u.cost_usd, 0)
-        for seq, agent, u in used
+        (task, day, agent, *astuple(charge), charge.against("unpriced"))
+        for seq, agent, charge in used
         for task in (seq, TOTAL)
     ]
-    _add(store, rows)
+    store.each(
+        """INSERT INTO spend (task, day, agent, input_tokens, output_tokens, cost_usd, nominal_usd, unpriced_tokens)
+        VALUES (?, ?, ?, ?4, ?5, coalesce(?6, 0), ?7, ?8)
+        ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?4, output_tokens = output_tokens + ?5,
+            cost_usd = cost_usd + excluded.cost_usd, nominal_usd = nominal_usd + ?7,
+            unpriced_tokens = unpriced_tokens + ?8""",
+        rows,
+    )
 
 
 def count_caused_turn(store: Store, day: str, agent: str) -> None:
-    _add(store, [(TOTAL, day, agent, 0, 0, None, 1)])
-
-
-def _add(store: Store, rows: list[tuple[int, str, str, int, int, float | None, int]]) -> None:
-    store.each(
-        """INSERT INTO spend VALUES (?1, ?2, ?3, ?4, ?5, iif(?6 IS NULL, ?4 + ?5, 0), coalesce(?6, 0), ?7)
-        ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?4, output_tokens = output_tokens + ?5,
-            unpriced_tokens = unpriced_tokens + excluded.unpriced_tokens, cost_usd = cost_usd + excluded.cost_usd,
-            caused_turns = caused_turns + ?7""",
-        rows,
+    store.all(
+        """INSERT INTO spend (task, day, agent, caused_turns) VALUES (?, ?, ?, 1)
+        ON CONFLICT DO UPDATE SET caused_turns = caused_turns + 1""",
+        [TOTAL, day, agent],
     )
 
 
@@ -52,83 +207,61 @@ def unpriced_tokens(store: Store, day: str, agent: str) -> int:
 
 
 def forget_before(store: Store, task: int, day: str) -> None:
-    store.all("DELETE FROM spend WHERE task IN (?, ?) AND day < ?", [task, TOTAL, day])
+    """The task's spend, the totals and that of pruned tasks."""
+    store.all("DELETE FROM spend WHERE task IN (?, ?, ?) AND day < ?", [task, TOTAL, PRUNED, day])
 
 
-class SetAside(Struct):
-    """For the calls of one agent in one group. `unpriced_tokens` are those of calls with no known cost."""
-
-    agent: str
-    group_id: str | None
-    calls: int
-    cost_usd: float
-    unpriced_tokens: int
-
-
-def reserve(store: Store, reserved: Sequence[tuple[int, Row, Usage]]) -> None:
-    """Each is a run, its task and what its next call will likely use."""
-    rows = [(run, row.agent, row.group_id, *astuple(likely)) for run, row, likely in reserved]
-    store.each("INSERT INTO reservations VALUES (?, ?, ?, ?, ?, ?)", rows)
-
-
-def unreserve(store: Store, run: int) -> Usage | None:
-    found = store.all("DELETE FROM reservations WHERE run = ? RETURNING input_tokens, output_tokens, cost_usd", [run])
-    return Usage(*found[0]) if found else None
-
-
-def reserved(store: Store) -> list[SetAside]:
-    rows = store.all(
-        """SELECT agent, group_id, count(*), total(cost_usd),
-            sum(iif(cost_usd IS NULL, input_tokens + output_tokens, 0)) FROM reservations GROUP BY agent, group_id"""
-    )
-    return [SetAside(*row) for row in rows]
-
-
-def usual(store: Store, agent: str, pricing: str) -> Usage | None:
-    """None until a call has been answered at this pricing."""
-    found = store.all(
-        "SELECT 0, output_tokens, cost_usd FROM usual_calls WHERE agent = ? AND pricing = ?", [agent, pricing]
-    )
-    return Usage(*found[0]) if found else None
-
-
-def note_answered(store: Store, calls: Sequence[tuple[str, str, int, float | None]]) -> None:
-    """Each is an agent, its pricing, and a call's output and cost. The usual rises at once and falls slowly."""
-    store.each(
-        """INSERT INTO usual_calls VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET pricing = ?2,
-            output_tokens = iif(pricing = ?2, max(?3, (9 * output_tokens + ?3) / 10), ?3),
-            cost_usd = iif(pricing = ?2, max(?4, 0.9 * coalesce(cost_usd, 0) + 0.1 * ?4), ?4)""",
-        calls,
-    )
-
-
-class Cap(Struct):
-    max_total_usd: float
-    spent_usd: float
-
-    @property
-    def left(self) -> float:
-        return round(self.max_total_usd - self.spent_usd, 9)
-
-
-def cap_of(store: Store, group_id: str) -> Cap | None:
-    query = "SELECT max_total_usd, spent_usd FROM groups WHERE group_id = ? AND max_total_usd IS NOT NULL"
-    return next((Cap(*row) for row in store.all(query, [group_id])), None)
+def cap_of(store: Store, group_id: str) -> float | None:
+    cap: float | None = store.value("SELECT max_total_usd FROM groups WHERE group_id = ?", [group_id])
+    return cap
 
 
 def set_cap(store: Store, group_id: str, max_total_usd: float | None) -> None:
-    """What the group's tasks have spent so far counts against a new cap."""
+    """What the group has spent so far counts against a new cap."""
     store.all(Groups.insert(group_id=group_id).on_conflict_ignore())
-    spent = (
-        Spend.select(fn.total(Spend.cost_usd)).join(Tasks, on=Tasks.seq == Spend.task).where(Tasks.group_id == group_id)
+    store.all(Groups.update(max_total_usd=max_total_usd).where(Groups.group_id == group_id))
+
+
+# What is set aside
+
+
+def reserve(store: Store, reserved: Sequence[tuple[int, Sequence[Account], Charge]]) -> None:
+    """Each is a run, the accounts that its next call charges, and the most that the call can use."""
+    rows = [(run, as_json(charged), *astuple(most)) for run, charged, most in reserved]
+    store.each("INSERT INTO reservations VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+
+def unreserve(store: Store, run: int) -> Charge | None:
+    query = "DELETE FROM reservations WHERE run = ? RETURNING input_tokens, output_tokens, cost_usd, nominal_usd"
+    return next((Charge(*row) for row in store.all(query, [run])), None)
+
+
+def reserved(store: Store) -> list[tuple[list[Account], Charge]]:
+    """What all leaders have set aside, summed for each list of accounts."""
+    rows = store.all(
+        """SELECT accounts, sum(input_tokens), sum(output_tokens), sum(cost_usd), total(nominal_usd)
+        FROM reservations GROUP BY accounts"""
     )
-    first = {} if cap_of(store, group_id) else {"spent_usd": spent}
-    store.all(Groups.update(max_total_usd=max_total_usd, **first).where(Groups.group_id == group_id))
+    return [(_decode_accounts(charged), Charge(*sums)) for charged, *sums in rows]
 
 
-def charge_caps(store: Store, spent: Iterable[tuple[str, float]]) -> None:
-    store.each("UPDATE groups SET spent_usd = spent_usd + ?2 WHERE group_id = ?1", list(spent))
+class Observed(Struct, frozen=True):
+    """What an agent's calls have cost, where that is more than its listed price or it has none.
+
+    `input` and `output` are dollars for a million tokens. `billed` says that its latest call cost real money.
+    """
+
+    input: float = 0.0
+    output: float = 0.0
+    per_call: float = 0.0
+    billed: bool = False
 
 
-def remove_cap(store: Store, group_id: str) -> None:
-    store.all("DELETE FROM groups WHERE group_id = ?", [group_id])
+def observed(store: Store, agent: str, pricing: str) -> Observed | None:
+    """None until a call has been answered under this `pricing`, which names the model and its stated prices."""
+    query = "SELECT input, output, per_call, billed FROM observed_prices WHERE agent = ? AND pricing = ?"
+    return next((Observed(*row) for row in store.all(query, [agent, pricing])), None)
+
+
+def observe(store: Store, agent: str, pricing: str, seen: Observed) -> None:
+    store.all("INSERT OR REPLACE INTO observed_prices VALUES (?, ?, ?, ?, ?, ?)", [agent, pricing, *astuple(seen)])

@@ -12,7 +12,7 @@ from peewee import fn
 from ..common.records import ENDED, STATUSES, Category, Status
 from . import parts, runs
 from .database import Store, as_json
-from .models import GroupCounts, Groups, Staged, Tasks, each_of
+from .models import Accounts, GroupCounts, Groups, Staged, Tasks, each_of
 from .rows import Row
 from .runs import read_warnings
 
@@ -161,9 +161,10 @@ def has_recurring(store: Store, group_id: str) -> bool:
 
 
 def forget_empty(store: Store, group_ids: Collection[str | None]) -> None:
-    """A group's cap and channel go with its last task, and do not bind a later group of the same name."""
-    empty = [~fn.EXISTS(each.select(each.seq).where(each.group_id == Groups.group_id)) for each in (Tasks, Staged)]
-    store.all(Groups.delete().where(Groups.group_id.in_(each_of(group_ids)), *empty))
+    """A group's cap, spend and channel go with its last task, and do not bind a later group of the same name."""
+    for column in (Groups.group_id, Accounts.owner):
+        empty = [~fn.EXISTS(each.select(each.seq).where(each.group_id == column)) for each in (Tasks, Staged)]
+        store.all(column.model.delete().where(column.in_(each_of(group_ids)), *empty))
     store.all(GroupCounts.delete().where(GroupCounts.group_id.in_(each_of(group_ids)), GroupCounts.n == 0))
 
 

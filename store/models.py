@@ -61,6 +61,8 @@ class Tasks(Model):
     last_error = TextField(null=True)
     result = TextField(null=True)
     defaulted = TextField(null=True)
+    payer = IntegerField(null=True)
+    accounts = TextField(null=True)
 
 
 class Keys(Model):
@@ -177,23 +179,33 @@ class Contents(Model):
     text = TextField()
 
 
+class Accounts(Model):
+    kind = TextField()
+    owner = TextField()
+    slot = IntegerField()
+    after_run = IntegerField()
+    spent = FloatField()
+
+    class Meta:
+        primary_key = CompositeKey("owner", "kind", "slot", "after_run")
+
+
 class Reservations(Model):
     run = IntegerField(primary_key=True)
-    agent = TextField()
-    group_id = TextField(null=True)
+    accounts = TextField()
     input_tokens = IntegerField()
     output_tokens = IntegerField()
     cost_usd = FloatField(null=True)
+    nominal_usd = FloatField()
 
 
-class UsualCalls(Model):
+class ObservedPrices(Model):
     agent = TextField(primary_key=True)
     pricing = TextField()
-    output_tokens = IntegerField()
-    cost_usd = FloatField(null=True)
-
-    class Meta:
-        table_name = "usual_calls"
+    input = FloatField()
+    output = FloatField()
+    per_call = FloatField()
+    billed = IntegerField()
 
 
 class Steps(Model):
@@ -271,20 +283,22 @@ class Spend(Model):
     task = IntegerField()
     day = TextField()
     agent = TextField()
+    pruned = TextField()
     input_tokens = IntegerField()
     output_tokens = IntegerField()
     unpriced_tokens = IntegerField()
     cost_usd = FloatField()
+    nominal_usd = FloatField()
     caused_turns = IntegerField()
+    pruned_tasks = IntegerField()
 
     class Meta:
-        primary_key = CompositeKey("task", "day", "agent")
+        primary_key = CompositeKey("task", "day", "agent", "pruned")
 
 
 class Groups(Model):
     group_id = TextField(primary_key=True)
     max_total_usd = FloatField(null=True)
-    spent_usd = FloatField()
     notify = TextField(null=True)
     live_task = IntegerField(null=True)
 

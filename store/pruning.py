@@ -6,10 +6,23 @@ from typing import NamedTuple
 
 from peewee import SQL, fn
 
-from . import groups, inbox, parts, space
+from . import groups, inbox, parts, space, usage
 from .database import Store, as_json
 from .keys import FILE_SCOPE
-from .models import ChainSlots, Inputs, Keys, Links, Repeats, RunRequests, Sessions, Spend, Tasks, Transcripts, each_of
+from .models import (
+    Accounts,
+    ChainSlots,
+    Inputs,
+    Keys,
+    Links,
+    Repeats,
+    RunRequests,
+    Sessions,
+    Spend,
+    Tasks,
+    Transcripts,
+    each_of,
+)
 from .tasks import CAUSED_TASKS
 
 GENERATED_SESSION = "s-????????-????-4???-*"
@@ -27,7 +40,8 @@ _PRUNABLE = f"""status IN ('completed', 'failed', 'blocked', 'cancelled') AND co
     AND item_of IS NULL AND NOT EXISTS (SELECT 1 FROM keys WHERE task = tasks.seq AND scope GLOB '{FILE_SCOPE}*')
     AND NOT EXISTS (SELECT 1 FROM tasks i WHERE i.item_of = tasks.seq AND i.phase != 'idle')
     AND id NOT IN ({_AWAITED}) AND coalesce(group_id, '') NOT IN ({_AWAITED})
-    AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.root = tasks.seq AND +d.status IN ('pending', 'paused'))"""
+    AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.root = tasks.seq AND +d.status IN ('pending', 'paused'))
+    AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.payer = tasks.seq AND +d.status IN ('pending', 'paused'))"""
 # A session that a caller named keeps its memory for that caller's next task.
 _DISPOSABLE = f"owner IS NULL AND (deleted OR id GLOB '{GENERATED_SESSION}')"
 _THESE = "IN (SELECT value FROM json_each(?))"
@@ -118,6 +132,8 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
 
 def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
+    usage.keep_of_pruned(store, seqs)
+    store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))
     gone = store.all(f"DELETE FROM tasks WHERE seq {_THESE} RETURNING seq, session, group_id", [as_json(seqs)])
     tasks = each_of(seqs)
     store.all(Links.delete().where(Links.child.in_(tasks)))

@@ -47,6 +47,8 @@ class Row(Struct, frozen=True, gc=False):
     """The recurring task whose slots it follows."""
     item_of: int | None
     """The --each task of which it is an item."""
+    payer: int | None
+    """For a follow-up or a reply, the first of the tasks that caused it."""
     # `tasks.save` writes the fields from here on.
     status: Status
     phase: Phase

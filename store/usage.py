@@ -7,19 +7,25 @@ from msgspec import Struct
 from peewee import SQL, Case, fn
 
 from ..common.records import NO_REPLY
-from .accounts import TOTAL
+from .accounts import PRUNED, TOTAL
 from .database import Store, as_json
 from .groups import sql_group_name, sql_is_named_group
-from .models import Runs, Spend, Tasks
+from .models import Spend, Tasks, each_of
 from .runs import Reason
-from .tasks import RECURRING_TASKS
+from .tasks import RECURRING_TASKS, RECURS
 
-_SUMS = [fn.sum(column) for column in (Spend.cost_usd, Spend.input_tokens, Spend.output_tokens, Spend.unpriced_tokens)]
 _LABEL_CHARS = 80
 _LABEL = fn.coalesce(Tasks.name, fn.substr(Tasks.message, 1, _LABEL_CHARS))
 _GROUPED = SQL(sql_is_named_group("group_id")) & Tasks.anchor.is_null()
 _NAME = SQL(sql_group_name("group_id"))
-_ID, _GROUP = Case(None, [(_GROUPED, None)], Tasks.id), Case(None, [(_GROUPED, _NAME)])
+# The id, label and group of a task's line in the report. The one-shots of a group share a line, which has no id.
+_LINE = (
+    Case(None, [(_GROUPED, None)], Tasks.id),
+    Case(None, [(_GROUPED, _NAME)], _LABEL),
+    Case(None, [(_GROUPED, _NAME)]),
+)
+_AMOUNTS = Spend.cost_usd, Spend.input_tokens, Spend.output_tokens, Spend.unpriced_tokens, Spend.nominal_usd
+_SUMS = [fn.sum(column) for column in _AMOUNTS[:-1]]
 
 
 class Recurring(Struct):
@@ -56,26 +62,41 @@ def by_agent(store: Store, first_day: str, task: int = TOTAL) -> dict[str, tuple
 
 
 def by_task(store: Store, first_day: str) -> list[tuple[Any, ...]]:
-    """Id, label, group, number of tasks and the sums. The one-shots of a group share a row, which has no id."""
-    names = [_ID, Case(None, [(_GROUPED, _NAME)], _LABEL), _GROUP]
-    query = (
-        Spend.select(*names, fn.count(Spend.task.distinct()), *_SUMS)
-        .join(Tasks, on=Tasks.seq == Spend.task)
-        .where(Spend.day >= first_day)
-        .group_by(SQL("1, 3"))
-    )
-    return store.all(query)
+    """Each line's id, label and group, its number of tasks, the sums, and its nominal cost. Pruned tasks are in it."""
+    sums = [fn.sum(column) for column in _AMOUNTS]
+    kept = Spend.select(*_LINE, fn.count(Spend.task.distinct()), *sums).join(Tasks, on=Tasks.seq == Spend.task)
+    line = [fn.json_extract(Spend.pruned, f"$[{number}]") for number in range(len(_LINE))]
+    pruned = Spend.select(*line, fn.sum(Spend.pruned_tasks), *sums).where(Spend.task == PRUNED)
+    lines: dict[tuple[Any, ...], list[Any]] = {}
+    for query in (kept, pruned):
+        for row in store.all(query.where(Spend.day >= first_day).group_by(SQL("1, 3"))):
+            lines.setdefault(row[:3], []).append(row[3:])
+    return [(*line, *map(sum, zip(*parts, strict=True))) for line, parts in lines.items()]
 
 
-def nominal(store: Store, since: int) -> dict[tuple[str | None, str | None], float]:
-    """What the kept runs on a subscription would have cost, by the id and the group of the rows of `by_task`."""
-    query = (
-        Runs.select(_ID, _GROUP, fn.sum(Runs.nominal_usd))
-        .join(Tasks, on=Tasks.seq == Runs.task)
-        .where(Runs.nominal_usd > 0, Runs.started_at >= since, Tasks.item_of.is_null())
-        .group_by(SQL("1, 2"))
+def keep_of_pruned(store: Store, seqs: Sequence[int]) -> None:
+    """Call this before the tasks go. The line of a one-shot that has no name and no group goes with it."""
+    lasts = Tasks.name.is_null(False) | _GROUPED | SQL(RECURS)
+    query = Spend.select(Spend.task, Spend.day, Spend.agent, fn.json_array(*_LINE), *_AMOUNTS)
+    query = query.join(Tasks, on=Tasks.seq == Spend.task).where(Spend.task.in_(each_of(seqs)), lasts)
+    rows = store.all(query.order_by(Spend.task, Spend.day))
+    # A task is counted in its last row, which any report that has the task includes.
+    last = {row[0]: row for row in rows}
+    store.each(
+        """INSERT INTO spend (
+            task, day, agent, pruned, cost_usd, input_tokens, output_tokens, unpriced_tokens, nominal_usd, pruned_tasks)
+        VALUES (?, ?, ?, ?, ?5, ?6, ?7, ?8, ?9, ?10)
+        ON CONFLICT DO UPDATE SET cost_usd = cost_usd + ?5, input_tokens = input_tokens + ?6,
+            output_tokens = output_tokens + ?7, unpriced_tokens = unpriced_tokens + ?8, nominal_usd = nominal_usd + ?9,
+            pruned_tasks = pruned_tasks + ?10""",
+        [(PRUNED, *row[1:], last[row[0]] is row) for row in rows],
     )
-    return {row[:2]: row[2] for row in store.all(query)}
+
+
+def nominal(store: Store, first_day: str) -> float:
+    """What the calls on a subscription would have cost."""
+    query = Spend.select(fn.total(Spend.nominal_usd)).where(Spend.task == TOTAL, Spend.day >= first_day)
+    return float(store.value(query))
 
 
 def recurring(store: Store, paid_since: str | None = None) -> list[Recurring]:

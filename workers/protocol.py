@@ -1,7 +1,7 @@
 """What the leader and a worker say to each other. A frame is a length, then a MessagePack list of messages."""
 
 from collections.abc import Sequence
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -205,24 +205,48 @@ class Failure(Struct, gc=False):
     source: Source = "agent"
 
 
+class Price(NamedTuple):
+    """Dollars for a million tokens of input and of output, and for each call."""
+
+    input: float = 0.0
+    output: float = 0.0
+    per_call: float = 0.0
+
+    def of(self, input_tokens: int, output_tokens: int) -> float:
+        return (input_tokens * self.input + output_tokens * self.output) / 1e6 + self.per_call
+
+
 class PermitRequest(Message):
     """May this turn make a model call? It waits for the `Permit`, and that wait is no part of its time limit.
 
-    `tokens` and `input_usd` are estimates of the call's input. A model whose price is `unknown` may still bill.
+    `tokens` is an estimate of the call's input, and `max_output` is the agent's own output limit.
     """
 
     run: int
     tokens: int
     max_output: int | None = None
-    price: Literal["priced", "free", "unknown"] = "unknown"
-    input_usd: float = 0.0
+    billing: Literal["priced", "free", "subscription", "unknown"] = "unknown"
+    """A model whose price is `unknown` may still bill."""
+    price: Price | None = None
+    """The highest listed price that may apply to the call."""
+    after_tool: bool = False
+    thinking: int = 0
+    """The agent's budget of thinking tokens, which count as output."""
+    cut_at: int = 0
+    """The output limit that cut the last answer to this request."""
+    refused_limit: int | None = None
+    """The server takes no output limit that is this high or higher."""
 
 
 class Permit(Message):
-    """Make the call, for which `likely` is set aside. With a `failure`, end the turn with that instead."""
+    """Make the call, with this `output_limit`. With a `failure`, end the turn with that instead."""
 
     run: int
-    likely: Usage | None = None
+    most: Usage | None = None
+    """What is set aside for the call, if it has a limit to keep."""
+    output_limit: int | None = None
+    left_usd: float | None = None
+    """For a coding program, what is left of the task's --max-cost-usd."""
     failure: Failure | None = None
 
 
@@ -238,6 +262,8 @@ class Called(Message):
     status: int = 0
     nominal_usd: float | None = None
     """What the call would have cost, had it not been on a subscription."""
+    within_plan: bool = False
+    """A coding program has ended, and its subscription covered its last calls."""
 
 
 class Finished(Message):

@@ -177,9 +177,9 @@ def with_functions(agents: Mapping[str, Agent]) -> dict[str, Agent]:
     return ByAgent(agents, lambda target: Agent(python=target))
 
 
-def no_price(agent: str) -> str:
+def no_price(agent: str, limit: str = "--max-cost-usd") -> str:
     return (
-        f"--max-cost-usd cannot be kept, because the model of agent {agent} has no known price. "
+        f"{limit} cannot be kept, because the model of agent {agent} has no known price. "
         f"Set agents.{agent}.inputUsdPerMtok and outputUsdPerMtok, or use --max-tokens."
     )
 

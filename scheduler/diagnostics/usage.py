@@ -1,6 +1,6 @@
 """What tasks have spent, and what their schedules will spend in the coming month."""
 
-from datetime import date, datetime, timedelta
+from datetime import date, timedelta
 from functools import cache, partial
 from typing import Literal
 
@@ -12,7 +12,6 @@ from ...common.records import At, Record
 from ...common.text import dollars
 from ...store import usage, views
 from ...store.rows import read_schedule
-from ..schedules import zones
 from ..schedules.schedules import slots_between
 from ..schedules.times import local_day
 from ..state import State
@@ -36,8 +35,9 @@ class DaySpend(Record):
 
 
 class TaskSpend(Record):
-    """One task, or the one-shots of a group. `cost_usd` is null when all that it used is unpriced.
+    """One task with all that it caused, or the one-shots of a group. It may have been pruned.
 
+    `cost_usd` is null when all that it used is unpriced.
     `nominal_usd` is what its runs on a subscription would have cost. It is in no other sum.
     """
 
@@ -106,10 +106,7 @@ def spend_by_day(state: State, days: int) -> list[DaySpend]:
 def report(state: State, days: int) -> Report:
     by_day = spend_by_day(state, days)
     by_task = [TaskSpend(*row) for row in usage.by_task(state.store, by_day[0].day)]
-    midnight = zones.first_instant(datetime.fromisoformat(by_day[0].day), zones.zone_or_local(None)) * 1000
-    nominal = usage.nominal(state.store, midnight)
     for task in by_task:
-        task.nominal_usd = nominal.get((task.id, task.group), 0.0)
         if task.unpriced_tokens and not task.cost_usd:
             task.cost_usd = None
     ahead = forecast(state)
@@ -118,7 +115,7 @@ def report(state: State, days: int) -> Report:
         today=by_day[-1],
         days=by_day,
         tasks=sorted(by_task, key=lambda task: (-(task.cost_usd or 0), -task.nominal_usd, -task.unpriced_tokens)),
-        nominal_usd=sum(nominal.values(), 0.0),
+        nominal_usd=usage.nominal(state.store, by_day[0].day),
         forecast_days=FORECAST_DAYS,
         forecast_usd=sum(each.cost_usd or 0.0 for each in ahead),
         forecast=sorted(ahead, key=lambda each: (-(each.cost_usd or 0), each.basis == "priced")),

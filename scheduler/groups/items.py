@@ -13,7 +13,7 @@ from ...common.records import NO_REPLY, Wait
 from ...common.stamps import new_id
 from ...common.templates import ABSENT, Template, as_text, look_up
 from ...common.text import clean, cut
-from ...store import accounts, groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
+from ...store import groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -109,7 +109,6 @@ def fan_out(writer: Effects, row: Row) -> bool:
     if groups.items_slot(store, row.seq) != row.slot:
         groups.retire_items(store, row)
         pruning.delete(store, groups.retired_items(store, row.seq))
-        accounts.remove_cap(store, groups.of_items(row))
     try:
         # The parent may have been run again since the items were made, and two lists must not be mixed.
         values = groups.item_values(store, row.seq) or split(inputs.of(store, row)[0].text)
@@ -122,7 +121,6 @@ def fan_out(writer: Effects, row: Row) -> bool:
         return False
     _restart(writer, row, {draft.key: draft for draft in drafts})
     writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), drafts)
-    accounts.set_cap(store, groups.of_items(row), row.options.max_cost_usd)
     run_requests.pass_on(store, [(row, seq) for seq in groups.unfinished(store, row.seq)], now)
     writer.save(transitions.wait(row, Wait("task", row.id)))
     return True
@@ -169,7 +167,6 @@ def _gather(writer: Effects, stored: Row) -> None:
         told = replace(verdict, row=replace(verdict.row, result=_readable(replies)))
         run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
     _add_run(store, row, run, used, warnings)
-    accounts.remove_cap(store, groups.of_items(row))
     writer.conclude(stored, verdict, report=False)
     notices.after_run(store, told, now, row.attempts, now - run.started_at, warnings)
 

@@ -56,8 +56,8 @@ def _report(store: Store, group_id: str, last: int) -> str | None:
     return "\n".join([*lines, f"Results: tickwork task results --group {quote(name)} --csv"])
 
 
-def _cost(totals: groups.Totals, nominal_usd: float, cap: accounts.Cap | None) -> str:
+def _cost(totals: groups.Totals, nominal_usd: float, cap: float | None) -> str:
     nothing = "none recorded" if totals.cost_usd is None else dollars(0)
     cost = report_text.cost(totals.cost_usd, nominal_usd) or nothing
     unpriced = f", and {totals.unpriced_tokens:,} tokens with no known price" if totals.unpriced_tokens else ""
-    return cost + unpriced + (f" (cap {dollars(cap.max_total_usd)})" if cap else "")
+    return cost + unpriced + (f" (cap {dollars(cap)})" if cap else "")

@@ -12,7 +12,6 @@ from ...common.errors import StoreError
 from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
-from ...common.text import dollars
 from ...store import accounts, queue, runs, sessions, tasks, threads, transcripts
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
@@ -109,7 +108,6 @@ class Admitted(NamedTuple):
 class Gates:
     def __init__(self, work: UnitOfWork) -> None:
         self._work = work
-        self._cap_of = cache(partial(accounts.cap_of, work.store))
 
     def admit(self, row: Row, *, deleted: bool) -> Admitted | None:
         """None if the row does not start. `deleted` says that its session is."""
@@ -120,8 +118,9 @@ class Gates:
             cause = f"session_not_found: {sessions.id_of(work.store, row.session)}"
             work.writer.fail_unstarted(row, "blocked", Failure("session", cause))
             return None
-        if row.group_id and (cap := self._cap_of(row.group_id)) and cap.left <= 0:
-            self._stop_at_cap(row, row.group_id, cap)
+        shared = work.ledger.shared_by(row) if row.group_id or row.payer else ()
+        if shared and (spent := work.ledger.first_spent(shared, backlog=row.backlog)):
+            self._stop_at_limit(row, spent)
             return None
         try:
             return self._admit(row)
@@ -155,16 +154,16 @@ class Gates:
             return None
         return Admitted(row, steps, handed)
 
-    def _stop_at_cap(self, row: Row, group_id: str, cap: accounts.Cap) -> None:
-        """A group waits for its cap to be raised. An --each ends at its limit, as any run does."""
+    def _stop_at_limit(self, row: Row, spent: accounts.Account) -> None:
+        """A group waits for its cap to be raised. Items and follow-ups end at their task's limit, as any run does."""
         work = self._work
-        if row.item_of:
-            spent = f"The items have cost {dollars(cap.spent_usd)}, and the limit is {dollars(cap.max_total_usd)}."
-            work.writer.fail_unstarted(row, "blocked", Failure("budget", f"{spent} See --max-cost-usd."))
+        if spent.kind != "group":
+            work.writer.fail_unstarted(row, "blocked", work.ledger.refusal(row, spent))
             return
-        work.writer.save(parked := transitions.park(row, Wait("budget", group_id)))
+        work.writer.save(parked := transitions.park(row, Wait("budget", spent.owner)))
         if (channel := row.options.notify) and (blocker := waits.blocker(parked, ())):
-            notices.about_hold(work.store, [channel], f"cap {cap.max_total_usd} {group_id}", blocker.sentence, work.now)
+            key = f"cap {work.ledger.limit(spent)} {spent.owner}"
+            notices.about_hold(work.store, [channel], key, blocker.sentence, work.now)
 
 
 BATCH = 16

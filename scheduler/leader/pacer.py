@@ -30,7 +30,7 @@ class Pacer:
         """A limiter keeps what it has learnt, unless its stated limits change. Of those, the lowest count."""
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, agent in settings.agents.items():
-            if agent.is_model:
+            if agent.kind().paced:
                 server = agent.address.rstrip("/") if agent.address else agent.provider
                 sharing[server, agent.key_variable, agent.model].append(name)
         before, self._shared, self.endpoints = self._shared, {}, {}
@@ -69,12 +69,12 @@ class Pacer:
                 )
                 self._turns[turn.run] = endpoint, turn
                 endpoint.begin(turn)
-        for active, ask, likely in work.funded:
-            if ask.run in self._turns:
-                endpoint, turn = self._turns[ask.run]
-                endpoint.enqueue(turn, ask, likely)
+        for active, request, permit in work.funded:
+            if request.run in self._turns:
+                endpoint, turn = self._turns[request.run]
+                endpoint.enqueue(turn, request, permit)
             else:
-                work.messages[active.run.worker].append(Permit(ask.run, likely))
+                work.messages[active.run.worker].append(permit)
         for hold in work.holds.all.values():
             if hold.busy and hold.until > work.now:
                 self._dismiss(work, hold)
@@ -115,8 +115,8 @@ class Pacer:
         """Turns that wait for a held agent give up their workers, at no cost."""
         failure = Failure("transport", hold.message, hold="busy", source="request")
         for _, turn in self._turns.values():
-            if turn.ask and turn.agent == hold.agent:
-                turn.ask = None
+            if turn.request and turn.agent == hold.agent:
+                turn.request = None
                 work.messages[turn.worker].append(Permit(turn.run, failure=failure))
 
     def _end(self, run: int) -> None:

@@ -1,16 +1,18 @@
 """One tick's work. It starts from a copy of the leader's memory, and counts only if the commit succeeds."""
 
 from collections import Counter, defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from ...common.installation import installed
-from ...common.records import Usage
 from ...store.database import Store
 from ...store.rows import Row
-from ...workers.protocol import Down, Drop, PermitRequest
+from ...workers.protocol import Down, Drop, Permit, PermitRequest
+from ..accounts.bounds import AnswerLengths
 from ..accounts.daily import Today
+from ..accounts.ledger import Ledger
 from ..lifecycle import policies
 from ..lifecycle.policies import Verdict
 from ..settings.blocks import Settings
@@ -20,11 +22,11 @@ from .holds import Holds
 
 
 class Funded(NamedTuple):
-    """A call that may be made as far as money goes. `likely` is None if it has no bound to keep."""
+    """A call that may be made as far as money goes."""
 
     active: ActiveSession
-    ask: PermitRequest
-    likely: Usage | None
+    request: PermitRequest
+    permit: Permit
 
 
 class Memory(Struct):
@@ -32,13 +34,24 @@ class Memory(Struct):
 
     active: dict[int, ActiveSession] = {}
     strikes: Counter[str] = field(default_factory=Counter)
+    requests: dict[int, PermitRequest] = {}
+    """The latest of each run."""
     unfunded: dict[int, PermitRequest] = {}
     """Model calls that wait for money to be set aside."""
-    reserved: dict[int, Usage] = {}
-    """What is set aside for each run's call."""
+    reserved: dict[int, Permit] = {}
+    """The calls for which money is set aside."""
+    lengths: AnswerLengths = field(default_factory=AnswerLengths)
+    """Not copied, since an answer that a failed tick counts twice does no harm."""
 
     def copy(self) -> "Memory":
-        return Memory(self.active.copy(), self.strikes.copy(), self.unfunded.copy(), self.reserved.copy())
+        return Memory(
+            self.active.copy(),
+            self.strikes.copy(),
+            self.requests.copy(),
+            self.unfunded.copy(),
+            self.reserved.copy(),
+            self.lengths,
+        )
 
 
 class UnitOfWork:
@@ -59,6 +72,10 @@ class UnitOfWork:
         self.funded: list[Funded] = []
         self.between_turns: list[ActiveSession] = []
         self.wake_at = now + settings.tasks.scheduler_tick_ms
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.store, self.today)
 
     def wake_by(self, at: int) -> None:
         self.wake_at = min(self.wake_at, at)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ...common.records import Usage
 from ...workers.protocol import Called, Failure, Permit, PermitRequest
 from .calls import PacedCall, Tokens
 from .limiter import Limiter
@@ -102,8 +101,8 @@ class PacedTurn:
     agent: str
     worker: str
     backlog: bool
-    ask: PermitRequest | None = None
-    likely: Usage | None = None
+    request: PermitRequest | None = None
+    permit: Permit | None = None
     call: tuple[PacedCall, Start] | None = None
     refusal: Failure | None = None
     refusals: int = 0
@@ -146,11 +145,11 @@ class PacedEndpoint:
     def end(self, turn: PacedTurn) -> None:
         if turn.call:
             self.limiter.lost(turn.call[0])
-        turn.ask = turn.call = None
+        turn.request = turn.call = None
         self._wanting[turn.backlog].discard(turn)
 
-    def enqueue(self, turn: PacedTurn, ask: PermitRequest, likely: Usage | None) -> None:
-        turn.ask, turn.likely = ask, likely
+    def enqueue(self, turn: PacedTurn, request: PermitRequest, permit: Permit) -> None:
+        turn.request, turn.permit = request, permit
         self.begin(turn)
         heapq.heappush(self._pausing, (turn.not_before, next(self._arrivals), turn))
 
@@ -161,23 +160,23 @@ class PacedEndpoint:
             heapq.heappush(self._waiting, (turn.backlog, arrival, turn))
         while self._waiting:
             turn = self._waiting[0][-1]
-            if ask := turn.ask:
+            if (request := turn.request) and turn.permit:
                 if turn.refusal and self._suspects.lose_attempt(turn.task):
                     cause = f"{turn.refusal.message} Other requests succeed, so this one seems to be at fault."
                     yield turn, Permit(turn.run, failure=Failure("transport", cause, source="request"))
-                elif self.limiter.next_at(now, ask.tokens, ask.max_output) <= now:
-                    turn.call = self.limiter.start(now, ask.tokens, ask.max_output), self._suspects.start()
-                    yield turn, Permit(turn.run, turn.likely)
+                elif self.limiter.next_at(now, request.tokens, request.max_output) <= now:
+                    turn.call = self.limiter.start(now, request.tokens, request.max_output), self._suspects.start()
+                    yield turn, turn.permit
                 else:
                     return
-            turn.ask = None
+            turn.request = None
             heapq.heappop(self._waiting)
 
     def next_at(self, now: int) -> int | None:
         """When a waiting call may start, or else when more turns should."""
         times = [self._pausing[0][0]] if self._pausing else []
-        if self._waiting and (ask := self._waiting[0][-1].ask):
-            times.append(self.limiter.next_at(now, ask.tokens, ask.max_output))
+        if self._waiting and (request := self._waiting[0][-1].request):
+            times.append(self.limiter.next_at(now, request.tokens, request.max_output))
         elif (start_at := self.limiter.opens_at(now) - _HEAD_START_MS) > now:
             times.append(start_at)
         return min(times, default=None)

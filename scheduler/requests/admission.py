@@ -168,14 +168,13 @@ class Admission:
         kind = self._settings.kinds[agent]
         if not kind.run_limits:
             for flag, field, limit in (
-                ("--max-cost-usd", "maxCostUsd", options.max_cost_usd),
                 ("--max-tokens", "maxTokens", options.max_tokens),
                 ("--max-steps", "maxSteps", options.max_steps),
             ):
                 if limit:
                     cause = f"{flag} cannot be kept, because the agent {agent} takes no such limit."
                     raise BadInput(f"{cause} Leave the limit out, or bound the turn with --timeout.", field)
-        elif kind.cost == "metered":
+        if kind.cost == "metered":
             if options.max_cost_usd and self._lacks_price(self._settings.agents[agent]):
                 raise BadInput(no_price(agent), "maxCostUsd")
         elif not kind.confined and (options.max_cost_usd or options.max_tokens):
@@ -189,7 +188,7 @@ class Admission:
     def _lacks_price(self, agent: Agent) -> bool:
         """The list of prices is too heavy to load in `serve`. For its callers, the run is refused before any call."""
         caller = self._caller
-        if agent.is_model and caller.owner and caller.trigger == "user" and not caller.signed_in:
+        if caller.owner and caller.trigger == "user" and not caller.signed_in:
             return not costs.is_priced(agent)
         return agent.unpriced
 

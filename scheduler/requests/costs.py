@@ -13,7 +13,8 @@ from ...store.database import as_json
 from ...store.inserts import Draft
 from ...store.rows import read_options
 from ...workers.providers import BYTES_PER_TOKEN
-from ...workers.specs import Agent
+from ...workers.specs import Agent, no_price
+from ..accounts.ledger import GROUP_CAP
 from ..settings.blocks import Settings
 from ..validation import documents
 
@@ -75,21 +76,22 @@ def require_known(settings: Settings, agents: Iterable[str]) -> None:
     """Refuse a group's cap that these agents could spend past unseen."""
     for name in sorted(agents):
         kind, agent = settings.kind_of(name), settings.agents.get(name)
-        if not agent or (kind.confined and kind.cost == "free") or (kind.coding and kind.run_limits):
+        if not agent or (kind.confined and kind.cost == "free"):
             continue
         if kind.cost != "metered":
             cause = f"the agent {name} is a program, and what it spends is not seen. Use a model agent, or no cap."
-        elif not is_priced(agent):
-            cause = (
-                f"the model of agent {name} has no known price. Set agents.{name}.inputUsdPerMtok and outputUsdPerMtok."
-            )
-        else:
-            continue
-        raise BadInput(f"The group's --max-total-usd cannot be kept, because {cause}", "maxTotalUsd")
+            raise BadInput(f"{GROUP_CAP} cannot be kept, because {cause}", "maxTotalUsd")
+        if not is_priced(agent):
+            raise BadInput(no_price(name, GROUP_CAP), "maxTotalUsd")
 
 
 def is_priced(agent: Agent) -> bool:
-    """Whether a model's calls are known to have a cost before any is made. It may load the list of prices."""
+    """Whether a model's calls are known to have a cost before any is made. It may load the list of prices.
+
+    Claude Code reports its cost. Codex may choose its own model, and then the price is checked once that is known.
+    """
+    if agent.cli and (agent.cli == "claude" or not agent.model):
+        return True
     return agent.reports_cost or bool(_rates(agent))
 
 
@@ -101,17 +103,16 @@ def _tokens(agent: Agent, options: Options, message: str) -> tuple[int, int]:
     return sent, min(filter(None, (REPLY_TOKENS, agent.output_limit, options.max_tokens)))
 
 
-def _rates(agent: Agent) -> "Rates":
-    """The prices of uncached tokens. The list of published prices is slow to load, so it is read only if needed."""
-    from ...workers.agents import prices
-
-    if given := agent.stated_prices:
-        return prices.stated(*given, ())
-    return () if agent.unpriced or not agent.model else _published(agent.listed_at, agent.model)
-
-
 @cache
-def _published(url: str, model: str) -> "Rates":
+def _published(listing: tuple[str, str]) -> "Rates":
     from ...workers.agents import prices
 
-    return prices.published(url, model)
+    return prices.published(*listing)
+
+
+def _rates(agent: Agent) -> "Rates":
+    """The published list is slow to load, and is not needed for the uncached tokens of an agent with stated prices."""
+    from ...workers.agents import prices
+
+    listing = not agent.stated_prices and prices.listing(agent)
+    return prices.of_agent(agent, _published(listing) if listing else ())

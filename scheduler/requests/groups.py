@@ -43,9 +43,7 @@ def view(state: State, name: str) -> Group:
         options, cost = each.options, groups.items_cost(store, each.seq)
         return Group(name, groups.counts(store, group_id), cost, options.max_cost_usd, options.notify)
     totals, cap = groups.totals(store, group_id, with_scheduled=True), accounts.cap_of(store, group_id)
-    return Group(
-        name, totals.counts, totals.cost_usd, cap.max_total_usd if cap else None, groups.channel(store, group_id)
-    )
+    return Group(name, totals.counts, totals.cost_usd, cap, groups.channel(store, group_id))
 
 
 def _change(state: State, caller: Caller, name: str, statuses: Sequence[Status], change: actions.Change) -> int:
@@ -75,7 +73,11 @@ def cancel(state: State, caller: Caller, name: str) -> int:
     """What comes after the group goes first, or it would run on the part that had completed."""
     followers = [child.seq for child in chains.children(state.store, [lookup.group(state, name)])]
     actions.apply(state, caller, followers, actions.cancel)
-    return _change(state, caller, name, ["pending", "paused"], actions.cancel)
+    cancelled = _change(state, caller, name, ["pending", "paused"], actions.cancel)
+    # Last, since a member can make follow-ups until it is cancelled. So can a follow-up.
+    while caused := accounts.caused_by_group(state.store, lookup.group(state, name)):
+        cancelled += actions.apply(state, caller, caused, actions.cancel)
+    return cancelled
 
 
 def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) -> int:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
 from ...common.records import ASK_RUN, TASK_FAILED, NewTask
-from ...store import chains, sessions, tasks, threads, views
+from ...store import accounts, chains, sessions, tasks, threads, views
 from ...store.rows import Row
 from ...workers.kinds import SHELL
 from ..lifecycle import approvals
@@ -31,6 +31,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
     with writing(store, state.clock) as writer:
         made, is_new = creation.create(state, _with_rights_of(row, caller), new, replies_to=row)
         if is_new:
+            accounts.inherit(store, made, row, fresh=caller.owner or caller.signed_in)
             writer.change([made], lambda each: actions.hurry(state, caller, each, writer))
             _remember_outcome(writer, row)
             _withdraw_questions(writer, row)
@@ -64,7 +65,12 @@ def copy(state: State, caller: Caller, seq: int) -> int:
     # A task that began a conversation of its own did so with no history, and so does its copy.
     began_own = lookup.is_generated(session_id) and not views.newest(store, views.Filter(session=row.session), 1, seq)
     new = creation.derived(row, "copy", row.message, session_id=None if began_own else session_id)
-    return creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)[0]
+    with store.transaction():
+        made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)
+        if any(account.kind == "group" for account in accounts.shared(store, row)):
+            accounts.inherit(store, made, row, fresh=True)
+    state.wake_leaders()
+    return made
 
 
 def _with_rights_of(source: Row, caller: Caller) -> Caller:

@@ -72,3 +72,137 @@ CREATE TRIGGER contents_release AFTER DELETE ON runs WHEN old.inputs NOT NULL BE
 END;
 
 -- ==== Accounts ====
+
+-- A follow-up or a reply has the first task of those that caused it, and a JSON array of the accounts that it inherits.
+ALTER TABLE tasks ADD COLUMN payer INTEGER;
+ALTER TABLE tasks ADD COLUMN accounts TEXT;
+
+-- What a group, or one slot of a task, has spent of its limit. See `Account` in store/accounts.py.
+CREATE TABLE accounts (
+    kind TEXT NOT NULL,
+    owner TEXT NOT NULL,                 -- the id of the group or the task
+    slot INTEGER NOT NULL,
+    after_run INTEGER NOT NULL,
+    spent REAL NOT NULL,
+    PRIMARY KEY (owner, kind, slot, after_run)
+) WITHOUT ROWID;
+
+-- Format 2 knew only each task's direct cause. A task that the owner made is `fresh`: it inherits no slot's accounts.
+CREATE TEMP TABLE causes (task INTEGER PRIMARY KEY, payer INTEGER NOT NULL, fresh INTEGER NOT NULL);
+WITH RECURSIVE ancestors (task, ancestor, fresh) AS (
+    SELECT seq, parent, root IS NULL FROM tasks WHERE parent NOT NULL
+    UNION SELECT seq, root, FALSE FROM tasks WHERE root NOT NULL
+    UNION SELECT task, coalesce(root, parent), fresh FROM ancestors CROSS JOIN tasks ON seq = ancestor
+    WHERE coalesce(root, parent) < seq)
+INSERT INTO causes SELECT task, min(ancestor), fresh FROM ancestors CROSS JOIN tasks ON seq = ancestor
+WHERE ancestor < task GROUP BY task;
+
+-- The slots whose limits are shared now: the latest of each task that has follow-ups, and that of each --each.
+CREATE TEMP TABLE shared_slots AS
+SELECT t.seq, t.id, t.options, coalesce(g.spent_usd, 0) AS items_usd,
+    iif(g.group_id NOT NULL, t.slot, (SELECT slot FROM runs WHERE task = t.seq AND attempt ORDER BY seq DESC)) AS slot,
+    iif(g.group_id NOT NULL, 1 << 62, (SELECT max(seq) FROM runs WHERE task = t.seq AND attempt)) AS latest_run
+FROM tasks t LEFT JOIN groups g ON g.group_id = 'items:' || t.id
+WHERE t.seq IN (SELECT root FROM tasks WHERE root NOT NULL)
+    OR t.id IN (SELECT substr(group_id, 7) FROM groups WHERE group_id GLOB 'items:*');
+ALTER TABLE shared_slots ADD COLUMN after_run INTEGER;
+UPDATE shared_slots SET after_run = (
+    SELECT coalesce(max(seq), 0) FROM runs WHERE task = shared_slots.seq AND slot = shared_slots.slot
+    AND seq < latest_run AND outcome IN ('completed', 'failed', 'blocked'));
+
+CREATE TEMP VIEW slot_runs AS
+SELECT s.seq AS task, r.cost_usd, r.nominal_usd, r.input_tokens, r.output_tokens
+FROM shared_slots s CROSS JOIN runs r ON r.task = s.seq WHERE r.slot = s.slot AND r.seq > s.after_run
+UNION ALL SELECT s.seq, r.cost_usd, r.nominal_usd, r.input_tokens, r.output_tokens
+FROM shared_slots s CROSS JOIN tasks t ON t.root = s.seq CROSS JOIN runs r ON r.task = t.seq
+WHERE t.created_at >= s.slot;
+INSERT INTO accounts
+SELECT kind, id, slot, after_run, iif(kind = 'cost', items_usd + coalesce(usd, 0), coalesce(tokens, 0))
+FROM shared_slots LEFT JOIN (
+    SELECT task, total(cost_usd) + total(nominal_usd) AS usd, total(input_tokens + output_tokens) AS tokens
+    FROM slot_runs GROUP BY task) ON task = seq
+CROSS JOIN (SELECT 'cost' AS kind, '$.maxCostUsd' AS path UNION ALL SELECT 'tokens', '$.maxTokens')
+WHERE slot NOT NULL AND iif(json_valid(options), options ->> path, NULL);
+
+UPDATE tasks SET payer = c.payer, accounts = (
+    SELECT json_group_array(json_array(kind, owner, slot, after_run)) FROM (
+        SELECT 'group' AS kind, p.group_id AS owner, 0 AS slot, 0 AS after_run
+        FROM tasks p WHERE p.seq = c.payer AND p.group_id GLOB 'group:*'
+        UNION ALL SELECT a.kind, a.owner, a.slot, a.after_run
+        FROM tasks r CROSS JOIN accounts a ON a.owner = r.id WHERE r.seq = tasks.root AND NOT c.fresh))
+FROM causes c WHERE c.task = tasks.seq;
+CREATE INDEX tasks_payer ON tasks (payer) WHERE payer NOT NULL;
+
+-- Task 0 holds each day's totals, which are the daily accounts. Task -1 holds what is kept of pruned tasks.
+ALTER TABLE spend RENAME TO old_spend;
+CREATE TABLE spend (
+    task INTEGER NOT NULL,               -- the payer
+    day TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    pruned TEXT NOT NULL DEFAULT '',     -- for task -1, a JSON array of the id, label and group that `usage` shows
+    input_tokens INTEGER NOT NULL DEFAULT 0,
+    output_tokens INTEGER NOT NULL DEFAULT 0,
+    unpriced_tokens INTEGER NOT NULL DEFAULT 0,
+    cost_usd REAL NOT NULL DEFAULT 0,
+    nominal_usd REAL NOT NULL DEFAULT 0,
+    caused_turns INTEGER NOT NULL DEFAULT 0,
+    pruned_tasks INTEGER NOT NULL DEFAULT 0,  -- how many of them had their last spend here
+    PRIMARY KEY (task, day, agent, pruned)
+) WITHOUT ROWID;
+INSERT INTO spend (task, day, agent, input_tokens, output_tokens, unpriced_tokens, cost_usd, caused_turns)
+SELECT coalesce(c.payer, s.task), day, agent, input_tokens, output_tokens, unpriced_tokens, cost_usd, caused_turns
+FROM old_spend s LEFT JOIN causes c ON c.task = s.task WHERE TRUE
+ON CONFLICT DO UPDATE SET input_tokens = input_tokens + excluded.input_tokens,
+    output_tokens = output_tokens + excluded.output_tokens, cost_usd = cost_usd + excluded.cost_usd,
+    unpriced_tokens = unpriced_tokens + excluded.unpriced_tokens;
+DROP TABLE old_spend;
+-- The run of an --each has the sum of its items' runs.
+INSERT INTO spend (task, day, agent, nominal_usd)
+SELECT iif(is_total, 0, coalesce(t.payer, t.seq)), date(r.started_at / 1000, 'unixepoch', 'localtime'), t.agent,
+    r.nominal_usd
+FROM runs r CROSS JOIN tasks t ON t.seq = r.task CROSS JOIN (SELECT FALSE AS is_total UNION ALL SELECT TRUE)
+WHERE r.nominal_usd > 0 AND t.item_of IS NULL
+ON CONFLICT DO UPDATE SET nominal_usd = nominal_usd + excluded.nominal_usd;
+
+-- A capped group has also counted the members that were pruned.
+INSERT INTO accounts SELECT 'group', group_id, 0, 0, total(cost_usd) + total(nominal_usd)
+FROM spend CROSS JOIN tasks ON seq = task WHERE group_id GLOB 'group:*' GROUP BY group_id;
+INSERT INTO accounts SELECT 'group', group_id, 0, 0, spent_usd FROM groups WHERE group_id GLOB 'group:*'
+ON CONFLICT DO UPDATE SET spent = max(spent, excluded.spent);
+DELETE FROM groups WHERE group_id GLOB 'items:*';
+ALTER TABLE groups DROP COLUMN spent_usd;
+
+DROP VIEW slot_runs;
+DROP TABLE shared_slots;
+DROP TABLE causes;
+
+-- The most that a run's model call in flight can use, and the accounts that it charges. A lost call costs this.
+ALTER TABLE reservations RENAME TO old_reservations;
+CREATE TABLE reservations (
+    run INTEGER PRIMARY KEY,
+    accounts TEXT NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cost_usd REAL,
+    nominal_usd REAL NOT NULL
+);
+-- Their leaders are gone, so the next leader charges these to their tasks' accounts.
+INSERT INTO reservations SELECT run,
+    iif(cost_usd IS NULL, json_array(json_array('unpriced', agent, 0, 0)),
+        json_array(json_array('day', '', 0, 0), json_array('group', coalesce(group_id, ''), 0, 0))),
+    input_tokens, output_tokens, cost_usd, 0
+FROM old_reservations;
+DROP TABLE old_reservations;
+
+-- See `Observed` in store/accounts.py. Format 2 kept the cost of a usual call, and not its input.
+CREATE TABLE observed_prices (
+    agent TEXT PRIMARY KEY,
+    pricing TEXT NOT NULL,
+    input REAL NOT NULL,
+    output REAL NOT NULL,
+    per_call REAL NOT NULL,
+    billed INTEGER NOT NULL
+) WITHOUT ROWID;
+INSERT INTO observed_prices SELECT agent, pricing, 0, 0, coalesce(cost_usd, 0), coalesce(cost_usd, 0) > 0
+FROM usual_calls;
+DROP TABLE usual_calls;

@@ -9,7 +9,6 @@ from support.servers import eventually
 from tickwork.common import limits, locks
 from tickwork.common.errors import TickworkError
 from tickwork.common.location import session_directory
-from tickwork.common.records import Usage
 from tickwork.common.stamps import now_ms
 from tickwork.scheduler import NewTask, Scheduler, webhooks
 from tickwork.scheduler.leader import housekeeping
@@ -58,7 +57,7 @@ def test_old_totals_of_spending_and_the_files_of_dead_callers_are_removed(schedu
     state = scheduler.state
     with state.store.transaction():
         for day in ("2001-01-01", "2999-01-01"):
-            accounts.add_spend(state.store, day, [(1, "default", Usage(1, 1, 0.5))])
+            accounts.add_spend(state.store, day, [(1, "default", accounts.Charge(1, 1, 0.5))])
     with locks.Lock.new(state.directory) as living:
         (state.directory / "run" / ("0" * 16)).touch()
         for path in state.directory.glob("run/*"):

@@ -25,6 +25,7 @@ from tickwork.workers.protocol import (
     Go,
     Permit,
     PermitRequest,
+    Price,
     Question,
     Stepped,
     Stop,
@@ -90,15 +91,14 @@ class Flight:
     permit: Permit | None = None
     answers: list[str] = field(default_factory=list)
 
-    def may_call(self, cost=None, tokens=10):
-        """Ask for a permit, and say whether it has come. If it is refused, the turn ends."""
+    def may_call(self, cost=None, tokens=10, **fields):
+        """Ask for a permit, and say whether it has come. If it is refused, the turn ends. `cost` is a flat price."""
         if self.permit and self.permit.failure:
             self.fail(self.permit.failure)
         elif not self.permit and not self.awaits_answer:
             self.awaits_answer = True
-            self.pool.events.append(
-                PermitRequest(self.go.run, tokens, None, "priced" if cost else "unknown", cost or 0)
-            )
+            flat = {"billing": "priced", "price": Price(per_call=cost)} if cost else {}
+            self.pool.events.append(PermitRequest(self.go.run, tokens, **flat | fields))
         return bool(self.permit and not self.permit.failure)
 
     def called(self, usage=None, **more):

@@ -131,9 +131,9 @@ class WorkerProcess:
     def _permit(self, ask):
         """Every call may start, but for one that a busy server has refused, or a priced one after `refusal` is set."""
         busy = next((each.busy for each in reversed(self._called) if each.run == ask.run), None)
-        priced = ask.price == "priced"
-        likely = Usage(ask.tokens, 0, ask.input_usd) if priced else None
-        self.send(Permit(ask.run, likely, busy or (self.refusal if priced else None)))
+        priced = ask.billing == "priced"
+        most = Usage(ask.tokens, 0, ask.price.of(ask.tokens, 0) if ask.price else 0) if priced else None
+        self.send(Permit(ask.run, most, ask.max_output, failure=busy or (self.refusal if priced else None)))
 
     def start(self, agent, message, *, session_id="s-1", turn=None, go=None, **options):
         """`turn` and `go` hold further fields of those messages; other keywords are the task's options."""

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 import pytest
 
-from support.model_server import ModelServer, drop, hang, reply, status, tool_call, tool_calls
+from support.model_server import ModelServer, drop, hang, status, tool_call, tool_calls
 from support.worker_process import SLOT, WorkerProcess
 from tickwork.common.records import Step, ToolCall, Usage
 from tickwork.workers.protocol import Answer, Failure, Stepped, Stop
@@ -151,36 +151,13 @@ def test_malformed_calls_are_explained_and_fail_the_third_time(worker, model):
     [
         ({"max_steps": 4}, "steps", 4),
         ({"max_steps": 4, "go": {"steps": turn_of(1)[:3]}}, "steps", 3),
-        ({"max_tokens": 300}, "budget", 3),
-        ({"max_tokens": 300, "go": {"spent": Usage(200, 0)}}, "budget", 1),
-        ({"max_cost_usd": 0.5}, "budget", 3),
-        ({"max_cost_usd": 0.5, "go": {"spent": Usage(0, 0, 0.5)}}, "budget", 0),
     ],
 )
-def test_endless_model_is_stopped_by_each_limit(worker, model, options, category, calls):
+def test_endless_model_is_stopped_by_its_limit_on_steps(worker, model, options, category, calls):
     server = model(tool_call("files_list"), **PRICED)
     outcome = worker.run("model", "go", **options)
     assert (outcome.failure.category, outcome.failure.hold, len(server.requests)) == (category, None, calls)
     assert sum(call.usage.cost_usd for call in outcome.called) == pytest.approx(0.2 * calls)
-
-
-def test_answer_may_not_be_longer_than_what_is_left_to_spend(worker, model):
-    server = model(reply("cut of", finish_reason="length"))
-    assert worker.run("model", "go", max_tokens=50).failure.category == "budget"
-    assert server.requests[0]["max_tokens"] == 50
-
-
-def test_token_limit_binds_a_server_that_does_not_count(worker, model):
-    server = model(tool_call("files_list", usage=None))
-    assert worker.run("model", "go", max_tokens=3000).failure.category == "budget"
-    assert 1 <= len(server.requests) < 25
-
-
-def test_cost_limit_on_an_unpriced_model_fails_before_any_call(worker, model):
-    server = model("ok", model="gpt-4o")
-    failure = worker.run("model", "go", max_cost_usd=1).failure
-    assert (failure.category, server.requests) == ("budget", [])
-    assert "inputUsdPerMtok" in failure.message
 
 
 def test_call_that_is_refused_money_is_not_made(worker, model):

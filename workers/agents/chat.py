@@ -37,18 +37,21 @@ class Chat:
 
     async def answer(self, steps: Sequence[Step]) -> Step:
         """The step as the model wrote it. Its calls are not redacted, since they are yet to be run."""
+        cut_at = 0
         while True:
-            outcome = (await self._call(self._request(steps))).outcome
-            if isinstance(outcome, Completion):
+            response = await self._call(self._request(steps), cut_at)
+            if limit := self._meter.cut_at(response):
+                cut_at = limit
+            elif isinstance(outcome := response.outcome, Completion):
                 return self._step(outcome, steps)
-            if not self._adapt(outcome, steps):
+            elif not self._adapt(outcome, steps):
                 raise Failed(outcome.failure)
 
-    async def _call(self, request: Request) -> Response:
+    async def _call(self, request: Request, cut_at: int) -> Response:
         """Every call to a model passes through here."""
         keys = credentials_of(self._agent, self._attempt.secrets)
         await self._wire.prepare(keys)
-        output_limit = await self._meter.allow_call(request)
+        output_limit = await self._meter.allow_call(request, cut_at)
         try:
             response = await self._wire.send(request, keys, output_limit)
         except asyncio.CancelledError:
@@ -71,6 +74,8 @@ class Chat:
         """Change the request so that it may pass. Each change can be made only so often."""
         if refusal.failure.hold == "busy":
             return True  # The leader says when to try again, or that the turn must give up its worker.
+        if refusal.remedy == "drop_limit":
+            return True  # The meter has noted it, so the next permit has a lower limit or none.
         if refusal.remedy == "shrink":
             return self._shrink(steps)
         if refusal.remedy == "drop_tools" and self._tools:
@@ -107,8 +112,6 @@ class Chat:
         try:
             completion = history.usable(completion, lambda name: name == GIVE_UP_TOOL or self._is_tool(name))
         except history.Unusable as error:
-            if isinstance(error, history.CutOff):
-                self._meter.check_run()
             raise failed("model", f"{who} {error}") from None
         # Once its tools have done the work, a model may have nothing to add.
         if completion.blank and steps[-1].role != "tool":

@@ -42,7 +42,8 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
     if agent.known_provider and (cause := lack(agent.known_provider, agent.url)):
         raise failed("tool", cause, "tickwork")
     wire: Wire = (await imported(wire_module(agent))).connect(agent)
-    meter = spending.Meter(attempt, agent, await spending.rates_of(attempt, agent))
+    meter = spending.Meter(attempt, agent)
+    await meter.look_up()
     options = attempt.turn.options
     grants = DEFAULT_GRANTS if options.allow is None else options.grants
     # Most turns call no tool, so the session's directory is made only when it is needed.

@@ -1,5 +1,6 @@
 """What a model charges. genai-prices is slow to load and large, so a child reads it and hands back the rates."""
 
+import gc
 import re
 import sys
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ..protocol import Price
+from ..providers import TIERS
+from ..specs import Agent
 from .wires.wire import Counts
 
 # Anyone may run these, and a host can charge several times what their maker does.
@@ -16,7 +20,7 @@ _OPEN_WEIGHTS = re.compile(r"deepseek-[rv]\d|gpt-oss|gemma|llama|qwen\d|kimi|glm
 
 
 class Rate(Struct, frozen=True):
-    """Dollars for a million tokens, in a call with more than `above` input tokens."""
+    """Dollars for a million tokens, in a call with more than `above` input tokens that this `tier` served."""
 
     input: float
     output: float
@@ -25,6 +29,7 @@ class Rate(Struct, frozen=True):
     cache_write_1h: float
     per_call: float = 0
     above: int = -1
+    tier: str | None = None
 
     def cost(self, counts: Counts) -> float:
         total = counts.input or 0
@@ -46,15 +51,36 @@ class Rate(Struct, frozen=True):
 
 
 Rates = tuple[Rate, ...]
-"""In order of `above`. Empty where the price is unknown."""
+"""The standard tier's come first, and each tier's are in order of `above`. Empty where the price is unknown."""
 
 
-def rate_for(rates: Rates, input_tokens: int) -> Rate:
-    return next(rate for rate in reversed(rates) if input_tokens > rate.above)
+def rate_for(rates: Rates, input_tokens: int, tier: str | None = None) -> Rate:
+    """A tier with no listed price has the standard one."""
+    return next(rate for rate in reversed(rates) if input_tokens > rate.above and rate.tier in (tier, None))
 
 
-def stated(input: float, output: float, listed: Rates) -> Rates:
-    """The owner's own prices. Cached tokens keep the proportion to plain input that the `listed` prices have."""
+def dearest(rates: Rates, most_input: int, tier: str | None) -> Price:
+    """Any of the input may be written to the cache, and a call that asks for a `tier` may get the standard one."""
+    possible = [rate for rate in rates if most_input > rate.above and rate.tier in (tier, None)]
+    return Price(
+        max(max(rate.input, rate.cache_write) for rate in possible),
+        max(rate.output for rate in possible),
+        max(rate.per_call for rate in possible),
+    )
+
+
+def listing(agent: Agent) -> tuple[str, str] | None:
+    """The arguments for `published`, if the agent's rates depend on it."""
+    given = agent.stated_prices
+    needed = given[0] and (agent.known_provider or agent.cli) if given else not agent.unpriced
+    return (agent.listed_at, agent.model) if needed and agent.model else None
+
+
+def of_agent(agent: Agent, listed: Rates) -> Rates:
+    """The owner's prices come first. With those, cached tokens keep their `listed` proportion to plain input."""
+    if not agent.stated_prices:
+        return listed
+    input, output = agent.stated_prices
     if not listed or not (known := listed[0]).input:
         return (Rate(input, output, input, input, input),)
     scale = input / known.input
@@ -81,10 +107,10 @@ def published(url: str | None, model: str) -> Rates:
 
     def at(price: Any, above: int) -> float:
         if isinstance(price, TieredPrices):
-            price = next((tier.price for tier in reversed(price.tiers) if above >= tier.start), price.base)
+            price = next((step.price for step in reversed(price.tiers) if above >= step.start), price.base)
         return float(price or 0)
 
-    def rates(price: Any) -> Rates:
+    def rates(price: Any, tier: str | None) -> Rates:
         if price.input_mtok is None:
             return ()
         cached = price.input_mtok if price.cache_read_mtok is None else price.cache_read_mtok
@@ -96,17 +122,26 @@ def published(url: str | None, model: str) -> Rates:
             "cache_write": written,
             "cache_write_1h": price.cache_write_1h_mtok or written,
         }
-        starts = {tier.start for part in parts.values() if isinstance(part, TieredPrices) for tier in part.tiers}
+        starts = {step.start for part in parts.values() if isinstance(part, TieredPrices) for step in part.tiers}
         per_call = at(price.requests_kcount, 0) / 1000
         return tuple(
-            Rate(**{name: at(part, above) for name, part in parts.items()}, per_call=per_call, above=above)
+            Rate(**{name: at(part, above) for name, part in parts.items()}, per_call=per_call, above=above, tier=tier)
             for above in sorted({-1, *starts})
         )
 
-    now = datetime.now(UTC)
-    hourly = (rates(found.model.get_prices(now + timedelta(hours=hour))) for hour in range(25))
-    return max(hourly, key=lambda each: each[0].input + each[0].output if each else -1)
+    def of_tier(tier: str | None) -> Rates:
+        now, context = datetime.now(UTC), {"service_tier": tier, "speed": tier} if tier else None
+        hourly = (rates(found.model.get_prices(now + timedelta(hours=hour), context), tier) for hour in range(25))
+        return max(hourly, key=lambda each: each[0].input + each[0].output if each else -1)
+
+    # Another host's tiers say nothing of this one's.
+    variants = found.model.price_variants if found.model in found.provider.models else None
+    listed = {word for variant in variants or () for word in variant.when.values()}
+    return tuple(rate for tier in (None, *TIERS) if not tier or tier in listed for rate in of_tier(tier))
 
 
 def main() -> None:
+    # Collecting garbage, then and at the exit, would take a third of this short process's time.
+    gc.disable()
     sys.stdout.buffer.write(msgspec.json.encode(published(*msgspec.json.decode(sys.stdin.buffer.read()))))
+    gc.freeze()

@@ -1,153 +1,161 @@
-"""Count what a turn uses, and stop it at its limits."""
+"""The worker's meter: ask the leader before each model call, then price the call and report it."""
 
 import asyncio
 import math
 import time
-from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from ...common import limits
-from ...common.records import Options, Usage
+from ...common.records import Usage
 from ...common.stamps import now_ms
 from .. import rate_headers
-from ..protocol import Called, PermitRequest
+from ..protocol import Called, Permit, PermitRequest
 from ..providers import BYTES_PER_TOKEN
-from ..specs import Agent, no_price
+from ..specs import Agent
 from ..turn import children
-from ..turn.attempt import Attempt, exit_failure, failed
+from ..turn.attempt import Attempt, exit_failure
 from . import prices
 from .prices import Rates
 from .wires.wire import Counts, Refusal, Request, Response
 
-# Models refuse an output limit above their own maximum, and every model's maximum is at least this.
-_SAFE_OUTPUT_LIMIT = 4096
+# The tokens that pydantic-ai's `thinking` setting lets a model think for, where a provider wants a number.
+_THINKING_LEVELS = {True: 10_000, "minimal": 1024, "low": 2048, "medium": 10_000, "high": 16_384}
+_THINKING_LEVELS |= dict.fromkeys(("xhigh", "max"), 32_768)
+_THINKING_BUDGETS = ("budget_tokens", "thinking_budget", "max_tokens")
+# By how much a server's count of an answer may miss the limit that ended it.
+_MISCOUNTED_TOKENS = 100
+# A refusal of an output limit may have been about one long request, so it is not remembered for long.
+_REFUSAL_KEPT_S = 600
 
 _published: dict[tuple[str, str], tuple[Rates, float]] = {}
 _looking_up = asyncio.Lock()
-_reported_cost: set[str] = set()
-"""Each `Agent.pricing` whose server has given a cost. A gateway may give one for only some of its models."""
-
-
-async def rates_of(attempt: Attempt, agent: Agent, model: str | None = None) -> Rates:
-    """`model` is the one that a coding program has chosen."""
-    agent = replace(agent, model=model) if model else agent
-    if given := agent.stated_prices:
-        listed = await _published_rates(attempt, agent) if (agent.known_provider or agent.cli) and given[0] else ()
-        return prices.stated(*given, listed)
-    return () if agent.unpriced else await _published_rates(attempt, agent)
-
-
-async def _published_rates(attempt: Attempt, agent: Agent) -> Rates:
-    if not agent.model:
-        return ()
-    key = agent.listed_at, agent.model
-    if _is_stale(key):
-        async with _looking_up:
-            if _is_stale(key):
-                _published[key] = await _look_up(attempt, key), time.time()
-    return _published[key][0]
-
-
-def _is_stale(key: tuple[str, str]) -> bool:
-    return key not in _published or abs(time.time() - _published[key][1]) > limits.DAY_MS / 1000
-
-
-async def _look_up(attempt: Attempt, key: tuple[str, str]) -> Rates:
-    ended = await children.run(
-        children.module_argv(prices.__name__),
-        cwd=Path("/"),
-        env=attempt.secrets.environment(tool=True),
-        stdin=msgspec.json.encode(key),
-        limit=limits.TOOL_OUTPUT_CHARS,
-    )
-    if ended.code:
-        error = exit_failure("The look-up of the model's price", ended)
-        error.failure.source = "tickwork"
-        raise error
-    return msgspec.json.decode(ended.stdout, type=Rates)
-
-
-def check_limits(options: Options, total: Usage) -> None:
-    tokens, cost = total.input_tokens + total.output_tokens, total.cost_usd or 0
-    if options.max_tokens and tokens >= options.max_tokens:
-        raise failed("budget", f"The run used {tokens} tokens with no reply; --max-tokens is {options.max_tokens}.")
-    if options.max_cost_usd and cost >= options.max_cost_usd:
-        raise failed("budget", f"The run cost ${cost:g} with no reply; --max-cost-usd is {options.max_cost_usd:g}.")
+_refused_limits: dict[str, tuple[int, float]] = {}
+"""By `Agent.pricing`: the lowest output limit that its server does not take, and until when to believe that."""
 
 
 class Meter:
-    def __init__(self, attempt: Attempt, agent: Agent, rates: Rates) -> None:
+    """One turn's. `permit` is the latest that the leader gave."""
+
+    def __init__(self, attempt: Attempt, agent: Agent) -> None:
         self._attempt = attempt
         self._agent = agent
-        self._rates = rates
-        self._likely = Usage()
-        self._total = attempt.go.spent or Usage()
-        if attempt.turn.options.max_cost_usd and not rates and not self._reports_cost():
-            raise failed("budget", no_price(attempt.turn.agent))
+        self._estimate = 0
+        self.rates: Rates = ()
+        self.permit = Permit(attempt.go.run)
 
-    def check_run(self) -> None:
-        check_limits(self._attempt.turn.options, self._total)
+    async def look_up(self, model: str | None = None) -> None:
+        """Find the `rates`. `model` is the one that a coding program has chosen."""
+        agent = replace(self._agent, model=model) if model else self._agent
+        listing = prices.listing(agent)
+        self.rates = prices.of_agent(agent, await _published_rates(self._attempt, listing) if listing else ())
 
-    async def allow_call(self, request: Request) -> int | None:
-        """Wait until the call may be made, or raise. Gives the most output tokens to ask for, if there is a bound."""
-        self.check_run()
-        attempt, rates, output_limit = self._attempt, self._rates, self._output_limit()
-        ask = PermitRequest(attempt.go.run, math.ceil(request.size() / BYTES_PER_TOKEN), output_limit)
-        if rates:
-            ask.price = "free" if rates[0].free else "priced"
-            ask.input_usd = prices.rate_for(rates, ask.tokens).cost(Counts(ask.tokens, 0))
-        elif self._reports_cost():
-            ask.price = "priced"
-        self._likely = await attempt.permit(ask) or Usage(ask.tokens, 0, 0.0 if rates else None)
-        return output_limit
+    async def ask(self, request: PermitRequest) -> None:
+        """Wait until the call may be made, or raise."""
+        self.permit = await self._attempt.permit(request)
+
+    def priced(self, counts: Counts, *, one_call: bool = True) -> Usage:
+        """A sum of calls has no one size, so it gets the rate for small ones."""
+        used_in, cost = counts.input or 0, counts.cost_usd
+        if self.rates and (cost is None or (self._agent.stated_prices and not self._agent.kind().coding)):
+            cost = prices.rate_for(self.rates, used_in * one_call, counts.tier).cost(counts)
+        return Usage(used_in, counts.output or 0, cost)
+
+    # The calls that Tickwork makes itself. `coding/metering.py` follows those of a coding program.
+
+    async def allow_call(self, request: Request, cut_at: int) -> int | None:
+        """Gives the output limit to send. `cut_at` is the limit that cut the last answer to this request, or 0."""
+        agent, self._estimate = self._agent, math.ceil(request.size() / BYTES_PER_TOKEN)
+        asking = PermitRequest(
+            self._attempt.go.run,
+            self._estimate,
+            agent.output_limit,
+            after_tool=request.steps[-1].role == "tool",
+            thinking=_thinking_budget(agent.call_params),
+            cut_at=cut_at,
+        )
+        if self.rates:
+            asking.billing = "free" if self.rates[0].free else "priced"
+            asking.price = prices.dearest(self.rates, self._estimate * BYTES_PER_TOKEN, agent.tier)
+        elif agent.reports_cost:
+            asking.billing = "priced"
+        if (refused := _refused_limits.get(agent.pricing)) and time.monotonic() < refused[1]:
+            asking.refused_limit = refused[0]
+        await self.ask(asking)
+        return self.permit.output_limit
 
     def record(self, response: Response | None) -> None:
         """Tell the leader how the call went. With no response it was cut off, which a provider bills all the same."""
         called = Called(self._attempt.go.run, lost=True)
         refusal = response.outcome if response and isinstance(response.outcome, Refusal) else None
-        if not response or (refusal and response.counts == Counts()):
-            called.usage = self._likely
+        if not response or (refusal and response.counts and not response.counts.known):
+            called.usage = self.permit.most or Usage(self._estimate, 0, 0.0 if self.rates else None)
         else:
             called.lost = bool(refusal and refusal.failure.hold == "unreachable")
-            called.usage = None if response.counts is None else self._used(response.counts, response.received_bytes)
+            called.usage = response.counts and self.priced(self._completed(response.counts, response))
             called.quotas = rate_headers.read(response.headers, self._agent.host, now_ms())
+            self._note_refused_limit(response)
         if refusal and refusal.failure.hold == "busy":
             message = self._attempt.surroundings.storable(refusal.failure.message, limits.ERROR_CHARS)
             called.busy, called.status = replace(refusal.failure, message=message), refusal.status
-        if called.usage:
-            self._total = added(self._total, called.usage)
         self._attempt.surroundings.send(called)
 
-    def _reports_cost(self) -> bool:
-        return self._agent.reports_cost or self._agent.pricing in _reported_cost
+    def cut_at(self, response: Response) -> int:
+        """The output limit that cut the answer, if Tickwork chose it. A full context ends an answer well before it."""
+        limit, written = self.permit.output_limit, response.counts and response.counts.output
+        if isinstance(response.outcome, Refusal) or not response.outcome.cut:
+            return 0
+        reached = limit and (not written or limit - written < max(limit / 2, _MISCOUNTED_TOKENS))
+        return limit if limit and reached and limit != self._agent.output_limit else 0
 
-    def _output_limit(self) -> int | None:
-        options, total, rates = self._attempt.turn.options, self._total, self._rates
-        left = math.inf
-        if options.max_tokens:
-            left = options.max_tokens - total.input_tokens - total.output_tokens
-        if options.max_cost_usd and rates and rates[0].output:
-            left = min(left, (options.max_cost_usd - (total.cost_usd or 0)) * 1e6 / rates[0].output)
-        own = self._agent.output_limit
-        return math.ceil(left) if left <= (own or _SAFE_OUTPUT_LIMIT) else own
-
-    def _used(self, counts: Counts, received_bytes: int) -> Usage:
+    def _completed(self, counts: Counts, response: Response) -> Counts:
         """Where the server did not count, estimate, so that the limits still bind."""
-        used_in = self._likely.input_tokens if counts.input is None else counts.input
-        used_out = math.ceil(received_bytes / BYTES_PER_TOKEN) if counts.output is None else counts.output
-        cost = None
-        agent = self._agent
-        if counts.cost_usd is not None and not agent.stated_prices:
-            cost = counts.cost_usd
-            if cost:
-                _reported_cost.add(agent.pricing)
-        elif self._rates:
-            cost = prices.rate_for(self._rates, used_in).cost(counts._replace(input=used_in, output=used_out))
-        return Usage(used_in, used_out, cost)
+        if counts.output is None:
+            counts = counts._replace(
+                output=self.cut_at(response) or math.ceil(response.received_bytes / BYTES_PER_TOKEN)
+            )
+        return counts._replace(input=self._estimate) if counts.input is None else counts
+
+    def _note_refused_limit(self, response: Response) -> None:
+        """A server that writes on past the limit counts as taking none, so that enough is set aside for its calls."""
+        limit, until = self.permit.output_limit, time.monotonic() + _REFUSAL_KEPT_S
+        if limit and isinstance(response.outcome, Refusal) and response.outcome.remedy == "drop_limit":
+            _refused_limits[self._agent.pricing] = limit, until
+        elif limit and response.counts and (response.counts.output or 0) > limit + _MISCOUNTED_TOKENS:
+            _refused_limits[self._agent.pricing] = 0, math.inf
 
 
-def added(first: Usage, second: Usage) -> Usage:
-    cost = second.cost_usd if first.cost_usd is None else first.cost_usd + (second.cost_usd or 0)
-    return Usage(first.input_tokens + second.input_tokens, first.output_tokens + second.output_tokens, cost)
+def _thinking_budget(params: dict[str, Any]) -> int:
+    """The most tokens that the agent's `params` set aside for thinking. An output limit must be above that."""
+    budgets = [0]
+    for name, value in params.items():
+        if isinstance(value, dict):
+            budgets.append(_thinking_budget(value))
+        elif name == "thinking" and isinstance(value, str | bool):
+            budgets.append(_THINKING_LEVELS.get(value, 0))
+        elif name in _THINKING_BUDGETS and isinstance(value, int):
+            budgets.append(value)
+    return max(budgets)
+
+
+async def _published_rates(attempt: Attempt, listing: tuple[str, str]) -> Rates:
+    if _is_stale(listing):
+        async with _looking_up:
+            if _is_stale(listing):
+                _published[listing] = await _read_in_child(attempt, listing), time.time()
+    return _published[listing][0]
+
+
+def _is_stale(listing: tuple[str, str]) -> bool:
+    return listing not in _published or abs(time.time() - _published[listing][1]) > limits.DAY_MS / 1000
+
+
+async def _read_in_child(attempt: Attempt, listing: tuple[str, str]) -> Rates:
+    ended = await children.call(prices.__name__, listing, env=attempt.secrets.environment(tool=True))
+    if ended.code:
+        error = exit_failure("The look-up of the model's price", ended)
+        error.failure.source = "tickwork"
+        raise error
+    return msgspec.json.decode(ended.stdout, type=Rates)

@@ -17,7 +17,7 @@ import msgspec
 
 from ...common import limits
 from ...common.location import session_directory
-from ...common.records import Category, Step, Usage
+from ...common.records import Category, Step
 from ...common.text import clean, cut, one_line
 from ..protocol import (
     Answer,
@@ -150,8 +150,8 @@ class Attempt:
         answer: Answer = await self._ask(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
         return answer.text
 
-    async def permit(self, ask: PermitRequest) -> Usage | None:
-        """Wait until a model call may be made. Gives what the leader has set aside for it."""
+    async def permit(self, ask: PermitRequest) -> Permit:
+        """Wait until a model call may be made."""
         self._asking_since = time.monotonic()
         try:
             permit: Permit = await self._ask(ask)
@@ -159,7 +159,7 @@ class Attempt:
             self._waited_s, self._asking_since = self.waited_s(), None
         if permit.failure:
             raise Failed(permit.failure)
-        return permit.likely
+        return permit
 
     def waited_s(self) -> float:
         """How long the turn has waited for permits."""

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from support.atomic_agent import AtomicAgent
-from tickwork.common.records import Usage
 from tickwork.scheduler.schedules.times import local_day
 from tickwork.store import accounts
 
@@ -39,7 +38,11 @@ def test_usage_never_prints_unpriced_or_unknown_as_free(cli, scheduler):
         scheduler.create({"name": name, "userMessage": "x", "schedule": {"kind": "every", "everyMs": 3_600_000}})
     store, today = scheduler.state.store, local_day(scheduler.state.clock())[0]
     with store.transaction():
-        accounts.add_spend(store, today, [(1, "default", Usage(10, 1, 0.0004)), (2, "default", Usage(1000, 1, None))])
+        accounts.add_spend(
+            store,
+            today,
+            [(1, "default", accounts.Charge(10, 1, 0.0004)), (2, "default", accounts.Charge(1000, 1, None))],
+        )
     lines = cli("usage").stdout.splitlines()
     assert "$0.0004, plus 1,001 unpriced tokens" in lines[2]
     assert [line.split("  ")[-1].strip() for line in lines if line.startswith("t-")] == [

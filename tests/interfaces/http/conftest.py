@@ -28,7 +28,7 @@ WEBHOOKS = {
     },
     "capped-script": {"userMessageTemplate": "printf ok", "agent": "shell", "maxCostUsd": 1, "maxTokens": 900},
     "capped-model": {"userMessageTemplate": "Triage {{body.text}}", "maxCostUsd": 1, "maxTokens": 900},
-    "capped-codex": {"userMessageTemplate": "Fix {{body.text}}", "agent": "codex", "maxCostUsd": 1},
+    "capped-codex": {"userMessageTemplate": "Fix {{body.text}}", "agent": "codex", "maxTokens": 900},
     "leaky": ECHO | {"userMessageTemplate": "{{header.Authorization}}"},
     "prying": ECHO | {"when": {"body.absent": 1, "header.X-Hub-Signature-256": "x"}},
     "no-agent": ECHO | {"agent": "nobody"},

@@ -7,31 +7,66 @@ from tickwork.common.records import Usage
 from tickwork.scheduler import Waiting
 from tickwork.scheduler.requests import lookup
 from tickwork.scheduler.writer import writing
+from tickwork.workers.protocol import Price
+
+PRICED = {"billing": "priced", "price": Price(1, 5)}
 
 
 def spent(rig):
     return sum(run.cost_usd or 0 for run in rig.scheduler.runs(limit=10_000).items)
 
 
-def calling(rig, cost):
+def calling(rig, cost=None, **request):
     """Let every turn ask for a call, and give those that may make it."""
-    rig.play(10_000, lambda flight: flight.may_call(cost))
+    rig.play(10_000, lambda flight: flight.may_call(cost, **request))
     return [flight for flight in rig.pool.flights if flight.permit]
 
 
-def test_priced_agent_makes_one_call_until_its_cost_is_known_and_then_as_many_as_the_budget_covers(rig):
+def test_agent_with_no_listed_price_makes_one_call_until_its_server_has_reported_a_cost(rig):
+    for _ in range(10):
+        rig.create(schedule=at(START))
+    (first,) = calling(rig, billing="priced")
+    first.reply(usage=Usage(1000, 100, 0.0015))
+    others = calling(rig, billing="priced", tokens=1000)
+    assert len(others) == 9
+    # That cost fits $1 and $5 a million, among other prices.
+    assert all(each.permit.most.cost_usd >= Price(1, 5).of(40, each.permit.output_limit) for each in others)
+
+
+def test_only_a_share_of_what_is_left_is_in_flight_and_the_last_call_may_pass_the_limit(rig):
     rig.configure(budget={"dailyUsd": 20})
     for _ in range(100):
         rig.create(schedule=at(START))
-    (first,) = calling(rig, 0.01)
-    first.reply(usage=Usage(10, 1000, 1.05))
-    others = calling(rig, 0.01)
-    assert len(others) == 19
-    for flight in others:
-        flight.reply(usage=Usage(10, 1000, 1.05))
-    assert calling(rig, 0.01) == []
+    assert len(calling(rig, 1.05)) == 15
+    rig.play(HOUR, spending(1.05))
     assert spent(rig) == pytest.approx(21)
     assert rig.task(rig.scheduler.list(status="pending").items[0].id).waiting_for == "budget"
+
+
+def test_output_limit_of_backlog_follows_the_length_of_its_answers(rig):
+    def limits_given(output):
+        def answer(flight):
+            if flight.may_call(**PRICED):
+                given.append(flight.permit.output_limit)
+                flight.reply(usage=Usage(10, min(output, given[-1]), 0.0001))
+
+        given = []
+        for _ in range(40):
+            rig.create()
+        rig.play(HOUR, answer)
+        return given[0], given[-1]
+
+    rig.configure(agents={"default": {"maxConcurrent": 4}})
+    assert limits_given(20) == (8192, 1024)
+    assert limits_given(3000) == (1024, 6000)
+
+
+def test_call_that_may_cost_more_than_is_left_goes_alone(rig):
+    rig.configure(budget={"dailyUsd": 0.5})
+    for _ in range(3):
+        rig.create(schedule=at(START))
+    (alone,) = calling(rig, refused_limit=0, **PRICED)
+    assert alone.permit.output_limit is None
 
 
 def test_turn_that_lacks_only_what_is_set_aside_waits_for_those_calls(rig):
@@ -45,14 +80,13 @@ def test_turn_that_lacks_only_what_is_set_aside_waits_for_those_calls(rig):
 
 
 @pytest.mark.parametrize("dies", ["worker", "leader"])
-def test_call_whose_answer_is_lost_counts_at_its_likely_cost(rig, dies):
-    for _ in range(4):
+def test_call_whose_answer_is_lost_counts_at_the_most_that_it_could_cost(rig, dies):
+    for _ in range(3):
         rig.create()
-    calling(rig, 0.01)[0].reply(usage=Usage(1, 1, 2))
-    assert len(calling(rig, 0.01)) == 3
+    assert len(calling(rig, tokens=1000, **PRICED)) == 3
     rig.restart() if dies == "leader" else rig.pool.kill(rig.pool.workers[0])
     rig.tick()
-    assert spent(rig) == 8
+    assert spent(rig) == pytest.approx(3 * (4000 + 8192 * 5) / 1e6)
 
 
 def test_cost_that_only_the_server_knows_is_held_to_the_budget_by_later_leaders(rig):

@@ -24,10 +24,10 @@ from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.awaiting import despite_cancel, in_thread
 from ...turn.children import Exit
 from ...turn.sandbox import check_workdir
-from .. import history, prompt, spending
+from .. import history, prompt
 from ..wires import refusals
 from . import bridge, process
-from .metering import Meter, priced
+from .metering import Tally, added
 from .program import Launch, Program, ProgramError, Progress
 
 _SANDBOX = (
@@ -112,15 +112,15 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
             token=token,
             instructions=_instructions(attempt, agent),
         )
-        return await _Conversation(attempt, program, launch, Meter(attempt, agent, paid=paid), asking).run()
+        return await _Conversation(attempt, program, launch, Tally(attempt, program, on_key=paid), asking).run()
 
 
 class _Conversation:
-    def __init__(self, attempt: Attempt, program: Program, launch: Launch, meter: Meter, asking: asyncio.Lock) -> None:
+    def __init__(self, attempt: Attempt, program: Program, launch: Launch, tally: Tally, asking: asyncio.Lock) -> None:
         self._attempt = attempt
         self._program = program
         self._launch = launch
-        self._meter = meter
+        self._tally = tally
         self._asking = asking
         self._steps = list(attempt.go.steps)
         self._id = attempt.go.conversation
@@ -137,7 +137,7 @@ class _Conversation:
 
     async def run(self) -> str:
         if self._id:
-            self._meter.follow(used := await self._used_before())
+            self._tally.follow(used := await self._used_before())
             if not self._steps:
                 self._inherited = used or Usage()
         objected = any(step.objection for step in self._steps)
@@ -153,9 +153,8 @@ class _Conversation:
         # This also passes over the calls of earlier turns and attempts.
         await self._read_files(progress := Progress(self._id), ended=True)
         if spent := self._attempt.go.spent if self._steps else None:
-            return spending.added(self._inherited, spent)
-        rates = await self._meter.rates(progress.model)
-        return priced(progress.totals, rates) if progress.totals else Usage()
+            return added(self._inherited, spent)
+        return await self._tally.totals(progress) or Usage()
 
     async def _reply(self, objection: str) -> str:
         steps = self._steps
@@ -177,9 +176,9 @@ class _Conversation:
 
     async def _go(self, prompt: str) -> None:
         """Run the program once. Unless that gives a reply or raises, it should be run again."""
-        attempt, program, meter, resume = self._attempt, self._program, self._meter, bool(self._id)
-        left = meter.left(sum(step.role == "assistant" for step in self._steps))
+        attempt, program, tally, resume = self._attempt, self._program, self._tally, bool(self._id)
         await self._ask_permit(program.model)
+        left = tally.left(sum(step.role == "assistant" for step in self._steps))
         progress = Progress(self._id or program.new_conversation())
         await self._record(progress)
         command = program.command(self._launch, left, progress.conversation, resume=resume)
@@ -198,7 +197,7 @@ class _Conversation:
             if len(self._steps) > 1 or attempt.go.conversation:
                 attempt.warn(f"{program.title} no longer had the conversation, so it started again.")
             self._id, self._inherited = None, Usage()
-            meter.follow(Usage())
+            tally.follow(Usage())
         else:
             raise _failure(program, progress.trouble, ended)
 
@@ -207,22 +206,21 @@ class _Conversation:
         await self._read_files(progress, ended=False)
         if goes_on := bool(progress.calls) and progress.goes_on:
             brake.apply()
-        self._meter.count_calls(progress, await self._meter.rates(progress.model) if progress.calls else ())
+        await self._tally.count_calls(progress)
         await self._record(progress)
         if goes_on:
             if progress.goes_on:
-                self._meter.left(0)
                 await self._ask_permit(progress.model)
             brake.release()  # Not after a refusal, since it would call in the moment before it is killed.
 
     async def _ask_permit(self, model: str | None) -> None:
         async with self._asking:
-            await self._meter.permit(model)
+            await self._tally.permit(model)
 
     async def _wind_up(self, progress: Progress, *, cut_off: bool) -> None:
         """However the process ended. What is not committed here goes with the attempt's outcome."""
         await self._read_files(progress, ended=True)
-        self._meter.settle(progress, await self._meter.rates(progress.model), cut_off=cut_off)
+        await self._tally.settle(progress, cut_off=cut_off)
         self._add(self._news(progress))
         self._attempt.model = progress.model or self._attempt.model
         for tool in progress.denied:

@@ -1,4 +1,4 @@
-"""Count what a coding program uses, and stop it at its limits.
+"""Follow a coding program's calls with the meter.
 
 Each program tells each call's tokens as it goes, so those are counted at once. When a process ends, its totals correct
 the sum. A call that is cut off counts as what was set aside for it.
@@ -6,63 +6,62 @@ the sum. A call that is cut off counts as what was set aside for it.
 
 from ....common.records import Usage
 from ...protocol import Called, PermitRequest
-from ...specs import Agent
 from ...turn.attempt import Attempt, failed
-from .. import prices, spending
-from ..wires.wire import Counts
-from .program import Allowance, Progress
+from ..spending import Meter
+from .program import Allowance, Program, Progress
 
 
-class Meter:
-    """`paid` says that the program is on a key. On a subscription its cost is nominal, and binds only the run."""
+class Tally:
+    """`on_key` says that the program's calls are paid for. On a subscription, only those beyond the plan are."""
 
-    def __init__(self, attempt: Attempt, agent: Agent, *, paid: bool) -> None:
+    def __init__(self, attempt: Attempt, program: Program, *, on_key: bool) -> None:
         self._attempt = attempt
-        self._agent = agent
-        self._paid = paid
-        self._total = attempt.go.spent or Usage()
+        self._reports_cost = program.agent.cli == "claude"
+        self._meter = Meter(attempt, program.agent)
+        self._on_key = on_key
         self._before: Usage | None = Usage()
         """The conversation's totals when this process started, if they are known."""
         self._seen = Usage()
         """What has been counted of this process."""
-        self._likely: Usage | None = None
-        """What was last set aside for a call."""
 
     def follow(self, before: Usage | None) -> None:
         """Count a conversation that has used this much."""
         self._before = before
 
-    def left(self, steps_taken: int) -> Allowance:
-        """Raises if nothing is."""
-        options = self._attempt.turn.options
-        spending.check_limits(options, self._total)
-        if options.max_steps and steps_taken >= options.max_steps:
-            raise failed("steps", f"The agent took {options.max_steps} steps with no reply. See --max-steps.")
-        return Allowance(
-            options.max_steps and options.max_steps - steps_taken,
-            options.max_cost_usd and options.max_cost_usd - (self._total.cost_usd or 0),
-        )
-
     async def permit(self, model: str | None) -> None:
-        if self._paid:
-            priced = not model or await self.rates(model)
-            ask = PermitRequest(self._attempt.go.run, 0, price="priced" if priced else "unknown")
-            self._likely = await self._attempt.permit(ask)
+        """Wait until the next call may be made, or raise. The model may be known only from the first call on."""
+        request = PermitRequest(self._attempt.go.run, 0)
+        if model:
+            await self._meter.look_up(model)
+        if self._reports_cost or not model or self._meter.rates:
+            request.billing = "priced" if self._on_key else "subscription"
+        await self._meter.ask(request)
 
-    async def rates(self, model: str | None) -> prices.Rates:
-        return await spending.rates_of(self._attempt, self._agent, model)
+    def left(self, steps_taken: int) -> Allowance:
+        """As of the latest permit. Raises if no step is."""
+        most = self._attempt.turn.options.max_steps
+        if most and steps_taken >= most:
+            raise failed("steps", f"The agent took {most} steps with no reply. See --max-steps.")
+        return Allowance(most and most - steps_taken, self._meter.permit.left_usd)
 
-    def count_calls(self, progress: Progress, rates: prices.Rates) -> None:
-        calls, progress.calls = progress.calls, []
+    async def totals(self, progress: Progress) -> Usage | None:
+        await self._meter.look_up(progress.model)
+        return progress.totals and self._meter.priced(progress.totals, one_call=False)
+
+    async def count_calls(self, progress: Progress) -> None:
+        if progress.calls or progress.rebilled:
+            await self._meter.look_up(progress.model)
+        calls, progress.calls, rebilled, progress.rebilled = progress.calls, [], progress.rebilled, []
+        for counts in rebilled:
+            cost = self._meter.priced(counts).cost_usd or 0
+            self._attempt.surroundings.send(Called(self._attempt.go.run, Usage(0, 0, cost), nominal_usd=-cost))
         for counts in calls:
-            cost = prices.rate_for(rates, counts.input or 0).cost(counts) if rates else None
-            self._count(Usage(counts.input or 0, counts.output or 0, cost), typical=bool(rates))
+            self._count(progress, self._meter.priced(counts), typical=bool(self._meter.rates))
 
-    def settle(self, progress: Progress, rates: prices.Rates, *, cut_off: bool) -> None:
+    async def settle(self, progress: Progress, *, cut_off: bool) -> None:
         """The process has ended, or was `cut_off` by a limit, a cancel or a shutdown."""
-        self.count_calls(progress, rates)
-        seen, before = self._seen, self._before
-        totals = progress.totals and priced(progress.totals, rates)
+        await self.count_calls(progress)
+        seen, before, totals = self._seen, self._before, await self.totals(progress)
         rest = None
         if totals and before:
             used = _less(totals, before)
@@ -70,27 +69,27 @@ class Meter:
         elif totals and totals.cost_usd and seen.cost_usd is None:
             share = (seen.input_tokens + seen.output_tokens) / max(totals.input_tokens + totals.output_tokens, 1)
             rest = Usage(cost_usd=totals.cost_usd * min(share, 1))
-        if cut_off and self._likely and progress.goes_on and not progress.in_tool:
-            self._count(self._likely, typical=False)  # A provider bills it all the same.
+        if cut_off and (most := self._meter.permit.most) and progress.goes_on and not progress.in_tool:
+            self._count(progress, most, typical=False)  # A provider bills it all the same.
         if rest and (rest.input_tokens or rest.output_tokens or rest.cost_usd):
-            self._count(rest, typical=seen.cost_usd is None)
-        else:
-            self._attempt.surroundings.send(Called(self._attempt.go.run))  # frees what was set aside
+            self._count(progress, rest, typical=seen.cost_usd is None)
+        # This also frees what was set aside.
+        within_plan = bool(seen.output_tokens) and not (self._on_key or progress.overage or cut_off)
+        self._attempt.surroundings.send(Called(self._attempt.go.run, within_plan=within_plan))
         self._before, self._seen = totals, Usage()
 
-    def _count(self, usage: Usage, *, typical: bool) -> None:
+    def _count(self, progress: Progress, usage: Usage, *, typical: bool) -> None:
         """The leader learns from a `typical` one how much to set aside for the next."""
-        self._total, self._seen = spending.added(self._total, usage), spending.added(self._seen, usage)
-        called = Called(self._attempt.go.run, usage, lost=not (typical and self._paid))
-        if not self._paid:
+        self._seen = added(self._seen, usage)
+        called = Called(self._attempt.go.run, usage, lost=not typical)
+        if not (self._on_key or progress.overage):
             called.usage, called.nominal_usd = Usage(usage.input_tokens, usage.output_tokens, 0.0), usage.cost_usd
         self._attempt.surroundings.send(called)
 
 
-def priced(totals: Counts, rates: prices.Rates) -> Usage:
-    """A sum of calls has no one size, so it gets the rate for small ones."""
-    cost = rates[0].cost(totals) if rates and totals.cost_usd is None else totals.cost_usd
-    return Usage(totals.input or 0, totals.output or 0, cost)
+def added(first: Usage, second: Usage) -> Usage:
+    cost = second.cost_usd if first.cost_usd is None else first.cost_usd + (second.cost_usd or 0)
+    return Usage(first.input_tokens + second.input_tokens, first.output_tokens + second.output_tokens, cost)
 
 
 def _less(whole: Usage, part: Usage) -> Usage:
