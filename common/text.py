@@ -5,6 +5,11 @@ import re
 CUT_MARK = "… [truncated]"
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|\r(?!\n)")
+# Reads what `failed_items`, `how_it_ended` and `exit_note` write. Stored errors have these words, so keep them.
+_PROGRAM = re.compile(
+    r"(?P<tally>[\d,]+ of [\d,]+ items failed\. )?"
+    r"[^\n]*?(?:exited with code \d+|was killed by signal [^:\n]+|\(exit code \d+\)): (?=\S)"
+)
 
 
 def clean(text: str) -> str:
@@ -38,10 +43,21 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.01 else f"${amount:,.2f}"
 
 
-_PROGRAM = re.compile(
-    r"(?P<tally>[\d,]+ of [\d,]+ items failed\. )?"
-    r"[^\n]*?(?:exited with code \d+|was killed by signal [^:\n]+|\(exit code \d+\)): (?=\S)"
-)
+def failed_items(failed: int, total: int) -> str:
+    return f"{failed:,} of {total:,} items failed."
+
+
+def how_it_ended(code: int) -> str:
+    """`code` is negative for a signal. What the program printed may follow after a colon."""
+    if code >= 0:
+        return f"exited with code {code}"
+    from signal import strsignal
+
+    return f"was killed by signal {-code} ({strsignal(-code)})"
+
+
+def exit_note(code: int) -> str:
+    return f"(exit code {code})"
 
 
 def last_words(error: str, limit: int) -> str:

@@ -61,7 +61,7 @@ CLAUDE = replace(
 )
 CODEX = replace(CLAUDE, name="codex", package="@openai/codex", run_limits=False)
 COMMAND = Kind(runner="programs:command", setting="command")
-PYTHON = Kind(runner="python_runner:run", setting="python", history=True)
+PYTHON = Kind(runner="programs:function", setting="python", history=True)
 SHELL = Kind(runner="programs:shell", name="shell", runs_message=True, cost="free")
 REMIND = Kind(runner="programs:remind", name="remind", echoes=True, confined=True, cost="free")
 UNKNOWN = Kind(runner="")

@@ -62,5 +62,5 @@ def test_an_unknown_ending_is_no_success(run, name, events, code):
     ],
 )
 def test_the_reset_of_codexs_usage_limit_is_read_from_its_prose(words, reset):
-    trouble = codex.trouble(f"You’ve hit your usage limit. {words}", datetime(2027, 1, 2, 10))
-    assert trouble.resets_at == reset.timestamp() * 1000
+    resets_at = codex.reset_time(f"You’ve hit your usage limit. {words}", datetime(2027, 1, 2, 10))
+    assert resets_at == reset.timestamp() * 1000

@@ -1,13 +1,28 @@
-"""Agents that call no model: a configured command, `shell` and `remind`."""
+"""Agents that call no model: a configured command, a Python function, `shell` and `remind`."""
 
+import asyncio
+import os
+from collections import defaultdict
+
+import msgspec
+from msgspec.structs import replace
+
+from ...common import functions, limits
 from ..specs import Agent
-from ..turn.attempt import Attempt, exit_failure, failed, paragraphs
-from ..turn.children import Exit, sh
+from ..turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
+from ..turn.children import Exit, module_argv, sh
 from ..turn.guards import with_check
+from . import python
 from .prompt import replace_spans
+from .python import Exchange, Function, FunctionCall, FunctionResult, Target, Turn
 
 # Linux starts no program that has a variable of 128 KiB or more.
 VALUE_BYTES = 128_000
+# JSON may write one character as a six-character escape.
+_RESULT_CHARS = 7 * limits.REPLY_CHARS
+
+_async_functions: dict[Target, Function | None] = {}
+_inspecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 @with_check
@@ -20,7 +35,7 @@ async def command(attempt: Attempt, agent: Agent, objection: str) -> str:
 
 @with_check
 async def shell(attempt: Attempt, agent: Agent, objection: str) -> str:
-    """Only the owner's own words are run. A webhook's values go in variables, all else on standard input."""
+    """Only the owner's own words are run as code. A placeholder's value goes in a variable, and inputs on stdin."""
     values: dict[str, str] = {}
 
     def by_reference(value: str) -> str:
@@ -51,3 +66,82 @@ def _reply(what: str, agent: Agent, ended: Exit) -> str:
     if ended.code:
         raise exit_failure(what, ended, agent.retry_on)
     return ended.stdout.rstrip("\r\n")
+
+
+@with_check
+async def function(attempt: Attempt, agent: Agent, objection: str) -> str:
+    """An async function runs on the worker's loop, and a plain one in a child, which can be killed."""
+    name, turn = agent.python or "", _public_turn(attempt, objection)
+    # Not the session's own directory: a model with `write` could leave a module there.
+    target = python.locate(name, list(filter(None, (attempt.turn.options.workdir, attempt.setup.state_dir))))
+    if functions.target_of(attempt.turn.agent):
+        if "@" in name and not target.home:
+            module, home = name.partition(":")[0], name.partition("@")[2]
+            raise failed("tool", f"The module {module} is no longer in {home}. Give the task its function again.")
+        target = replace(target, given_as_function=True)
+    if not (call := await _async_function(attempt, target)):
+        return (await _in_child(attempt, FunctionCall(target, turn))).reply
+    os.environ.update(attempt.secrets.from_file())  # Provider libraries read their keys from the environment.
+    try:
+        return python.as_reply(await call(turn))
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        raise Failed(python.as_failure(error)) from None
+
+
+def _public_turn(attempt: Attempt, objection: str) -> Turn:
+    go = attempt.go
+    return Turn(
+        message=attempt.message(objection),
+        context=attempt.turn.options.context or {},
+        task_id=attempt.turn.task_id,
+        session_id=attempt.session_id,
+        run_id=go.run_id,
+        slot=go.slot,
+        attempt=go.attempt,
+        workdir=attempt.workdir(),
+        history=tuple(
+            Exchange(steps[0].content, steps[-1].content if steps[-1].role == "assistant" else "")
+            for steps in go.history
+            if steps
+        ),
+        inputs=tuple(each.text for each in go.inputs),
+    )
+
+
+async def _async_function(attempt: Attempt, target: Target) -> Function | None:
+    """None for a plain function. A child finds out which it is, so that the worker imports only async ones."""
+    if target not in _async_functions:
+        async with _inspecting[target.name.partition(":")[0]]:
+            if target not in _async_functions:
+                function = None
+                if (await _in_child(attempt, FunctionCall(target, None))).is_async:
+                    os.environ.update(attempt.secrets.from_file())  # A module may read a key as it is imported.
+                    function = await asyncio.to_thread(_load, target)
+                for old in [old for old in _async_functions if (old.name, old.home) == (target.name, target.home)]:
+                    del _async_functions[old]
+                _async_functions[target] = function
+    return _async_functions[target]
+
+
+def _load(target: Target) -> Function:
+    try:
+        return python.load(target)
+    except BaseException as error:
+        raise Failed(python.as_failure(error)) from None
+
+
+async def _in_child(attempt: Attempt, request: FunctionCall) -> FunctionResult:
+    stdin = msgspec.json.encode(request, enc_hook=str).decode()
+    argv = module_argv(python.__name__)
+    ended = await attempt.run(argv, source="python", stdin=stdin, limit=_RESULT_CHARS, private_stdout=True)
+    try:
+        result = msgspec.json.decode(ended.stdout, type=FunctionResult)
+    except msgspec.DecodeError:
+        error = exit_failure(f"The process of {request.target.name}", ended)
+        error.failure.category = "crash"
+        if not ended.stdout:
+            error.failure.source = "tickwork"
+        raise error from None
+    if result.failure:
+        raise Failed(result.failure)
+    return result

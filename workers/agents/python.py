@@ -70,7 +70,7 @@ class Target(Struct, frozen=True):
 
 
 class FunctionCall(Struct):
-    """Without a turn, it only asks whether the function is async."""
+    """What a worker sends to a child. Without a turn, it only asks whether the function is async."""
 
     target: Target
     turn: Turn | None
@@ -112,7 +112,7 @@ def _load(target: Target) -> Function:
             if f"{module}.".startswith(f"{error.name}."):
                 error.msg += ". Put it in the task's working directory or the state directory, or install it"
             raise
-    # The file has changed, or another directory has a module of the same name.
+    # Import it afresh: the file may have changed, or another directory may have a module of the same name.
     package = module.partition(".")[0]
     for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
         del sys.modules[loaded]
@@ -121,7 +121,7 @@ def _load(target: Target) -> Function:
     try:
         return _attribute(module, attribute)
     finally:
-        # Last from now on, so that the user's files shadow nothing that the worker imports later.
+        # Move it to the end of the path, so that the user's files shadow nothing that the worker imports later.
         sys.path[:] = [*(entry for entry in sys.path if entry != target.home), target.home]
 
 
@@ -177,7 +177,7 @@ def main() -> None:
 
 
 def _complete(value: object) -> object:
-    """A plain decorator can hide an async function."""
+    """Await the result if it is a coroutine, as when a plain decorator wraps an async function."""
     if not inspect.iscoroutine(value):
         return value
     import asyncio

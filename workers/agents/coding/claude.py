@@ -15,14 +15,14 @@ from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
 from ..wires.wire import Counts
-from .program import Allowance, Launch, Program, ProgramError, Progress, text_of
+from .program import Allowance, Launch, Program, Progress, text_of
 
 _SIGN_INS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _PAID = (*_SIGN_INS[:2], "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 # `--restricted` ignores the owner's settings. These say how to reach a model, so they are passed on.
 _KEPT_SETTINGS = ("model", "effortLevel", "awsAuthRefresh", "awsCredentialExport", "apiKeyHelper")
 _TOOLS = {"read": ("Read", "Glob", "Grep"), "write": ("Edit", "Write", "NotebookEdit")}
-# What the built-in file tools leave out. A turn that has commands could open these anyway.
+# The files that our own file tools hide. They are not denied to a turn with commands, which could open them anyway.
 _HIDDEN_FILES = [f"{tool}(./**/{name})" for name in (".*", *credentials.NAMES) for tool in ("Read", "Edit")]
 _LIMITS: dict[str, Category] = {"error_max_turns": "steps", "error_max_budget_usd": "budget"}
 _NOTES = "If the working directory has a CLAUDE.md or an AGENTS.md, read it first: it has the project's conventions."
@@ -166,12 +166,13 @@ class Claude(Program):
         said = str(event.get("result") or "; ".join(event.get("errors") or ()) or event["subtype"])
         status = event.get("api_error_status")
         if self._resets_at and status in (429, None) and event["subtype"] not in _LIMITS:
-            progress.trouble = ProgramError(said, resets_at=self._resets_at)
+            progress.failure = self.usage_limit(said, self._resets_at)
         elif self._error in ("authentication_failed", "billing_error"):
-            progress.trouble = ProgramError(said, "auth")
+            progress.failure = self.failure(said, "auth")
+        elif self._error == "server_error" and not status:
+            progress.failure = self.unreachable(said)
         else:
-            unreachable = self._error == "server_error" and not status
-            progress.trouble = ProgramError(said, _LIMITS.get(event["subtype"]), status, unreachable=unreachable)
+            progress.failure = self.failure(said, _LIMITS.get(event["subtype"], "tool"), status)
 
 
 def _tokens(usages: list[dict[str, Any]], names: tuple[str, str, str, str]) -> Counts:
@@ -192,7 +193,7 @@ def _hook(launch: Launch) -> dict[str, str]:
 
 
 def _command_script(launch: Launch) -> str:
-    """It sets the variables itself, since any user of the machine could read them on the command line of `env`."""
+    """The script sets the variables itself, since any user could read them on the command line of `env`."""
     shell = [_bash(), "-c", "--"]
     if sandbox := launch.sandbox:
         arguments = _written(launch.private / "arguments", sandbox.private_arguments())

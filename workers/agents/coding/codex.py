@@ -13,59 +13,12 @@ from ....common.errors import BadInput
 from ....common.records import ToolCall, ToolOutcome
 from ....common.secret_values import can_be_hidden, in_variable
 from ... import providers
+from ...protocol import Failure
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
 from ..wires.wire import Counts
-from .program import Allowance, Launch, Program, ProgramError, Progress, path_outside, text_of
-
-
-class _Rollout:
-    def __init__(self, home: Path, conversation: str) -> None:
-        self.totals: Counts | None = None
-        self.tier: str | None = None
-        self._home = home
-        self._conversation = conversation
-        self._offsets: dict[Path, int] = {}
-        self._asked_for_tool = False
-
-    def read_on(self, progress: Progress) -> None:
-        """Take in what has been written since the last time."""
-        for line in self._new_lines():
-            with suppress(ValueError, TypeError, KeyError):
-                self._read(json.loads(line), progress)
-
-    def _new_lines(self) -> Iterator[bytes]:
-        for path in list(self._offsets or self._home.glob(f"sessions/*/*/*/rollout-*{self._conversation}.jsonl")):
-            with suppress(FileNotFoundError), path.open("rb") as lines:
-                lines.seek(self._offsets.setdefault(path, 0))
-                for line in lines:
-                    if not line.endswith(b"\n"):
-                        break  # It is still being written.
-                    self._offsets[path] += len(line)
-                    yield line
-
-    def _read(self, entry: Any, progress: Progress) -> None:
-        match entry:
-            case {"type": "turn_context", "payload": {"model": str(model)}}:
-                progress.model = model
-            case {"payload": {"type": "thread_settings_applied", "thread_settings": dict(settings)}}:
-                self.tier = providers.tier_in(settings.get("service_tier"))
-            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call"):
-                self._asked_for_tool = progress.in_tool = True
-            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call_output"):
-                progress.in_tool = False
-            case {"type": "token_usage_record", "payload": {"usage": dict(usage)} as record}:
-                progress.calls.append(_counts(usage))
-                progress.goes_on, self._asked_for_tool = self._asked_for_tool, False
-                self.totals = _counts(record["thread_token_usage"])
-
-
-def _counts(usage: dict[str, Any]) -> Counts:
-    names = ("input", "output", "cached_input", "cache_write_input")
-    whole, output, read, written = (int(usage.get(f"{name}_tokens", 0)) for name in names)
-    return Counts(whole, output, read, written)
-
+from .program import Allowance, Launch, Program, Progress, path_outside, text_of
 
 # The owner's config.toml is ignored, since it can trust a project, start servers and widen the sandbox.
 # These say how to reach a model, so they are passed on.
@@ -95,7 +48,10 @@ class Codex(Program):
     def __init__(self, path: str, agent: Agent, environ: dict[str, str], key: str | None) -> None:
         super().__init__(path, agent, dict(environ))
         self._home = Path(environ.get("CODEX_HOME") or Path.home() / ".codex")
-        self._logs: dict[str, _Rollout] = {}
+        self._logs: dict[str, list[Path]] = {}
+        self._log_offsets: dict[Path, int] = {}
+        self._log_totals: dict[str | None, Counts] = {}
+        self._asked_for_tool = self._tier_omitted = False
         file = self._home / "config.toml"
         try:
             owners = tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
@@ -104,7 +60,6 @@ class Codex(Program):
         self._settings = {name: value for name, value in owners.items() if _KEPT_SETTINGS.fullmatch(name)}
         self.model = self.model or self._settings.get("model")
         self.tier = providers.tier_in(self._settings.get("service_tier"))
-        self._tier_omitted = False
         self._provider: dict[str, Any] = owners.get("model_providers", {}).get(owners.get("model_provider"), {})
         if self._provider:
             self._move_secrets()
@@ -113,7 +68,7 @@ class Codex(Program):
             self.environ[self._provider.get("env_key", "CODEX_API_KEY")] = key
 
     def _move_secrets(self) -> None:
-        """Settings go on the command line, which other users can see."""
+        """Move the provider's secrets into variables, since other users can see settings on the command line."""
         if token := self._provider.pop("experimental_bearer_token", None):
             self.environ[self._provider.setdefault("env_key", "CODEX_PROVIDER_KEY")] = token
         for number, (name, value) in enumerate(self._provider.pop("http_headers", {}).items()):
@@ -121,7 +76,7 @@ class Codex(Program):
             self.environ[f"CODEX_PROVIDER_HEADER_{number}"] = value
 
     def native(self, grants: tuple[str, ...]) -> tuple[str, ...]:
-        """It reads files only by commands."""
+        """It reads files only by commands, so a turn with no commands gets our file tools."""
         return ("read", "write", "sandbox", "shell") if {"sandbox", "shell"} & set(grants) else ()
 
     def owns(self, variable: str) -> bool:
@@ -177,7 +132,7 @@ class Codex(Program):
         return [*argv, *self.agent.args, *(("resume", conversation or "") if resume else ()), "-"], env
 
     def _secrets_among(self, task_env: dict[str, str]) -> dict[str, str]:
-        """Commands inherit these through Codex, so none may be a variable that would steer Codex itself."""
+        """The variables that hold secrets. They pass through Codex's environment, so none may be one that it reads."""
         secret = {}
         for name, value in task_env.items():
             found = list(in_variable(name, value))
@@ -210,7 +165,7 @@ class Codex(Program):
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
                 progress.text = text
             case {"item": {"type": "error", "message": str(said)}} if _TIER_OMITTED.search(said):
-                self._tier_omitted = True
+                self._tier_omitted, self.tier = True, None
             case {"type": "item.completed", "item": {"type": "mcp_tool_call"} as item}:
                 result = (item.get("result") or {}).get("content") or (item.get("error") or {}).get("message")
                 _add_call(progress, item, item["tool"], item["arguments"], text_of(result))
@@ -221,18 +176,65 @@ class Codex(Program):
                 progress.reply = progress.text
                 progress.totals = _counts(event["usage"])
             case {"type": "turn.failed", "error": {"message": str(said)}}:
-                progress.trouble = trouble(said, datetime.now())
+                progress.failure = self._classify(said)
+
+    def _classify(self, said: str) -> Failure:
+        """Codex gives its errors only as prose."""
+        words = said.lower()
+        if status := _STATUS.search(words):
+            return self.failure(said, status=int(status[1]))
+        if "usage limit" in words:
+            return self.usage_limit(said, reset_time(said, datetime.now()))
+        if re.search("quota exceeded|missing environment variable|sign in again|log in again|upgrade to", words):
+            return self.failure(said, "auth")
+        if re.search("high demand|at capacity|overloaded", words):
+            return self.failure(said, status=503)
+        if "connection failed" in words:
+            return self.unreachable(said)
+        return self.failure(said, "transport" if re.search("stream disconnected|timed out", words) else "tool")
 
     def read_files(self, progress: Progress, *, ended: bool) -> None:
+        """Its events name no model, and count tokens only when a turn has ended well. Its log has both."""
         progress.model = progress.model or self.model
-        if conversation := progress.conversation:
-            log = self._logs.setdefault(conversation, _Rollout(self._home, conversation))
-            log.read_on(progress)
-            # Its log names the tier that it means to use, even for a model that lacks that tier.
-            self.tier = None if self._tier_omitted else log.tier or self.tier
-            progress.calls[:] = [call._replace(tier=self.tier) for call in progress.calls]
-            if ended and (totals := progress.totals or log.totals):
-                progress.totals = totals._replace(tier=self.tier)
+        for line in self._new_lines(progress.conversation) if progress.conversation else ():
+            with suppress(ValueError, TypeError, KeyError):
+                self._read_log_entry(json.loads(line), progress)
+        if ended and (totals := progress.totals or self._log_totals.get(progress.conversation)):
+            progress.totals = totals._replace(tier=self.tier)
+
+    def _new_lines(self, conversation: str) -> Iterator[bytes]:
+        if not self._logs.get(conversation):
+            self._logs[conversation] = list(self._home.glob(f"sessions/*/*/*/rollout-*{conversation}.jsonl"))
+        for path in self._logs[conversation]:
+            with suppress(FileNotFoundError), path.open("rb") as lines:
+                lines.seek(self._log_offsets.setdefault(path, 0))
+                for line in lines:
+                    if not line.endswith(b"\n"):
+                        break  # It is still being written.
+                    self._log_offsets[path] += len(line)
+                    yield line
+
+    def _read_log_entry(self, entry: Any, progress: Progress) -> None:
+        match entry:
+            case {"type": "turn_context", "payload": {"model": str(model)}}:
+                progress.model = model
+            # The log names the configured tier even if the model lacks it. Only an event says that it was omitted.
+            case {"payload": {"thread_settings": dict(settings)}} if not self._tier_omitted:
+                self.tier = providers.tier_in(settings.get("service_tier"))
+            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call"):
+                self._asked_for_tool = progress.in_tool = True
+            case {"type": "response_item", "payload": {"type": str(kind)}} if kind.endswith("_call_output"):
+                progress.in_tool = False
+            case {"type": "token_usage_record", "payload": {"usage": dict(usage)} as record}:
+                progress.calls.append(_counts(usage)._replace(tier=self.tier))
+                progress.goes_on, self._asked_for_tool = self._asked_for_tool, False
+                self._log_totals[progress.conversation] = _counts(record["thread_token_usage"])
+
+
+def _counts(usage: dict[str, Any]) -> Counts:
+    names = ("input", "output", "cached_input", "cache_write_input")
+    whole, output, read, written = (int(usage.get(f"{name}_tokens", 0)) for name in names)
+    return Counts(whole, output, read, written)
 
 
 def _sandbox_variables(sandbox: Sandbox) -> dict[str, str]:
@@ -241,24 +243,12 @@ def _sandbox_variables(sandbox: Sandbox) -> dict[str, str]:
     return variables | {"PATH": path_outside(variables, *sandbox.writable)}
 
 
-def trouble(said: str, now: datetime) -> ProgramError:
-    """Codex gives its errors only as prose, with times in the local zone, to the minute."""
-    words = said.lower()
-    if status := _STATUS.search(words):
-        return ProgramError(said, status=int(status[1]))
-    if "usage limit" in words:
-        if not (found := _RESET.search(said)):
-            return ProgramError(said, resets_at=int(now.timestamp() * 1000) + _UNSTATED_RESET_MS)
-        day = f"{found[1]} {found[2]}" if found[1] else f"{now:%b %d %Y}"
-        minute = datetime.strptime(f"{day} {found[3]}", "%b %d %Y %I:%M %p")
-        return ProgramError(said, resets_at=int(minute.timestamp() + 60) * 1000)
-    if re.search("quota exceeded|missing environment variable|sign in again|log in again|upgrade to", words):
-        return ProgramError(said, "auth")
-    if re.search("high demand|at capacity|overloaded", words):
-        return ProgramError(said, status=503)
-    if "connection failed" in words:
-        return ProgramError(said, unreachable=True)
-    return ProgramError(said, "transport" if re.search("stream disconnected|timed out", words) else None)
+def reset_time(said: str, now: datetime) -> int:
+    """When a usage limit ends. Codex names the minute, in the local zone."""
+    if not (found := _RESET.search(said)):
+        return int(now.timestamp() * 1000) + _UNSTATED_RESET_MS
+    day = f"{found[1]} {found[2]}" if found[1] else f"{now:%b %d %Y}"
+    return int(datetime.strptime(f"{day} {found[3]}", "%b %d %Y %I:%M %p").timestamp() + 60) * 1000
 
 
 def _add_call(progress: Progress, item: dict[str, Any], name: str, arguments: Any, result: Any) -> None:

@@ -2,33 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from ....common import folders, limits
 from ....common.location import scratch_directory
 from ....common.records import Step, ToolCall, Usage
-from ....common.stamps import now_ms
 from ....common.text import one_line
-from ...protocol import Failure
 from ...specs import Agent
 from ...tools.tool import ToolContext
 from ...tools.toolbox import Toolbox
 from ...turn import guards
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.awaiting import despite_cancel, in_thread
-from ...turn.children import Exit
 from ...turn.sandbox import check_workdir
 from .. import history, prompt
-from ..wires import refusals
-from . import bridge, process
+from . import bridge
 from .metering import Tally, added
-from .program import Launch, Program, ProgramError, Progress
+from .program import Brake, Launch, Program, Progress, find, run_program
 
 _SANDBOX = (
     "Your commands run in a sandbox. They can write only in the working directory, $HOME and $TMPDIR, and cannot "
@@ -75,12 +69,9 @@ def _resume_prompt(last_message: str) -> str:
     )
 
 
-# A call at the very moment of a reset is refused again.
-AFTER_RESET_MS = 15_000
-
-
 async def converse(attempt: Attempt, agent: Agent) -> str:
-    program, paid = await in_thread(process.signed_in, agent, attempt.secrets)
+    program = await in_thread(find, agent, attempt.secrets)
+    paid = await in_thread(program.billing) is not False  # If it is not signed in, it says so when it runs.
     grants, workdir = attempt.turn.options.allow or (), attempt.workdir().resolve()
     state = Path(attempt.setup.state_dir).resolve()
     if "write" in grants and "shell" not in grants:
@@ -91,7 +82,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
 
     async def call_leader(tool: str, arguments: str) -> str:
         async with asking:
-            await attempt.commit()  # The leader then knows this for a new call, and not the last one again.
+            await attempt.commit()  # Without a new step, the leader would replay its answer to the last call.
             return await attempt.call_leader(tool, arguments)
 
     async with AsyncExitStack() as stack:
@@ -125,15 +116,15 @@ class _Conversation:
         self._steps = list(attempt.go.steps)
         self._id = attempt.go.conversation
         self._inherited = Usage()
-        """What the conversation had used before this turn, which is something only for a reply."""
+        """What the conversation had used before this turn. Only a reply continues an earlier turn's."""
         self._last_failed: str | None = None
         self._message = paragraphs(prompt.message_for_model(attempt), attempt.guard_output)
         if self._steps:
             self._message = attempt.given_message = self._steps[0].content
             attempt.digest = (self._steps[0].extra or {}).get("digest")
             for step in self._steps:
-                if noted := _noted(step, "conversation"):
-                    self._id, self._inherited = noted, Usage(*_noted(step, "inherited") or ())
+                if step.extra and step.extra.get("conversation"):
+                    self._id, self._inherited = step.extra["conversation"], Usage(*step.extra.get("inherited") or ())
 
     async def run(self) -> str:
         if self._id:
@@ -147,10 +138,10 @@ class _Conversation:
         return reply
 
     async def _used_before(self) -> Usage | None:
-        """What of the conversation's totals is already counted."""
+        """The part of the conversation's totals that is already counted, or None if that cannot be known."""
         if not self._program.keeps_totals:
             return None
-        # This also passes over the calls of earlier turns and attempts.
+        # Reading the log now also skips the calls of earlier turns and attempts.
         await self._read_files(progress := Progress(self._id), ended=True)
         if spent := self._attempt.go.spent if self._steps else None:
             return added(self._inherited, spent)
@@ -184,13 +175,13 @@ class _Conversation:
         command = program.command(self._launch, left, progress.conversation, resume=resume)
         ended = None
         try:
-            ended = await process.run(
+            ended = await run_program(
                 program, self._launch, command, prompt, progress, partial(self._keep_up, progress)
             )
         finally:
             await despite_cancel(winding := asyncio.ensure_future(self._wind_up(progress, cut_off=not ended)))
             winding.result()
-        if progress.reply is not None and not progress.trouble and ended.code == 0:
+        if progress.reply is not None and not progress.failure and ended.code == 0:
             self._last_failed = progress.last_failed
             await self._commit([Step("assistant", progress.reply)])
         elif resume and program.lost in ended.stderr:
@@ -198,10 +189,14 @@ class _Conversation:
                 attempt.warn(f"{program.title} no longer had the conversation, so it started again.")
             self._id, self._inherited = None, Usage()
             tally.follow(Usage())
+        elif progress.failure:
+            raise Failed(progress.failure)
+        elif ended.code:
+            raise exit_failure(program.title, ended)
         else:
-            raise _failure(program, progress.trouble, ended)
+            raise failed("tool", f"{program.title} ended with no result that Tickwork knows. Check its version.")
 
-    async def _keep_up(self, progress: Progress, brake: process.Brake) -> None:
+    async def _keep_up(self, progress: Progress, brake: Brake) -> None:
         """Store what is new. If the program means to make another call, it stands still until it may."""
         await self._read_files(progress, ended=False)
         if goes_on := bool(progress.calls) and progress.goes_on:
@@ -218,7 +213,7 @@ class _Conversation:
             await self._tally.permit(model)
 
     async def _wind_up(self, progress: Progress, *, cut_off: bool) -> None:
-        """However the process ended. What is not committed here goes with the attempt's outcome."""
+        """Record the rest, however the process ended. These steps are committed with the attempt's outcome."""
         await self._read_files(progress, ended=True)
         await self._tally.settle(progress, cut_off=cut_off)
         self._add(self._news(progress))
@@ -241,49 +236,20 @@ class _Conversation:
         return steps
 
     def _opening_step(self) -> Step:
-        """The message, with what a retry needs: the conversation's id, and the digest, since it skips the guards."""
+        """The message, with what a retry needs: the conversation's id, and the digest of the guards that it skips."""
         extra = {"conversation": self._id, "digest": self._attempt.digest, "inherited": astuple(self._inherited)}
         return Step("user", self._message, extra=extra)
 
     def _add(self, steps: list[Step]) -> None:
-        stored = [_storable(step, self._attempt.surroundings.storable) for step in steps]
-        self._steps += stored
-        self._attempt.unsent_steps += stored
+        storable, most = self._attempt.surroundings.storable, limits.TOOL_OUTPUT_CHARS
+        for step in steps:
+            step.content = storable(step.content, most if step.role == "tool" else limits.REPLY_CHARS)
+            step.tool_calls = tuple(ToolCall(*(storable(text, most) for text in astuple(c))) for c in step.tool_calls)
+            step.tool_call_id = step.tool_call_id and storable(step.tool_call_id, most)
+        self._steps += steps
+        self._attempt.unsent_steps += steps
 
     async def _commit(self, steps: list[Step]) -> None:
         self._add(steps)
         async with self._asking:
             await self._attempt.commit()
-
-
-def _noted(step: Step, name: str) -> Any:
-    return (step.extra or {}).get(name)
-
-
-def _storable(step: Step, storable: Callable[[str, int], str]) -> Step:
-    most = limits.TOOL_OUTPUT_CHARS
-    calls = tuple(ToolCall(*(storable(text, most) for text in (c.id, c.name, c.arguments))) for c in step.tool_calls)
-    content = storable(step.content, most if step.role == "tool" else limits.REPLY_CHARS)
-    return replace(
-        step, content=content, tool_calls=calls, tool_call_id=step.tool_call_id and storable(step.tool_call_id, most)
-    )
-
-
-def _failure(program: Program, trouble: ProgramError | None, ended: Exit) -> Failed:
-    title = program.title
-    if not trouble:
-        if ended.code:
-            return exit_failure(title, ended)
-        return failed("tool", f"{title} ended with no result that Tickwork knows. Check its version.")
-    said = f"{title} said: {trouble.said}"
-    if trouble.resets_at is not None:
-        wait_ms = max(trouble.resets_at - now_ms(), 0) + AFTER_RESET_MS
-        return Failed(Failure("transport", f"It has reached its usage limit. {said}", wait_ms, hold="busy"))
-    if trouble.unreachable:
-        return Failed(Failure("transport", said, hold="unreachable"))
-    if trouble.category == "auth":
-        fix = f"Check its account, or sign in with `{program.sign_in}`."
-        return Failed(Failure("auth", f"{said.rstrip('.')}. {fix}", hold="refused"))
-    if trouble.status:
-        return Failed(refusals.read(f"The server of {title}", trouble.status, {}, trouble.said, "").failure)
-    return failed(trouble.category or "tool", said)

@@ -1,19 +1,37 @@
-"""What a coding program is started with, and what is learnt from its events."""
+"""What the coding programs have in common: how one is found and started, and what is learnt from its events."""
 
+import asyncio
+import json
 import os
+import shutil
+import signal
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ....common import limits
 from ....common.records import Category, Step, ToolCall, ToolOutcome
-from ...specs import Agent
+from ....common.stamps import now_ms
+from ...protocol import Failure
+from ...secrets import Secrets
+from ...specs import Agent, missing_program
+from ...turn import children
+from ...turn.attempt import Failed, failed
+from ...turn.awaiting import despite_cancel
 from ...turn.sandbox import Sandbox
+from ..wires import refusals
 from ..wires.wire import Counts
 
 _ASK_S = 60
+# Codex records a model call only in its log and sends no event, so the log is polled.
+_POLL_S = 0.2
+# A call at the very moment of a reset is refused again.
+_AFTER_RESET_MS = 15_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +41,7 @@ class Launch:
     workdir: Path
     private: Path
     closed: tuple[Path, ...]
-    """What the working directory holds that its file tools must not open: the state directory."""
+    """Folders in the working directory that file tools must not open: the state directory, if it is there."""
     grants: tuple[str, ...]
     sandbox: Sandbox | None
     variables: Mapping[str, str]
@@ -46,19 +64,9 @@ class Allowance(NamedTuple):
     cost_usd: float | None
 
 
-class ProgramError(NamedTuple):
-    """Why a program stopped: a category, or the HTTP status that it was given. `resets_at` ends a usage limit."""
-
-    said: str
-    category: Category | None = None
-    status: int | None = None
-    resets_at: int | None = None
-    unreachable: bool = False
-
-
 @dataclass
 class Progress:
-    """What one process has told so far. Whoever records `steps` and `calls` empties them."""
+    """What one process has reported so far. Whoever records `steps`, `calls` and `rebilled` empties them."""
 
     conversation: str | None = None
     model: str | None = None
@@ -69,9 +77,9 @@ class Progress:
     rebilled: list[Counts] = field(default_factory=list)
     """Calls that were taken from `calls` before the program said that they were overage."""
     goes_on: bool = True
-    """A call is still to come: the first, or one after the tool that the latest asked for."""
+    """Another model call is to come: there has been none yet, or the latest one asked for a tool."""
     in_tool: bool = False
-    """A tool is running, so no call of the model is."""
+    """A tool is running, so no model call is in flight."""
     totals: Counts | None = None
     """Of the whole conversation, earlier processes included."""
     denied: list[str] = field(default_factory=list)
@@ -80,7 +88,7 @@ class Progress:
     text: str = ""
     """What the model has said since its last tool call."""
     reply: str | None = None
-    trouble: ProgramError | None = None
+    failure: Failure | None = None
 
     def add_call(self, call: ToolCall, result: str, outcome: ToolOutcome) -> None:
         """A call is kept once it has its result, so that the steps are a conversation that any model accepts."""
@@ -97,7 +105,7 @@ class Program(ABC):
     sign_in: str
     help: tuple[str, ...]
     needed_flag: str
-    """The newest flag that confining it takes, which `help` should list."""
+    """The newest flag that we need to confine it. A version whose `help` lacks it is too old."""
     keeps_totals: bool
     """Whether the totals of a conversation include what a killed process used."""
     lost: str
@@ -128,8 +136,24 @@ class Program(ABC):
         """Whether the variable is for the program alone, as its sign-in and its address are."""
         return variable.startswith(("ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENAI_"))
 
+    def failure(self, said: str, category: Category = "tool", status: int | None = None) -> Failure:
+        """Why it stopped, from its own words and the HTTP status that it was given, if any."""
+        if category == "auth":
+            fix = f"Check its account, or sign in with `{self.sign_in}`."
+            return Failure("auth", f"{self.title} said: {said.rstrip('.')}. {fix}", hold="refused")
+        if status:
+            return refusals.read(f"The server of {self.title}", status, {}, said, "").failure
+        return Failure(category, f"{self.title} said: {said}")
+
+    def unreachable(self, said: str) -> Failure:
+        return Failure("transport", f"{self.title} said: {said}", hold="unreachable")
+
+    def usage_limit(self, said: str, resets_at: int) -> Failure:
+        wait_ms = max(resets_at - now_ms(), 0) + _AFTER_RESET_MS
+        return Failure("transport", f"It has reached its usage limit. {self.title} said: {said}", wait_ms, hold="busy")
+
     def new_conversation(self) -> str | None:
-        """An id, if the program takes ours."""
+        """An id for a new conversation, or None if the program chooses its own."""
         return None
 
     @abstractmethod
@@ -151,7 +175,7 @@ class Program(ABC):
         """Take in one event. One of an unknown shape may raise, and is passed over."""
 
     def read_files(self, progress: Progress, *, ended: bool) -> None:  # noqa: B027
-        """Add what the events leave out and the program has written down since. `ended` says that it is not running."""
+        """Add what the program logs to its files and leaves out of its events. `ended` says that it has exited."""
 
 
 def path_outside(env: Mapping[str, str], *writable: Path) -> str:
@@ -165,3 +189,95 @@ def text_of(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(str(block.get("text", f"[{block.get('type')} left out]")) for block in content)
     return str(content or "")
+
+
+def find(agent: Agent, secrets: Secrets) -> Program:
+    """Each program's class is the `PROGRAM` of the module of its name."""
+    cli, environ = agent.cli or "", secrets.inherited()
+    if not (path := shutil.which(cli, path=environ.get("PATH"))):
+        raise failed("tool", missing_program(cli), "tickwork")
+    key = secrets.get(agent.api_key_env) if agent.api_key_env else None
+    if agent.api_key_env and not key:
+        raise Failed(Failure("auth", f"{agent.api_key_env} is not set. Add it to secrets.env.", hold="refused"))
+    program: Program = import_module(f"{__package__}.{cli}").PROGRAM(str(Path(path).absolute()), agent, environ, key)
+    return program
+
+
+class Brake:
+    """Freeze a program's process group, since nothing else can make it wait before its next call."""
+
+    _group: int | None = None
+
+    def attach(self, group: int) -> None:
+        self._group = group
+
+    def apply(self) -> None:
+        self._send(signal.SIGSTOP)
+
+    def release(self) -> None:
+        self._send(signal.SIGCONT)
+
+    def _send(self, number: int) -> None:
+        if self._group:
+            with suppress(ProcessLookupError):
+                os.killpg(self._group, number)
+
+
+async def run_program(
+    program: Program,
+    launch: Launch,
+    command: tuple[list[str], dict[str, str]],
+    prompt: str,
+    progress: Progress,
+    record: Callable[[Brake], Awaitable[None]],
+) -> children.Exit:
+    """`record` is called whenever there may be more to store. If it raises, the program is killed."""
+    news, brake, unfinished = asyncio.Event(), Brake(), bytearray()
+
+    def take(data: bytes) -> None:
+        conversation = progress.conversation
+        *line_ends, rest = data.split(b"\n")
+        for end in line_ends:
+            with suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+                program.read(json.loads(unfinished + end), progress)
+            unfinished.clear()
+        unfinished.extend(rest)
+        if len(unfinished) > limits.MODEL_ANSWER_BYTES:
+            unfinished.clear()  # The rest of this line will not parse, and so is passed over too.
+        if progress.steps or progress.calls or progress.rebilled or progress.conversation != conversation:
+            news.set()
+
+    argv, env = command
+    started = children.run(
+        argv,
+        cwd=launch.workdir,
+        env=_guarded(env, launch),
+        stdin=prompt.encode(),
+        limit=limits.ERROR_CHARS,
+        tap=take,
+        started=brake.attach,
+    )
+    child = asyncio.ensure_future(started)
+    child.add_done_callback(lambda _: news.set())
+    try:
+        while not child.done():
+            news.clear()
+            await record(brake)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), _POLL_S)
+        take(b"\n")
+        return child.result()
+    finally:
+        child.cancel()
+        await despite_cancel(child)
+
+
+def _guarded(env: dict[str, str], launch: Launch) -> dict[str, str]:
+    """The program itself is not confined, so it must start nothing that its turn could have written."""
+    guarded = env | {"PWD": str(launch.workdir)}
+    for name in ("NO_PROXY", "no_proxy") if launch.servers else ():
+        guarded[name] = ",".join(filter(None, (env.get(name) or env.get(name.swapcase()), "127.0.0.1")))
+    if "shell" in launch.grants:
+        return guarded
+    # Its own `git status` would obey the settings of a repository that the turn has made.
+    return guarded | {"PATH": path_outside(env, launch.workdir), "GIT_DIR": os.devnull}

@@ -11,8 +11,9 @@ from ....common.text import one_line
 from ... import providers
 from .wire import Completion, Counts
 
-# Providers want these back with the results of the calls that they led to.
+# Providers require the reasoning behind a tool call to be sent back with its result.
 _REASONING = ("reasoning_content", "reasoning_details")
+_STREAM_START = re.compile(r"\s*(data:|event:|:)")
 
 
 class Garbled(Exception):
@@ -143,15 +144,10 @@ def _count(value: object) -> int | None:
     return None if amount is None else math.ceil(amount)
 
 
-_START = re.compile(r"\s*(data:|event:|:)")
-
-
-def is_stream(body: str) -> bool:
-    return _START.match(body) is not None
-
-
-def assemble(body: str) -> dict[str, Any] | None:
-    """The completion as it would have come in one piece, or None if the stream stops before its end."""
+def read_body(body: str) -> dict[str, Any] | None:
+    """Some gateways stream even when told not to. A stream is put together, or is None if it stops before its end."""
+    if not _STREAM_START.match(body):
+        return parse(body)
     document: dict[str, Any] = {}
     texts: dict[str, list[str]] = {"content": [], "reasoning_content": [], "refusal": []}
     calls: dict[str, dict[str, Any]] = {}

@@ -1,9 +1,9 @@
 """Our own wire, for any OpenAI-compatible server. It is far lighter than the providers' library."""
 
 import os
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 from yarl import URL
@@ -14,70 +14,7 @@ from ...protocol import Failure
 from ...specs import Agent, shown_url
 from . import answers, network, refusals
 from .network import NoAnswer, Received
-from .wire import Completion, Counts, Credentials, Refusal, Request, Response
-
-
-class _Routes:
-    def __init__(self, base: str, who: str) -> None:
-        self._base = URL(base)
-        self._path = self._base.path.rstrip("/").removesuffix("/chat/completions")
-        self._who = who
-        self.completions = self._at(f"{self._path}/chat/completions")
-
-    def beside(self, route: str) -> URL:
-        """A route of the server's own API, which lies next to /v1."""
-        return self._at(self._path.removesuffix("/v1") + route)
-
-    def _at(self, path: str) -> URL:
-        return self._base.with_path(path).with_query(self._base.query)
-
-    async def request(self, url: URL, body: bytes | None, credentials: Credentials) -> Received:
-        """A POST, or with no body a GET. Raises `NoAnswer`."""
-        headers = {"content-type": "application/json"}
-        if credentials.key:
-            headers["authorization"] = f"Bearer {credentials.key}"
-        return await network.request(self._who, "POST" if body else "GET", url, headers | credentials.headers, body)
-
-
-_ANSWER_TOKENS = 512
-_TEMPLATE_TOKENS = 512
-_BYTES_PER_TOKEN = 3
-
-
-def _is_from_ollama(document: dict[str, Any]) -> bool:
-    return document.get("system_fingerprint") == "fp_ollama"
-
-
-async def _ollama_context(endpoint: _Routes, model: str, credentials: Credentials) -> int | None:
-    """In tokens. Ollama chooses it when it loads the model, and tells it only while the model is loaded."""
-    try:
-        received = await endpoint.request(endpoint.beside("/api/ps"), None, credentials)
-    except NoAnswer:
-        return None  # The answer in hand is still good.
-    loaded = answers.parse(received.body).get("models")
-    for entry in map(answers.as_object, loaded if isinstance(loaded, list) else ()):
-        size = entry.get("context_length")
-        if str(entry.get("name")).lower() in (model.lower(), f"{model.lower()}:latest") and isinstance(size, int):
-            return size
-    return None
-
-
-async def _fits_ollama(endpoint: _Routes, body: dict[str, Any], context: int, credentials: Credentials) -> bool:
-    """Whether the model would see the whole request, and have room to answer."""
-    room = min(_ANSWER_TOKENS, context // 8)
-    size = len(msgspec.json.encode(body))
-    if size + room + _TEMPLATE_TOKENS <= context:
-        return True  # No token is shorter than a byte.
-    # Only Ollama's tokenizer can tell. It is asked to render the prompt without running the model, with a message
-    # of the answer's size put first. That message is the first to be dropped.
-    mark = os.urandom(8).hex()
-    system, *rest = body["messages"]
-    messages = [system, {"role": "user", "content": mark + " a" * room}, *rest]
-    trial = body | {"messages": messages, "max_tokens": 1, "_debug_render_only": True}
-    received = await endpoint.request(endpoint.completions, msgspec.json.encode(trial), credentials)
-    rendered = answers.as_object(answers.parse(received.body).get("_debug_info")).get("rendered_template")
-    return mark in rendered if isinstance(rendered, str) else size / _BYTES_PER_TOKEN + room <= context
-
+from .wire import Credentials, Refusal, Request, Response
 
 _encode = msgspec.json.Encoder().encode
 _GAVE_UP = {
@@ -86,30 +23,75 @@ _GAVE_UP = {
     "required": [TASK_FAILED],
     "additionalProperties": False,
 }
+# To judge whether a request fits Ollama's context.
+_ANSWER_TOKENS = 512
+_TEMPLATE_TOKENS = 512
+_BYTES_PER_TOKEN = 3
 
 
 class _Server:
-    """What a worker has learnt about one model at one address."""
+    """One model at one address, and what this worker has learnt about it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, model: str) -> None:
         self.who = f"The model at {shown_url(url)}"
-        self.endpoint = _Routes(url, self.who)
+        self._model = model.lower()
+        self._base = URL(url)
+        path = self._base.path.rstrip("/").removesuffix("/chat/completions")
+        self._completions = self._at(f"{path}/chat/completions")
+        self._loaded_models = self._at(f"{path.removesuffix('/v1')}/api/ps")
         # OpenAI's reasoning models refuse the old name, and Ollama ignores the new one.
-        openai = (urlsplit(url).hostname or "").endswith((".openai.com", ".openai.azure.com"))
+        openai = (self._base.host or "").endswith((".openai.com", ".openai.azure.com"))
         self.limit_name = "max_completion_tokens" if openai else "max_tokens"
         self.wants_reasoning = False
         self.ollama_context: int | None = None
 
+    def _at(self, path: str) -> URL:
+        return self._base.with_path(path).with_query(self._base.query)
 
-@lru_cache(maxsize=256)
-def _server(url: str, model: str | None) -> _Server:
-    return _Server(url)
+    async def request(self, body: dict[str, Any] | None, credentials: Credentials) -> Received:
+        """Post a chat request. With no body, list the models that Ollama has loaded. Raises `NoAnswer`."""
+        headers = {"content-type": "application/json"}
+        if credentials.key:
+            headers["authorization"] = f"Bearer {credentials.key}"
+        method, url = ("POST", self._completions) if body else ("GET", self._loaded_models)
+        return await network.request(
+            self.who, method, url, headers | credentials.headers, _encode(body) if body else None
+        )
+
+    async def learn_context(self, credentials: Credentials) -> None:
+        """Ollama chooses the context's size when it loads the model, and tells it only while the model is loaded."""
+        with suppress(NoAnswer):
+            loaded = answers.parse((await self.request(None, credentials)).body).get("models")
+            for entry in map(answers.as_object, loaded if isinstance(loaded, list) else ()):
+                size = entry.get("context_length")
+                if str(entry.get("name")).lower() in (self._model, f"{self._model}:latest") and isinstance(size, int):
+                    self.ollama_context = size or self.ollama_context
+
+    async def fits(self, body: dict[str, Any], credentials: Credentials) -> bool:
+        """Ollama never refuses a prompt that is too long: it drops the oldest messages, the task's own among them."""
+        if not (context := self.ollama_context):
+            return True
+        room, size = min(_ANSWER_TOKENS, context // 8), len(_encode(body))
+        if size + room + _TEMPLATE_TOKENS <= context:
+            return True  # No token is shorter than a byte.
+        # Only Ollama's tokenizer can tell. Have it render the prompt without running the model, with a marked message
+        # of the answer's size put first. If the request is too long, that message is the first to be dropped.
+        mark = os.urandom(8).hex()
+        system, *rest = body["messages"]
+        messages = [system, {"role": "user", "content": mark + " a" * room}, *rest]
+        trial = body | {"messages": messages, "max_tokens": 1, "_debug_render_only": True}
+        received = await self.request(trial, credentials)
+        rendered = answers.as_object(answers.parse(received.body).get("_debug_info")).get("rendered_template")
+        return mark in rendered if isinstance(rendered, str) else size / _BYTES_PER_TOKEN + room <= context
+
+
+_server = lru_cache(maxsize=256)(_Server)
 
 
 class CompatibleWire:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._server = _server(agent.address or "", agent.model)
+        self._server = _server(agent.address or "", agent.model or "")
         self.who = self._server.who
         self.author = agent.model or ""
 
@@ -117,28 +99,28 @@ class CompatibleWire:
         """This client is ready once it is imported."""
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
-        server, endpoint = self._server, self._server.endpoint
-        body, context = self._body(request, output_limit), server.ollama_context
+        server, body = self._server, self._body(request, output_limit)
+        context = server.ollama_context
         try:
-            if context and not await _fits_ollama(endpoint, body, context, credentials):
-                return Response(self._overflow(context))
-            received = await endpoint.request(endpoint.completions, _encode(body), credentials)
-            document = (answers.assemble if answers.is_stream(received.body) else answers.parse)(received.body)
-            response = refusals.with_cut(self._response(received, document, body), output_limit)
-            if document and _is_from_ollama(document):
-                found = await _ollama_context(endpoint, self.author, credentials)
-                server.ollama_context = found or context
-                if found and found != context and not await _fits_ollama(endpoint, body, found, credentials):
-                    return response._replace(outcome=self._overflow(found))
+            if not await server.fits(body, credentials):
+                return Response(self._overflow())
+            received = await server.request(body, credentials)
+            document = answers.read_body(received.body)
+            response = self._response(received, document, body, output_limit)
+            response = response._replace(headers=received.headers, received_bytes=len(received.body))
+            if document and document.get("system_fingerprint") == "fp_ollama":
+                await server.learn_context(credentials)
+                if server.ollama_context != context and not await server.fits(body, credentials):
+                    return response._replace(outcome=self._overflow())
         except NoAnswer as error:
             return error.response
-        return response
+        return refusals.with_cut(response, output_limit)
 
     def _body(self, request: Request, output_limit: int | None) -> dict[str, Any]:
         body = {"model": self.author} if self.author else {}
         system = {"role": "system", "content": f"{request.instructions}\n{request.situation}"}
         more: dict[str, Any] = {"messages": [system, *map(self._message, request.steps)], "stream": False}
-        # These servers keep to a schema with a grammar, under which the model could not call a tool.
+        # These servers enforce a schema with a grammar, which would stop the model from calling a tool.
         if request.schema is not None and (request.reformatting or not request.tools):
             schema = {"name": "reply", "schema": _or_giving_up(request.schema)}
             more["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -168,26 +150,24 @@ class CompatibleWire:
         ]
         return message | echoed("")
 
-    def _response(self, received: Received, document: dict[str, Any] | None, body: dict[str, Any]) -> Response:
-        size = len(received.body)
+    def _response(
+        self, received: Received, document: dict[str, Any] | None, body: dict[str, Any], output_limit: int | None
+    ) -> Response:
         if document is None:
-            return Response(refusals.broke_off(self.who, "its stream has no end."), received.headers, Counts(), size)
+            return refusals.broke_off(self.who, "its stream has no end.")
         error = answers.error_in(document)
         accepted = received.status < 300 and not error
         billed = document.get("usage") or document.get("usageMetadata") or (accepted and document.get("choices"))
         counts = answers.counts(document, received.headers, self._agent.tier) if billed else None
-        outcome = self._completion(document, received) if accepted else self._refusal(received, error, body)
-        return Response(outcome, received.headers, counts, size)
-
-    def _completion(self, document: dict[str, Any], received: Received) -> Completion | Refusal:
+        if not accepted:
+            return Response(self._refusal(received, error, body, output_limit), counts=counts)
         try:
-            return answers.completion(document)
-        except answers.Garbled as error:
-            return refusals.garbled(self.who, f"{error}: {one_line(received.body[:1000], 300)}")
+            return Response(answers.completion(document), counts=counts)
+        except answers.Garbled as how:
+            return refusals.garbled(self.who, f"{how}: {one_line(received.body[:1000], 300)}")._replace(counts=counts)
 
-    def _refusal(self, received: Received, error: Any, body: dict[str, Any]) -> Refusal:
+    def _refusal(self, received: Received, error: Any, body: dict[str, Any], limit: int | None) -> Refusal:
         status, headers, text = received
-        limit = body.get("max_tokens") or body.get("max_completion_tokens")
         optional = refusals.droppable(self._agent, limit, schema_sent="response_format" in body)
         refusal = refusals.read(self.who, status, headers, error, text, optional)
         said, server = refusal.failure.message.lower(), self._server
@@ -199,16 +179,16 @@ class CompatibleWire:
             return refusal
         return refusal._replace(remedy="resend")
 
-    def _overflow(self, context: int) -> Refusal:
+    def _overflow(self) -> Refusal:
         message = (
-            f"{self.who} has a context of {context:,} tokens, and the turn does not fit it even with no history. "
-            "Shorten the turn, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
+            f"{self.who} has a context of {self._server.ollama_context:,} tokens, and the turn does not fit it even "
+            "with no history. Shorten the turn, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
         )
         return Refusal(Failure("tool", message), "shrink")
 
 
 def _or_giving_up(schema: dict[str, Any]) -> dict[str, Any]:
-    """A grammar for the schema alone would force a made-up reply from a model that could not do the task.
+    """Allow `{"TASK_FAILED": ...}` too. The schema alone would force a made-up reply from a model that failed.
 
     The schema becomes one of two choices, so its references to its own parts are moved with it.
     """

@@ -1,8 +1,16 @@
 """The wire for a provider's own API, through pydantic-ai's direct model calls. Import it in a thread."""
 
+import asyncio
+import gc
 import json
-from collections.abc import Iterator, Sequence
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from importlib import import_module
 from typing import Any, cast
 
 from pydantic_ai import exceptions
@@ -19,19 +27,132 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
+from yarl import URL
 
 from ....common.records import Step, ToolCall
 from ....common.text import one_line
 from ...protocol import Failure
+from ...providers import Provider
 from ...specs import Agent, shown_url
-from . import answers, hosted_client, refusals
-from .hosted_client import HttpCall
+from . import answers, network, refusals
 from .network import NoAnswer, Received
 from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Remedy, Request, Response
+
+_GIVE_UP = ToolDefinition(
+    name=GIVE_UP_TOOL,
+    description="Call this, in place of a reply, only if you tried and could not do the task.",
+    parameters_json_schema={"type": "object", "properties": {"reason": {"type": "string"}}, "required": ["reason"]},
+    strict=False,
+)
+_SAMPLING = {"temperature", "top_p", "top_k"}
+_NEVER_CONNECTED = {
+    "ConnectError",
+    "ConnectTimeout",
+    "ProxyError",
+    "EndpointConnectionError",
+    "SSLCertVerificationError",
+}
+_NOT_SIGNED_IN = {
+    *("ModelAuthenticationError", "DefaultCredentialsError"),
+    *("NoCredentialsError", "PartialCredentialsError", "SSOError", "TokenRetrievalError"),
+}
+_ABOUT_ENCODING = ("content-encoding", "content-length", "transfer-encoding")
+_AWS_READ_S = 3600
+_importing = threading.Lock()
+
+
+@dataclass
+class _HttpCall:
+    """One call at the level of HTTP: the owner's headers to send, and the response. Errors name the model as `who`."""
+
+    who: str
+    own_headers: Mapping[str, str]
+    received: Received = Received(0, {}, "")  # noqa: RUF009 (a tuple)
+
+
+_current_call: ContextVar[_HttpCall] = ContextVar("current_call")
+
+
+@lru_cache(maxsize=64)
+def _making(
+    provider: Provider, name: str, url: str | None, key: str | None, sign_in: tuple[tuple[str, str | None], ...]
+) -> asyncio.Future[Model]:
+    # A cloud's SDK looks in the process's environment, which lacks what `secrets.env` holds.
+    for variable, value in sign_in:
+        if value:
+            os.environ[variable] = value
+        else:
+            os.environ.pop(variable, None)
+    return asyncio.get_running_loop().run_in_executor(None, _make, provider, name, url, key)
+
+
+def _make(provider: Provider, name: str, url: str | None, key: str | None) -> Model:
+    with _importing:
+        client = provider.http and _http_client(provider.http)
+        given = {provider.key_argument: key, provider.url_argument: url, "http_client": client}
+        arguments = {name: value for name, value in given.items() if value}
+        made = infer_model(f"{provider.library_name}:{name}", partial(_provider, arguments))
+        _freeze_once(provider)
+        return made
+
+
+@cache
+def _freeze_once(provider: Provider) -> None:
+    """Exempt the SDK's many objects from garbage collection, which would stall every call for a tenth of a second.
+
+    Do it only once, or the models that later sign-ins make would never be freed.
+    """
+    gc.freeze()
+
+
+def _provider(arguments: dict[str, Any], name: str) -> Any:
+    if name != "bedrock":
+        return infer_provider_class(name)(**arguments)
+    # The AWS SDK takes no client of ours. By itself it would give up a long call, and pay for it again unseen.
+    arguments = arguments | {"aws_connect_timeout": network.CONNECT_S, "aws_read_timeout": _AWS_READ_S}
+    # Unlike AWS's other tools, it would not read AWS_REGION.
+    arguments["region_name"] = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
+    made = infer_provider_class(name)(**arguments)
+    made.client.meta.events.unregister("needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime")
+    return made
+
+
+@cache
+def _http_client(package: str) -> Any:
+    """httpx and httpx2 have the same interface, and each SDK insists on one of them.
+
+    Their own transport looks at every open connection for each request, which is slow with hundreds in flight.
+    """
+    http = import_module(package)
+
+    class Transport(http.AsyncBaseTransport):  # type: ignore[name-defined,misc]
+        async def handle_async_request(self, request: Any) -> Any:
+            status, headers, body = await _send(request)
+            # The body is decoded by now, so the headers about its encoding no longer hold.
+            kept = [
+                (name, text) for name, text in headers.items() if text.isascii() and name.lower() not in _ABOUT_ENCODING
+            ]
+            return http.Response(status, headers=kept, content=body.encode())
+
+    return http.AsyncClient(transport=Transport(), timeout=None)
+
+
+async def _send(request: Any) -> Received:
+    seen = _current_call.get()
+    # Set the owner's headers here too: an SDK may add them beside its own of that name, and not replace those.
+    request.headers.update(seen.own_headers)
+    request.headers.pop("accept-encoding", None)  # The client that decodes the answer says what it can take.
+    # A password in the address is in a header by now.
+    url = URL(str(request.url), encoded=True).with_user(None)
+    seen.received = await network.request(seen.who, request.method, url, request.headers, await request.aread())
+    if 300 <= seen.received.status < 400:
+        raise ConnectionError("A redirect would take the key elsewhere.")  # Some SDKs would follow it.
+    return seen.received
 
 
 def _messages(steps: Sequence[Step]) -> list[ModelMessage]:
@@ -95,7 +216,7 @@ def _completion(response: ModelResponse) -> Completion:
 
 
 def _ending(response: ModelResponse) -> str:
-    """The library's word where it says that the answer was cut, and otherwise the provider's own."""
+    """The provider's own finish reason, which is more exact, unless the library says that the answer was cut."""
     own = (response.provider_details or {}).get("finish_reason")
     return "length" if response.finish_reason == "length" else str(own or response.finish_reason or "no stated end")
 
@@ -114,26 +235,6 @@ def _counts(response: ModelResponse, asked_tier: str | None) -> Counts:
     )
 
 
-_GIVE_UP = ToolDefinition(
-    name=GIVE_UP_TOOL,
-    description="Call this, in place of a reply, only if you tried and could not do the task.",
-    parameters_json_schema={"type": "object", "properties": {"reason": {"type": "string"}}, "required": ["reason"]},
-    strict=False,
-)
-_SAMPLING = {"temperature", "top_p", "top_k"}
-_NEVER_CONNECTED = {
-    "ConnectError",
-    "ConnectTimeout",
-    "ProxyError",
-    "EndpointConnectionError",
-    "SSLCertVerificationError",
-}
-_NOT_SIGNED_IN = {
-    *("ModelAuthenticationError", "DefaultCredentialsError"),
-    *("NoCredentialsError", "PartialCredentialsError", "SSOError", "TokenRetrievalError"),
-}
-
-
 class HostedWire:
     def __init__(self, agent: Agent) -> None:
         assert agent.known_provider
@@ -148,11 +249,16 @@ class HostedWire:
             await self._model(credentials)
 
     async def _model(self, credentials: Credentials) -> Model:
+        """Turns share it. It is made in a thread, since the first one imports an SDK."""
         url = self._provider.base(self._agent.url)
-        return await hosted_client.model(self._provider, self._name, url, credentials)
+        try:
+            return await asyncio.shield(_making(self._provider, self._name, url, credentials.key, credentials.sign_in))
+        except Exception:
+            _making.cache_clear()
+            raise
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
-        hosted_client.current_call.set(seen := HttpCall(self.who, credentials.headers))
+        _current_call.set(seen := _HttpCall(self.who, credentials.headers))
         native = False
         try:
             model = await self._model(credentials)
@@ -167,21 +273,26 @@ class HostedWire:
         except Exception as error:
             if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
                 return no_answer.response
-            optional = refusals.droppable(self._agent, output_limit, schema_sent=native)
-            refusal, billed = self._refusal(error, seen.received, optional)
-            if self._provider.sign_in and refusal.failure.hold == "refused":
-                hosted_client.forget()
-            return refusals.with_cut(self._response(refusal, seen.received, Counts() if billed else None), output_limit)
+            refused = self._refused(
+                error, seen.received, refusals.droppable(self._agent, output_limit, schema_sent=native)
+            )
+            if (
+                self._provider.sign_in
+                and isinstance(refused.outcome, Refusal)
+                and refused.outcome.failure.hold == "refused"
+            ):
+                _making.cache_clear()  # The next call signs in afresh. An SDK reads its files of credentials only once.
+            return refusals.with_cut(self._completed(refused, seen.received), output_limit)
         # The library records Anthropic's speed only when it is fast.
         asked_tier = None if self._provider.library_name == "anthropic" else self._agent.tier
-        return self._response(_completion(answer), seen.received, _counts(answer, asked_tier))
+        return self._completed(Response(_completion(answer), counts=_counts(answer, asked_tier)), seen.received)
 
-    def _response(self, outcome: Completion | Refusal, received: Received, counts: Counts | None) -> Response:
-        """If the library found no usage, the body may still have some."""
-        if not (counts and counts.known):
+    def _completed(self, response: Response, received: Received) -> Response:
+        """Add what the library does not pass on: the headers, the size, and any usage that it failed to read."""
+        if not (response.counts and response.counts.known):
             in_body = answers.counts(answers.parse(received.body), received.headers, self._agent.tier)
-            counts = in_body if in_body.known else counts
-        return Response(outcome, received.headers, counts, len(received.body))
+            response = response._replace(counts=in_body) if in_body.known else response
+        return response._replace(headers=received.headers, received_bytes=len(received.body))
 
     def _settings(self, model: Model, request: Request, credentials: Credentials, limit: int | None) -> ModelSettings:
         # A write to the cache costs more than plain input, and with no tools no later call would read the messages.
@@ -196,7 +307,7 @@ class HostedWire:
                 settings["extra_body"] = {**settings.get("extra_body", {}), name: value}
         headers = dict(credentials.headers)
         if self._provider.library_name == "anthropic" and not _SAMPLING.isdisjoint(settings):
-            headers.setdefault("anthropic-version", "2023-06-01")  # Under a later one, the library drops them.
+            headers.setdefault("anthropic-version", "2023-06-01")  # Later versions lose the sampling settings.
         if headers:
             settings["extra_headers"] = headers
         if limit:
@@ -206,36 +317,36 @@ class HostedWire:
             settings["max_retries"] = 0
         return cast(ModelSettings, settings)
 
-    def _refusal(self, error: Exception, seen: Received, optional: list[Remedy]) -> tuple[Refusal, bool]:
-        """What the error means, and whether the call may have been paid for."""
+    def _refused(self, error: Exception, seen: Received, optional: list[Remedy]) -> Response:
+        """What the error means. It has `counts` if the call may have been paid for."""
         who, causes = self.who, list(_causes(error))
         cause = one_line(str(causes[-1]) or type(causes[-1]).__name__, 1000)
         if (said := answers.error_in(answers.parse(seen.body))) or seen.status >= 300:
-            return refusals.read(who, seen.status, seen.headers, said, seen.body, optional), False
+            return Response(refusals.read(who, seen.status, seen.headers, said, seen.body, optional))
         if isinstance(error, exceptions.ModelHTTPError):
             # The error came inside a stream, or through an SDK that takes no client of ours.
             body, headers = json.dumps(error.body, default=str), seen.headers or error.headers or {}
             said = answers.error_in(answers.parse(body)) or error.body
-            return refusals.read(who, error.status_code, headers, said, body, optional), bool(seen.status)
+            refusal = refusals.read(who, error.status_code, headers, said, body, optional)
+            return Response(refusal, counts=Counts() if seen.status else None)
         kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
         if kinds & _NOT_SIGNED_IN or "Could not find credentials" in cause:
-            return refusals.not_signed_in(who, cause), False
-        # An SDK on our client makes connections of its own only to sign in, which comes before the call.
+            fix = "Sign in again, or put the cloud's variables in secrets.env."
+            return Response(Refusal(Failure("auth", f"{who} has no valid sign-in ({cause}). {fix}", hold="refused")))
+        # An SDK that uses our client opens its own connections only to sign in, so the call was not made yet.
         broken = kinds & {"TransportError", "ModelConnectionError"}
         if kinds & _NEVER_CONNECTED or (broken and self._provider.http and not seen.status):
-            return refusals.unreachable(
-                who, "nothing listens there" if "ConnectionRefusedError" in kinds else cause
-            ), False
+            return refusals.unreachable(who, "nothing listens there" if "ConnectionRefusedError" in kinds else cause)
         if broken:
-            return refusals.broke_off(who, cause), True
+            return refusals.broke_off(who, cause)
         if seen.status or isinstance(error, exceptions.UnexpectedModelBehavior) or "ParserError" in kinds:
-            return refusals.garbled(who, f"gave no usable answer: {one_line(str(error) or cause, 1000)}"), True
+            return refusals.garbled(who, f"gave no usable answer: {one_line(str(error) or cause, 1000)}")
         if "NoRegionError" in kinds:
-            return Refusal(Failure("tool", f"{who} needs a region. Set AWS_REGION in secrets.env.")), False
+            return Response(Refusal(Failure("tool", f"{who} needs a region. Set AWS_REGION in secrets.env.")))
         failure = Failure("tool", f"{who} cannot be asked: {str(error).rstrip('.')}. Check the agent's settings.")
         if "drop_schema" in optional:
-            return Refusal(failure, "drop_schema"), False
-        return Refusal(failure, "drop_tools" if refusals.rejects_tools(str(error).lower()) else None), False
+            return Response(Refusal(failure, "drop_schema"))
+        return Response(Refusal(failure, "drop_tools" if refusals.rejects_tools(str(error).lower()) else None))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -269,7 +380,7 @@ def _can_enforce(model: Model, schema: dict[str, Any] | None) -> bool:
 
 
 def _has_open_object(node: Any) -> bool:
-    """Providers close every object, so one whose keys are not listed could only ever come back empty."""
+    """Providers allow only the keys that a schema lists, so an object that takes other keys would lose them."""
     if isinstance(node, list):
         return any(map(_has_open_object, node))
     if not isinstance(node, dict):

@@ -3,6 +3,7 @@
 import socket
 import urllib.request
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from yarl import URL
 from ....common import limits
 from ...specs import on_loopback
 from . import refusals
-from .wire import Counts, Response
+from .wire import Response
 
 CONNECT_S = 15
 _KEEP_ALIVE_S = 2
@@ -32,10 +33,9 @@ class Received(NamedTuple):
     body: str
 
 
+@dataclass(eq=False)
 class NoAnswer(Exception):
-    def __init__(self, response: Response) -> None:
-        super().__init__()
-        self.response = response
+    response: Response
 
 
 async def request(who: str, method: str, url: URL, headers: Mapping[str, str], body: bytes | None) -> Received:
@@ -49,22 +49,23 @@ async def request(who: str, method: str, url: URL, headers: Mapping[str, str], b
                 received += chunk
                 if len(received) > limits.MODEL_ANSWER_BYTES:
                     response.close()
-                    raise NoAnswer(Response(refusals.oversize(who), response.headers, Counts()))
+                    oversize = refusals.garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
+                    raise NoAnswer(oversize._replace(headers=response.headers))
             return Received(response.status, response.headers, received.decode("utf-8-sig", "replace"))
     except aiohttp.ClientHttpProxyError as error:
-        raise NoAnswer(Response(refusals.unreachable(who, f"the proxy answered {error.status}"))) from None
+        raise NoAnswer(refusals.unreachable(who, f"the proxy answered {error.status}")) from None
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         reason = getattr(error, "os_error", "no connection in time")
         cause = "nothing listens there" if isinstance(reason, ConnectionRefusedError) else str(reason)
-        raise NoAnswer(Response(refusals.unreachable(who, cause or "no connection"))) from None
+        raise NoAnswer(refusals.unreachable(who, cause or "no connection")) from None
     except (aiohttp.ClientError, OSError) as error:
         cause = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-        raise NoAnswer(Response(refusals.broke_off(who, cause or type(error).__name__), {}, Counts())) from None
+        raise NoAnswer(refusals.broke_off(who, cause or type(error).__name__)) from None
 
 
 @cache
 def _proxy_for(server: URL) -> str | None:
-    """The client's own `trust_env` would also send ~/.netrc, and proxy loopback."""
+    """aiohttp's `trust_env` is not used: it would also send ~/.netrc, and send loopback calls to the proxy."""
     proxies = urllib.request.getproxies()
     proxy = proxies.get(server.scheme) or proxies.get("all")
     if not proxy or on_loopback(str(server)) or urllib.request.proxy_bypass(f"{server.host}:{server.port}"):

@@ -17,33 +17,12 @@ from ...protocol import Failure
 from ...specs import Agent
 from .wire import Completion, Counts, Refusal, Remedy, Response
 
-LONGEST_MS = 8 * limits.DAY_MS
+_LONGEST_MS = 8 * limits.DAY_MS
 
 _UNIT_S = {"ms": 0.001, "millisecond": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _PART = r"(\d{1,10}(?:\.\d+)?) ?(ms|millisecond|s|m|h|d)(?:s|ec(?:ond)?s?|in(?:ute)?s?|ours?|ays?)?(?![a-z])"
 # Gemini's `"retryDelay": "37s"`, and sentences such as "Please try again in 7m12.5s" or "retry after 6 seconds".
 _IN_BODY = re.compile(rf"(?:retrydelay\W+|(?:try again|retry) (?:in|after) )((?:{_PART} ?)+)")
-
-
-def _announced_ms(status: int, headers: Mapping[str, str], body: str) -> int | None:
-    seconds = next((each for each in _announced_s(status, headers, body) if each > 0), None)
-    return None if seconds is None else math.ceil(min(seconds * 1000, LONGEST_MS))
-
-
-def _announced_s(status: int, headers: Mapping[str, str], body: str) -> Iterator[float]:
-    """The most exact form comes first."""
-    with suppress(ValueError):
-        yield float(headers.get("retry-after-ms", "")) / 1000
-    with suppress(ValueError):
-        yield float(headers.get("retry-after", ""))
-    with suppress(ValueError, OverflowError):
-        date = parsedate_to_datetime(headers.get("retry-after", ""))
-        yield date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
-    for found in _IN_BODY.finditer(body[:10_000].lower()):
-        yield sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_PART, found[1]))
-    if status == 429:
-        used_up = [quota for quota in rate_headers.read(headers, "", now_ms()) if quota.remaining == 0]
-        yield max((quota.reset_ms or 0 for quota in used_up), default=0) / 1000
 
 
 _BUSY = (429, 502, 503, 504, 529)
@@ -124,6 +103,27 @@ def _classify(
     return failure, "", None
 
 
+def _announced_ms(status: int, headers: Mapping[str, str], body: str) -> int | None:
+    seconds = next((each for each in _announced_s(status, headers, body) if each > 0), None)
+    return None if seconds is None else math.ceil(min(seconds * 1000, _LONGEST_MS))
+
+
+def _announced_s(status: int, headers: Mapping[str, str], body: str) -> Iterator[float]:
+    """The most exact form comes first."""
+    with suppress(ValueError):
+        yield float(headers.get("retry-after-ms", "")) / 1000
+    with suppress(ValueError):
+        yield float(headers.get("retry-after", ""))
+    with suppress(ValueError, OverflowError):
+        date = parsedate_to_datetime(headers.get("retry-after", ""))
+        yield date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
+    for found in _IN_BODY.finditer(body[:10_000].lower()):
+        yield sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_PART, found[1]))
+    if status == 429:
+        used_up = [quota for quota in rate_headers.read(headers, "", now_ms()) if quota.remaining == 0]
+        yield max((quota.reset_ms or 0 for quota in used_up), default=0) / 1000
+
+
 def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> list[Remedy]:
     """The optional parts of a request. An output limit is one only if Tickwork chose it."""
     parts: dict[Remedy, bool] = {
@@ -146,25 +146,17 @@ def rejects_tools(words: str) -> bool:
     return _NO_TOOLS.search(words) is not None
 
 
-def unreachable(who: str, cause: str) -> Refusal:
+def unreachable(who: str, cause: str) -> Response:
     fix = "Start it, or choose another with `tickwork init`."
     if "CERTIFICATE_VERIFY_FAILED" in cause:
         fix = "If you trust its certificate, name the issuer's file in SSL_CERT_FILE, or for bedrock in AWS_CA_BUNDLE."
-    return Refusal(Failure("transport", f"{who} cannot be reached ({cause}). {fix}", hold="unreachable"))
+    return Response(Refusal(Failure("transport", f"{who} cannot be reached ({cause}). {fix}", hold="unreachable")))
 
 
-def not_signed_in(who: str, cause: str) -> Refusal:
-    message = f"{who} has no valid sign-in ({cause}). Sign in again, or put the cloud's variables in secrets.env."
-    return Refusal(Failure("auth", message, hold="refused"))
+def broke_off(who: str, cause: str) -> Response:
+    """The call may have been paid for, like a `garbled` one."""
+    return Response(Refusal(Failure("transport", f"{who} broke off: {cause}")), counts=Counts())
 
 
-def broke_off(who: str, cause: str) -> Refusal:
-    return Refusal(Failure("transport", f"{who} broke off: {cause}"))
-
-
-def garbled(who: str, how: str) -> Refusal:
-    return Refusal(Failure("model", f"{who} {how}"))
-
-
-def oversize(who: str) -> Refusal:
-    return garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
+def garbled(who: str, how: str) -> Response:
+    return Response(Refusal(Failure("model", f"{who} {how}")), counts=Counts())

@@ -1,4 +1,4 @@
-"""What the loop gives to a wire, and what it gets back."""
+"""What the tool loop gives to a wire, and what it gets back."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -102,16 +102,18 @@ class Wire(Protocol):
     who: str
     """How an error names the model."""
     author: str
-    """Marks the steps whose call ids and `echo` this wire may send back."""
+    """Names the model on the steps that it writes. Only their call ids and `echo` are sent back to it."""
 
     async def prepare(self, credentials: Credentials) -> None:
-        """Do what is slow before the call is permitted. Permits that piled up meanwhile would all go at once."""
+        """Do any slow set-up before a permit is asked for, or the calls permitted meanwhile would go in a burst."""
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
         """Make at most one paid call."""
 
 
 def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
+    """They are read for each call, so that a new key applies at once."""
+
     def value_of(name: str) -> str:
         value = secrets.get(name)
         if not value or not (value.isascii() and value.isprintable()):
