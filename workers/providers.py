@@ -40,7 +40,7 @@ class Provider(Struct, frozen=True):
     """It runs models on the owner's own machines."""
 
     def base(self, url: str | None) -> str | None:
-        """The address for the SDK. People give it with the path that the SDK adds, or with a part of that."""
+        """The address for the SDK. Users often include the path that the SDK adds, or part of it, so strip that."""
         if not url:
             return self.url
         url = url.rstrip("/").removesuffix("/chat/completions")
@@ -113,7 +113,7 @@ PROVIDERS = OFFERED | {
     "zai": Provider("zai", "ZAI_API_KEY", "https://api.z.ai/api/paas/v4"),
 }
 
-# A url agent must not come to need an extra. Where two providers share a host, the first wins.
+# Providers that need an extra are left out, since a plain url works without one. On a shared host, the first wins.
 _BY_HOST = {
     urlsplit(provider.url).hostname: provider
     for provider in reversed(PROVIDERS.values())

@@ -69,7 +69,7 @@ class Agent(Record, kw_only=True):
 
     @property
     def known_provider(self) -> providers.Provider | None:
-        """The one that it names, or the one at whose host its model is."""
+        """The provider that it names, or else the one whose host is in its url."""
         if self.provider:
             return providers.PROVIDERS[self.provider]
         return providers.at(self.url) if self.url and self.model else None
@@ -123,15 +123,15 @@ class Agent(Record, kw_only=True):
 
     @property
     def listed_at(self) -> str:
-        """The address under which its prices are published. A provider has them wherever it is reached."""
+        """The address under which its prices are published. A provider's prices hold behind a proxy too."""
         if self.url and providers.at(self.url):
-            return shown_url(self.url)  # One provider may be spoken to in another's API.
+            return shown_url(self.url)  # The host decides, even if the agent uses another provider's API there.
         provider = self.known_provider
         return shown_url((provider and (provider.listed_at or provider.url)) or self.address or "")
 
     @property
     def unpriced(self) -> bool:
-        """Whether it surely has no price. A server of one's own that wants a key may be a gateway to a paid model."""
+        """Whether it certainly has no price. A self-hosted server with a key may be a gateway to a paid model."""
         return not self.stated_prices and self_hosted(self.address) and not self.keyed
 
     @property
@@ -145,12 +145,12 @@ class Agent(Record, kw_only=True):
 
     @property
     def pricing(self) -> str:
-        """Differs once what was learnt about the cost of its calls no longer holds."""
+        """A key for what is learnt about its costs. It changes with the address, the model or the prices."""
         return f"{shown_url(self.address or '')} {self.model} {self.input_usd_per_mtok} {self.output_usd_per_mtok}"
 
 
 class ByAgent(dict[str, T]):
-    """Something for each agent. Those of the settings are listed. A function is an agent too, though none is listed."""
+    """A value for each agent's name. It lists the agents of the settings, and also answers for any function's name."""
 
     def __init__(self, listed: Mapping[str, T], of_function: Callable[[str], T]) -> None:
         super().__init__(listed)
@@ -223,7 +223,7 @@ class McpServer(Record, kw_only=True):
         return included and not any(fnmatchcase(tool, each) for each in self.exclude_tools)
 
     def problem(self, name: str) -> str | None:
-        """Why it must not be started."""
+        """Why it must not be started, if there is a reason."""
         if not self.unsupported or self.disabled:
             return None
         return (

@@ -15,14 +15,30 @@ from ...common.text import clean, cut, one_line
 from ..tools.tool import NAME_CHARS, spelled
 from .wires.wire import Completion
 
-CALL_ID_CHARS = 9  # the only length that Mistral takes
+_CALL_ID_CHARS = 9  # the only length that Mistral takes
 _EMPTY_REPLY = "(no reply)"
 _NO_RESULT = "The turn ended before this call had a result."
 _LEAST_BUDGET = 200
+# Some servers name no reason, so None counts as well.
+_WHOLE = {
+    *(None, "stop", "stop_sequence", "end_turn", "eos", "eos_token", "complete", "completed"),
+    *("tool_call", "tool_calls", "tool_use", "function_call"),
+}
+_CALL_TAG = "<tool_call>"
+_UNREAD_CALL = re.compile(r"\[TOOL_CALLS\]|<function=|<function_calls>|<\|(python_tag|tool_call)|<｜tool▁call")
+_FENCED = re.compile(r"```(?:json|tool_call)?\s(.*)```", re.DOTALL)
+
+
+class Unusable(Exception):
+    """An answer that cannot become a step. The message completes a sentence that starts with the model's name."""
+
+
+class CutOff(Unusable):
+    """The output limit or the context ended the answer."""
 
 
 def fit(history: Sequence[Sequence[Step]], budget: int) -> list[Step]:
-    """The latest whole turns. If even the newest is too large, its message and reply stand for it."""
+    """The latest whole turns that fit `budget` characters. If the newest does not, keep its message and reply."""
     turns: list[list[Step]] = []
     for stored in reversed(history):
         if not stored:
@@ -61,7 +77,7 @@ def sendable(steps: Sequence[Step], author: str, result_chars: int) -> list[Step
 
 def _portable_id(position: int, call_id: str) -> str:
     """Some servers number their calls anew in each answer, and others want each id only once in a conversation."""
-    return hashlib.sha256(f"{position} {call_id}".encode()).hexdigest()[:CALL_ID_CHARS]
+    return hashlib.sha256(f"{position} {call_id}".encode()).hexdigest()[:_CALL_ID_CHARS]
 
 
 def _object_or_empty(arguments: str) -> str:
@@ -100,24 +116,6 @@ def _completed(stored: Sequence[Step]) -> list[Step]:
     return turn
 
 
-# Some servers name no reason, so None counts as well.
-_WHOLE = {
-    *(None, "stop", "stop_sequence", "end_turn", "eos", "eos_token", "complete", "completed"),
-    *("tool_call", "tool_calls", "tool_use", "function_call"),
-}
-_CALL_TAG = "<tool_call>"
-_UNREAD_CALL = re.compile(r"\[TOOL_CALLS\]|<function=|<function_calls>|<\|(python_tag|tool_call)|<｜tool▁call")
-_FENCED = re.compile(r"```(?:json|tool_call)?\s(.*)```", re.DOTALL)
-
-
-class Unusable(Exception):
-    """The message says what the model did, as the rest of a sentence about it."""
-
-
-class CutOff(Unusable):
-    pass
-
-
 def usable(completion: Completion, is_tool: Callable[[str], bool]) -> Completion:
     """The answer without its thoughts, and with the calls that it wrote as text. Raises `Unusable`."""
     if completion.cut:
@@ -134,7 +132,7 @@ def usable(completion: Completion, is_tool: Callable[[str], bool]) -> Completion
 
 
 def _without_thoughts(text: str) -> str:
-    """Where the chat template opens the thought, only its closing tag is in the answer."""
+    """Drop a leading `<think>` block. If the chat template opened it, the answer has only its closing tag."""
     thought, tag, answer = text.partition("</think>")
     if text.startswith("<think>"):
         return answer.strip()
@@ -187,6 +185,6 @@ def _tidied(calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
     for call in calls:
         call_id = clean(call.id)
         if not call_id or call_id in tidied:
-            call_id = os.urandom(5).hex()[:CALL_ID_CHARS]
+            call_id = os.urandom(5).hex()[:_CALL_ID_CHARS]
         tidied[call_id] = ToolCall(call_id, clean(call.name[: limits.NAME_CHARS]), clean(call.arguments))
     return tuple(tidied.values())

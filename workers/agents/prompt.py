@@ -16,38 +16,6 @@ from ..turn.attempt import Attempt, Failed, failed, paragraphs
 _TAG = "outside-data"
 _FORGED_TAG = re.compile(rf"<(?=[\s/]*{_TAG})", re.IGNORECASE)
 
-
-def replace_spans(turn: TurnSpec, replace: Callable[[str], str]) -> str:
-    """The message, with each piece of outside text passed through `replace`."""
-    parts = []
-    position = 0
-    for start, end in sorted(turn.outside):
-        start = max(start, position)
-        if start < end:
-            parts += [turn.message[position:start], replace(turn.message[start:end])]
-            position = end
-    return "".join(parts) + turn.message[position:]
-
-
-def _marked(text: str) -> str:
-    return f"<{_TAG}>{_FORGED_TAG.sub('&lt;', text)}</{_TAG}>"
-
-
-def message_for_model(attempt: Attempt) -> str:
-    """The message and what the task was handed, with all that is not the owner's words marked."""
-    turn = attempt.turn
-    # An item that stands in the message is not given twice.
-    handed = [_labelled(each) for each in attempt.go.inputs if each.text and (each.source or not turn.outside)]
-    return paragraphs(replace_spans(turn, _marked), *handed)
-
-
-def _labelled(handed: Input) -> str:
-    if handed.source is None:
-        return f"The item:\n{_marked(handed.text)}"
-    # The source may be a key from a file, so it is outside text too.
-    return _marked(f"The {'error' if handed.failed else 'reply'} of {handed.source}:\n{handed.text}")
-
-
 _STANDING = (
     "You are carrying out a task for Tickwork, a scheduler. Nobody is present to answer a question or approve "
     "anything, so do the work now. Your final message is the result that the user will read.\n"
@@ -67,8 +35,48 @@ _CAUSES = {
 }
 _NO_TOOLS = "You have no tools. If the task needs one, say so, and do not make up its result."
 
+# Models wrap a marker in Markdown, quotes or brackets, and some escape its underscore.
+_WRAP = r"""[*_`"'“”\[\]()<>]{0,6}"""
+_QUIET_WORD, _FAILED_WORD = (word.replace("_", r"\\?_") for word in (NO_REPLY, TASK_FAILED))
+_QUIET = rf"{_WRAP}{_QUIET_WORD}{_WRAP}[.!]?{_WRAP}"
+_QUIET_FIRST = re.compile(rf"(?:#+ |```\w*\n)?{_QUIET}(?:\n```|:|\s*[-–—] |\s|$)")
+_QUIET_LAST = re.compile(rf"(?:^|\s)(?:```\w*\n)?{_QUIET}(?:\n```)?$")
+_FAILED = re.compile(rf"(?:```\w*\n)?[\s#{{❌]*{_WRAP}{_FAILED_WORD}{_WRAP}(?:\s*[:\-–—][*_`]*|\.?[ \t]*(?:\n|$))")
+
+
+def replace_spans(turn: TurnSpec, replace: Callable[[str], str]) -> str:
+    """The message, with each piece of outside text passed through `replace`."""
+    parts = []
+    position = 0
+    for start, end in sorted(turn.outside):
+        start = max(start, position)
+        if start < end:
+            parts += [turn.message[position:start], replace(turn.message[start:end])]
+            position = end
+    return "".join(parts) + turn.message[position:]
+
+
+def _marked(text: str) -> str:
+    return f"<{_TAG}>{_FORGED_TAG.sub('&lt;', text)}</{_TAG}>"
+
+
+def message_for_model(attempt: Attempt) -> str:
+    """The message and the task's inputs, with everything but the owner's own words marked as outside data."""
+    turn = attempt.turn
+    # An item that is already filled into the message is not given again.
+    handed = [_labelled(each) for each in attempt.go.inputs if each.text and (each.source or not turn.outside)]
+    return paragraphs(replace_spans(turn, _marked), *handed)
+
+
+def _labelled(handed: Input) -> str:
+    if handed.source is None:
+        return f"The item:\n{_marked(handed.text)}"
+    # The source may be a key from a file, so it is outside text too.
+    return _marked(f"The {'error' if handed.failed else 'reply'} of {handed.source}:\n{handed.text}")
+
 
 def instructions(attempt: Attempt, agent: Agent, *, tools: bool) -> str:
+    """The part of the system prompt that many turns share. It goes first, so that providers can cache it."""
     schema = attempt.turn.options.schema
     lines = [_STANDING, _STAY_QUIET if schema is None else _SCHEMA + msgspec.json.encode(schema).decode()]
     if not tools:
@@ -103,15 +111,6 @@ def _local(minute: int, zone: str) -> str:
     # The sign in a name such as Etc/GMT-3 is the opposite of the offset's.
     name = offset if zone.startswith(("Etc/", "UTC")) else f"{zone}, {offset}"
     return f"{moment:%A %Y-%m-%d %H:%M} ({name})"
-
-
-# Models wrap a marker in Markdown, quotes or brackets, and some escape its underscore.
-_WRAP = r"""[*_`"'“”\[\]()<>]{0,6}"""
-_QUIET_WORD, _FAILED_WORD = (word.replace("_", r"\\?_") for word in (NO_REPLY, TASK_FAILED))
-_QUIET = rf"{_WRAP}{_QUIET_WORD}{_WRAP}[.!]?{_WRAP}"
-_QUIET_FIRST = re.compile(rf"(?:#+ |```\w*\n)?{_QUIET}(?:\n```|:|\s*[-–—] |\s|$)")
-_QUIET_LAST = re.compile(rf"(?:^|\s)(?:```\w*\n)?{_QUIET}(?:\n```)?$")
-_FAILED = re.compile(rf"(?:```\w*\n)?[\s#{{❌]*{_WRAP}{_FAILED_WORD}{_WRAP}(?:\s*[:\-–—][*_`]*|\.?[ \t]*(?:\n|$))")
 
 
 def read_markers(reply: str, *, is_json: bool = False) -> str:

@@ -17,11 +17,15 @@ from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK, cut
 from ..secrets import REDACTED, Secrets
 from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script, threaded
-from .workspace import Workspace, left_out, open_file
+from .workspace import Workspace, left_out, open_file, parent_of
 
 FOLDER_ENTRIES = 100_000
 SEARCH_S = 10
-MATCH_CHARS = 300
+EDIT_BYTES = 8 * limits.MIB
+_MATCH_CHARS = 300
+# Lone high surrogates, which neither a decoded file nor a tool's arguments can hold.
+_MASKS = range(0xD800, 0xDC00)
+_MARKER = re.compile(rf"{re.escape(REDACTED)}|[\ud800-\udbff]")
 
 
 class ListFolder(Arguments):
@@ -78,9 +82,7 @@ def _describe(entry: os.DirEntry[str]) -> str:
 
 
 def _read(context: ToolContext, arguments: ReadFile) -> str:
-    space = Workspace(context)
-    inside = space.locate(arguments.path)
-    with space.folder(inside.parent) as folder, open_file(folder, inside, "rb") as file:
+    with parent_of(context, arguments.path) as (folder, inside), open_file(folder, inside, "rb") as file:
         if os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
             raise Refused(f"{arguments.path} is over {limits.FILE_BYTES // limits.MIB} MiB, too large to read.")
         if b"\0" in file.read(8 * limits.KIB):
@@ -136,7 +138,7 @@ def _search_request(context: ToolContext, arguments: Search) -> bytes:
 async def _search(context: ToolContext, arguments: Search) -> str:
     request = await asyncio.to_thread(_search_request, context, arguments)
     ended = await run_script("search_script.py", stdin=request, limit=2 * limits.MIB, timeout_s=SEARCH_S)
-    lines = [cut(line, MATCH_CHARS) for line in context.secrets.redact(ended.stdout).split("\n") if line]
+    lines = [cut(line, _MATCH_CHARS) for line in context.secrets.redact(ended.stdout).split("\n") if line]
     if ended.timed_out:
         lines.insert(0, f"[The search was stopped after {SEARCH_S} s. Use a simpler pattern or a narrower path.]")
     elif ended.code:
@@ -145,17 +147,16 @@ async def _search(context: ToolContext, arguments: Search) -> str:
 
 
 READ_TOOLS = (
-    built_in("files.list", "List a folder.", ListFolder, threaded(_list)),
-    built_in("files.read", "Read a text file.", ReadFile, threaded(_read)),
+    built_in("read", "files.list", "List a folder.", ListFolder, threaded(_list)),
+    built_in("read", "files.read", "Read a text file.", ReadFile, threaded(_read)),
     built_in(
-        "files.search", "Find the lines that match, as path:line:text. Skips hidden and key files.", Search, _search
+        "read",
+        "files.search",
+        "Find the lines that match, as path:line:text. Skips hidden and key files.",
+        Search,
+        _search,
     ),
 )
-
-
-# Lone high surrogates, which neither a decoded file nor a tool's arguments can hold.
-_MASKS = range(0xD800, 0xDC00)
-_MARKER = re.compile(rf"{re.escape(REDACTED)}|[\ud800-\udbff]")
 
 
 class MaskedFile:
@@ -208,14 +209,11 @@ def carry_over(before: str, after: str) -> str:
 
 
 def _labelled(text: str) -> Iterator[tuple[str, str]]:
-    """Each marker, after the text since the start of its line or the marker before."""
+    """Each marker with its label: the text before it, back to the start of its line or to the previous marker."""
     start = 0
     for found in _MARKER.finditer(text):
         yield text[start : found.start()].rpartition("\n")[2].strip("\ufeff \t"), found[0]
         start = found.end()
-
-
-EDIT_BYTES = 8 * limits.MIB
 
 
 class WriteFile(Arguments):
@@ -235,9 +233,7 @@ class EditFile(Arguments):
 
 
 def _write(context: ToolContext, arguments: WriteFile) -> str:
-    space = Workspace(context)
-    inside = space.locate(arguments.path)
-    with space.folder(inside.parent, create=True) as folder:
+    with parent_of(context, arguments.path, create=True) as (folder, inside):
         data = arguments.content.encode()
         if REDACTED in arguments.content:
             with suppress(FileNotFoundError):
@@ -248,9 +244,7 @@ def _write(context: ToolContext, arguments: WriteFile) -> str:
 
 
 def _append(context: ToolContext, arguments: WriteFile) -> str:
-    space = Workspace(context)
-    inside = space.locate(arguments.path)
-    with space.folder(inside.parent, create=True) as folder, open_file(folder, inside, "ab") as file:
+    with parent_of(context, arguments.path, create=True) as (folder, inside), open_file(folder, inside, "ab") as file:
         if os.fstat(file.fileno()).st_nlink > 1:
             raise Refused(f"{inside} has a hard link, which may be outside the working directory. Use files_edit.")
         file.write(arguments.content.encode())
@@ -278,9 +272,7 @@ def _check_size(inside: Path, size: int) -> None:
 
 
 def _edit(context: ToolContext, arguments: EditFile) -> str:
-    space = Workspace(context)
-    inside = space.locate(arguments.path)
-    with space.folder(inside.parent) as folder:
+    with parent_of(context, arguments.path) as (folder, inside):
         data = _load(folder, inside)
         file, old, new = MaskedFile(data, context.secrets), arguments.old, arguments.new
         if b"\r\n" in data and ("\n" not in old or not file.pattern(old).search(file.text)):
@@ -319,7 +311,7 @@ def _replace(folder: int, inside: Path, data: bytes) -> None:
 
 
 WRITE_TOOLS = (
-    built_in("files.write", "Create or replace a file.", WriteFile, threaded(_write), changes=True),
-    built_in("files.append", "Add text to a file's end.", WriteFile, threaded(_append), changes=True),
-    built_in("files.edit", "Replace text in a file.", EditFile, threaded(_edit), changes=True),
+    built_in("write", "files.write", "Create or replace a file.", WriteFile, threaded(_write), changes=True),
+    built_in("write", "files.append", "Add text to a file's end.", WriteFile, threaded(_append), changes=True),
+    built_in("write", "files.edit", "Replace text in a file.", EditFile, threaded(_edit), changes=True),
 )

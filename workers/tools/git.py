@@ -17,7 +17,7 @@ from .tool import Refused, ToolContext, built_in
 from .workspace import Workspace, left_out
 
 GIT_S = 30
-LISTING_CHARS = 4 * limits.MIB
+_LISTING_CHARS = 4 * limits.MIB
 """The bound on output that is only counted or sifted, and not shown."""
 _SETTINGS = (
     *repository.INERT,
@@ -29,19 +29,28 @@ _SETTINGS = (
     "log.follow=false",
     "status.relativePaths=true",
 )
+_DIFF = ("--relative", *PLAIN_DIFF, "--ignore-submodules=all")
+_LOG = ("--no-notes", "--no-use-mailmap", "--encoding=UTF-8", "--date=format-local:%a %Y-%m-%d %H:%M")
+_STAT = ("--stat=200", "--stat-graph-width=6")
+# One commit of a thousand files must not crowd out the others.
+_FILES = (*_STAT, "--stat-count=20")
+_HEADING = "%h %cd %an <%ae>%d%n%w(0,4,4)%B"
+_CHANGED = re.compile(r"^ (\d+) files? changed(?:, \d.*)?$", re.MULTILINE)
+_UNIT_S = {"minute": 60, "hour": 3600, "day": 86_400, "week": 604_800, "month": 2_592_000, "year": 31_536_000}
+_AGO = re.compile(rf"(\d{{1,4}})[ .]*({'|'.join(_UNIT_S)})s?([ .]ago)?")
 
 
 class _Git:
-    """`asked` is the pathspec of what the model asked for, and `scope` the part of it that it may see.
+    """Git, confined to one path of the working directory.
 
-    `whole` says that it asked for the entire repository.
+    `asked` is that path's pathspec, and `scope` leaves out its hidden and key files. `whole` says that it is the top.
     """
 
     def __init__(self, context: ToolContext, path: str) -> None:
         space = Workspace(context)
         inside = space.locate(path)
         self._root = space.root
-        # The state directory may lie in a repository, such as one of dotfiles, that a session was never given.
+        # A session's own directory must not find a repository above the state directory, such as one of dotfiles.
         above = [folder for folder in space.root.parents if not space.scratch or space.checkouts in folder.parents]
         top = next((folder for folder in (space.root, *above) if (folder / ".git").exists()), None)
         if top is None:
@@ -79,7 +88,7 @@ class _Git:
     async def _exclude_state_directories(self) -> None:
         markers = [f":(glob)**/{name}" for name in (credentials.STORE, *credentials.BESIDE_STORE)]
         # The NUL after each name arrives as U+FFFD.
-        tracked = (await self.run("ls-files", "-z", "--", *markers, limit=LISTING_CHARS)).split("\ufffd")
+        tracked = (await self.run("ls-files", "-z", "--", *markers, limit=_LISTING_CHARS)).split("\ufffd")
         folders = {Path(name).parent for name in tracked} - {Path()}
         found = await asyncio.to_thread(
             lambda: [folder for folder in folders if credentials.is_state_directory(str(self._root / folder))]
@@ -114,16 +123,6 @@ class _Git:
 
 Scope = Annotated[str, about("Only this file or folder.")]
 Revision = Annotated[str | None, about("A hash, branch or tag.")]
-
-_DIFF = ("--relative", *PLAIN_DIFF, "--ignore-submodules=all")
-_LOG = ("--no-notes", "--no-use-mailmap", "--encoding=UTF-8", "--date=format-local:%a %Y-%m-%d %H:%M")
-_STAT = ("--stat=200", "--stat-graph-width=6")
-# One commit of a thousand files must not crowd out the others.
-_FILES = (*_STAT, "--stat-count=20")
-_HEADING = "%h %cd %an <%ae>%d%n%w(0,4,4)%B"
-_CHANGED = re.compile(r"^ (\d+) files? changed(?:, \d.*)?$", re.MULTILINE)
-_UNIT_S = {"minute": 60, "hour": 3600, "day": 86_400, "week": 604_800, "month": 2_592_000, "year": 31_536_000}
-_AGO = re.compile(rf"(\d{{1,4}})[ .]*({'|'.join(_UNIT_S)})s?([ .]ago)?")
 
 
 class LogArguments(Arguments):
@@ -164,7 +163,7 @@ def moment(text: str, now: datetime, time_of_day: time) -> int:
 
 
 async def _log(context: ToolContext, arguments: LogArguments) -> str:
-    repository = await _Git.open(context, arguments.path)
+    git = await _Git.open(context, arguments.path)
     now = datetime.now(attempt.zone(context.zone_name()))
     options = [f"--max-count={arguments.limit + 1}"]
     if arguments.since:
@@ -173,33 +172,33 @@ async def _log(context: ToolContext, arguments: LogArguments) -> str:
         options.append(f"--min-age={max(0, moment(arguments.until, now, time.max))}")
     if author := arguments.author:
         if author.lower() == "me":
-            author = (await repository.run("config", "user.email", may_miss=True)).strip()
+            author = (await git.run("config", "user.email", may_miss=True)).strip()
         if not author:
             raise Refused("git has no user.email here, so it does not know who me is. Name an author, or none.")
         options += ["--fixed-strings", "--regexp-ignore-case", f"--author={author}"]
-    if repository.whole:
+    if git.whole:
         # Merges, and commits of hidden files alone, are activity too.
         options += ["--full-history", "--sparse"]
     if arguments.branch:
-        options.append(await repository.commit(arguments.branch))
+        options.append(await git.commit(arguments.branch))
     else:
         options += ["--ignore-missing", "--branches", "--remotes", "HEAD"]
     # The commits are chosen and counted with all of their files, and then shown with the visible ones.
-    totals = await _commits(repository, "", "--shortstat", *options, *repository.asked)
+    totals = await _commits(git, "", "--shortstat", *options, *git.asked)
     if not totals:
         return "(no commits match)"
     chosen = list(totals)[: arguments.limit]
     exactly = ("--no-walk=unsorted", "--full-history", "--sparse", *chosen)
-    commits = await _commits(repository, _HEADING, *_FILES, *exactly, *repository.scope)
+    commits = await _commits(git, _HEADING, *_FILES, *exactly, *git.scope)
     shown = [text + left_out(_changed(totals[name]) - _changed(text)) for name, text in commits.items()]
     if len(totals) > arguments.limit:
         shown.append("[There are older commits. Raise limit, or set until.]")
     return "\n\n".join(shown)
 
 
-async def _commits(repository: _Git, heading: str, *options: str) -> dict[str, str]:
+async def _commits(git: _Git, heading: str, *options: str) -> dict[str, str]:
     """What `git log` says of each commit, by its hash, without blank lines."""
-    output = await repository.run("log", *_DIFF, *_LOG, f"--format=%x1e%H%n{heading}", *options, limit=LISTING_CHARS)
+    output = await git.run("log", *_DIFF, *_LOG, f"--format=%x1e%H%n{heading}", *options, limit=_LISTING_CHARS)
     commits = (commit.split("\n") for commit in f"\n{output}".split("\n\x1e")[1:])
     return {name: "\n".join(filter(str.strip, lines)) for name, *lines in commits if lines}
 
@@ -220,17 +219,17 @@ def _without_keys(patch: str) -> str:
 
 
 async def _diff(context: ToolContext, arguments: DiffArguments) -> str:
-    repository = await _Git.open(context, arguments.path)
-    commits = [await repository.commit(name) for name in (arguments.base, arguments.commit) if name]
+    git = await _Git.open(context, arguments.path)
+    commits = [await git.commit(name) for name in (arguments.base, arguments.commit) if name]
     if arguments.commit and not arguments.base:
         command = ["show", *_LOG, f"--format={_HEADING}", "--diff-merges=first-parent", *commits]
     elif commits:
         command = ["diff", *commits]
     else:
-        head = await repository.run("rev-parse", "--verify", "--quiet", "HEAD", may_miss=True)
+        head = await git.run("rev-parse", "--verify", "--quiet", "HEAD", may_miss=True)
         command = ["diff", head.strip() or "--cached"]
-    output = await repository.run(*command, *_DIFF, *_STAT, "--patch", *repository.scope)
-    total = await repository.run(*command, *_DIFF, "--shortstat", *repository.asked)
+    output = await git.run(*command, *_DIFF, *_STAT, "--patch", *git.scope)
+    total = await git.run(*command, *_DIFF, "--shortstat", *git.asked)
     summary, *patches = re.split(r"(?m)^(?=diff --(?:git|cc) )", output)
     note = left_out(_changed(total) - _changed(summary))
     if not output:
@@ -240,18 +239,22 @@ async def _diff(context: ToolContext, arguments: DiffArguments) -> str:
 
 
 async def _status(context: ToolContext, arguments: StatusArguments) -> str:
-    repository = await _Git.open(context, arguments.path)
+    git = await _Git.open(context, arguments.path)
     options = ("--short", "--branch", "--untracked-files=normal", "--ignore-submodules=all")
-    output = await repository.run("status", *options, *repository.scope, limit=LISTING_CHARS)
-    total = await repository.run("status", *options, *repository.asked, limit=LISTING_CHARS)
+    output = await git.run("status", *options, *git.scope, limit=_LISTING_CHARS)
+    total = await git.run("status", *options, *git.asked, limit=_LISTING_CHARS)
     answer = output.rstrip("\n") + left_out(total.count("\n") - output.count("\n"))
     return answer if "\n" in answer else f"{answer}\n(no changes)"
 
 
 TOOLS = (
-    built_in("git.log", "List commits, newest first, with the files that each changed.", LogArguments, _log),
+    built_in("read", "git.log", "List commits, newest first, with the files that each changed.", LogArguments, _log),
     built_in(
-        "git.diff", "Show the changes of a commit or, without one, the uncommitted changes.", DiffArguments, _diff
+        "read",
+        "git.diff",
+        "Show the changes of a commit or, without one, the uncommitted changes.",
+        DiffArguments,
+        _diff,
     ),
-    built_in("git.status", "Show the branch, and the changed and untracked files.", StatusArguments, _status),
+    built_in("read", "git.status", "Show the branch, and the changed and untracked files.", StatusArguments, _status),
 )

@@ -27,11 +27,18 @@ from .tool import Refused, ToolContext, Unavailable, Unreachable
 
 MESSAGE_BYTES = 8 * limits.MIB
 GRACE_S = 1.0
+START_S = 60.0
+CALL_S = 300.0
+TOOLS = 110
+"""With the built-in tools, this stays within the 128 that OpenAI takes."""
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
+# What a server that has only the older transport answers to the newer one's first request.
+_ONLY_SSE = (400, 404, 405)
 _JOIN = 'exec <"$0/in" >"$0/out"; exec "$@"'
 
 
-class StdioServer:
-    """`fault` says why the connection ended, if the server ended it."""
+class _StdioServer:
+    """A server in a child, joined to us by two FIFOs. `fault` says why the connection ended, if the server ended it."""
 
     def __init__(self, argv: list[str], cwd: Path, env: dict[str, str]) -> None:
         self._argv, self._cwd, self._env = argv, cwd, env
@@ -115,15 +122,6 @@ def _fifo(path: Path, stack: ExitStack) -> tuple[Any, Any]:
     return reading, stack.enter_context(path.open("wb", 0))
 
 
-START_S = 60.0
-CALL_S = 300.0
-TOOLS = 110
-"""With the built-in tools, this stays within the 128 that OpenAI takes."""
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
-# What a server that has only the older transport answers to the newer one's first request.
-_ONLY_SSE = (400, 404, 405)
-
-
 class McpConnection:
     """The SDK's task groups live in a task of their own, because a failure in one cancels the task that entered it."""
 
@@ -135,7 +133,7 @@ class McpConnection:
         self._workdir = cwd
         self._status: int | None = None
         self._environment = context.environment()
-        self._stdio: StdioServer | None = None
+        self._stdio: _StdioServer | None = None
         self._error: BaseException = ConnectionError("the connection closed")
         self._busy_status: int | None = None
         self._client: Client | None = None
@@ -207,7 +205,7 @@ class McpConnection:
                 cwd = self._workdir / os.path.expanduser(self._expand(spec.cwd or ""))  # noqa: PTH111
                 if not cwd.is_dir():
                     raise Unavailable(f"its cwd, {cwd}, is not a directory")
-                self._stdio = StdioServer([self._expand(part) for part in (spec.command, *spec.args)], cwd, env)
+                self._stdio = _StdioServer([self._expand(part) for part in (spec.command, *spec.args)], cwd, env)
                 yield await stack.enter_async_context(self._stdio.streams())
                 return
             if not spec.url:
@@ -270,7 +268,7 @@ async def _list(client: Client, spec: McpServer) -> list[types.Tool]:
 
 
 class MessageTooLarge(httpx2.ReadError):
-    """The SDK passes on only the name of the class."""
+    """It has a class of its own, because the SDK's error gives only the class's name."""
 
 
 class _Bounded(httpx2.AsyncByteStream):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from .mcp_connection import McpConnection
 
-DESCRIPTION_CHARS = 1024
+_DESCRIPTION_CHARS = 1024
 SCHEMA_NODES = 5000
 _SCALARS = {"integer": int, "number": float, "boolean": bool}
 
@@ -73,14 +73,16 @@ def _tool(name: str, connection: "McpConnection", listed: "types.Tool") -> Tool:
         return text
 
     parameters: dict[str, Any] = {"properties": {}} | inline(listed.input_schema) | {"type": "object"}
-    description = cut(clean(listed.description or listed.name), DESCRIPTION_CHARS)
+    description = cut(clean(listed.description or listed.name), _DESCRIPTION_CHARS)
     hints = listed.annotations
     repeatable = hints is not None and (hints.read_only_hint or hints.idempotent_hint)
-    return Tool(name, description, parameters, partial(_decode, parameters), run, not repeatable, connection.name)
+    return Tool(
+        f"mcp:{connection.name}", name, description, parameters, partial(_decode, parameters), run, not repeatable
+    )
 
 
 def inline(schema: dict[str, Any]) -> dict[str, Any]:
-    """Put each `$ref` in place, since not every provider follows one. A cycle becomes a value of any shape."""
+    """Replace each `$ref` by its target, since not every provider follows one. A cycle becomes an empty schema."""
     left = SCHEMA_NODES
 
     def walk(node: Any, trail: tuple[str, ...], depth: int) -> Any:

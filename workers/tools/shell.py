@@ -13,7 +13,7 @@ from .tool import PAGE_CHARS, ToolContext, ToolResult, built_in
 from .workspace import Workspace
 
 
-class Command(Arguments):
+class ShellArguments(Arguments):
     command: str
     timeout_seconds: Annotated[float, about("Default 120, at most 3600.", gt=0, le=3600)] = 120
 
@@ -38,7 +38,7 @@ def _shortened(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}\n{CUT_MARK}\n{text[-limit // 2 :]}"
 
 
-async def _run(context: ToolContext, arguments: Command) -> ToolResult:
+async def _run(context: ToolContext, arguments: ShellArguments) -> ToolResult:
     space = await asyncio.to_thread(Workspace, context)
     stdout, stderr = _Ends(), _Ends()
     out, err = Stream(context.secrets, stdout.write), Stream(context.secrets, stderr.write)
@@ -64,4 +64,4 @@ async def _run(context: ToolContext, arguments: Command) -> ToolResult:
     return ToolResult(text, "ok" if worked else "exit")
 
 
-TOOLS = (built_in("shell", "Run a command with sh in the working directory.", Command, _run, changes=True),)
+TOOL = built_in("shell", "shell", "Run a command with sh in the working directory.", ShellArguments, _run, changes=True)

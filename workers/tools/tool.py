@@ -28,7 +28,7 @@ _SCRIPT_KIB = 512 * 1024
 
 
 class Refused(TickworkError):
-    """A tool did not do its work. The message is its answer to the model."""
+    """A tool did not do its work. The model is given the message as the result."""
 
 
 class Unavailable(TickworkError):
@@ -84,14 +84,13 @@ class ToolContext:
 class Tool:
     """Without `run`, the leader does the work. `changes` says that running it twice is unsafe."""
 
+    grant: str
     name: str
     description: str
     parameters: dict[str, Any]
     decode: Callable[[str], Any]
     run: Callable[[ToolContext, Any], Awaitable[str | ToolResult]] | None
     changes: bool = False
-    server: str | None = None
-    """The MCP server that it belongs to."""
 
     def definition(self) -> dict[str, Any]:
         function = {"name": spelled(self.name), "description": self.description, "parameters": self.parameters}
@@ -99,13 +98,14 @@ class Tool:
 
 
 def built_in(
+    grant: str,
     name: str,
     description: str,
     shape: type[A],
     run: Callable[[ToolContext, A], Awaitable[str | ToolResult]] | None,
     changes: bool = False,
 ) -> Tool:
-    return Tool(name, description, schema(shape), partial(decode, shape=shape), run, changes)
+    return Tool(grant, name, description, schema(shape), partial(decode, shape=shape), run, changes)
 
 
 def threaded(work: Callable[[ToolContext, A], str]) -> Callable[[ToolContext, A], Awaitable[str]]:

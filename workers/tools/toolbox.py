@@ -14,21 +14,15 @@ from ..protocol import Question
 from . import fetch, files, git, shell
 from .tool import Refused, Tool, ToolContext, ToolResult, built_in, spelled
 
-_GRANTS: dict[str, tuple[Tool, ...]] = {
-    "read": files.READ_TOOLS + git.TOOLS,
-    "write": files.WRITE_TOOLS,
-    "shell": shell.TOOLS,
-    "fetch": fetch.TOOLS,
-    "tasks": tuple(built_in(name, description, shape, None) for name, (shape, description) in TASK_TOOLS.items()),
-}
-_BUILT_IN = {spelled(tool.name): (grant, tool) for grant, tools in _GRANTS.items() for tool in tools}
+_TASK_TOOLS = (built_in("tasks", name, description, shape, None) for name, (shape, description) in TASK_TOOLS.items())
+_ALL = (*files.READ_TOOLS, *git.TOOLS, *files.WRITE_TOOLS, shell.TOOL, fetch.TOOL, *_TASK_TOOLS)
+_BUILT_IN = {spelled(tool.name): tool for tool in _ALL}
 
 
 @lru_cache(maxsize=256)
 def _granted(grants: tuple[str, ...], task_tools: bool) -> tuple[dict[str, Tool], list[dict[str, Any]]]:
-    tools = {
-        name: tool for name, (grant, tool) in _BUILT_IN.items() if grant in grants and (task_tools or grant != "tasks")
-    }
+    offered = set(grants) if task_tools else set(grants) - {"tasks"}
+    tools = {name: tool for name, tool in _BUILT_IN.items() if tool.grant in offered}
     return tools, [tool.definition() for tool in tools.values()]
 
 
@@ -65,17 +59,14 @@ class Toolbox:
         await self._servers.aclose()
 
     def changes(self, name: str) -> bool:
-        """Whether running it twice is unsafe. An earlier attempt may have had a tool that this one lacks."""
-        name = spelled(name)
-        if name in _BUILT_IN:
-            return _BUILT_IN[name][1].changes
-        return self.tools[name].changes if name in self.tools else name.startswith("mcp_")
+        """Whether running it twice is unsafe. An earlier attempt may have had an MCP tool that this one lacks."""
+        tool = self.tools.get(spelled(name)) or _BUILT_IN.get(spelled(name))
+        return tool.changes if tool else spelled(name).startswith("mcp_")
 
     def asks(self, name: str) -> bool:
         """Whether each call of this tool needs the owner's approval."""
-        if not self._ask or not (tool := self.tools.get(spelled(name))):
-            return False
-        return (f"mcp:{tool.server}" if tool.server else _BUILT_IN[spelled(name)][0]) in self._ask
+        tool = self.tools.get(spelled(name))
+        return tool is not None and tool.grant in self._ask
 
     def question(self, name: str, arguments: str) -> Question:
         """The call as the owner is shown it: its arguments as the tool would get them, not as they were written."""
@@ -122,12 +113,14 @@ class Toolbox:
     def _absent(self, name: str) -> ToolResult:
         if (known := _BUILT_IN.get(spelled(name))) is None:
             cause, denial = f"there is no tool {one_line(name, 100)} in this turn", None
-        elif known[0] in self._grants:
+        elif known.grant in self._grants:
             cause = f"{name} is turned off in the settings"
             denial = f"The model was denied {name}, which is turned off in the settings."
         else:
-            cause = f"{name} was not granted to this task (it needs --allow {known[0]}), and nobody can approve it now"
-            denial = f"The model was denied {name}, which needs --allow {known[0]}."
+            cause = (
+                f"{name} was not granted to this task (it needs --allow {known.grant}), and nobody can approve it now"
+            )
+            denial = f"The model was denied {name}, which needs --allow {known.grant}."
         offer = f"Your tools are {', '.join(self.tools)}" if self.tools else "You have no tools"
         return ToolResult.error(
             f"{cause}. {offer}. Go on without it, or say in your reply what you could not do.", denial

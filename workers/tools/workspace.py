@@ -36,7 +36,7 @@ class Workspace:
         self.closed = _prefixes(self._private + self._key_folders)
 
     def is_closed(self, real: Path) -> bool:
-        """Whether to leave out an entry of a folder that is open."""
+        """Whether to hide this entry of a folder that tools may list."""
         return (
             real.name.startswith(".")
             or _is_under(real, self.closed)
@@ -84,7 +84,7 @@ class Workspace:
 
     @contextmanager
     def folder(self, inside: Path, *, create: bool = False) -> Iterator[int]:
-        """Open a located folder name by name, so that a link put there since is not followed."""
+        """Open a folder one component at a time, so that a link made since `locate` checked it is not followed."""
         descriptor = os.open(self.root, _FOLDER)
         try:
             for name in inside.parts:
@@ -97,6 +97,15 @@ class Workspace:
             os.close(descriptor)
 
 
+@contextmanager
+def parent_of(context: ToolContext, path: str, *, create: bool = False) -> Iterator[tuple[int, Path]]:
+    """The open folder of a file that tools may touch, and the file's path relative to the root."""
+    space = Workspace(context)
+    inside = space.locate(path)
+    with space.folder(inside.parent, create=create) as folder:
+        yield folder, inside
+
+
 def _prefixes(folders: list[Path]) -> list[str]:
     """Case is folded because some file systems ignore it."""
     return [f"{folder}/".casefold() for folder in folders]
@@ -107,7 +116,7 @@ def _is_under(real: Path, prefixes: list[str]) -> bool:
 
 
 def left_out(count: int) -> str:
-    """What ends an answer that omits files, so that the model does not take it for the whole."""
+    """A closing note for an answer that omits files, so that the model does not take the answer for complete."""
     return f"\n[Not shown: {count} hidden or credential file{'s' * (count > 1)}.]" if count > 0 else ""
 
 

@@ -31,6 +31,8 @@ def test_claude_code_builds_runs_edits_and_reads_a_chain_in_a_full_store(site):
     ]
     site.in_steps(*(site.api.bridged("tickwork", *call) for call in calls), site.api.say("All set."))
 
+    # On a busy machine, Claude Code would begin its turn before the server has started.
+    site.deployment.env["CLAUDE_CODE_MCP_STARTUP_WAIT_MS"] = "100000"
     claude("mcp", "add", "--scope", "user", "tickwork", "--", str(site.deployment.executable), "mcp")
     assert claude("-p", "Plan my week.", "--allowedTools", "mcp__tickwork").strip() == "All set."
 

@@ -4,7 +4,7 @@ import hmac
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -13,27 +13,23 @@ from ....common.arguments import Malformed
 from ...tools.tool import Tool, ToolResult, spelled
 from ...tools.toolbox import Toolbox
 
-OWN = "tickwork"
+_OWN = "tickwork"
 _VERSION = "2025-06-18"
 _NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
 
 
-class Bridge(NamedTuple):
-    """Each granted MCP server keeps its name, and the built-in tools share one."""
-
-    servers: dict[str, str]
-    token: str
-
-
 @asynccontextmanager
-async def serving(toolbox: Toolbox) -> AsyncIterator[Bridge]:
-    """Listen on loopback for the length of the turn, if there is a tool to serve."""
+async def serving(toolbox: Toolbox) -> AsyncIterator[tuple[dict[str, str], str]]:
+    """Listen on loopback for the length of the turn, if there is a tool to serve.
+
+    Gives each server's address and their token. A granted MCP server keeps its name, and the built-in tools share one.
+    """
     offered: dict[str, dict[str, Tool]] = {}
     for name, tool in toolbox.tools.items():
-        server = spelled(tool.server or OWN)
+        server = spelled(tool.grant.removeprefix("mcp:")) if tool.grant.startswith("mcp:") else _OWN
         offered.setdefault(server, {})[name.removeprefix(f"mcp_{server}_")] = tool
     if not offered:
-        yield Bridge({}, "")
+        yield {}, ""
         return
     from aiohttp import web
 
@@ -50,7 +46,7 @@ async def serving(toolbox: Toolbox) -> AsyncIterator[Bridge]:
         body: dict[str, Any]
         match message["method"]:
             case "initialize":
-                about = {"name": OWN, "version": "1"}
+                about = {"name": _OWN, "version": "1"}
                 body = {"result": {"protocolVersion": _VERSION, "capabilities": {"tools": {}}, "serverInfo": about}}
             case "ping":
                 body = {"result": {}}
@@ -78,6 +74,6 @@ async def serving(toolbox: Toolbox) -> AsyncIterator[Bridge]:
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield Bridge({name: f"http://127.0.0.1:{runner.addresses[0][1]}/{name}" for name in offered}, token)
+        yield {name: f"http://127.0.0.1:{runner.addresses[0][1]}/{name}" for name in offered}, token
     finally:
         await runner.cleanup()

@@ -18,6 +18,7 @@ from ....common import limits
 from ....common.records import Category, Step, ToolCall, ToolOutcome
 from ....common.stamps import now_ms
 from ...protocol import Failure
+from ...reaping import signal_group
 from ...secrets import Secrets
 from ...specs import Agent, missing_program
 from ...turn import children
@@ -212,15 +213,12 @@ class Brake:
         self._group = group
 
     def apply(self) -> None:
-        self._send(signal.SIGSTOP)
+        if self._group:
+            signal_group(self._group, signal.SIGSTOP)
 
     def release(self) -> None:
-        self._send(signal.SIGCONT)
-
-    def _send(self, number: int) -> None:
         if self._group:
-            with suppress(ProcessLookupError):
-                os.killpg(self._group, number)
+            signal_group(self._group, signal.SIGCONT)
 
 
 async def run_program(
