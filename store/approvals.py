@@ -38,7 +38,7 @@ _STORED = Approvals.select(*(getattr(Approvals, name) for name in StoredApproval
 
 def add(store: Store, new: StoredApproval) -> None:
     store.all(Approvals.insert(**msgspec.structs.asdict(new)))
-    # That of a whole slot must outlast those of the slot's calls.
+    # The two kinds are trimmed apart, so that many calls cannot push out the approval of their slot.
     store.all(
         """DELETE FROM approvals WHERE task = ?1 AND (step IS NULL) = ?2 AND seq <= (
             SELECT seq FROM approvals WHERE task = ?1 AND (step IS NULL) = ?2 ORDER BY seq DESC LIMIT 1 OFFSET ?3)""",

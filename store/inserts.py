@@ -54,7 +54,7 @@ class Source(Struct, array_like=True):
 
 
 class Inserted(Struct):
-    """`joined` are the sessions that the tasks named, which may have had tasks before. `sessions` has all."""
+    """`sessions` has all of the new tasks' sessions. `joined` has those that may have had tasks already."""
 
     drafts: Sequence[Draft]
     sessions: list[int]

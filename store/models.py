@@ -1,4 +1,4 @@
-"""Each table as a peewee model, for queries away from the tick. The migrations own the schema, and explain it."""
+"""The peewee models, for queries away from the tick. The migrations own the schema, and explain it."""
 
 from collections.abc import Iterable
 
@@ -69,26 +69,6 @@ class Keys(Model):
     task = IntegerField(primary_key=True)
     scope = TextField()
     key = TextField()
-
-
-class Revisions(Model):
-    task = IntegerField()
-    revision = IntegerField()
-    agent = TextField()
-    message = TextField()
-    options = TextField(null=True)
-
-    class Meta:
-        primary_key = CompositeKey("task", "revision")
-
-
-class Counts(Model):
-    status = TextField()
-    kind = TextField()
-    n = IntegerField()
-
-    class Meta:
-        primary_key = CompositeKey("status", "kind")
 
 
 class Links(Model):
@@ -174,11 +154,6 @@ class Runs(Model):
     reason = TextField(null=True)
 
 
-class Contents(Model):
-    digest = TextField(primary_key=True)
-    text = TextField()
-
-
 class Accounts(Model):
     kind = TextField()
     owner = TextField()
@@ -206,42 +181,6 @@ class ObservedPrices(Model):
     output = FloatField()
     per_call = FloatField()
     billed = IntegerField()
-
-
-class Steps(Model):
-    seq = IntegerField(primary_key=True)
-    task = IntegerField()
-    run = IntegerField()
-    turn = TextField()
-    body = TextField()
-    answer = TextField(null=True)
-
-
-class Output(Model):
-    seq = IntegerField(primary_key=True)
-    task = IntegerField()
-    run = IntegerField()
-    step = IntegerField()
-    start = IntegerField()
-    source = TextField()
-    text = TextField()
-
-
-class OutputSize(Model):
-    bytes = IntegerField()
-
-    class Meta:
-        primary_key = False
-        table_name = "output_size"
-
-
-class Snapshots(Model):
-    task = IntegerField()
-    digest = TextField()
-    text = TextField()
-
-    class Meta:
-        primary_key = CompositeKey("task", "digest")
 
 
 class Transcripts(Model):
@@ -326,13 +265,6 @@ class Inbox(Model):
     task = IntegerField()
     run = IntegerField()
     at = IntegerField()
-
-
-class Arrivals(Model):
-    latest = IntegerField()
-
-    class Meta:
-        primary_key = False
 
 
 class Inputs(Model):

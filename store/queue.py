@@ -10,7 +10,7 @@ from .rows import SELECT, Isolation, Row
 
 FOREVER = 2**62
 
-# Of the run requests that want a task, the one that wants least besides, and then the newest.
+# If several run requests cover a task, pick the one that ends earliest in the queue. On a tie, pick the newest.
 _REQUESTER = """coalesce((SELECT r.request FROM run_requests r WHERE r.session = t.session
     AND (r.position, r.task) >= (t.position, t.seq) AND r.due_by >= coalesce(t.due_at, 0)
     ORDER BY r.position, r.task, r.request DESC LIMIT 1), '')"""
@@ -26,7 +26,7 @@ IN_QUEUE = "(s.agent, s.backlog, s.capped, s.isolation, s.requester) = (?1, ?2, 
 
 
 class ReadyQueue(Struct, gc=False):
-    """The sessions whose heads are alike in all that can keep one from starting, and when the first is ready.
+    """Sessions whose first tasks share an agent and all else that could block them. `ready_at` is the earliest.
 
     A hold or a lack of room stops a whole queue, so a tick never reads past tasks that it may not start.
     """
@@ -91,7 +91,7 @@ def ready_queues(store: Store) -> list[ReadyQueue]:
 def take(
     store: Store, queue: ReadyQueue, owner: str, now: int, *, sessions: int, tasks: int, requested: bool, skip: int = 0
 ) -> list[Taken]:
-    """Take the first ready sessions of a queue, each with its first tasks: if `requested`, those of one request."""
+    """Claim a queue's first ready sessions with their next tasks. With `requested`, only the tasks of its request."""
     # With a bare parameter as its LIMIT, SQLite would compile a statement again each time. Hence `+ 0`.
     taken = {
         seq: Taken(seq, session_id, bool(deleted), [])
@@ -144,7 +144,7 @@ def claimant(store: Store, session: int) -> tuple[str | None, str | None]:
 def overdue(store: Store, queue: ReadyQueue, *, since: int, now: int, cause: str, limit: int) -> list[Row]:
     """Tasks in a queue's sessions whose slots came before `since`.
 
-    A one-shot that was created or resumed later waits from then. The probe, whose error is `cause`, does not.
+    A one-shot that was changed after `since` gets more time, unless the change was a probe that failed with `cause`.
     """
     return [
         Row(*values)

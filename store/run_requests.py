@@ -45,7 +45,7 @@ def _with_items(column: str) -> str:
 
 
 class Mark(Struct):
-    """Tells the runs that end after a moment from those that ended before it."""
+    """A point in the history of runs: the number of the next one, and the runs that were open then."""
 
     first: int
     open: list[int]
@@ -100,7 +100,7 @@ def add(store: Store, request: str, bounds: Sequence[Bound], due_by: int) -> Non
 
 
 def pass_on(store: Store, handovers: Sequence[tuple[Row, int]], now: int) -> None:
-    """A request that wanted a task's slot also wants what that lets start. Each is that task and one such task."""
+    """Extend the requests that cover a task to a follower or item that it releases. Each entry is such a pair."""
     if not requests(store):
         return
     store.each(
@@ -144,7 +144,7 @@ def first_open(store: Store, request: str, start: int) -> int | None:
 
 
 def open_heads(store: Store, request: str) -> list[tuple[int, bool]]:
-    """One head of each sort among the sessions that still have wanted work, and whether a leader is running it."""
+    """A sample task from each ready queue that still has requested work, and whether a leader is running it."""
     return store.all(
         f"""SELECT (SELECT t.seq {_HEAD}), s.owner IS NOT NULL
         FROM run_requests a CROSS JOIN sessions s ON s.seq = a.session WHERE a.request = ? AND {_OPEN}

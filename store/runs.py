@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from ..common import limits
 from ..common.records import Category, Options, Outcome, Usage
 from ..common.stamps import new_id
-from . import output
+from . import transcripts
 from .database import Store, as_json
 from .rows import Row, decode_options
 
@@ -106,7 +106,7 @@ def is_running(store: Store, row: Row) -> bool:
 
 
 def seq_of(store: Store, task: int, run_id: str) -> int:
-    """Like the next two, it gives 0 if there is no such run."""
+    """This and the next two functions give 0 if there is no such run."""
     return store.value("SELECT seq FROM runs WHERE task = ? AND id = ? ORDER BY seq DESC LIMIT 1", [task, run_id]) or 0
 
 
@@ -123,7 +123,7 @@ def erase(store: Store, seq: int) -> bool:
     query = """DELETE FROM runs WHERE seq = ? AND input_tokens IS NULL
         AND NOT EXISTS (SELECT 1 FROM steps WHERE task = runs.task AND run = runs.seq) RETURNING task"""
     if task := store.value(query, [seq]):
-        output.forget(store, task, seq)
+        transcripts.forget_output(store, task, seq)
     return bool(task)
 
 
@@ -143,7 +143,7 @@ def merge_with_previous(store: Store, task: int, seq: int) -> None:
         [task, seq],
     )
     for merged, slot, count in previous:
-        output.forget(store, task, merged)
+        transcripts.forget_output(store, task, merged)
         store.all("UPDATE runs SET slot = ?, count = count + ? WHERE seq = ?", [slot, count, seq])
 
 
@@ -161,7 +161,7 @@ def add_nominal(store: Store, seq: int, usd: float) -> None:
 
 
 def set_branch(store: Store, task: int, slot: int, branch: str, diffstat: str, commit: str) -> None:
-    """On the latest attempt at the slot."""
+    """Record a branch on the latest attempt at the slot."""
     store.all(
         """UPDATE runs SET branch = ?, diffstat = ?, commit_id = ?
         WHERE seq = (SELECT max(seq) FROM runs WHERE task = ? AND slot = ? AND attempt > 0)""",
@@ -199,7 +199,7 @@ def latest_yield(store: Store, task: int) -> Yield:
 
 
 def warnings_before(store: Store, row: Row) -> list[str]:
-    """Those of the task's latest run that has any, if it added to the turn that the next attempt goes on with."""
+    """The warnings of the earlier attempts at the turn that the next attempt resumes."""
     query = """SELECT warnings FROM runs WHERE task = ?1 AND warnings IS NOT NULL
         AND seq >= (SELECT min(run) FROM steps WHERE turn = ?2) ORDER BY seq DESC LIMIT 1"""
     return read_warnings(store.value(query, [row.seq, row.turn]))

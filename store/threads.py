@@ -52,7 +52,7 @@ def first_of(store: Store, task: int) -> int:
 
 
 def replied_to(store: Store, task: int) -> int | None:
-    """None unless the task is a reply. A follow-up has a parent too, and unlike a reply it has a root."""
+    """The task that this one replies to, if any. A follow-up has a `parent` too, but only a follow-up has a `root`."""
     parent: int | None = store.value("SELECT parent FROM tasks WHERE seq = ? AND root IS NULL", [task])
     return parent
 
@@ -62,7 +62,7 @@ def branch(store: Store, task: int) -> str | None:
 
 
 def conversation(store: Store, task: int) -> str | None:
-    """A coding agent's id for it."""
+    """The coding agent's id of the conversation that a reply resumes."""
     query = """SELECT body ->> '$.extra.conversation' AS id FROM steps WHERE task = ?1 AND json_valid(body)
         AND run IN (SELECT seq FROM runs WHERE task = ?1 AND slot = ?2) AND id NOT NULL ORDER BY seq DESC LIMIT 1"""
     found = (store.value(query, [earlier.task, earlier.slot]) for earlier in _before(store, task))

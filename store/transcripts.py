@@ -1,7 +1,8 @@
-"""What was said: each turn's steps, each session's memory of its turns, and what `--if-changed` printed."""
+"""What was said: each turn's steps, what its commands printed, and each session's memory of its turns."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -111,3 +112,54 @@ def add_snapshot(store: Store, row: Row, digest: str, text: str) -> None:
     """A task keeps two: that of its last success, and this one, since its slot may yet fail."""
     store.all("DELETE FROM snapshots WHERE task = ? AND digest IS NOT ?", [row.seq, row.digest])
     store.all("INSERT OR IGNORE INTO snapshots (task, digest, text) VALUES (?, ?, ?)", [row.seq, digest, text])
+
+
+class StoredOutput(NamedTuple):
+    """`start` is how many characters the run had printed before it."""
+
+    start: int
+    source: str
+    text: str
+
+
+def add_output(store: Store, task: int, run: int, pieces: Sequence[tuple[int, str, str]]) -> None:
+    step = store.value("SELECT coalesce(max(seq), 0) FROM steps WHERE task = ? AND run = ?", [task, run])
+    start, _, text = pieces[-1]
+    middle = limits.output_middle(start + len(text))
+    store.all(
+        "DELETE FROM output WHERE task = ? AND run = ? AND start >= ? AND start < ?",
+        [task, run, middle.start, middle.stop],
+    )
+    store.each(
+        "INSERT INTO output (task, run, step, start, source, text) VALUES (?, ?, ?, ?, ?, ?)",
+        [(task, run, step, *piece) for piece in pieces],
+    )
+    while store.value("SELECT bytes FROM output_size") > limits.OUTPUT_KEPT_BYTES:
+        if not store.all("DELETE FROM output WHERE seq = (SELECT min(seq) FROM output) RETURNING seq"):
+            break
+
+
+def forget_output(store: Store, task: int, run: int) -> None:
+    store.all("DELETE FROM output WHERE task = ? AND run = ?", [task, run])
+
+
+def steps_and_output(
+    store: Store, task: int, run: int, after_step: int, offset: int
+) -> list[tuple[int, Step] | StoredOutput]:
+    """A run's steps after one, each with its number, and its output from an offset, in the order of their arrival."""
+    rows = store.all(
+        """SELECT seq, -1, NULL, body FROM steps WHERE task = ?1 AND run = ?2 AND seq > ?3 UNION ALL
+        SELECT step, start, source, text FROM output WHERE task = ?1 AND run = ?2 AND start >= ?4 ORDER BY 1, 2""",
+        [task, run, after_step, offset],
+    )
+    return [
+        StoredOutput(start, source, text) if source else (step, msgspec.json.decode(text, type=Step))
+        for step, start, source, text in rows
+    ]
+
+
+def shows_reply(store: Store, task: int, run: int) -> bool:
+    """Whether the run's steps or output have what its agent said."""
+    query = """SELECT EXISTS (SELECT 1 FROM steps WHERE task = ?1 AND run = ?2)
+        OR EXISTS (SELECT 1 FROM output WHERE task = ?1 AND run = ?2 AND source = 'command')"""
+    return bool(store.value(query, [task, run]))

@@ -23,7 +23,7 @@ Progress = Ending | Literal["live", "cancelled", "denied"]
 
 
 class ParentState(Struct, gc=False):
-    """Of one parent. A `live` one has not ended, and `awaits` is then what to wait for."""
+    """How one parent stands. A `live` one has not ended, and `awaits` is then the id to wait for."""
 
     state: Progress
     cause: str = ""
@@ -55,7 +55,7 @@ def rule(store: Store, row: Row, slot: int | None) -> Ruling:
 
 
 def _decide(standings: list[ParentState], on: str) -> Ruling:
-    # The last parent of each state stands for it: it is likely to end last, which spares waking for the others.
+    # Keep the last parent in each state. It is likely to end last, so waiting for it wakes the follower least often.
     by_state = {standing.state: standing for standing in standings}
     backlog = all(standing.backlog for standing in standings)
     if cancelled := by_state.get("cancelled"):
@@ -131,7 +131,7 @@ _NAMES_SHOWN = 8
 def relink(store: Store, seqs: Sequence[int]) -> list[int]:
     """Call this once these tasks' `after` or schedule has been written. It refuses a cycle, and two roots.
 
-    Gives them, the tasks below them that have another root now, and those that wait for a group of any of these.
+    Gives the tasks to judge again: these, those whose root has changed, and those that follow a group of theirs.
     """
     nodes: dict[str, set[str]] = defaultdict(set)
     for part in tasks.parts(seqs):

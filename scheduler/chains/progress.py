@@ -21,7 +21,7 @@ STILL_RUNNING = "The chain was still busy with an earlier slot."
 
 
 class Chains:
-    """A writer's part. It keeps a list of the tasks to look at again, so that a long chain needs no recursion."""
+    """The part of a `Writer` that moves chains on. It works through a list, so a long chain needs no recursion."""
 
     def __init__(self, writer: Effects) -> None:
         self._writer = writer
@@ -34,13 +34,13 @@ class Chains:
         self._unsettled.update(dict.fromkeys(seqs))
 
     def resume(self, seq: int) -> None:
-        """The task has been resumed or edited. Its unfinished items go on, and what it left behind is revived."""
+        """The task was resumed or edited. Restart its unfinished items, and the followers that its failure blocked."""
         if chains.exist(self._store):
             self._resumed.add(seq)
             self.reconsider([seq])
 
     def repeat_slot(self, row: Row) -> None:
-        """Have a follower take its chain's latest current slot again. Its parents' replies are still of that slot."""
+        """Rerun this task for the chain's latest slot, reusing its parents' replies."""
         store, root = self._store, tasks.get(self._store, row.chain_root or 0)
         if chains.has_open_slot(store, row.seq):
             return
@@ -65,7 +65,7 @@ class Chains:
             self._pass_over(row, below, passed)
 
     def advance(self) -> bool:
-        """Decide about some of the tasks on the list. All rows must have been written. False if none was left."""
+        """Decide the next step of some listed tasks. Call it once all rows are written. False if the list was empty."""
         seqs = list(islice(self._unsettled, tasks.ROWS_AT_ONCE))
         for seq in seqs:
             del self._unsettled[seq]
@@ -83,7 +83,7 @@ class Chains:
             self._writer.conclude(row, policies.skip(row, STILL_RUNNING, self._writer.now, reason="chain_busy"))
             return False
         slot = row.slot if row.chain_root else None
-        # A turn with steps has its input in them. One that deals with a failure goes on though the parent is resumed.
+        # A turn that has begun goes on if its steps hold its input, or if it handles a failure whose task was resumed.
         goes_on = row.begun and (row.turn or row.options.on in ("failure", "any"))
         if goes_on or not row.options.after or parents.rule(store, row, slot).action == "run":
             return True
@@ -99,10 +99,10 @@ class Chains:
         if each.fan_out(self._writer, row):
             self.reconsider([row.seq])
 
-    # What the writer has heard
+    # What the writer reports
 
     def note(self, row: Row, verdict: Verdict) -> None:
-        """A verdict on a recurring task, whose row this was. It takes effect once the next row has been written."""
+        """Remember a verdict on a recurring task, with its earlier row, until the new row has been written."""
         self._verdicts.append((row, verdict))
 
     def after_saving(self, rows: Sequence[Row]) -> None:
@@ -281,7 +281,7 @@ class Chains:
             self._writer.save(transitions.wake(row, self._writer.now))
 
     def _revive_below(self, row: Row) -> None:
-        """Those that were left behind wait again, and are then resumed in their turn."""
+        """Followers that this task's failure blocked or skipped wait for it again, and so do theirs."""
         store, now = self._store, self._writer.now
         nodes = [row.id, *filter(groups.is_named_group, [row.group_id])]
         slot, ending = chains.latest_slot(store, row.seq)
@@ -296,7 +296,7 @@ class Chains:
 
 
 def _ending(verdict: Verdict) -> Ending | None:
-    """None if the slot goes on, or if a later one takes its place."""
+    """How the verdict ends the slot. None if the slot goes on, or if a later one takes its place."""
     if verdict.outcome == "completed":
         return "success"
     if verdict.outcome == "skipped":

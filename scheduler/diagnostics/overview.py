@@ -9,7 +9,7 @@ from ...common.limits import DAY_MS
 from ...common.records import Cron, Every, Outcome, Run, Schedule, Task
 from ...store import overview, runs, tasks, usage, views
 from ...store.groups import named_group
-from ..lifecycle import report_text
+from ..lifecycle import notices
 from ..requests import actions, lookup, rights
 from ..requests.chains import FAILED, Part
 from ..schedules import schedules
@@ -37,7 +37,7 @@ def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
         return None
     left = runs.latest_yield(store, seq)
     warnings = next((run.warnings for run in latest if run.attempt), [])
-    outcome = report_text.outcome(latest[0].outcome, task.status)
+    outcome = notices.outcome_in_words(latest[0].outcome, task.status)
     return LatestSlot(latest[0], outcome, warnings, left.branch, left.diffstat, left.cost_usd, left.nominal_usd)
 
 

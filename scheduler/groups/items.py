@@ -12,7 +12,7 @@ from ...common import limits
 from ...common.records import NO_REPLY, Wait
 from ...common.stamps import new_id
 from ...common.templates import ABSENT, Template, as_text, look_up
-from ...common.text import clean, cut
+from ...common.text import clean, cut, failed_items
 from ...store import groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
 from ...store.inserts import Draft, Source
@@ -192,7 +192,7 @@ def _failure(store: Store, row: Row) -> Failure | None:
         first = groups.first_with(store, groups.of_items(row), unfinished)
         assert first
         total = sum(counts.values())
-        tally = f"{total - counts.get('completed', 0):,} of {total:,} items failed."
+        tally = failed_items(total - counts.get("completed", 0), total)
         cause = f"{tally} Item {first.key} ({first.id}): {first.error or 'It was cancelled.'}"
         return Failure(first.category or "tool", cut(cause, limits.ERROR_CHARS))
     if (size := groups.reply_bytes(store, row.seq)) > limits.ITEMS_BYTES:

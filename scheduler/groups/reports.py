@@ -7,8 +7,8 @@ from ...common.text import cut, dollars
 from ...store import accounts, groups, inserts, outbox, tasks
 from ...store.database import Store
 from ...store.groups import group_name, is_named_group
-from ..lifecycle import report_text
-from ..lifecycle.report_text import ERROR_CHARS, RECOVERED
+from ..lifecycle import notices
+from ..lifecycle.notices import ERROR_CHARS, RECOVERED
 
 
 def review(store: Store, changed: Iterable[str | None], now: int) -> None:
@@ -25,7 +25,7 @@ def review(store: Store, changed: Iterable[str | None], now: int) -> None:
 
 
 def _report(store: Store, group_id: str, last: int) -> str | None:
-    """`last` is a task that has only now ended, so it has had every edit of the group's `notify_on`."""
+    """`last` is the member that ended last. Every edit of the group reached it, so its `notify_on` counts."""
     from shlex import quote
 
     totals, name = groups.totals(store, group_id, with_scheduled=False), group_name(group_id)
@@ -50,7 +50,7 @@ def _report(store: Store, group_id: str, last: int) -> str | None:
         lines.append(f"Try again: tickwork task resume --group {quote(name)}")
     if ran.warned:
         lines.append(f"Tasks with warnings: {ran.warned:,}. The first, at key {ran.key}:")
-        lines.append(report_text.about_warnings(ran.warnings))
+        lines.append(notices.about_warnings(ran.warnings))
     if recovered:
         lines.append(RECOVERED)
     return "\n".join([*lines, f"Results: tickwork task results --group {quote(name)} --csv"])
@@ -58,6 +58,6 @@ def _report(store: Store, group_id: str, last: int) -> str | None:
 
 def _cost(totals: groups.Totals, nominal_usd: float, cap: float | None) -> str:
     nothing = "none recorded" if totals.cost_usd is None else dollars(0)
-    cost = report_text.cost(totals.cost_usd, nominal_usd) or nothing
+    cost = notices.cost_in_words(totals.cost_usd, nominal_usd) or nothing
     unpriced = f", and {totals.unpriced_tokens:,} tokens with no known price" if totals.unpriced_tokens else ""
     return cost + unpriced + (f" (cap {dollars(cap)})" if cap else "")

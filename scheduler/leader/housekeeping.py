@@ -11,7 +11,7 @@ from ...common import folders, limits, locks
 from ...common.errors import StoreError, TickworkError
 from ...common.location import checkouts_directory, scratch_directory, session_directory
 from ...common.records import At
-from ...store import accounts, overview, pruning, runs, space, tasks
+from ...store import accounts, overview, parts, pruning, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
 from ..schedules import holidays
@@ -26,7 +26,7 @@ _MOST_UNUSED_PAGES = 100_000
 def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
     """In parts, each of which fits on the disk and holds the write lock only briefly."""
     store, removed = state.store, 0
-    space.checkpoint(store)
+    parts.checkpoint(store)
     for number, part in enumerate(pruning.in_parts(store, candidates)):
         if number:
             store.make_way()
@@ -37,11 +37,11 @@ def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
         removed += count
         for session in sessions:
             shutil.rmtree(session_directory(state.directory, session), ignore_errors=True)
-        space.checkpoint(store)
-        if space.unused_pages(store) > _MOST_UNUSED_PAGES:
+        parts.checkpoint(store)
+        if parts.unused_pages(store) > _MOST_UNUSED_PAGES:
             store.make_way()
-            space.give_back(store)
-    space.give_back(store)
+            parts.give_back(store)
+    parts.give_back(store)
     return removed
 
 
@@ -51,7 +51,7 @@ def _shorten(store: Store, task: int, ended_by: int) -> None:
         with store.transaction():
             if not pruning.shorten(store, task, ended_by):
                 return
-        space.checkpoint(store)
+        parts.checkpoint(store)
         store.make_way()
 
 

@@ -37,7 +37,7 @@ def rescue_sessions(work: UnitOfWork, liveness: Callable[[str], Liveness], reap:
 
 
 def _rescue(work: UnitOfWork, owned: Owned, reap: Callable[[str], bool]) -> bool:
-    """False while the processes of the session's turn may still live."""
+    """Take back one session. False while the processes of its turn may still be alive."""
     run = runs.open_in(work.store, owned.session)
     if not run:
         work.writer.release(owned.session)

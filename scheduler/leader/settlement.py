@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 from ...common import limits
 from ...common.records import Step
 from ...store import approvals as stored_approvals
-from ...store import output, queue, runs, tasks, transcripts
+from ...store import queue, runs, tasks, transcripts
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import (
@@ -80,7 +80,7 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
                 stored_approvals.use(work.store, active.row.seq, transcripts.last_step(work.store, active.row.turn))
             work.messages[active.run.worker].append(Answer(event.run))
         elif type(event) is Output and (active := work.active.get(event.run)):
-            output.add(work.store, active.row.seq, event.run, [astuple(piece) for piece in event.pieces])
+            transcripts.add_output(work.store, active.row.seq, event.run, [astuple(piece) for piece in event.pieces])
             work.messages[active.run.worker].append(OutputStored(event.run))
         elif type(event) is Snapshot and (active := work.active.get(event.run)):
             transcripts.add_snapshot(work.store, active.row, event.digest, event.text)

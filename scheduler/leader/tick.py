@@ -90,7 +90,7 @@ class Ticker:
         self._follow_clock(now, reach)
         work = UnitOfWork(self._store, self._settings, now, self._name, self._memory)
 
-        # Hear. Tools come before the look for changes, so that a task that one of them cancels is seen as cancelled.
+        # Receive. Tools come before the look for changes, so that a task that one of them cancels is seen as cancelled.
         funding.receive(work, self._inbox)
         self._weigh_holds(work)
         settlement.answer_calls(work, self._inbox, self._tools)
@@ -143,7 +143,7 @@ class Ticker:
             work.holds.pause(agent, pause)
 
     def _maintain(self, work: UnitOfWork, reach: Reach, liveness: Callable[[str], Liveness]) -> bool:
-        """False while requests that nobody wants any more could be mistaken for wanted ones."""
+        """False if nothing may start yet, because the run requests of dead callers are still being removed."""
         now = work.now
         work.holds.follow_pool(self._pool.problem)
         maintenance.end_expired_waits(work)

@@ -1,4 +1,4 @@
-"""Decide whether a run is reported, and write the report into the outbox."""
+"""Decide whether a run is reported, word the report, and write it into the outbox."""
 
 import json
 import re
@@ -7,15 +7,51 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from ...common.records import ASK_RUN, NO_REPLY, Approval
-from ...common.text import cut, one_line
+from ...common.text import CUT_MARK, cut, dollars, one_line
 from ...store import chains, groups, outbox, runs, tasks, threads
 from ...store.database import Store
 from ...store.outbox import Extras
 from ...store.rows import Row
 from ..schedules.times import format_duration, format_local
-from . import report_text
 from .policies import BREAKER, BREAKER_STREAK, Verdict
-from .report_text import ERROR_CHARS, MESSAGE_CHARS, RECOVERED, REPLY_CHARS, fit
+
+MESSAGE_CHARS = 120
+REPLY_CHARS = 3000
+ERROR_CHARS = 500
+WARNINGS_CHARS = 800
+UTF16_UNITS = 4096
+"""The most that a Telegram message holds."""
+
+RECOVERED = "Working again."
+
+
+def units(text: str) -> int:
+    return len(text.encode("utf-16-le")) // 2
+
+
+def fit(text: str, *beside: str) -> str:
+    """Cut the text so that it fits into one message with what stands beside it."""
+    room = UTF16_UNITS - sum(map(units, beside))
+    if units(text) <= room:
+        return text
+    return text.encode("utf-16-le")[: 2 * max(room - len(CUT_MARK), 0)].decode("utf-16-le", "ignore") + CUT_MARK
+
+
+def outcome_in_words(of_run: str, task_status: str) -> str:
+    """A recurring task goes on after a permanent error, so it is not called blocked though its run was."""
+    return "failed" if of_run == "blocked" and task_status != "blocked" else of_run
+
+
+def about_warnings(warnings: Sequence[str]) -> str:
+    return cut("\n".join(f"⚠️ {warning}" for warning in warnings), WARNINGS_CHARS)
+
+
+def cost_in_words(paid_usd: float | None, nominal_usd: float | None) -> str:
+    """Empty if nothing is known to have been spent."""
+    paid = dollars(paid_usd) if paid_usd else ""
+    nominal = f"{dollars(nominal_usd)}, nominal, on a subscription" if nominal_usd else ""
+    return ", and ".join(filter(None, (paid, nominal)))
+
 
 NO_FILE = "There was no room for the whole of it as a file. `tickwork task runs` or `approvals` has it."
 
@@ -53,8 +89,8 @@ def after_run(
         footnote = "The task cancelled itself, and will not run again."
     if footnote is None:
         return
-    outcome = report_text.outcome(verdict.outcome, row.status)
-    cost = report_text.cost(left.cost_usd, left.nominal_usd)
+    outcome = outcome_in_words(verdict.outcome, row.status)
+    cost = cost_in_words(left.cost_usd, left.nominal_usd)
     tried = f"Attempt {attempt}/{row.options.max_attempts} · took {format_duration(took_ms)}"
     head = _lines(
         f"{_ICONS[outcome]} Scheduled task {outcome}",
@@ -64,7 +100,7 @@ def after_run(
         cost and f"Cost: {cost}",
     )
     branch = "" if branches is None else _about_branches(branches, left.diffstat, verdict)
-    notes = [branch, report_text.about_warnings(warnings), footnote]
+    notes = [branch, about_warnings(warnings), footnote]
     extras = Extras(row.id, row.agent if reply else None)
     _add(store, channel, row, now, extras, head=head, body=body, whole=reply or body, notes=notes)
 
@@ -82,7 +118,7 @@ def about_skips(store: Store, rows: Iterable[Row], key: str, cause: str, now: in
 
 
 def about_stall(store: Store, row: Row, key: str, cause: str, now: int) -> None:
-    """A skip that calls for the owner. In a chain, often only the last task has a channel, so that hears too."""
+    """Report a skip that the owner must act on, to the followers' channels too: often only the last has one."""
     below = tasks.get_many(store, chains.all_after(store, row.id))
     for channel in {_channel(each) for each in (row, *below) if each.status != "cancelled"}:
         if channel:
@@ -145,7 +181,7 @@ def _add(
     whole: str,
     notes: list[str],
 ) -> None:
-    """If the body, as it fits, is less than the `whole`, that goes along as a file."""
+    """Queue a report. If its body has to be cut, the `whole` text is attached as a file."""
     too_large = len(whole.encode()) > outbox.FILE_BYTES
     head, ending = f"{head}\n\n", "".join(f"\n\n{note}" for note in (*notes, too_large and NO_FILE) if note)
     body = fit(body, head, ending)
@@ -190,7 +226,7 @@ def _about_branches(branches: Sequence[str], diffstat: str | None, verdict: Verd
 
 
 def _about_recovery(failures: int, *, silent: bool) -> str | None:
-    """Whoever heard of a failure hears of its end, even from a run that has nothing to say."""
+    """After a reported failure, the next success is reported too, even if it has nothing to say."""
     if failures > 1:
         return f"Working again, after {failures} failures in a row."
     if not silent:

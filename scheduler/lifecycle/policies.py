@@ -38,7 +38,7 @@ RESCHEDULED = "The task was given a new time."
 class Verdict(Struct, gc=False):
     """The task's next row, the outcome of its run or slot, and the slots that did not run.
 
-    A `free` run cost no attempt, as its agent was not to be had. `later` has slots that passed behind a `passed` one.
+    A `free` run cost no attempt, because its agent was unavailable. `later` has slots that were skipped after `passed`.
     """
 
     row: Row
@@ -55,7 +55,7 @@ def backoff(settings: TaskSettings, retry: int) -> int:
 
 
 def choose_slot(row: Row, now: int) -> Verdict | None:
-    """For a task that is due. None if its slot simply runs, and the outcome `running` if a later slot does."""
+    """Choose which slot a due task runs. None means the current one, and the outcome `running` a later one."""
     starts_over = row.phase == "interrupted" and not row.turn
     if row.schedule is None or row.manual or (row.begun and not starts_over):
         return None
@@ -71,7 +71,7 @@ def choose_slot(row: Row, now: int) -> Verdict | None:
     if row.slot >= oldest and (following > now or row.slot <= (row.owed_until or 0)):
         return None
     wanted = 1 if row.tripped_at else options.catch_up or 1
-    # This settles the slots up to the next holiday. Those beyond it may run in their place, and the holiday's may not.
+    # Decide only the slots before the next holiday. Overdue slots after it count toward --catch-up; its own do not.
     (_, until), *spans = holidays.spans_between(options.except_holidays, schedule, row.slot, max(now, row.slot))
     later, latest = slots_between(schedule, anchor, following, until, wanted)
     beyond = [slot for span in spans for slot in slots_between(schedule, anchor, *span, wanted)[1]]
@@ -336,7 +336,7 @@ def _rearm(row: Row, outcome: Outcome, now: int, busy_until: int) -> tuple[Row, 
 
 
 def next_future_slot(row: Row, now: int) -> int:
-    """Never one that has run, though the clock has stepped back since. One over a day ahead ran by a wrong clock."""
+    """A slot never runs twice when the clock is set back, unless that clock had been over a day ahead."""
     ran = row.last_scheduled_at or 0
     return next_slot(*repeating(row), ran if now < ran <= now + WRONG_CLOCK_MS else now)
 
@@ -349,6 +349,8 @@ def repeating(row: Row) -> tuple[Every | Cron, int]:
 
 
 class Effects(Protocol):
+    """The `Writer` as chains, groups and approvals see it. It imports them, so they cannot import it."""
+
     store: Store
     now: int
 

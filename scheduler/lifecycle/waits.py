@@ -90,7 +90,7 @@ def covers(hold: Hold, task: Row | ReadyQueue) -> bool:
 
 
 def has_ended(hold: Hold, now: int, *, probed: bool) -> bool:
-    """Past its time, a hold on an outage lasts only while a leader is probing. With none, it says nothing about now."""
+    """An outage's hold outlasts its time only while a leader is probing the agent. Otherwise it is out of date."""
     return hold.until <= now and (hold.daily or not probed)
 
 

@@ -15,8 +15,8 @@ from ...common.errors import Conflict, StoreError, TickworkError
 from ...common.locks import Lock
 from ...store import outbox
 from ...store.outbox import Extras
+from ..lifecycle.notices import fit
 from ..lifecycle.policies import backoff
-from ..lifecycle.report_text import fit
 from ..log import Log
 from ..state import State
 from . import channels

@@ -14,7 +14,7 @@ from ...store import outbox
 from ...store.outbox import Report
 from ...workers.secrets import Secrets
 from ..lifecycle import notices
-from ..lifecycle.report_text import UTF16_UNITS, fit, units
+from ..lifecycle.notices import UTF16_UNITS, fit, units
 from ..schedules import zones
 from ..settings.blocks import Settings
 from ..state import State

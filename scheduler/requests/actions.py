@@ -48,7 +48,7 @@ def apply(state: State, caller: Caller, seqs: Sequence[int], change: Change) -> 
 
 def cancel(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     if row.status in ENDED:
-        # The first part of a chain is soon over, and its name is still the one by which the owner stops the rest.
+        # Owners stop a chain by the name of its first task, which has often ended already.
         if not caller.parent:
             writer.chains.cancel_below(row)
         return row
@@ -97,7 +97,7 @@ def make_due(state: State, caller: Caller, row: Row, writer: Writer, *, rank: in
 
 
 def _make_follower_due(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
-    """It never starts ahead of its parents."""
+    """A follower that is run by hand still waits for its parents."""
     if row.chain_root and row.status == "paused":
         raise Conflict(f"{row.id} is paused, and runs only in its chain. Resume it first.")
     if row.chain_root:
@@ -112,7 +112,7 @@ def run_now(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
 
 
 def hurry(state: State, _caller: Caller, row: Row, writer: Writer) -> Row:
-    """A task that someone waits for is no longer mere backlog, and nor is what stands before it."""
+    """Someone waits for this task, so neither it nor the tasks ahead of it in its session are backlog any more."""
     if row.position is None:
         return row
     writer.change(queue.backlog_ahead_of(state.store, row), lambda ahead: replace(ahead, backlog=False))

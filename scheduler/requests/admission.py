@@ -19,7 +19,6 @@ from ...common.text import clean
 from ...store import groups, sessions, tasks
 from ...store.database import as_json
 from ...store.inserts import Draft
-from ...workers.kinds import SHELL
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
 from ...workers.specs import Agent, missing_program, no_price
@@ -94,7 +93,7 @@ class Admission:
         key = None if new.key is None else clean(str(new.key))
         name = new.name and clean(new.name)
         message = clean(new.user_message)
-        if (outside or new.each) and self._settings.kinds[agent] is SHELL:
+        if (outside or new.each) and self._settings.kinds[agent].runs_message:
             words = Template(message, "item").words if new.each else words_around(message, outside)
             shell_quoting.require_expanded(tuple(words))
         options_json, may, defaulted = checked
@@ -319,11 +318,11 @@ def _check_workplace(state: State, agent: str, options: Options) -> None:
         if options.worktree:
             raise BadInput("--worktree cannot be used on a Ray pool: the repository is on one machine.", "worktree")
         return  # Only the nodes can tell what they have.
-    if cli := state.settings.agents[agent].cli:
+    if (kind := state.settings.kinds[agent]).coding and kind.name:
         from shutil import which
 
-        if not which(cli):
-            raise BadInput(missing_program(cli), "agent")
+        if not which(kind.name):
+            raise BadInput(missing_program(kind.name), "agent")
     if options.worktree:
         options.base = _base(options)
     if is_sandboxed(grants):

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...common.errors import BadInput, NotFound
 from ...common.records import OUTCOMES, STATUSES, Run, Status, Task
 from ...common.text import clean
-from ...store import groups, inserts, outbox, run_requests, sessions, tasks, views
+from ...store import groups, inserts, outbox, run_requests, search, sessions, tasks, views
 from ...store.holds import Hold
 from ...store.pruning import GENERATED_SESSION
 from ...store.rows import Row
@@ -121,10 +121,14 @@ def page(
     with_result: bool = False,
 ) -> Stream[Task]:
     reached_by = (caller.parent.seq, caller.parent.session) if caller.parent else None
-    wanted = views.Filter(
-        statuses=statuses(status), session=among.session, group_id=among.group_id, reached_by=reached_by
+    wanted = search.Query(
+        statuses=statuses(status),
+        session=among.session,
+        group_id=among.group_id,
+        reached_by=reached_by,
+        limit=one_more(limit),
     )
-    seqs = views.newest(state.store, wanted, one_more(limit), read_cursor(cursor))
+    seqs = search.newest(state.store, wanted, read_cursor(cursor))
     found = _task_stream(state, seqs, limit, with_result=with_result)
     return Stream(([rights.shown_to(caller, task) for task in part] for part in found.parts), found.next_cursor)
 

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
 from ...common.records import ASK_RUN, TASK_FAILED, NewTask
-from ...store import accounts, chains, sessions, tasks, threads, views
+from ...store import accounts, chains, search, sessions, tasks, threads, views
 from ...store.rows import Row
-from ...workers.kinds import SHELL
 from ..lifecycle import approvals
 from ..state import State
 from ..validation import documents
@@ -22,7 +21,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
     store = state.store
     row = tasks.get(store, seq)
     row = tasks.get(store, row.item_of) if row.item_of else row
-    if state.settings.kind_of(row.agent) is SHELL:
+    if state.settings.kind_of(row.agent).runs_message:
         raise BadInput(f"{row.id} is a shell task, so a reply would be run as a command. Create a task instead.")
     if not caller.owner:
         rights.require_may_instruct(caller, state.settings, row, actions.rights_in_session(state, row), "replied to")
@@ -63,7 +62,9 @@ def copy(state: State, caller: Caller, seq: int) -> int:
     row = tasks.get(store, seq)
     session_id = sessions.id_of(store, row.session)
     # A task that began a conversation of its own did so with no history, and so does its copy.
-    began_own = lookup.is_generated(session_id) and not views.newest(store, views.Filter(session=row.session), 1, seq)
+    began_own = lookup.is_generated(session_id) and not search.newest(
+        store, search.Query(session=row.session, limit=1), seq
+    )
     new = creation.derived(row, "copy", row.message, session_id=None if began_own else session_id)
     with store.transaction():
         made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)

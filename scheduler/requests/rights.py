@@ -108,13 +108,13 @@ def _could_give(caller: Caller, settings: Settings, rights: Rights) -> bool:
 
 
 def require_may_run(caller: Caller, settings: Settings, row: Row, verb: str) -> None:
-    """Running a task repeats its owner's own words, so it takes no right to the task's directory."""
+    """A run adds no instruction of the caller's, so the caller needs no right to the task's directory."""
     if not (caller.owner or caller.signed_in):
         require(caller, settings, rights_of(row.agent, row.options), _refusal(row, verb), files=False)
 
 
 def require_may_instruct(caller: Caller, settings: Settings, row: Row, noted: list[str], verb: str) -> None:
-    """For whoever would give a task other words, by an edit or a reply. `noted` has the rights of its session."""
+    """Refuse a new message or a reply that would steer a stronger task. `noted` has the rights of its session."""
     if cause := _why_not_instruct(caller, settings, row, noted):
         raise Forbidden(f"{_refusal(row, verb)}: {cause}", "userMessage")
 
@@ -134,7 +134,7 @@ def _why_not_instruct(caller: Caller, settings: Settings, row: Row, noted: list[
 
 
 def _is_unconfined(caller: Caller, settings: Settings, rights: Rights) -> bool:
-    """What `api.allow` opens to any caller does not count."""
+    """Whether these rights can run commands outside a sandbox, beyond what `api.allow` gives to any caller."""
     loose = "shell" in rights.grants or (rights.commands and not is_sandboxed(rights.grants))
     return (loose or not settings.kind_of(rights.agent).confined) and not _could_give(caller, settings, rights)
 

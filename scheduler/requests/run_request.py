@@ -27,7 +27,7 @@ LOOK_S = 0.2
 
 
 class RunRequest:
-    """It stands from `__enter__` to `__exit__`; withdrawing it cancels nothing. `select` says what it wants in `scope`.
+    """It is stored inside a `with` block. Leaving that cancels nothing. `select` picks the wanted work in `scope`.
 
     With `one_pass`, a task that has to be tried again later is not waited for.
     """
@@ -63,7 +63,7 @@ class RunRequest:
         return self
 
     def _catch_up_with_chains(self) -> None:
-        """From now on a parent passes the request to its followers. One that ended a moment ago could not."""
+        """Add the followers of tasks that ended while the request was being stored. Later ones join as they end."""
         store = self.state.store
         with writing(store, self.state.clock) as writer:
             below = stored_chains.below(store, run_requests.have_run(store, self.name, self._mark))

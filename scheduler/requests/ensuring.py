@@ -1,3 +1,0 @@
-"""The old place of `reconciler.ensure`."""
-
-from .reconciler import ensure as ensure
