@@ -19,6 +19,7 @@ class KeyedTask(Struct, gc=False):
     origin: str
     scope: str | None
     key: str | None
+    defaulted: str | None
     session_id: str
     has_run: bool
 
@@ -47,6 +48,7 @@ def exportable(store: Store) -> list[KeyedTask]:
 def _select(store: Store, where: Any, columns: Sequence[str] = COLUMNS) -> list[KeyedTask]:
     session_id = Sessions.select(Sessions.id).where(Sessions.seq == Tasks.session)
     has_run = fn.EXISTS(Runs.select(Runs.seq).where(Runs.task == Tasks.seq))
-    query = Tasks.select(*map(SQL, columns), Tasks.name, Tasks.origin, Keys.scope, Keys.key, session_id, has_run)
+    more = Tasks.name, Tasks.origin, Keys.scope, Keys.key, Tasks.defaulted, session_id, has_run
+    query = Tasks.select(*map(SQL, columns), *more)
     rows, width = store.all(query.left_outer_join(Keys, on=Keys.task == Tasks.seq).where(where)), len(COLUMNS)
     return [KeyedTask(Row(*values[:width]), *values[width:]) for values in sorted(rows, reverse=True)]

@@ -114,8 +114,7 @@ def from_crontab(
     activate: bool = False,
 ) -> CrontabImport:
     """`system` says whether the file has a column of users, if the caller knows."""
-    if len(data := file.read(limits.TASK_FILE_BYTES + 1)) > limits.TASK_FILE_BYTES:
-        raise BadInput(f"The crontab is larger than {limits.TASK_FILE_BYTES:,} bytes. Split it.")
+    data = documents.read_limited(file, limits.TASK_FILE_BYTES, "The crontab", "Split it.")
     state, done = scheduler.state, CrontabImport()
     jobs = _parse(documents.as_text(data, "The crontab"), done)
     if system is None and _has_user_column(jobs, path):
@@ -305,7 +304,7 @@ def _has_user_column(jobs: list[_Job], path: Path) -> bool:
     words = [(match[1], job) for job in jobs if (match := re.fullmatch(_USER_COLUMN, job.rest))]
     if not words or len(words) < len(jobs):
         return False
-    kinds = {(_is_user(word), _is_command(word, job)) for word, job in words}
+    kinds = {(_is_user(word), _is_command(word, job.variables.get("PATH"))) for word, job in words}
     if (True, False) in kinds or (False, True) in kinds:
         return (True, False) in kinds
     word, job = words[0]
@@ -316,20 +315,22 @@ def _has_user_column(jobs: list[_Job], path: Path) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_user(word: str) -> bool:
+def _uid_of(user: str) -> int | None:
     try:
-        return word in _USUAL_USERS or bool(pwd.getpwnam(word))
-    except KeyError:
-        return False
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        return None
 
 
-def _is_command(word: str, job: _Job) -> bool:
-    return word in _BUILT_IN.split() or _on_path(word, job.variables.get("PATH"))
+def _is_user(word: str) -> bool:
+    return word in _USUAL_USERS or _uid_of(word) is not None
 
 
 @lru_cache(maxsize=1024)
-def _on_path(word: str, path: str | None) -> bool:
-    return bool(shutil.which(word) or (path and "\0" not in path and shutil.which(word, path=path)))
+def _is_command(word: str, path: str | None) -> bool:
+    """`path` is the crontab's own PATH, if it sets one."""
+    on_own_path = path and "\0" not in path and shutil.which(word, path=path)
+    return bool(word in _BUILT_IN.split() or shutil.which(word) or on_own_path)
 
 
 def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
@@ -340,20 +341,13 @@ def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
         raise BadInput("It has no user in front of its command, though this is a system crontab.")
     if system and column:
         user, command = column.groups()
-    elif system is None and column and _is_user(column[1]) and not _is_command(column[1], job):
+    elif system is None and column and _is_user(column[1]) and not _is_command(column[1], job.variables.get("PATH")):
         raise BadInput(f"It seems to name the user {column[1]}, unlike other lines. Pass --system or --no-system.")
     elif "/var/spool/cron" in map(str, path.parents):
         user = path.name
-    if user and user != _own_user():
+    if user and _uid_of(user) != os.getuid():
         raise BadInput(f"It runs as {quote(user)}. Import it as that user.")
     return command
-
-
-def _own_user() -> str | None:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return None
 
 
 def _task_of(job: _Job, command: str) -> NewTask:

@@ -15,14 +15,14 @@ from msgspec import Struct
 
 from ...common import limits
 from ...common.errors import BadInput, Conflict, TickworkError
-from ...common.records import DEFAULT_GRANTS, WORKTREE_GRANTS, At, Cron, Every, NewTask, Options, Schedule
+from ...common.records import At, Cron, Every, NewTask, Options, Schedule
 from ...common.stamps import TASK_ID
 from ...common.text import clean
 from ...store import keyed_tasks, views
 from ...store.inserts import Draft
 from ...store.keyed_tasks import KeyedTask
 from ...store.rows import Row, read_options, read_schedule
-from ..requests.admission import DEFAULT_AGENT, MAX_STEPS
+from ..requests.admission import DEFAULT_AGENT
 from ..schedules import cron, schedules, times
 from ..service import Scheduler
 from ..validation import documents
@@ -76,13 +76,7 @@ def blaming(where: str) -> Iterator[None]:
 
 
 def read(path: Path, now: int) -> list[FileEntry]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.TASK_FILE_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
-    if len(data) > limits.TASK_FILE_BYTES:
-        raise BadInput(f"{path} is larger than {limits.TASK_FILE_BYTES:,} bytes. Split it.")
+    data = documents.read_limited(path, limits.TASK_FILE_BYTES, str(path), "Split it.")
     return parse(data, str(path), now, path.parent)
 
 
@@ -106,7 +100,7 @@ def parse(data: bytes, what: str, now: int, folder: Path = Path()) -> list[FileE
 
 def _document(data: bytes, what: str) -> dict[str, Any]:
     text = documents.as_text(data, what).removeprefix("\ufeff")
-    too_deep = BadInput(f"{what} nests more than {limits.NESTING} levels deep. Flatten it.")
+    too_deep = BadInput(f"{what} {documents.TOO_DEEP}")
     if _LONG_KEY.search(text):
         raise too_deep
     try:
@@ -203,7 +197,7 @@ def _schedule(given: dict[str, Any], now: int) -> Schedule | None:
 
 
 def _stays(schedule: At, words: dict[str, Any], now: int) -> bool:
-    """`friday` and `1 July` move on once they have passed."""
+    """Whether the words mean the same time at any later apply. `friday` and `1 July` do not."""
     try:
         return schedule == schedules.from_words(**words, now=max(now, schedule.at) + 8 * limits.DAY_MS, past="any")
     except BadInput:
@@ -262,18 +256,13 @@ def export(scheduler: Scheduler) -> list[str]:
     sharing = Counter(task.session_id for task in found)
     named = Counter(task.name for task in found)
     names = {task.row.id: task.name for task in found if task.name and named[task.name] == 1}
-    tables = []
+    usual, tables = {"agent": DEFAULT_AGENT, "max-attempts": state.settings.tasks.max_attempts}, []
     for task in found:
         row = task.row
         words = _words(task.name, row, state.clock())
-        kind, grants = state.settings.kind_of(row.agent), WORKTREE_GRANTS if words.get("worktree") else DEFAULT_GRANTS
-        usual = {
-            "agent": DEFAULT_AGENT,
-            "max-attempts": state.settings.tasks.max_attempts,
-            "max-steps": None if kind.coding else MAX_STEPS,
-            "allow": grants if kind.tools else (),
-        }
-        words = {word: value for word, value in words.items() if usual.get(word) != value}
+        # Defaults are left out, so that they stay defaults. A base is kept, since its default depends on the day.
+        defaulted = {WORD_FOR[name] for name in (task.defaulted or "").split()} - {"base"}
+        words = {word: value for word, value in words.items() if word not in defaulted and usual.get(word) != value}
         words.setdefault("workdir", "")
         if "cron" in words:
             words["cron"] = cron.acceptable(words["cron"])

@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from ...common.errors import BadInput, TickworkError
-from ...store import outbox
 from ...workers.secrets import Secrets
 from ..requests.admission import check_channel
 from ..settings import config
@@ -107,13 +106,6 @@ def bot_to_hear(state: State, secrets: Secrets) -> Bot | None:
     wanted = telegram.listen and telegram.owner_user_id is not None and is_telegram(state.settings, TELEGRAM)
     token = secrets.get(TOKEN) if wanted else None
     return Bot(telegram.api_url, token, telegram.owner_user_id) if token else None
-
-
-def send_test(state: State, name: str) -> None:
-    with closing(connect(state, name)) as channel:
-        channel.send(OutgoingMessage("This is a test from Tickwork. Reports arrive here."))
-    with state.store.transaction():
-        outbox.note_working(state.store, name, state.clock())
 
 
 def check(state: State, name: str) -> str | None:

@@ -145,6 +145,3 @@ def quiet_hours_end(settings: Settings, now: int) -> int | None:
 def can_wait(report: Report, until: int) -> bool:
     """Whether a report may wait for the end of quiet hours. An approval that would then be about to expire may not."""
     return report.extras.expires_at is None or report.extras.expires_at >= until + _TIME_TO_DECIDE_MS
-
-
-Message = OutgoingMessage

@@ -54,7 +54,7 @@ def zone(name: str) -> tzinfo:
 
 
 def zone_or_local(name: str | None) -> tzinfo | None:
-    """None is how `datetime` names the system's zone, which works even where that zone has no IANA name."""
+    """Gives None for a system zone that TZ does not name. `datetime` then follows it, even if it has no IANA name."""
     if name is None:
         name = _named_by(os.environ.get("TZ"))
     if name is not None:
@@ -106,7 +106,7 @@ def _named_by(variable: str | None) -> str | None:
 
 @lru_cache(maxsize=1)
 def _machine_zone(variable: str | None, _configured_at: int) -> str:
-    """The arguments are the cache's key, so that a service that runs for months sees the machine move."""
+    """The arguments are the cache's key, so that a long-running service notices when the machine's zone changes."""
     if name := _named_by(variable):
         return name
     # tzlocal passes over a POSIX rule in TZ, and would answer with a zone that the clock does not follow.
@@ -141,7 +141,7 @@ def _offset_name(seconds: int) -> str:
 
 
 def of_city(city: str) -> str | None:
-    """Such as `new_york`, if a zone is named after it."""
+    """The zone that is named after a city such as `new_york`, if there is one."""
     return next(filter(None, (_names().get(f"{area}/{city}") for area in _AREAS)), None)
 
 

@@ -10,7 +10,7 @@ from ...common import locks
 from ...common.errors import Conflict
 from .blocks import Settings
 
-_TURN_BLOCKS = ("agents", "budget", "fetch", "mcpServers", "tasks", "workers")
+_TURN_BLOCKS = ("agents", "budget", "fetch", "mcpServers", "sandbox", "tasks", "workers")
 # These take effect in the command itself, as it creates a task or decides whether to wait.
 _COMMANDS_OWN = (
     "enabled",

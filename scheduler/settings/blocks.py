@@ -16,6 +16,7 @@ from ...workers.specs import (
     McpServer,
     Positive,
     SandboxSettings,
+    named_agents,
     on_loopback,
     with_functions,
 )
@@ -121,13 +122,7 @@ class LogSettings(Record, kw_only=True):
 
 
 def built_in_agents() -> dict[str, Agent]:
-    return {
-        "default": Agent(url=DEFAULT_URL),
-        "remind": Agent(),
-        "shell": Agent(),
-        "claude": Agent(cli="claude"),
-        "codex": Agent(cli="codex"),
-    }
+    return {"default": Agent(url=DEFAULT_URL)} | named_agents()
 
 
 class Settings(Record, kw_only=True, dict=True):

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 from urllib.parse import urlsplit
 
-import msgspec
-
 from ...common import disk
 from ...common.errors import BadInput
 from ...common.limits import BODY_BYTES
 from ...common.location import state_dir as state_dir
 from ...workers import secrets
+from ...workers.kinds import BY_SETTING
 from ...workers.protocol import fits_frame
 from ...workers.providers import PROVIDERS
 from ...workers.specs import OUTPUT_LIMIT_PARAMS, Agent, with_functions
@@ -57,7 +56,7 @@ _MCP_IGNORED = set(map(letters, (*_APPROVALS, *_FOR_THE_CLIENT, "//")))
 
 FILE = "config.json"
 
-_SHAPES = ("provider", "url", "command", "python", "cli")
+_SHAPES = tuple(BY_SETTING)
 # The parameters of a model call that Tickwork sets itself.
 _NOT_PARAMS = ("model", "messages", "input", "tools", "stream", "max_retries", "extra_headers")
 _BLOCKS = Settings.__struct_encode_fields__
@@ -90,9 +89,8 @@ def stamp(state_dir: Path) -> dict[str, tuple[int, int]]:
 
 
 def update(state_dir: Path, dotted_key: str, value: object) -> None:
-    """Set one key of `config.json`, or remove it with None. A change that would not load is not written."""
-    path, value = state_dir / FILE, msgspec.to_builtins(value)
-    keys = _split(dotted_key, value)
+    """Set one key of `config.json` to a JSON value. A change that would not load is not written."""
+    path, keys = state_dir / FILE, tuple(dotted_key.split("."))
     try:
         with disk.locked(state_dir):
             document = read_document(path)
@@ -120,30 +118,13 @@ def read_document(path: Path) -> dict[str, Any]:
     return convert(parse_json(data, str(path)), dict[str, Any], str(path))
 
 
-def _split(dotted_key: str, value: object) -> _Keys:
-    """Split a dotted key. The name of an agent, a webhook or a channel may have dots of its own."""
-    block, _, rest = dotted_key.partition(".")
-    if block not in _BLOCKS:
-        raise BadInput(
-            f"{quote(block)} is not a block of settings. The nearest is {nearest(block, _BLOCKS, 0)}.", block
-        )
-    if not rest or get_origin(fields(Settings)[block]) is not dict:
-        return tuple(dotted_key.split("."))
-    return (block, rest) if block == "channels" or isinstance(value, dict) else (block, *rest.rsplit(".", 1))
-
-
 def _put(document: dict[str, Any], keys: _Keys, value: object, path: Path) -> dict[str, Any]:
-    """Set a nested key, or remove it with None. Returns the object that holds the key."""
+    """Set a nested key. Returns the object that holds the key."""
     for depth, key in enumerate(keys[:-1], 1):
-        if value is None and key not in document:
-            return {}
         document = document.setdefault(key, {})
         if not isinstance(document, dict):
             raise BadInput(f"{path}: {'.'.join(keys[:depth])} must be an object.", ".".join(keys[:depth]))
-    if value is None:
-        document.pop(keys[-1], None)
-    else:
-        document[keys[-1]] = value
+    document[keys[-1]] = value
     return document
 
 
@@ -248,9 +229,9 @@ def _variable_value(text: str, kind: Any, variable: str, key: str) -> object:
     elif wanted is not str:
         value = parse_json(text, variable)
     try:
-        convert(value, kind)
+        convert(value, kind, name=variable)
     except BadInput as error:
-        raise BadInput(f"{variable}{str(error).removeprefix('The value')}", key) from None
+        raise BadInput(str(error), key) from None
     return value
 
 
@@ -351,12 +332,12 @@ def check_agent(name: str, agent: Agent) -> None:
         shapes.remove("url")
     if len(shapes) > 1 or not (shapes or name in built_in_agents()):
         has = " and ".join(shapes) or "none"
-        raise _broken(key, f"needs exactly one of provider, url, cli, command and python, and has {has}")
+        raise _broken(key, f"needs exactly one of {', '.join(_SHAPES[:-1])} and {_SHAPES[-1]}, and has {has}")
     if agent.url is not None:
         _check_url(f"{key}.url", agent.url)
     if agent.command is not None and not (agent.command and agent.command[0]):
         raise _broken(f"{key}.command", 'names no program. Write it like ["llm", "prompt"]')
-    if agent.args and not agent.cli:
+    if agent.args and not agent.kind().coding:
         raise _broken(f"{key}.args", "goes with cli. Put a program's arguments in its command")
     if agent.python is not None and not re.fullmatch(r".+:[\w.]+", agent.python):
         raise _broken(f"{key}.python", "must name a module and a function, like my_agent:run")

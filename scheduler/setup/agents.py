@@ -1,10 +1,10 @@
-"""Find what could be the `default` agent on this machine, try it, and adopt it."""
+"""The steps of `tickwork init`: find what could be the `default` agent, try it, and save it. The caller asks."""
 
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
@@ -67,38 +67,113 @@ class _Listing(Struct):
     data: list[_Model] | None
 
 
-def offers(servers: Sequence[str], secrets: Secrets) -> list[Offer]:
-    """The agents that this machine could use. Only `servers` are contacted, and no provider."""
-    with ThreadPoolExecutor() as threads:
-        listed = threads.map(lambda url: models(Agent(url=url), None, _PROBE_S), servers)
-    found = [
-        Offer(f"{LOCAL_SERVERS.get(url, 'The server')} at {url}", Agent(url=url))
-        for url, names in zip(servers, listed, strict=True)
-        if names is not None
-    ]
-    for name, agent in PROVIDERS.items():
-        if secrets.get(agent.api_key_env or ""):
-            found.append(Offer(f"{name}, with the key in {agent.api_key_env}", agent))
-    return found + [
-        Offer(f"The coding agent {name}", agent)
-        for name, agent in built_in_agents().items()
-        if agent.cli and shutil.which(agent.cli)
-    ]
+class Choice:
+    """The agent that the owner has chosen, and its key. First call `use_named`, `use_typed` or `use`."""
+
+    def __init__(self, state_dir: Path, model: str | None) -> None:
+        config.load(state_dir)  # Settings that cannot be read are reported before any question.
+        self.state_dir = state_dir
+        self.agent = Agent()
+        self.key: str | None = None
+        self._model = model
+
+    @property
+    def label(self) -> str:
+        agent = self.agent
+        if agent.kind().coding:
+            return f"the coding agent {agent.cli}"
+        if agent.command:
+            return f"`{shlex.join(agent.command)}`"
+        return f"{agent.model or 'the model'} at {agent.url or agent.provider}"
+
+    def offers(self, servers: Sequence[str]) -> list[Offer]:
+        """The agents that this machine could use. Only `servers`, or the usual local ones, are contacted."""
+        servers, known = servers or list(LOCAL_SERVERS), Secrets(self.state_dir)
+        with ThreadPoolExecutor() as threads:
+            listed = threads.map(lambda url: models(Agent(url=url), None, _PROBE_S), servers)
+        found = [
+            Offer(f"{LOCAL_SERVERS.get(url, 'The server')} at {url}", Agent(url=url))
+            for url, names in zip(servers, listed, strict=True)
+            if names is not None
+        ]
+        for name, agent in PROVIDERS.items():
+            if known.get(agent.api_key_env or ""):
+                found.append(Offer(f"{name}, with the key in {agent.api_key_env}", agent))
+        return found + [
+            Offer(f"The coding agent {name}", agent)
+            for name, agent in built_in_agents().items()
+            if agent.kind().coding and shutil.which(name)
+        ]
+
+    def use(self, agent: Agent) -> None:
+        config.check_agent(DEFAULT_AGENT, replace(agent, model=self._model or "not chosen yet"))
+        if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
+            raise BadInput(cause)
+        self.agent = agent
+
+    def use_typed(self, text: str) -> None:
+        """`text` is a provider's name or a server's address."""
+        if text.lower() in providers.PROVIDERS:
+            self.use(_model_agent(text.lower(), None))
+        else:
+            self.use(Agent(url=text, api_key_env=key_variable(text)))
+
+    def use_named(
+        self, url: str | None, provider: str | None, cli: str | None, command: str | None, variable: str | None
+    ) -> None:
+        """An empty `variable` means that there is a key, and that any fitting variable may hold it."""
+        if provider is not None:
+            config.check_provider("--provider", provider := provider.lower())
+        if cli:
+            agent = built_in_agents()[cli]
+        else:
+            agent = _model_agent(provider, url) if command is None else _command_agent(command)
+        if variable is not None:
+            fitting = agent.api_key_env or key_variable(agent.address or provider or cli or "")
+            agent = replace(agent, api_key_env=variable or fitting)
+        self.use(agent)
+
+    def known_key(self, *, required: bool = False) -> str | None:
+        """From the environment or secrets.env."""
+        agent, key = self.agent, _known_key(self.state_dir, self.agent)
+        if required and agent.api_key_env and not key:
+            # Any other name is left out, in case the key itself was given for it.
+            usual = _model_agent(agent.provider, agent.url).api_key_env
+            name = usual if usual == agent.api_key_env else "The key's variable"
+            raise BadInput(f"{name} is not set. Export it, or give the key with --api-key-stdin.")
+        return key
+
+    def complete(self, key: str | None, pick_model: Callable[[Sequence[str]], str | None] | None) -> None:
+        """Take the key, and settle the address and the model. `pick_model` is given the names that the server lists."""
+        if key and not (key.isascii() and key.isprintable()):
+            raise BadInput("The key holds a line break or a character that no key has. Give it alone, on one line.")
+        agent = replace(self.agent, model=self._model, api_key_env=self.agent.api_key_env if key else None)
+        if agent.url and not agent.provider:
+            # People give a server's address with the route that is added later, or without its `/v1`.
+            url = agent.url.strip().rstrip("/").removesuffix("/chat/completions")
+            lacks_v1 = not urlsplit(url).path and models(Agent(url=f"{url}/v1"), key) is not None
+            agent.url = url + "/v1" * lacks_v1
+        if not agent.model and agent.kind().paced:
+            names = models(agent, key) or []
+            agent.model = pick_model(names) if pick_model else _only_model(agent, names)
+        if agent.provider and not agent.model:
+            if not listing_request(agent, key):
+                raise BadInput(f"{agent.provider} has no list of models to choose from. Name one with --model.")
+            raise BadInput(f"{agent.provider} gave no list of models. Check the key, or name a model with --model.")
+        # Choosing the same agent again, as for a new key, keeps its prices and limits.
+        present = config.load(self.state_dir, environ={}).agents[DEFAULT_AGENT]
+        if _identity(present) == _identity(agent):
+            agent = replace(present, provider=agent.provider, url=agent.url, api_key_env=agent.api_key_env)
+        self.agent, self.key = agent, key
 
 
-def model_agent(provider: str | None, url: str | None) -> Agent:
+def _model_agent(provider: str | None, url: str | None) -> Agent:
     """A model's agent. If the provider or the url is a known one, it reads its key from the usual variable."""
     try:
         known = providers.PROVIDERS[provider] if provider else providers.at(url or "")
     except ValueError:
         known = None  # The check of the agent says what is wrong with the url.
     return Agent(provider=provider, url=url, api_key_env=known.key_variable if known else None)
-
-
-def base_url(typed: str, key: str | None) -> str:
-    """Mend a typed address: drop `/chat/completions`, and add `/v1` if the server answers there."""
-    url = typed.strip().rstrip("/").removesuffix("/chat/completions")
-    return f"{url}/v1" if not urlsplit(url).path and models(Agent(url=f"{url}/v1"), key) is not None else url
 
 
 def listing_request(
@@ -132,7 +207,7 @@ def models(
     return [name for name in names if "embed" not in name.lower()] if status < 300 else None
 
 
-def only_model(agent: Agent, names: Sequence[str]) -> str | None:
+def _only_model(agent: Agent, names: Sequence[str]) -> str | None:
     """The model to use without asking. A paid server's models differ too much in price to pick one of several."""
     provider = agent.known_provider
     if names[1:] and (not on_loopback(agent.address) or (provider and not provider.free)):
@@ -140,7 +215,7 @@ def only_model(agent: Agent, names: Sequence[str]) -> str | None:
     return names[0] if names else None
 
 
-def command_agent(command: str) -> Agent:
+def _command_agent(command: str) -> Agent:
     try:
         program, *arguments = shlex.split(command) or [""]
     except ValueError as error:
@@ -149,13 +224,6 @@ def command_agent(command: str) -> Agent:
     if "/" in program:
         program = str(Path(os.path.expanduser(program)).absolute())  # noqa: PTH111 (keeps `~nobody`)
     return Agent(command=(program, *arguments))
-
-
-def keeping_settings(state_dir: Path, agent: Agent) -> Agent:
-    """Choosing the same agent again, as for a new key, keeps its prices and limits."""
-    present = config.load(state_dir, environ={}).agents[DEFAULT_AGENT]
-    same = _identity(present) == _identity(agent)
-    return replace(present, provider=agent.provider, url=agent.url, api_key_env=agent.api_key_env) if same else agent
 
 
 def _identity(agent: Agent) -> object:
@@ -169,13 +237,8 @@ def key_variable(url: str) -> str:
     return f"API_KEY_{re.sub('[^A-Z0-9]+', '_', server.upper())}"
 
 
-def check_key(key: str | None) -> None:
-    if key and not (key.isascii() and key.isprintable()):
-        raise BadInput("The key holds a line break or a character that no key has. Give it alone, on one line.")
-
-
-def known_key(state_dir: Path, agent: Agent) -> str | None:
-    return secrets.Secrets(state_dir).get(agent.api_key_env) if agent.api_key_env else None
+def _known_key(state_dir: Path, agent: Agent) -> str | None:
+    return Secrets(state_dir).get(agent.api_key_env) if agent.api_key_env else None
 
 
 def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
@@ -187,7 +250,7 @@ def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
     )
     # Keys reach the worker through the environment, so that none is copied to a temporary file.
     before = dict(os.environ)
-    os.environ.update({} if agent.cli else secrets.Secrets(state_dir).from_file())
+    os.environ.update({} if agent.kind().coding else Secrets(state_dir).from_file())
     if agent.api_key_env and key:
         os.environ[agent.api_key_env] = key
     try:
@@ -195,7 +258,7 @@ def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
             TemporaryDirectory(prefix="tickwork-") as root,
             Scheduler(Path(root, "state"), settings=settings) as trying,
         ):
-            if agent.cli:
+            if agent.kind().coding:
                 return _edit_trial(trying, Path(root, "work"))
             return _trial(trying, Path(root, "work"), tools=agent.kind(DEFAULT_AGENT).tools)
     finally:
@@ -257,4 +320,4 @@ def overridden(state_dir: Path, agent: Agent, key: str | None) -> str | None:
     """The variables that would win over what `adopt` wrote, if there are any."""
     if config.load(state_dir).agents[DEFAULT_AGENT] != agent:
         return "TICKWORK_AGENTS_DEFAULT_*"
-    return agent.api_key_env if key and known_key(state_dir, agent) != key else None
+    return agent.api_key_env if key and _known_key(state_dir, agent) != key else None

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from secrets import choice
 
 from ...common.errors import TickworkError
+from ...store import outbox
 from ...workers import secrets
 from ..reports import channels, listener
 from ..reports.messages import OutgoingMessage
@@ -52,5 +54,9 @@ def pair(
     Bot(api_url, token, chat.id).send(OutgoingMessage(_PAIRED))
 
 
-def send_test(scheduler: Scheduler, channel: str) -> None:
-    channels.send_test(scheduler.state, channel)
+def send_test(scheduler: Scheduler, name: str) -> None:
+    state = scheduler.state
+    with closing(channels.connect(state, name)) as channel:
+        channel.send(OutgoingMessage("This is a test from Tickwork. Reports arrive here."))
+    with state.store.transaction():
+        outbox.note_working(state.store, name, state.clock())

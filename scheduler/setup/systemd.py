@@ -22,6 +22,7 @@ _SOURCE = Path(__file__).parents[2] / "deploy" / "systemd" / NAME
 # After the grace period the leader still has to end its workers and queue their runs again.
 _STOP_MARGIN_SECONDS = 15
 
+_PING = ("systemctl", "--user", "show", "--property=Version")
 NO_LINGERING = "Lingering is off, so the service stops when you log out."
 
 # Libraries and coding programs read these from the process's own environment, so `secrets.env` is no place for them.
@@ -34,6 +35,13 @@ _OF_THE_PROCESS = re.compile(
 _SETTINGS = ("TICKWORK_", "ATOMIC_AGENT_TASKS_")
 
 
+class Lacking(NamedTuple):
+    """Variables that the service would lack. Keys belong in `secrets.env`, since `systemctl show` prints the unit."""
+
+    in_secrets: list[str]
+    in_unit: list[str]
+
+
 def path() -> Path:
     configured = Path(os.environ.get("XDG_CONFIG_HOME", ""))
     return (configured if configured.is_absolute() else Path.home() / ".config") / "systemd" / "user" / NAME
@@ -41,7 +49,9 @@ def path() -> Path:
 
 def write(state_dir: Path, settings: Settings, port: int | None) -> None:
     """Write the unit for this executable, PATH and state directory. With no `port`, the installed unit's is kept."""
-    text, file = _render(state_dir, settings, port or _installed_port()), path()
+    file = path()
+    installed = re.search(r"^ExecStart=.* --port[ =](\d+)", _text(file), re.MULTILINE)
+    text = _render(state_dir, settings, port or (int(installed[1]) if installed else None))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         disk.replace(file.resolve(), text)
@@ -49,24 +59,10 @@ def write(state_dir: Path, settings: Settings, port: int | None) -> None:
         raise TickworkError(f"{file} cannot be written: {error.strerror}. Check its folder's owner and mode.") from None
 
 
-def remove() -> None:
-    file = path()
-    try:
-        (file.parent / "default.target.wants" / NAME).unlink(missing_ok=True)
-        file.unlink()
-    except OSError as error:
-        raise TickworkError(f"{file} cannot be removed: {error.strerror}. Check its folder's owner and mode.") from None
-
-
 def installed_path() -> str | None:
     """The PATH in the installed unit. None without one."""
     found = re.search(r'^Environment=("?)PATH=((?:\\.|[^"\n])*)\1', _text(path()), re.MULTILINE)
     return re.sub(r"\\(.)", r"\1", found[2]).replace("%%", "%") if found else None
-
-
-def _installed_port() -> int | None:
-    found = re.search(r"^ExecStart=.* --port[ =](\d+)", _text(path()), re.MULTILINE)
-    return int(found[1]) if found else None
 
 
 def _text(file: Path) -> str:
@@ -129,15 +125,17 @@ def status() -> subprocess.CompletedProcess[str]:
 
 def uninstall() -> bool:
     """Remove the unit. False if no manager was there to stop the service."""
+    file, managed = path(), not _call(*_PING).returncode
+    if managed:
+        _change("disable", "--now", NAME)
     try:
-        _need_manager()
-    except TickworkError:
-        remove()
-        return False
-    _change("disable", "--now", NAME)
-    remove()
-    _change("daemon-reload")
-    return True
+        (file.parent / "default.target.wants" / NAME).unlink(missing_ok=True)
+        file.unlink()
+    except OSError as error:
+        raise TickworkError(f"{file} cannot be removed: {error.strerror}. Check its folder's owner and mode.") from None
+    if managed:
+        _change("daemon-reload")
+    return managed
 
 
 def lingering() -> bool | None:
@@ -158,8 +156,7 @@ def _cause(answer: subprocess.CompletedProcess[str]) -> str:
 
 
 def _need_manager() -> None:
-    answer = _call("systemctl", "--user", "show", "--property=Version")
-    if answer.returncode:
+    if (answer := _call(*_PING)).returncode:
         raise TickworkError(
             f"No systemd user manager answers ({_cause(answer)}).\nLog in as this user, not through su or sudo, and "
             "run `loginctl enable-linger`. Without systemd, run `tickwork serve` under another supervisor."
@@ -174,16 +171,9 @@ def _change(*arguments: str) -> None:
         )
 
 
-class Lacking(NamedTuple):
-    """Variables that the service would lack. Keys belong in `secrets.env`, since `systemctl show` prints the unit."""
-
-    in_secrets: list[str]
-    in_unit: list[str]
-
-
 def lacking(state_dir: Path, settings: Settings) -> Lacking:
     keys = set(settings.secret_names)
-    if any(agent.command or agent.python for agent in settings.agents.values()):
+    if any((kind := agent.kind()).setting and not kind.confined for agent in settings.agents.values()):
         keys.update(secrets.PROVIDER_KEYS)
     for agent in settings.agents.values():
         keys.update(name for name in agent.sign_in_names if not _OF_THE_PROCESS.fullmatch(name))

@@ -8,11 +8,12 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from datetime import date, timedelta
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import IO, Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct, structs
@@ -24,6 +25,7 @@ from ...common.records import NewTask
 from ...common.text import clean
 from .spelling import nearest, quote
 
+TOO_DEEP = f"nests more than {NESTING} levels deep. Flatten it."
 _NOUNS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -86,20 +88,23 @@ def parse_json(data: bytes | str, what: str) -> object:
     except ValueError:
         raise BadInput(f"{subject} has NaN, Infinity or a number too large to hold. Use a plain number.") from None
     except RecursionError:
-        raise _too_deep(subject) from None
+        raise BadInput(f"{subject} {TOO_DEEP}") from None
     if _brackets(text) > NESTING and _nests_too_deep(value):
-        raise _too_deep(subject)
+        raise BadInput(f"{subject} {TOO_DEEP}")
     if _SURROGATE_ESCAPE.search(text):
         return json.loads(clean(json.dumps(value, ensure_ascii=False)))
     return value
 
 
-def convert(value: object, type: type[T], what: str = "") -> T:
-    """Check parsed JSON against a type. An error names the field, and never quotes a string, which may be a secret."""
+def convert(value: object, type: type[T], what: str = "", *, name: str = "") -> T:
+    """Check parsed JSON against a type. An error names the field, and never quotes a string, which may be a secret.
+
+    `name` is what an error calls the value itself.
+    """
     try:
         return msgspec.convert(value, type)
     except (msgspec.ValidationError, UnicodeError):
-        path, message = _explain(value, type)
+        path, message = _explain(value, type, name)
         raise BadInput(f"{what}: {message}" if what else message, path or None) from None
 
 
@@ -165,19 +170,21 @@ def _nests_too_deep(value: object) -> bool:
     return bool(level)
 
 
-def _too_deep(subject: str) -> BadInput:
-    return BadInput(f"{subject} nests more than {NESTING} levels deep. Flatten it.")
+def read_limited(source: Path | IO[bytes], most: int, what: str, fix: str) -> bytes:
+    """The whole of a file that may have `most` bytes. `fix` is the advice for a larger one."""
+    try:
+        with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+            data = file.read(most + 1)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{what} cannot be read: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > most:
+        raise BadInput(f"{what} is larger than {most:,} bytes. {fix}")
+    return data
 
 
 def read(path: Path) -> object:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.BODY_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise BadInput(f"The schema {path} cannot be read: {cause}. Name a file of JSON Schema.") from None
-    if len(data) > limits.BODY_BYTES:
-        raise BadInput(f"The schema {path} is larger than {limits.SCHEMA_BYTES:,} bytes. Shorten it.")
+    """A file of JSON Schema. Its layout may take more room than the schema is allowed."""
+    data = read_limited(path, limits.BODY_BYTES, f"The schema {path}", f"Shorten it to {limits.SCHEMA_BYTES:,}.")
     if not isinstance(schema := parse_json(data, str(path)), dict):
         raise BadInput(f'The schema {path} must be a JSON object, such as {{"type": "array"}}.')
     return schema

@@ -215,6 +215,12 @@ def test_export_then_apply_never_doubles_a_job(rig, apply):
     assert "create" not in apply(text, "again.toml")
 
 
+def test_export_keeps_a_limit_that_was_set_to_its_default_value(rig):
+    rig.create(name="unset", schedule=every(HOUR))
+    rig.create(name="set", schedule=every(HOUR), maxSteps=25)
+    assert ["max-steps" in table for table in task_file.export(rig.scheduler)] == [False, True]
+
+
 def test_export_makes_the_same_tasks_on_another_machine(rig, tmp_path):
     varied_tasks(rig)
     tables = task_file.export(rig.scheduler)

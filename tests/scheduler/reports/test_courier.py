@@ -11,6 +11,7 @@ from tickwork.common.limits import DAY_MS
 from tickwork.scheduler.lifecycle import notices
 from tickwork.scheduler.log import Log
 from tickwork.scheduler.reports import channels, courier
+from tickwork.scheduler.setup import pairing
 from tickwork.store import outbox
 
 DROPPED = "\n\nOther reports that had to be dropped: {}. `tickwork task runs` has their results."
@@ -81,7 +82,7 @@ def test_message_sent_by_hand_hides_no_report_that_still_waits(scheduler, bot, p
     bot.refuse = lambda _: flood(600) if len(bot.calls) == 1 else None
     post("a")
     deliver()
-    channels.send_test(scheduler.state, "telegram")
+    pairing.send_test(scheduler, "telegram")
     assert len(bot.texts) == len(outbox.recent_failures(store)) == 1
 
 

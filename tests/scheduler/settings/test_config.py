@@ -173,20 +173,20 @@ def test_a_bad_variable_is_named_and_its_value_is_not(load, variable, text, word
 
 def test_update_changes_one_key_of_a_private_file(load, tmp_path):
     load({"other": {"é": 1}, "tasks": {"maxAttempts": 4, "enabled": False}})
-    config.update(tmp_path, "agents.gpt-4.1", {"url": URL})
-    config.update(tmp_path, "agents.gpt-4.1.model", "m")
-    config.update(tmp_path, "tasks.enabled", None)
+    config.update(tmp_path, "agents.gpt", {"url": URL})
+    config.update(tmp_path, "agents.gpt.model", "m")
+    config.update(tmp_path, "tasks.enabled", True)
     (path,) = tmp_path.iterdir()
     assert json.loads(path.read_bytes()) == {
         "other": {"é": 1},
-        "tasks": {"maxAttempts": 4},
-        "agents": {"gpt-4.1": {"url": URL, "model": "m"}},
+        "tasks": {"maxAttempts": 4, "enabled": True},
+        "agents": {"gpt": {"url": URL, "model": "m"}},
     }
     assert path.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("tasks.maxAttempts", 0), ("tasks.nope", 1), ("nope.a", 1), ("agents.a", {})]
+    ("key", "value"), [("tasks.maxAttempts", 0), ("tasks.nope", 1), ("task.a", 1), ("agents.a", {})]
 )
 def test_a_refused_update_writes_nothing(load, tmp_path, monkeypatch, key, value):
     monkeypatch.setenv("TICKWORK_TASKS_MAX_ATTEMPTS", "2")

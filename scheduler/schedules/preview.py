@@ -1,3 +1,0 @@
-"""The old place of `schedules.preview`."""
-
-from .schedules import preview as preview
