@@ -31,6 +31,8 @@ class Kind(Struct, frozen=True, kw_only=True):
     """The npm package of a coding agent. Its program has the kind's `name`, and its own sign-in."""
     run_limits: bool = True
     """If it is metered, it can be stopped in mid-turn at a number of steps or tokens."""
+    reports_cost: bool = False
+    """Its program says what a turn has cost, so its model needs no known price."""
     cost: Literal["free", "metered", "unknown"] = "unknown"
 
     @property
@@ -56,10 +58,9 @@ class Kind(Struct, frozen=True, kw_only=True):
 
 _TOOL_LOOP = Kind(runner="", resumes=True, history=True, tools=True, confined=True, cost="metered")
 MODEL = replace(_TOOL_LOOP, runner="model:converse", setting="url", paced=True)
-CLAUDE = replace(
-    _TOOL_LOOP, runner="coding.conversation:converse", setting="cli", name="claude", package="@anthropic-ai/claude-code"
-)
-CODEX = replace(CLAUDE, name="codex", package="@openai/codex", run_limits=False)
+_CODING = replace(_TOOL_LOOP, runner="coding.conversation:converse", setting="cli")
+CLAUDE = replace(_CODING, name="claude", package="@anthropic-ai/claude-code", reports_cost=True)
+CODEX = replace(_CODING, name="codex", package="@openai/codex", run_limits=False)
 COMMAND = Kind(runner="programs:command", setting="command")
 PYTHON = Kind(runner="programs:function", setting="python", history=True)
 SHELL = Kind(runner="programs:shell", name="shell", runs_message=True, cost="free")

@@ -55,3 +55,30 @@ def test_use_beyond_a_subscriptions_plan_counts_against_the_day(site):
     assert spent_today(site) == pytest.approx(run["costUsd"])
     stopped = site.deployment.run("task", "create", "--agent", "claude", "--message", "More.", code=1)
     assert ("budget.dailyUsd" in stopped.stderr, len(site.server.requests)) == (True, 1)
+
+
+@CLAUDE
+def test_step_limit_beyond_the_plan_does_not_hold_the_agent(site):
+    site.subscribe()
+    site.api.use_overage(time.time() + 3 * 86_400)
+    site.server.script = lambda request: site.api.call("Glob", {"pattern": "*"})
+    task = site.create("--max-steps", "2", code=1)
+    assert (task["status"], task["lastErrorCategory"]) == ("blocked", "steps")
+
+
+@CODEX
+def test_codex_pays_for_its_cache_writes(site):
+    site.configure(agents={"codex": {"cli": "codex", "model": "claude-sonnet-4-5"}})
+    site.api.usage = {"input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 1000}}
+    site.server.script = [site.api.say("Done.")]
+    site.create()
+    assert spent_today(site) == pytest.approx((1000 * 3.75 + 100 * 15) / 1e6)
+
+
+@CODEX
+def test_codex_does_not_pay_for_a_tier_that_it_leaves_out(site):
+    site.configure(agents={"codex": {"cli": "codex", "model": "gpt-4.1", "args": ["-c", "service_tier=fast"]}})
+    site.server.script = [site.api.say("Done.")]
+    site.create()
+    assert "service_tier" not in site.server.requests[-1]
+    assert spent_today(site) == pytest.approx((1000 * 2 + 100 * 8) / 1e6)
