@@ -6,7 +6,9 @@ from datetime import datetime
 
 import pytest
 
-from tickwork.workers.agents.coding import codex
+from tickwork.workers.agents.coding import claude, codex
+from tickwork.workers.agents.coding.program import Progress
+from tickwork.workers.specs import Agent
 
 CLAUDE_DONE = {"type": "result", "subtype": "success", "is_error": False, "result": "Done."}
 CODEX_DONE = [
@@ -64,3 +66,16 @@ def test_an_unknown_ending_is_no_success(run, name, events, code):
 def test_the_reset_of_codexs_usage_limit_is_read_from_its_prose(words, reset):
     resets_at = codex.reset_time(f"You’ve hit your usage limit. {words}", datetime(2027, 1, 2, 10))
     assert resets_at == reset.timestamp() * 1000
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_the_call_before_the_news_of_overage_is_billed_once(tmp_path, counted):
+    program, progress = claude.Claude("claude", Agent(), {"CLAUDE_CONFIG_DIR": str(tmp_path)}, None), Progress()
+    ending = {"type": "message_delta", "usage": {"output_tokens": 7}, "delta": {"stop_reason": "tool_use"}}
+    program.read({"type": "stream_event", "event": ending}, progress)
+    if counted:
+        progress.calls.clear()
+    for _ in range(2):
+        info = {"status": "rejected", "resetsAt": 1, "isUsingOverage": True}
+        program.read({"type": "rate_limit_event", "rate_limit_info": info}, progress)
+    assert progress.overage and [call.output for call in (*progress.calls, *progress.rebilled)] == [7]

@@ -344,6 +344,21 @@ def test_output_limit_goes_under_a_name_that_the_provider_obeys(ask, server, pro
     assert outcome.usage.output_tokens == server.ledger[0].output == 64
 
 
+@pytest.mark.parametrize("provider", [None, "openai"])
+def test_error_that_the_output_limit_was_reached_is_a_cut_answer_that_was_paid_for(ask):
+    error = refuse(400, "Could not finish the message because max_tokens or model output limit was reached.")
+    outcome = ask(error, agent={"max_output_tokens": 64})
+    assert "cut off" in outcome.failure.message and outcome.usage.output_tokens == 64
+
+
+@pytest.mark.parametrize("provider", [None, "openai"])
+@pytest.mark.parametrize(("served", "dearer"), [("priority", True), ("default", False), (None, True)])
+def test_tier_that_served_the_call_decides_its_price_and_else_the_one_asked_for(ask, served, dearer):
+    standard = ask(Say("ok"), agent={"model": "gpt-5.5"}).usage.cost_usd
+    asking = {"model": "gpt-5.5", "params": {"service_tier": "priority"}}
+    assert (ask(Say("ok", tier=served), agent=asking).usage.cost_usd > standard) == dearer
+
+
 @every_wire
 @pytest.mark.parametrize("beside", [{}, {"error": {"message": "It went wrong"}}], ids=["alone", "with an error"])
 @pytest.mark.parametrize("names", [("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")])

@@ -7,7 +7,8 @@ import pytest
 
 CLAUDE = pytest.mark.parametrize("agent", ["claude"], indirect=True)
 CODEX = pytest.mark.parametrize("agent", ["codex"], indirect=True)
-CALL_USD = 0.006
+# Claude Code has a cheaper default model on a subscription than on a key.
+CALL_USD = {"claude": 0.003, "codex": 0.006}
 
 
 def spent_today(site):
@@ -19,7 +20,16 @@ def test_cap_holds_on_a_subscription_and_on_codex(site):
     site.subscribe()
     site.server.script = [site.api.say("Done.")]
     (site.home / "rows.csv").write_text("text\n" + "row\n" * 6)
-    load = ("--from", "rows.csv", "--group", "g", "--max-total-usd", str(1.2 * CALL_USD), "--agent", site.agent)
+    load = (
+        "--from",
+        "rows.csv",
+        "--group",
+        "g",
+        "--max-total-usd",
+        str(1.2 * CALL_USD[site.agent]),
+        "--agent",
+        site.agent,
+    )
     site.deployment.run("task", "create", *load, "--message", "{{text}}")
     assert "--max-total-usd" in site.deployment.run("task", "run", "--group", "g", code=1).stderr
     assert len(site.server.requests) == 2
@@ -48,10 +58,10 @@ def test_codex_has_the_price_of_the_tier_that_its_owner_set(site):
 def test_use_beyond_a_subscriptions_plan_counts_against_the_day(site):
     site.subscribe()
     site.api.use_overage(time.time() + 3 * 86_400)
-    site.configure(budget={"dailyUsd": CALL_USD / 2})
+    site.configure(budget={"dailyUsd": CALL_USD["claude"] / 2})
     site.server.script = [site.api.say("Done.")]
     (run,) = site.runs(site.create())
-    assert (run["costUsd"] > CALL_USD / 2, run.get("nominalUsd") or 0) == (True, pytest.approx(0))
+    assert (run["costUsd"], run.get("nominalUsd") or 0) == pytest.approx((CALL_USD["claude"], 0))
     assert spent_today(site) == pytest.approx(run["costUsd"])
     stopped = site.deployment.run("task", "create", "--agent", "claude", "--message", "More.", code=1)
     assert ("budget.dailyUsd" in stopped.stderr, len(site.server.requests)) == (True, 1)
