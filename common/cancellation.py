@@ -8,13 +8,13 @@ from contextvars import ContextVar
 class Cancellation:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._callbacks: list[Callable[[], None]] | None = []
+        self._callbacks: list[Callable[[], object]] | None = []
 
     @property
     def cancelled(self) -> bool:
         return self._callbacks is None
 
-    def on_cancel(self, callback: Callable[[], None]) -> None:
+    def on_cancel(self, callback: Callable[[], object]) -> None:
         """It is called at once if the cancel came first."""
         with self._lock:
             if self._callbacks is None:
@@ -32,7 +32,7 @@ class Cancellation:
 current: ContextVar[Cancellation] = ContextVar("cancellation")
 
 
-def on_cancel(callback: Callable[[], None]) -> None:
+def on_cancel(callback: Callable[[], object]) -> None:
     """Does nothing unless the caller runs on behalf of something that can be cancelled."""
     if cancellation := current.get(None):
         cancellation.on_cancel(callback)

@@ -1,9 +1,10 @@
 """Wait for a run request. With no `serve`, this process leads meanwhile, and runs that request and nothing else."""
 
+import math
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,20 +12,21 @@ from msgspec import Struct
 
 from ...common import cancellation, functions
 from ...common.errors import TickworkError, Waiting
-from ...common.installation import Changed, installed
 from ...common.locks import SERVE
 from ...common.records import Drain
 from ...store.database import Locked
 from ...store.queue import Reach
 from ..lifecycle import waits
+from ..log import Log
 from ..pacing import status
 from ..requests.run_request import LOOK_S, RunRequest
 from ..state import State
 from . import signals
+from .loop import Leader
 
 if TYPE_CHECKING:
     from ...metrics.series import Metrics
-    from .loop import Leader
+    from .term import Term
 
 
 class Standing(Struct):
@@ -41,105 +43,95 @@ Progress = Callable[[Standing], None]
 _FAILING_S = 5.0
 
 
-class Foreground:
-    """`note` hears that a stopped process holds the work up."""
+class _Foreground(Leader):
+    """`note` hears that a stopped process holds the work up. At a timeout, this process's own turns finish first."""
 
-    def __init__(self, request: RunRequest, note: Callable[[str], None] = lambda _: None) -> None:
-        self.request = request
-        self._note = note
-        self._stalled: str | None = None
-        self._abandoned = False
-        self._leader: Leader | None = None
-
-    def wait(
-        self, *, timeout: float | None = None, progress: Progress | None = None, metrics: "Metrics | None" = None
+    def __init__(
+        self,
+        request: RunRequest,
+        note: Callable[[str], None],
+        timeout: float | None,
+        progress: Progress | None,
+        metrics: "Metrics | None",
     ) -> None:
-        """Call it while the request stands. A timeout lets the turns that this process is running finish first."""
-        request, look_at = self.request, 0.0
-        deadline = None if timeout is None else time.monotonic() + timeout
-        total = request.remaining() if progress else 0
-
-        def done() -> bool:
-            nonlocal look_at
-            if (began := time.monotonic()) >= look_at:
-                self._tell_if_stalled()
-                if progress:
-                    progress(Standing(max(total - request.remaining(), 0), total, request.cost_usd(), self._limiting()))
-                # Counting a large request takes a while, which a process that leads takes from its ticks.
-                look_at = began + max(LOOK_S, 20 * (time.monotonic() - began))
-            if request.poll():
-                return True
-            if self._abandoned or (deadline is not None and time.monotonic() >= deadline):
-                raise Waiting(f"The wait ended before the work did. {request.still_queued()}")
-            return False
-
-        pause = 0.001
-        while not done():
-            if request.state.alive(SERVE):
-                time.sleep(pause := min(pause * 1.2, 0.05))
-            else:
-                self._lead(done, metrics)
+        super().__init__(request.state, Log(verbose=False), metrics)
+        self._request, self._note, self._progress = request, note, progress
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._total = request.remaining() if progress else 0
+        self._look_at = 0.0
+        self._stalled: str | None = None
+        self._caught: list[signal.Signals] = []
 
     def abandon(self) -> None:
-        """From another thread: end `wait` now. Turns that this process is running are queued again."""
-        self._abandoned = True
-        if self._leader:
-            self._leader.stop(0)
+        """From another thread: end the wait now. Turns that this process is running are queued again."""
+        self._deadline = 0
+        self.stop(at_once=True)
 
-    def _limiting(self) -> str:
-        state = self.request.state
-        if holds := waits.holds_in_force(state):
-            return waits.describe(holds[0])
-        for limiter in status.current(state.directory):
-            most = state.settings.max_concurrent.get(limiter.agents[0], state.settings.workers.most_turns)
-            if limiter.limiting or limiter.in_flight >= 0.75 * most:
-                return limiter.limiting or f"{most:,} turns at a time (maxConcurrent or workers.concurrency)"
-        return ""
+    def _stand_by(self, held: ExitStack) -> bool:
+        if self._caught:
+            # The program's own handler gets the signal now. If that returns, the wait goes on.
+            number, self._caught, self._stop_at = self._caught[0], [], None
+            signal.raise_signal(number)
+        pause_s = 0.001
+        while not self._is_done():
+            if not self.state.alive(SERVE):
+                return True
+            time.sleep(pause_s := min(pause_s * 1.2, 0.05))
+        return False
 
-    def _tell_if_stalled(self) -> None:
-        before, self._stalled = self._stalled, self.request.stalled()
-        if self._stalled and self._stalled != before:
-            self._note(f"A task has to wait. {self._stalled}")
+    def _expected_agents(self) -> Iterable[str]:
+        return self._request.agents()
 
-    def _lead(self, done: Callable[[], bool], metrics: "Metrics | None") -> None:
-        if installed.changed():
-            raise Changed
-        from ..log import Log
-        from .loop import Leader
-
-        state, log = self.request.state, Log(verbose=False)
-        self._leader = leader = Leader(state, log, metrics, self.request.agents())
-        if self._abandoned:  # from another thread, while the leader was being made
-            leader.stop(0)
-        caught: list[signal.Signals] = []
-
-        def stop(number: signal.Signals) -> None:
-            leader.stop(0 if caught or number == signal.SIGINT else state.settings.tasks.stop_grace_ms / 1000)
-            caught.append(number)
-
-        def after_tick() -> float:
-            if leader.failing and not isinstance(leader.failing, Locked) and leader.failing_for() > _FAILING_S:
-                raise leader.failing
-            try:
-                if done() or state.alive(SERVE):
-                    leader.step_down()
-            except Waiting:
-                if leader.pool.problem:
-                    raise  # That hold ends with this leader, so `wait` would only lead again.
-                # `wait` meets the same answer once the turns in flight have ended.
-                leader.step_down()
-            return LOOK_S
-
-        reach = Reach(requested=True, request=self.request.name)
+    def _begin(self, term: "Term", held: ExitStack) -> None:
         stoppers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if not signals.ignored(each)]
+        held.enter_context(signals.handled(stoppers, self._on_signal))
+        held.enter_context(signals.stopping_between_writes())
+
+    def _before_tick(self, term: "Term") -> Reach:
+        return Reach(requested=True, request=self._request.name)
+
+    def _after_tick(self, term: "Term") -> float:
+        if term.failing and not isinstance(term.failing, Locked) and term.failing_for() > _FAILING_S:
+            raise term.failing
         try:
-            with signals.handled(stoppers, stop), signals.stopping_between_writes():
-                leader.run(lambda: reach, after_tick)
-        finally:
-            self._leader = None
-            log.close()
-        if caught:
-            signal.raise_signal(caught[0])
+            if self._is_done() or self.state.alive(SERVE):
+                term.claiming = False
+        except Waiting:
+            if term.pool.problem:
+                raise  # That hold ends with this term, so another term would begin at once.
+            term.claiming = False  # `_stand_by` raises the same once the turns in flight have ended.
+        return LOOK_S
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        self._caught.append(number)
+        self.stop(at_once=number == signal.SIGINT)
+
+    def _is_done(self) -> bool:
+        request = self._request
+        if (began := time.monotonic()) >= self._look_at:
+            before, self._stalled = self._stalled, request.stalled()
+            if self._stalled and self._stalled != before:
+                self._note(f"A task has to wait. {self._stalled}")
+            if self._progress:
+                done = max(self._total - request.remaining(), 0)
+                self._progress(Standing(done, self._total, request.cost_usd(), _limiting(self.state)))
+            # Counting a large request is slow, and would take that time from the ticks.
+            self._look_at = began + max(LOOK_S, 20 * (time.monotonic() - began))
+        if request.poll():
+            return True
+        if time.monotonic() >= self._deadline:
+            raise Waiting(f"The wait ended before the work did. {request.still_queued()}")
+        return False
+
+
+def _limiting(state: State) -> str:
+    if holds := waits.holds_in_force(state):
+        return waits.describe(holds[0])
+    for limiter in status.current(state.directory):
+        most = state.settings.max_concurrent.get(limiter.agents[0], state.settings.workers.most_turns)
+        if limiter.limiting or limiter.in_flight >= 0.75 * most:
+            return limiter.limiting or f"{most:,} turns at a time (maxConcurrent or workers.concurrency)"
+    return ""
 
 
 def wait_for(
@@ -151,11 +143,12 @@ def wait_for(
     metrics_file: str | Path | None = None,
 ) -> Drain:
     functions.refuse_during_import()
-    foreground = Foreground(request, note)
-    cancellation.on_cancel(foreground.abandon)
     with _metrics_in(metrics_file, request.state) as metrics, request:
         try:
-            foreground.wait(timeout=timeout, progress=progress, metrics=metrics)
+            foreground = _Foreground(request, note, timeout, progress, metrics)
+            cancellation.on_cancel(foreground.abandon)
+            with closing(foreground.log):
+                foreground.lead()
         except KeyboardInterrupt:
             note(f"Stopped waiting, and cancelled nothing. {request.still_queued()}")
             raise

@@ -14,6 +14,7 @@ from ...common.records import At
 from ...store import accounts, overview, parts, pruning, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
+from ..log import Log
 from ..schedules import holidays
 from ..schedules.times import local_day
 from ..state import State
@@ -66,7 +67,7 @@ def tidy(state: State) -> None:
 
 
 @contextmanager
-def hourly(state: State, complain: Callable[[Exception], None]) -> Iterator[None]:
+def hourly(state: State, log: Log) -> Iterator[None]:
     """Run `tidy` on a thread, since a directory may take long to remove. It is safe to kill at any point."""
     stopping = threading.Event()
 
@@ -75,7 +76,7 @@ def hourly(state: State, complain: Callable[[Exception], None]) -> Iterator[None
             try:
                 tidy(state)
             except (StoreError, OSError) as error:
-                complain(error)
+                log.write("error", "housekeeping_failed", error=str(error))
             state.store.close()
             stopping.wait(_TIDY_EVERY_S)
 

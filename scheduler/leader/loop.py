@@ -1,241 +1,101 @@
-"""The loop around the tick: sleep until something happens, and stop or step down without losing a turn."""
+"""The life cycle of every leader: stand by, tick for a term, and step down or stop without losing a turn.
 
-import math
+A waiting command (foreground.py), a program's `serving()` (serving.py) and `serve` (server.py) differ only in when
+they may lead, what they may start, and what they do between ticks.
+"""
+
 import time
-import traceback
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from ...common import locks
-from ...common.errors import StoreError, TickworkError
 from ...common.installation import Changed, installed
-from ...common.locks import Lock, Wakeup
-from ...store import outbox
-from ...store.database import Locked, Replaced, Store
 from ...store.queue import Reach
-from ...store.rows import Row
-from ...workers.pool.cluster.link import Cluster
-from ...workers.pool.pool import CannotBoot, Pool, Sizes
-from ...workers.protocol import Setup, Stop
 from ..log import Log
-from ..pacing import status
-from ..schedules import zones
 from ..state import State
-from . import telemetry
-from .housekeeping import Sweeper
-from .tick import Ticker
-from .unit_of_work import UnitOfWork
 
 if TYPE_CHECKING:
     from ...metrics.series import Metrics
-    from ..reports.courier import Courier
+    from .term import Term
 
-# Short, so that the leader asks for the write lock often enough to get it between the parts of a long job.
-_LOCK_PATIENCE_S = 0.01
-_LOCKED_IS_AN_ERROR_S = 2.0
-_RETRY_S = 0.5
-_STOPPING_S = 3.0
+# How long a turn has to obey its `Stop`, before its worker is killed.
+_KILL_AFTER_S = 3.0
 _WINDING_DOWN_POLL_S = 0.1
-_PUBLISH_MS = 500
-_REPORTS_S = 10.0
 
 
-class Leader:
-    """`serve` is one, and so is each waiting command while no `serve` runs. A session has one leader at a time.
+class Leader(ABC):
+    """Several may run at once, but a session has one at a time. `term` is set while this one leads."""
 
-    `expected` names the agents that it is about to run.
-    """
-
-    def __init__(self, state: State, log: Log, metrics: "Metrics | None" = None, expected: Iterable[str] = ()) -> None:
-        if installed.changed():
-            raise Changed
-        self.failing: Exception | None = None
-        self._failing_since = 0.0
-        self._told = ""
-        self._shared = state
-        self._state = replace(state, store=Store(state.directory, patience_s=_LOCK_PATIENCE_S))
-        self._log = log
+    def __init__(self, state: State, log: Log, metrics: "Metrics | None" = None) -> None:
+        self.state = state
+        self.log = log
+        self.term: Term | None = None
         self._metrics = metrics
-        self._expected = tuple(expected)
-        self.lock = Lock.new(state.directory, locks.LEADER_PREFIX)
-        self._wakeup = Wakeup(state.directory, self.lock.name)
-        self._stepped_down = False
-        self._published: list[status.LimiterStatus] = []
-        self._published_at = 0
-        self._courier: Courier | None = None
         self._stop_at: float | None = None
-        self.pool = Pool(*self._pool_settings())
-        self._ticker = Ticker(self._state.store, state.settings, self.pool, self.lock.name, state.liveness, self._tool)
-        self._sweeper = Sweeper(state, lambda cause: log.write("error", "checkout_kept", error=cause))
-        locks.sweep(state.directory)
 
-    def run(self, reach: Callable[[], Reach], after_tick: Callable[[], float]) -> None:
-        """Tick until it is stopped or steps down and its turns have ended. `after_tick` gives the longest sleep."""
-        try:
-            while self._ticker.active or self._claiming:
-                if self._claiming and installed.changed():
-                    self.stop(math.inf)
-                self._wakeup.clear()
-                began = time.monotonic()
-                wake_at = self._tick(reach() if self._claiming else None)
-                sleep = after_tick()
-                if self._stop_at is not None and not self._wind_down(self._stop_at):
-                    break
-                if not self._claiming:
-                    sleep = min(sleep, _WINDING_DOWN_POLL_S) if self._ticker.active else 0
-                if (rest_s := began + self._ticker.pacer.least_gap_ms / 1000 - time.monotonic()) > 0:
-                    time.sleep(rest_s)
-                self.pool.wait(min(sleep, wake_at - time.time()), self._wakeup.descriptor)
-        finally:
-            self._close()
+    def lead(self) -> None:
+        """Returns when it is no longer wanted. Raises `Changed` if it would have to begin a term after an upgrade."""
+        while True:
+            with ExitStack() as held:
+                if not self._stand_by(held):
+                    return
+                if installed.changed():
+                    raise Changed
+                # Only now, so that a command which waits for `serve` does not load the tick.
+                from .term import Term
 
-    def stop(self, grace_s: float) -> None:
-        """Safe in a signal handler and from another thread. Turns still running after the grace are queued again."""
-        at = time.monotonic() + grace_s
-        self._stop_at = at if self._stop_at is None else min(at, self._stop_at)
-        self._state.wake_leaders()
+                self.term = term = Term(self.state, self.log, self._metrics, self._expected_agents())
+                try:
+                    self._begin(term, held)
+                    self._keep_ticking(term)
+                finally:
+                    self.term = None
+                    term.close(lambda: self.stopping)
 
-    def step_down(self) -> None:
-        """Start nothing more."""
-        self._stepped_down = True
+    def stop(self, *, at_once: bool = False) -> float:
+        """Start nothing more, and queue again the turns that outlast the grace. Gives that grace, in seconds.
 
-    def configure(self) -> None:
-        """Take up the shared state's present settings."""
-        self._state.settings = self._shared.settings
-        self._ticker.configure(self._state.settings)
-        self.pool.configure(*self._pool_settings())
-        if self._metrics:
-            self._metrics.know_agents(self._state.settings.agents)
-
-    def failing_for(self) -> float:
-        return time.monotonic() - self._failing_since if self.failing else 0
+        A second call leaves them none. It is safe in a signal handler and from another thread.
+        """
+        grace_s = 0 if at_once or self.stopping else self.state.settings.tasks.stop_grace_ms / 1000
+        self._stop_at = min(time.monotonic() + grace_s, self._stop_at or float("inf"))
+        self.state.wake_leaders()
+        return grace_s
 
     @property
     def stopping(self) -> bool:
-        """Whether it has been given a time to stop by. After an upgrade it has none, and only starts no more turns."""
-        return self._stop_at not in (None, math.inf)
+        return self._stop_at is not None
 
-    @property
-    def has_unrepeatable_turns(self) -> bool:
-        kind_of = self._state.settings.kind_of
-        return not all(kind_of(active.row.agent).repeatable for active in self._ticker.active.values())
+    @abstractmethod
+    def _stand_by(self, held: ExitStack) -> bool:
+        """Wait until it may lead, or return False. What is put on `held` is released when the term has ended."""
 
-    @property
-    def _claiming(self) -> bool:
-        return not self._stepped_down and self._stop_at is None
+    @abstractmethod
+    def _begin(self, term: "Term", held: ExitStack) -> None: ...
 
-    def _tick(self, reach: Reach | None) -> float:
-        """Gives the time, in epoch seconds, by which the next tick is wanted."""
-        began = time.perf_counter()
-        try:
-            work = self._ticker.tick(self._state.clock(), reach)
-        except (CannotBoot, Replaced):
-            raise
-        except Exception as error:
-            self._tick_failed(error)
-            return time.time() + (0 if isinstance(error, Locked) else _RETRY_S)
-        if self._told:
-            self._log.write("info", "tick_recovered")
-        self.failing, self._told = None, ""
-        if self._metrics:
-            telemetry.count(self._metrics, work, time.perf_counter() - began)
-        telemetry.narrate(self._log, work)
-        if work.events.ended and (not reach or reach.request):
-            # Another leader may be waiting for the room, or for one of these sessions.
-            locks.wake(self._state.directory, but=self.lock.name)
-        self._send_reports()
-        self._sweeper.poke()
-        self._publish_limiters(work)
-        return time.time() + (work.wake_at - self._state.clock()) / 1000 - time.time() % 0.001
+    @abstractmethod
+    def _before_tick(self, term: "Term") -> Reach:
+        """Gives what the tick may start. It is not called once the leader has stepped down."""
 
-    def _tick_failed(self, error: Exception) -> None:
-        if not self.failing:
-            self._failing_since = time.monotonic()
-        self.failing = error
-        if isinstance(error, Locked) and (self.failing_for() < _LOCKED_IS_AN_ERROR_S or self._told == str(error)):
-            return
-        if self._metrics:
-            self._metrics.tick_failed()
-        if self._told != str(error):
-            self._told = str(error)
-            cause = str(error) if isinstance(error, TickworkError) else "".join(traceback.format_exception(error))
-            self._log.write("error", "tick_failed", error=cause)
+    @abstractmethod
+    def _after_tick(self, term: "Term") -> float:
+        """Gives the longest sleep. To step down, and only see the running turns to their end, clear `term.claiming`."""
 
-    def _publish_limiters(self, work: UnitOfWork) -> None:
-        if not 0 <= work.now - self._published_at < _PUBLISH_MS:
-            statuses = self._ticker.pacer.statuses(work.now)
-            if statuses != self._published:
-                status.publish(self._state.directory, self.lock.name, statuses)
-            self._published, self._published_at = statuses, work.now
-        if self._published or self._ticker.active:
-            work.wake_by(work.now + 2 * _PUBLISH_MS)
+    def _expected_agents(self) -> Iterable[str]:
+        return ()
 
-    def _send_reports(self) -> None:
-        try:
-            if (self._courier or not installed.changed()) and outbox.has_pending(self._state.store):
-                if not self._courier:
-                    from ..reports.courier import Courier
-
-                    self._courier = Courier(self._shared, self._log)
-                self._courier.wake()
-        except StoreError:
-            pass
-        except ImportError:
-            if not installed.changed(thorough=True):
-                raise
-
-    def _wind_down(self, stop_at: float) -> bool:
-        """False once it is time to kill whatever is left."""
-        late = time.monotonic() - stop_at
-        if late >= 0:
-            for active in self._ticker.active.values():
-                self.pool.send({active.run.worker: [Stop(active.run.seq)]})
-        return late < _STOPPING_S
-
-    def _close(self) -> None:
-        try:
-            self.pool.close()
-            deadline = time.monotonic() + _STOPPING_S
-            while (self._ticker.active or not self.pool.gone) and time.monotonic() < deadline:
-                self._tick(None)
-                time.sleep(0.001)
-        finally:
-            status.publish(self._state.directory, self.lock.name, [])
-            self._wakeup.close()
-            self.lock.release()
-            self._state.wake_leaders()
-            self._sweeper.finish()
-            if self._courier:
-                self._courier.close(_REPORTS_S, lambda: self.stopping)
-            self._state.store.close()
-
-    def _tool(self, caller: Row, tool: str, arguments: str) -> tuple[str, str | None]:
-        from ..requests.task_tools import answer
-
-        return answer(self._state, caller, tool, arguments)
-
-    def _pool_settings(self) -> tuple[Setup, Sizes]:
-        settings = self._state.settings
-        try:
-            zone = zones.resolve(None)
-        except TickworkError:
-            zone = f"UTC{time.strftime('%z')}"
-        setup = Setup(
-            state_dir=str(self._state.directory),
-            tz=zone,
-            beat_ms=max(min(settings.tasks.stale_after_ms // 4, 1000), 10),
-            agents=settings.agents,
-            mcp_servers=settings.mcp_servers,
-            fetch=settings.fetch,
-            task_tools=settings.tasks.agent_tools_enabled,
-            secret_names=settings.secret_names,
-            expected=self._expected,
-            sandbox=settings.sandbox,
-        )
-        workers = settings.workers
-        count = workers.most
-        cluster = Cluster(workers.ray_address, workers.resources, workers.lease_ms) if workers.ray_address else None
-        return setup, Sizes(
-            count, workers.memory_mb << 20, settings.tasks.stale_after_ms / 1000, workers.idle_ms / 1000, cluster
-        )
+    def _keep_ticking(self, term: "Term") -> None:
+        while term.busy or term.claiming:
+            term.claiming = term.claiming and not self.stopping and not installed.changed()
+            term.wakeup.clear()
+            began = time.monotonic()
+            wake_at = term.tick(self._before_tick(term) if term.claiming else None)
+            sleep_s = self._after_tick(term)
+            if self._stop_at is not None and (late_s := time.monotonic() - self._stop_at) >= 0:
+                term.stop_turns()
+                if late_s >= _KILL_AFTER_S:
+                    return
+            if not term.claiming:
+                sleep_s = min(sleep_s, _WINDING_DOWN_POLL_S) if term.busy else 0
+            term.sleep(sleep_s, began, wake_at)

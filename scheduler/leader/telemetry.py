@@ -1,13 +1,13 @@
 """Tell the log and the metrics what a tick has committed, and fill in what a scrape reads from the store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ...common.records import CATEGORIES, OUTCOMES
 from ...metrics.snapshot import NAMED_TASKS, LimiterReading, NamedTask, Reading
 from ...store import accounts, approvals, outbox, overview, views
 from ..lifecycle.waits import describe, holds_in_force
-from ..log import Level, Log
+from ..log import Entry, Log
 from ..pacing import status
 from ..schedules.times import local_day
 from ..state import State
@@ -26,11 +26,11 @@ def new_metrics(state: State, pool_usage: PoolUsage = lambda: (0, 0, 0.0)) -> "M
         agents=state.settings.agents,
         outcomes=[outcome for outcome in OUTCOMES if outcome != "running"],
         categories=CATEGORIES,
-        snapshot=lambda: snapshot(state, pool_usage),
+        snapshot=lambda: _reading(state, pool_usage),
     )
 
 
-def snapshot(state: State, pool_usage: PoolUsage) -> Reading:
+def _reading(state: State, pool_usage: PoolUsage) -> Reading:
     store, settings, now = state.store, state.settings, state.clock()
     backlog, oldest_slot = overview.backlog(store, now)
     pending, failed, oldest_report = outbox.totals(store)
@@ -86,41 +86,41 @@ def count(metrics: "Metrics", work: UnitOfWork, took_s: float) -> None:
 def narrate(log: Log, work: UnitOfWork) -> None:
     for error in work.events.errors:
         log.write("error", "task_set_aside", error=error)
-    if not log.verbose:
-        return
+    if log.verbose:
+        log.write_all(list(_entries(work)))
+
+
+def _entries(work: UnitOfWork) -> Iterator[Entry]:
     with_text = work.settings.log.messages
     for died in work.events.deaths:
         if died.reason != "stopped":
-            log.write("warning", "worker_lost", worker=died.worker, reason=died.reason, cause=died.message)
+            yield "warning", "worker_lost", {"worker": died.worker, "reason": died.reason, "cause": died.message}
     for ended in work.events.ended:
         active, failure = ended.active, ended.failure
-        level: Level = "warning" if failure else "info"
-        log.write(
-            level,
-            f"run_{ended.outcome}",
-            task=ended.row.id,
-            session=active and active.session_id,
-            run=active and active.run.id,
-            ms=ended.took_ms,
-            count=None if active else ended.count,
-            category=failure and failure.category,
+        fields = {
+            "task": ended.row.id,
+            "session": active and active.session_id,
+            "run": active and active.run.id,
+            "ms": ended.took_ms,
+            "count": None if active else ended.count,
+        }
+        if failure:
             # An error often quotes the message, or what a program printed.
-            error=failure.message if failure and with_text else None,
-        )
+            fields |= {"category": failure.category, "error": failure.message if with_text else None}
+        yield "warning" if failure else "info", f"run_{ended.outcome}", fields
     for hold in work.events.holds_placed:
         cause = describe(hold) if with_text or hold.reason not in ("failing", "rate_limit", "busy") else None
-        log.write("warning", "hold_placed", agent=hold.agent or None, reason=hold.reason, cause=cause)
+        yield "warning", "hold_placed", {"agent": hold.agent or None, "reason": hold.reason, "cause": cause}
     for hold in work.events.holds_lifted:
-        log.write("info", "hold_lifted", agent=hold.agent or None, reason=hold.reason)
+        yield "info", "hold_lifted", {"agent": hold.agent or None, "reason": hold.reason}
     for active in work.events.started:
-        log.write(
-            "info",
-            "run_started",
-            task=active.row.id,
-            session=active.session_id,
-            run=active.run.id,
-            agent=active.row.agent,
-            attempt=active.run.attempt,
-            worker=active.run.worker_pid,
-            message=active.row.message if with_text else None,
-        )
+        fields = {
+            "task": active.row.id,
+            "session": active.session_id,
+            "run": active.run.id,
+            "agent": active.row.agent,
+            "attempt": active.run.attempt,
+            "worker": active.run.worker_pid,
+            "message": active.row.message if with_text else None,
+        }
+        yield "info", "run_started", fields

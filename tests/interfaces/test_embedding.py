@@ -17,7 +17,7 @@ from support.bot_api import BotApi
 from support.deployment import ROOT
 from support.model_server import hang
 from support.servers import eventually
-from tickwork import AsyncScheduler, BadInput, Every, NewTask, NotFound, StoreError
+from tickwork import AsyncScheduler, BadInput, Every, NewTask, NotFound, Scheduler, StoreError
 from tickwork.common import locks
 from tickwork.scheduler import service
 
@@ -55,7 +55,7 @@ def test_button_in_telegram_approves_a_task_of_the_block(deployment, scheduler, 
     with BotApi() as bot:
         bot.set_up(deployment.state_dir)
         configure(telegram=bot.settings | {"listen": True})
-        with scheduler.serving():
+        with Scheduler(deployment.state_dir) as program, program.serving():
             task = scheduler.create(NewTask(user_message="Tick", agent="remind", ask=("run",), notify="telegram"))
             bot.press(eventually(lambda: bot.chat)[0], "Approve")
             eventually(lambda: completed(scheduler, task))

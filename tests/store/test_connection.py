@@ -68,6 +68,7 @@ def count_up(store, times):
     [
         "shutil.copytree(home, home + '.copy')",
         "shutil.make_archive(home, 'tar', home)",
+        "connect().close()",
         "early.close()",
         "if os.fork(): os.wait(); os.kill(os.getpid(), 9)",
     ],

@@ -1,0 +1,203 @@
+"""One term of a leader: its workers, its ticks, and what follows each tick."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ...common import locks
+from ...common.errors import StoreError, TickworkError
+from ...common.installation import installed
+from ...common.locks import Lock, Wakeup
+from ...store import outbox
+from ...store.database import Locked, Replaced, Store
+from ...store.queue import Reach
+from ...store.rows import Row
+from ...workers.pool.cluster.link import Cluster
+from ...workers.pool.pool import CannotBoot, Pool, Sizes
+from ...workers.protocol import Setup, Stop
+from ..log import Log
+from ..pacing import status
+from ..schedules import zones
+from ..state import State
+from . import telemetry
+from .housekeeping import Sweeper
+from .tick import Ticker
+from .unit_of_work import UnitOfWork
+
+if TYPE_CHECKING:
+    from ...metrics.series import Metrics
+    from ..reports.courier import Courier
+
+# Short, so that the leader asks for the write lock often enough to get it between the parts of a long job.
+_LOCK_PATIENCE_S = 0.01
+_LOCKED_IS_AN_ERROR_S = 2.0
+_RETRY_S = 0.5
+_STOPPING_S = 3.0
+_PUBLISH_MS = 500
+_REPORTS_S = 10.0
+
+
+class Term:
+    """One stretch of leading, with a name, a pool and a connection of its own.
+
+    `expected` names the agents that it is about to run.
+    """
+
+    def __init__(self, state: State, log: Log, metrics: "Metrics | None", expected: Iterable[str]) -> None:
+        self.failing: Exception | None = None
+        self._failing_since = 0.0
+        self._logged_failure = ""
+        self._shared = state
+        self._state = replace(state, store=Store(state.directory, patience_s=_LOCK_PATIENCE_S))
+        self._log = log
+        self._metrics = metrics
+        self._expected = tuple(expected)
+        self.lock = Lock.new(state.directory, locks.LEADER_PREFIX)
+        self.wakeup = Wakeup(state.directory, self.lock.name)
+        self.claiming = True
+        self._published: list[status.LimiterStatus] = []
+        self._published_at = 0
+        self._courier: Courier | None = None
+        self.pool = Pool(*self._pool_settings())
+        self._ticker = Ticker(self._state.store, state.settings, self.pool, self.lock.name, state.liveness, self._tool)
+        self._sweeper = Sweeper(state, lambda cause: log.write("error", "checkout_kept", error=cause))
+        locks.sweep(state.directory)
+
+    def configure(self) -> None:
+        """Take up the shared state's present settings."""
+        self._state.settings = self._shared.settings
+        self._ticker.configure(self._state.settings)
+        self.pool.configure(*self._pool_settings())
+        if self._metrics:
+            self._metrics.know_agents(self._state.settings.agents)
+
+    def failing_for(self) -> float:
+        return time.monotonic() - self._failing_since if self.failing else 0
+
+    def sleep(self, seconds: float, tick_began: float, wake_at: float) -> None:
+        if (rest_s := tick_began + self._ticker.pacer.least_gap_ms / 1000 - time.monotonic()) > 0:
+            time.sleep(rest_s)
+        self.pool.wait(min(seconds, wake_at - time.time()), self.wakeup.descriptor)
+
+    def stop_turns(self) -> None:
+        for active in self._ticker.active.values():
+            self.pool.send({active.run.worker: [Stop(active.run.seq)]})
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._ticker.active)
+
+    @property
+    def has_unrepeatable_turns(self) -> bool:
+        kind_of = self._state.settings.kind_of
+        return not all(kind_of(active.row.agent).repeatable for active in self._ticker.active.values())
+
+    def tick(self, reach: Reach | None) -> float:
+        """Gives the time, in epoch seconds, by which the next tick is wanted."""
+        began = time.perf_counter()
+        try:
+            work = self._ticker.tick(self._state.clock(), reach)
+        except (CannotBoot, Replaced):
+            raise
+        except Exception as error:
+            self._tick_failed(error)
+            return time.time() + (0 if isinstance(error, Locked) else _RETRY_S)
+        if self._logged_failure:
+            self._log.write("info", "tick_recovered")
+        self.failing, self._logged_failure = None, ""
+        if self._metrics:
+            telemetry.count(self._metrics, work, time.perf_counter() - began)
+        telemetry.narrate(self._log, work)
+        if work.events.ended and (not reach or reach.request):
+            # Another leader may be waiting for the room, or for one of these sessions.
+            locks.wake(self._state.directory, but=self.lock.name)
+        self._send_reports()
+        self._sweeper.poke()
+        self._publish_limiters(work)
+        return time.time() + (work.wake_at - self._state.clock()) / 1000 - time.time() % 0.001
+
+    def _tick_failed(self, error: Exception) -> None:
+        if not self.failing:
+            self._failing_since = time.monotonic()
+        self.failing = error
+        if isinstance(error, Locked) and (
+            self.failing_for() < _LOCKED_IS_AN_ERROR_S or self._logged_failure == str(error)
+        ):
+            return
+        if self._metrics:
+            self._metrics.tick_failed()
+        if self._logged_failure != str(error):
+            self._logged_failure = str(error)
+            cause = str(error) if isinstance(error, TickworkError) else "".join(traceback.format_exception(error))
+            self._log.write("error", "tick_failed", error=cause)
+
+    def _publish_limiters(self, work: UnitOfWork) -> None:
+        if not 0 <= work.now - self._published_at < _PUBLISH_MS:
+            statuses = self._ticker.pacer.statuses(work.now)
+            if statuses != self._published:
+                status.publish(self._state.directory, self.lock.name, statuses)
+            self._published, self._published_at = statuses, work.now
+        if self._published or self._ticker.active:
+            work.wake_by(work.now + 2 * _PUBLISH_MS)
+
+    def _send_reports(self) -> None:
+        try:
+            if (self._courier or not installed.changed()) and outbox.has_pending(self._state.store):
+                if not self._courier:
+                    from ..reports.courier import Courier
+
+                    self._courier = Courier(self._shared, self._log)
+                self._courier.wake()
+        except StoreError:
+            pass
+        except ImportError:
+            if not installed.changed(thorough=True):
+                raise
+
+    def close(self, in_a_hurry: Callable[[], bool]) -> None:
+        """Kill the workers, record what became of their turns, and send the last reports."""
+        try:
+            self.pool.close()
+            deadline = time.monotonic() + _STOPPING_S
+            while (self._ticker.active or not self.pool.gone) and time.monotonic() < deadline:
+                self.tick(None)
+                time.sleep(0.001)
+        finally:
+            status.publish(self._state.directory, self.lock.name, [])
+            self.wakeup.close()
+            self.lock.release()
+            self._state.wake_leaders()
+            self._sweeper.finish()
+            if self._courier:
+                self._courier.close(_REPORTS_S, in_a_hurry)
+            self._state.store.close()
+
+    def _tool(self, caller: Row, tool: str, arguments: str) -> tuple[str, str | None]:
+        from ..requests.task_tools import answer
+
+        return answer(self._state, caller, tool, arguments)
+
+    def _pool_settings(self) -> tuple[Setup, Sizes]:
+        settings = self._state.settings
+        try:
+            zone = zones.resolve(None)
+        except TickworkError:
+            zone = f"UTC{time.strftime('%z')}"
+        setup = Setup(
+            state_dir=str(self._state.directory),
+            tz=zone,
+            beat_ms=max(min(settings.tasks.stale_after_ms // 4, 1000), 10),
+            agents=settings.agents,
+            mcp_servers=settings.mcp_servers,
+            fetch=settings.fetch,
+            task_tools=settings.tasks.agent_tools_enabled,
+            secret_names=settings.secret_names,
+            expected=self._expected,
+            sandbox=settings.sandbox,
+        )
+        workers = settings.workers
+        cluster = Cluster(workers.ray_address, workers.resources, workers.lease_ms) if workers.ray_address else None
+        stale_s, idle_s = settings.tasks.stale_after_ms / 1000, workers.idle_ms / 1000
+        return setup, Sizes(workers.most, workers.memory_mb << 20, stale_s, idle_s, cluster)
