@@ -136,6 +136,8 @@ def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))
     gone = store.all(f"DELETE FROM tasks WHERE seq {_THESE} RETURNING seq, session, group_id", [as_json(seqs)])
     tasks = each_of(seqs)
+    # An ended follow-up may outlast its payer, and be resumed.
+    store.all(Tasks.update(payer=Tasks.seq).where(Tasks.payer.in_(tasks)))
     store.all(Links.delete().where(Links.child.in_(tasks)))
     for table, rows in _OF_TASK.items():
         store.all(f"{rows.removal.format(table)} WHERE task {_THESE}", tasks.params)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -28,16 +29,20 @@ _PATIENCE = 2
 # Drains start one by one, so that none has to find its limit while seven others are importing their libraries.
 _starting = threading.Lock()
 _SETTLE_S = 2
+# A minute of these rows spends about half of what the default budget leaves to backlog.
+_PRICED = {"150/s, 3 s a call, 1,000 tokens a row": replace(SCENARIOS["150/s, 3 s a call"], input_tokens=(500, 1500))}
 
 Drain = tuple[subprocess.Popen[bytes], Callable[[], int]]
 """The process, and how many rows it has finished once it has ended."""
 
 
 @contextmanager
-def _tickwork(wire: str, directory: Path, address: str, prompts: list[str]) -> Iterator[Drain]:
+def _tickwork(wire: str, directory: Path, address: str, prompts: list[str], *, priced: bool = False) -> Iterator[Drain]:
     agent = {"url": f"http://{address}/v1", "model": "bench", "maxConcurrent": 10_000}
     if wire == "anthropic":
         agent |= {"provider": wire, "url": f"http://{address}"}
+    if priced:
+        agent |= {"inputUsdPerMtok": 1, "outputUsdPerMtok": 5}
     rows = directory / "rows.csv"
     rows.write_text("\n".join(["text", *prompts]))
     with closing(Tickwork(directory, serve=False, settings={"agents": {"default": agent}})) as system:
@@ -66,6 +71,7 @@ def _peer(name: str, directory: Path, address: str, prompts: list[str]) -> Itera
 
 _SYSTEMS = {
     "tickwork": partial(_tickwork, "openai"),
+    "tickwork-priced": partial(_tickwork, "openai", priced=True),
     "tickwork-anthropic": partial(_tickwork, "anthropic"),
     **{name: partial(_peer, name) for name in ("curator", "deluge", "sdk")},
 }
@@ -94,9 +100,10 @@ def _trial(system: str, directory: Path, seconds: float, scenario: Scenario) -> 
 
 if __name__ == "__main__":
     name, root, length = sys.argv[1:]
-    with ThreadPoolExecutor(len(SCENARIOS)) as threads:
+    scenarios = _PRICED if name == "tickwork-priced" else SCENARIOS
+    with ThreadPoolExecutor(len(scenarios)) as threads:
         trials = {
             label: threads.submit(_trial, name, Path(root, str(n)), float(length), scenario)
-            for n, (label, scenario) in enumerate(SCENARIOS.items())
+            for n, (label, scenario) in enumerate(scenarios.items())
         }
     print(json.dumps({label: trial.result() for label, trial in trials.items()}))

@@ -30,6 +30,16 @@ def limits_peers(rig: Rig) -> Table:
     return _compare(rig, _PEERS)
 
 
+def limits_priced(rig: Rig) -> Table:
+    """Each call has its worst case set aside, which must not keep calls back while the day's money lasts."""
+    seconds = rig.size(65)
+    table = Table(f"A drain of {seconds} s of rows at $1 and $5 a million tokens, within the default $25 a day")
+    for scenario, run in _drains(rig, "tickwork-priced", seconds).items():
+        table.add(scenario, {"Limit used, %": run["used"] * 100, "Rows finished, %": run["finished"] * 100})
+        table.at_least("Share of the limit used, %", run["used"] * run["finished"] * 100, 90)
+    return table
+
+
 def _compare(rig: Rig, systems: dict[str, str]) -> Table:
     """Each system runs once, since a run is eight drains of over a minute."""
     seconds = rig.size(65)

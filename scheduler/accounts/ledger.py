@@ -65,7 +65,7 @@ class Ledger:
             spend.append((self._payer_and_shared(row)[0] or row.payer or row.seq, row.agent, used))
             for account in self.of_task(row):
                 amounts[account] += used.against(account.kind)
-        accounts.add_spent(self._store, amounts)
+        accounts.add_spent(self._store, {account: amount for account, amount in amounts.items() if amount})
         accounts.add_spend(self._store, self._today.day, spend)
         return {payer for payer, _, _ in spend}
 

@@ -13,7 +13,7 @@ from ...store.accounts import Account, Charge, Observed
 from ...store.rows import Row
 from ...workers.pool.pool import Event
 from ...workers.protocol import Called, Failure, Permit, PermitRequest
-from ...workers.specs import Agent, no_price, self_hosted
+from ...workers.specs import Agent, no_price
 from ..accounts import bounds
 from ..accounts.ledger import GROUP_CAP
 from ..schedules.times import local_day
@@ -139,7 +139,7 @@ class _Funder:
         elif request.billing == "unknown" and agent.keyed:
             charged.append(Account("unpriced", row.agent))
         if request.billing == "unknown":
-            may_cost = agent.keyed and not self_hosted(agent.address)
+            may_cost = agent.keyed
         else:
             may_cost = any(each.owner != row.id and self._ledger.left(each, row.backlog) < math.inf for each in charged)
         # Until the cost of one call is known, any number of them could pass any limit.
