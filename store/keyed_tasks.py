@@ -45,6 +45,11 @@ def exportable(store: Store) -> list[KeyedTask]:
     return _select(store, live & defined & Tasks.outside.is_null(), ["NULL" if c == "result" else c for c in COLUMNS])
 
 
+def set_past(store: Store, rows: Sequence[tuple[int, int, str, str, str]]) -> None:
+    """Write what only an import sets. Each row has the times of creation and update, the origin, trigger and id."""
+    store.each("UPDATE tasks SET created_at = ?, updated_at = ?, origin = ?, trigger_source = ? WHERE id = ?", rows)
+
+
 def _select(store: Store, where: Any, columns: Sequence[str] = COLUMNS) -> list[KeyedTask]:
     session_id = Sessions.select(Sessions.id).where(Sessions.seq == Tasks.session)
     has_run = fn.EXISTS(Runs.select(Runs.seq).where(Runs.task == Tasks.seq))

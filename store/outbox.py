@@ -275,7 +275,7 @@ def end_repeats(store: Store, task: int) -> int:
 
 
 def end_group_repeats(store: Store, group_id: str) -> bool:
-    """Whether the group's last report told of a failure, which is noted as a repeat of one of its tasks."""
+    """Clear the failure counts of a group's one-shots. True if it had any, so that its last report was a failure."""
     query = """DELETE FROM repeats WHERE EXISTS (
         SELECT 1 FROM tasks WHERE seq = repeats.task AND group_id = ? AND schedule IS NULL AND chain_root IS NULL)
         RETURNING 1"""

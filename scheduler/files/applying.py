@@ -31,7 +31,7 @@ from .task_file import FileEntry, blaming
 _OWNER = rights.Caller(origin="file", owner=True)
 # A caller with fewer rights could otherwise take a name first, and have the file's rights put into its session.
 _OWNERS = ("file", "cli", "python", "tui")
-# A key is one of these and the entry's identity. So dropping `paused` resumes only a task that the file paused.
+# A key starts with one of these, so that dropping `paused` resumes only a task that the file itself paused.
 _PAUSED, _UNPAUSED = "paused:", "task:"
 
 
@@ -43,7 +43,7 @@ class Applied(Struct, gc=False):
     when: str = ""
     """The schedule of a new task, in short words."""
     status: Status | None = None
-    """That of a stored task, before any change."""
+    """The status of a stored task, before any change."""
     turned: str | None = None
     """`paused` or `resumed`, if the file did either."""
     listed_paused: bool = False

@@ -1,22 +1,27 @@
 """Copy the tasks of an Atomic Agent state directory. A task that is here already is passed over."""
 
-from contextlib import suppress
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ...common import limits
-from ...common.errors import BadInput, TickworkError
+from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import CATEGORIES, At, Category, Count, Cron, Every, Message, Name, NewTask, Options, Trigger
 from ...common.stamps import TASK_ID
 from ...common.text import clean, cut
-from ...store import atomic_agent, keyed_tasks
+from ...store import keyed_tasks
 from ...store.database import as_json
 from ...store.inserts import Draft
 from ...store.rows import Row, is_caused
+from ...store.schema import APPLICATION_ID
 from ..lifecycle import transitions
 from ..requests import reconciler, rights
 from ..requests.admission import Admission
@@ -30,6 +35,10 @@ from ..writer import Writer
 
 _Instant = Annotated[int, Meta(ge=0, le=10**14)]
 _KINDS: dict[str, type[At | Every | Cron]] = {"at": At, "interval": Every, "cron": Cron}
+_FILE_NAME = "tasks.sqlite"
+_NEEDED = ("id", "user_message", "status", "created_at")
+_WAL_HEADER_BYTES = 32
+_TRIES = 10
 _PART = 2000
 _BLOCKS = ("tasks", "telegram", "webhooks")
 _SCOPE = "import:atomic-agent"
@@ -86,7 +95,7 @@ def from_atomic_agent(
     with suppress(BadInput):
         document = config.read_document(directory / config.FILE)
         importer.done.blocks = [block for block in _BLOCKS if document.get(block)]
-    with atomic_agent.reading(directory, _PART) as parts:
+    with _reading(directory) as parts:
         for part in parts:
             importer.take(part, dry_run)
     return importer.done
@@ -128,11 +137,9 @@ class _Importer:
             with Writer(store, self._now) as writer:
                 for row in fresh:
                     writer.save(self._with_past(row, olds[row.id]))
-            past = [
-                (o.created_at, o.updated_at or o.created_at, o.origin, o.trigger_source, o.id)
-                for o in (olds[row.id] for row in fresh)
-            ]
-            atomic_agent.set_past(store, past)
+            added = [olds[row.id] for row in fresh]
+            past = [(o.created_at, o.updated_at or o.created_at, o.origin, o.trigger_source, o.id) for o in added]
+            keyed_tasks.set_past(store, past)
 
         store.make_way()
         changes = reconciler.reconcile(self._state, _OWNER, _SCOPE, plan, dry_run=dry_run, finish=add_past)
@@ -196,3 +203,63 @@ def _schedule(old: _Foreign) -> At | Every | Cron | None:
     if isinstance(schedule, At):
         documents.convert(schedule.at, _Instant, "schedule_value")
     return schedule
+
+
+# Reading Atomic Agent's store without touching it
+
+
+@contextmanager
+def _reading(directory: Path) -> Iterator[Iterator[list[dict[str, Any]]]]:
+    """The rows in parts, oldest first. They come from a copy, since even reading a WAL database writes beside it."""
+    path = directory / _FILE_NAME
+    with TemporaryDirectory(prefix="tickwork-import-") as folder:
+        copy = Path(folder, _FILE_NAME)
+        try:
+            _copy(path.resolve(), copy)
+        except OSError as error:
+            raise BadInput(f"{path} cannot be read: {error.strerror}. Name Atomic Agent's state directory.") from None
+        try:
+            with closing(sqlite3.connect(copy)) as db:
+                db.text_factory = lambda data: data.decode(errors="replace")
+                _check(db, path)
+                cursor = db.execute("SELECT * FROM tasks ORDER BY created_at, rowid")
+                names = [column[0] for column in cursor.description]
+                parts = iter(lambda: cursor.fetchmany(_PART), [])
+                yield ([dict(zip(names, values, strict=True)) for values in part] for part in parts)
+        except sqlite3.Error as error:
+            raise BadInput(f"{path} cannot be read: {error}.") from None
+
+
+def _copy(path: Path, copy: Path) -> None:
+    """Copy the file and its log. They fit together if no checkpoint ran and the log did not restart meanwhile."""
+    log, copied_log = Path(f"{path}-wal"), Path(f"{copy}-wal")
+
+    def stamp() -> tuple[int, int, bytes]:
+        status = path.stat()
+        try:
+            with log.open("rb") as file:
+                return status.st_mtime_ns, status.st_size, file.read(_WAL_HEADER_BYTES)
+        except FileNotFoundError:
+            return status.st_mtime_ns, status.st_size, b""
+
+    for _ in range(_TRIES):
+        before = stamp()
+        shutil.copyfile(path, copy)
+        try:
+            shutil.copyfile(log, copied_log)
+        except FileNotFoundError:
+            copied_log.unlink(missing_ok=True)
+        if stamp() == before:
+            return
+    raise Conflict(f"{path} keeps changing while it is read. Stop Atomic Agent, and import again.")
+
+
+def _check(db: sqlite3.Connection, path: Path) -> None:
+    if db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID:
+        raise BadInput(f"{path} is Tickwork's own database. Name Atomic Agent's state directory.")
+    columns = {name for (name,) in db.execute("SELECT name FROM pragma_table_info('tasks')")}
+    if missing := [name for name in _NEEDED if name not in columns]:
+        lacking = f"column tasks.{missing[0]}" if columns else "table of tasks"
+        raise BadInput(f"{path} has no {lacking}, so it is not Atomic Agent's task store.")
+    if db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+        raise BadInput(f"{path} is damaged, so nothing was imported. Import from a backup of it.")

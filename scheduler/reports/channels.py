@@ -91,7 +91,7 @@ def connect(state: State, name: str) -> Channel:
     try:
         check_channel(state, name)
     except BadInput:
-        # It may have been set up since this process read its settings.
+        # The channel may have been set up since this process read its settings.
         state = replace(state, settings=config.load(state.directory))
         check_channel(state, name)
     settings, secrets = state.settings, secrets_of(state)

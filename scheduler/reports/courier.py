@@ -170,7 +170,7 @@ class Courier:
                 self._commit(record)
 
     def _is_moot(self, report: Report) -> bool:
-        """Whether it asks for an approval that no longer waits."""
+        """Whether the report asks for an approval that no longer waits."""
         if not (asked := report.extras.approval):
             return False
         return all(each.state != "pending" for each in approvals.find(self._state.store, asked, self._state.clock()))

@@ -37,7 +37,7 @@ class Change(Struct, kw_only=True, gc=False):
     draft: Draft | None = None
     task: KeyedTask | None = None
     key: str | None = None
-    """Its key in the source's scope afterwards. With None it has none there, and keeps one that it has elsewhere."""
+    """The task's key in the source's scope from now on. None frees a key there, but not one in another scope."""
     edit: Draft | Mapping[str, object] | None = None
     """A whole new definition, or only these fields, by their JSON names."""
     status: Literal["paused", "resumed", "cancelled"] | None = None

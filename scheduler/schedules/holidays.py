@@ -53,7 +53,7 @@ def end_of_day(schedule: Schedule, slot: int) -> int:
 
 
 def spans_between(place: str | None, schedule: Schedule, first: int, until: int) -> Iterator[tuple[int, int]]:
-    """What is left of [first, until] without its holidays, in order."""
+    """The spans of [first, until] that are not holidays, in order."""
     if place:
         low, high = _date(schedule, first), _date(schedule, until)
         for day in (day for year in range(low.year, high.year + 1) for day in sorted(_year(place, year))):
@@ -70,7 +70,7 @@ def _year(place: str, year: int) -> dict[date, str]:
     import holidays
 
     country, _, region = place.partition("-")
-    # It warns of years for which it lacks the dates of some movable feasts.
+    # The library warns of years for which it lacks the dates of some movable feasts.
     with warnings.catch_warnings(action="ignore"):
         return dict(holidays.country_holidays(country, region or None, year, language="en_US"))
 

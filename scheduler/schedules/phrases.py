@@ -302,7 +302,7 @@ def _steps(said: _Clauses, *, every_day: bool) -> str:
 
 
 def _clock_fields(seconds: list[int], *, star: bool) -> str | None:
-    """None unless cron can list just these times. With `star`, they follow the clock through its changes."""
+    """Cron's fields for exactly these times, or None. With `star`, they fire in both passes of a repeated hour."""
     hours, minutes, rest = ({at // unit % size for at in seconds} for unit, size in ((_HOUR, 24), (60, 60), (1, 60)))
     if len(hours) * len(minutes) * len(rest) != len(set(seconds)):
         return None

@@ -25,7 +25,7 @@ _COMMANDS_OWN = (
 
 
 def digest(settings: Settings) -> str:
-    """What `serve` publishes. Each value is hashed, since some are secrets."""
+    """The settings that `serve` publishes for `require`. Each value is hashed, since some are secrets."""
     return msgspec.json.encode(_hashes(settings)).decode()
 
 

@@ -42,7 +42,7 @@ _MCP_SYNONYMS = {
     "includeTools": ("enabledTools", "allowedTools", "tools"),
     "excludeTools": ("disabledTools", "blockedTools"),
 }
-# Only a grant opens a server, and only `ask` has its calls approved. An entry can change neither.
+# Other clients' approval keys are ignored: here a task's grants and `ask` decide what it may call.
 _APPROVALS = ("autoApprove", "autoApproved", "autoApproveTools", "alwaysAllow", "trust")
 _FOR_THE_CLIENT = (
     *("name", "displayName", "title", "description", "comment", "note", "notes", "version", "icon", "tags", "source"),
