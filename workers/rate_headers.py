@@ -1,4 +1,4 @@
-"""The rate limits that a provider announces in the headers of an answer or a refusal.
+"""The rate limits that a provider announces in its headers, and the wait that a refusal asks for.
 
     OpenAI, Groq       x-ratelimit-limit-requests, -remaining-tokens, -reset-tokens: 6m0s
     Azure              the same, with x-ratelimit-renewalperiod-requests: 60, and resets in seconds
@@ -10,10 +10,11 @@
 What cannot be read is left out, since the limiter finds a limit without it.
 """
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -32,14 +33,17 @@ _UNITS: dict[str | None, Unit] = {
     "output-tokens": "output-tokens",
 }
 _WINDOWS_MS = {"second": 1000, "10-second": 10_000, "minute": 60_000, "hour": 3_600_000, "1h": 3_600_000, "day": DAY_MS}
-_DURATIONS_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+_DURATIONS_MS = {"ms": 1, "millisecond": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": DAY_MS}
 _FIELD, _UNIT = "(?P<field>limit|remaining|reset|renewalperiod)", f"(?P<unit>{'|'.join(filter(None, _UNITS))})"
 _USUAL = re.compile(f"(?:x-)?ratelimit-{_FIELD}(?:-{_UNIT})?(?:-(?P<window>{'|'.join(_WINDOWS_MS)}))?")
 _ANTHROPIC = re.compile(f"anthropic-ratelimit-{_UNIT}-{_FIELD}")
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
-_DURATION = re.compile(f"({_NUMBER})(ms|s|m|h)")
+_DURATION = re.compile(rf"({_NUMBER}) ?(ms|millisecond|s|m|h|d)(?:s|ec(?:ond)?s?|in(?:ute)?s?|ours?|ays?)?(?![a-z])")
+# Gemini's `"retryDelay": "37s"`, and sentences such as "Please try again in 7m12.5s" or "retry after 6 seconds".
+_WAIT_IN_BODY = re.compile(rf"(?:retrydelay\W+|(?:try again|retry) (?:in|after) )((?:{_DURATION.pattern} ?)+)")
 _PARAMETER = re.compile(r'(\w+)="?([^;,"\s]*)')
 _MOST_QUOTAS = 8
+_LONGEST_WAIT_MS = 8 * DAY_MS
 
 
 class Quota(Struct, array_like=True, frozen=True, gc=False):
@@ -73,6 +77,32 @@ def read(headers: Mapping[str, str], host: str, now: int) -> tuple[Quota, ...]:
     quotas = [_quota(unit, window_ms, fields, now) for (unit, window_ms), fields in found.items()]
     quotas += [_quota("requests", None, fields, now) for fields in policies]
     return tuple(filter(None, quotas))[:_MOST_QUOTAS]
+
+
+def wait_ms(status: int, headers: Mapping[str, str], body: str, now: int) -> int | None:
+    """How long a refusal asks us to wait, if it says."""
+    wait = next((each for each in _stated_waits_ms(status, headers, body, now) if each > 0), None)
+    return None if wait is None else math.ceil(min(wait, _LONGEST_WAIT_MS))
+
+
+def _stated_waits_ms(status: int, headers: Mapping[str, str], body: str, now: int) -> Iterator[float]:
+    """The most exact form comes first."""
+    from email.utils import parsedate_to_datetime
+
+    with suppress(ValueError):
+        yield float(headers.get("retry-after-ms", ""))
+    with suppress(ValueError):
+        yield float(headers.get("retry-after", "")) * 1000
+    with suppress(ValueError, OverflowError):
+        date = parsedate_to_datetime(headers.get("retry-after", ""))
+        yield date.replace(tzinfo=date.tzinfo or UTC).timestamp() * 1000 - now
+    yield from (_duration_ms(found[1]) for found in _WAIT_IN_BODY.finditer(body[:10_000].lower()))
+    if status == 429:
+        yield max((quota.reset_ms or 0 for quota in read(headers, "", now) if quota.remaining == 0), default=0)
+
+
+def _duration_ms(text: str) -> float:
+    return sum(float(count) * _DURATIONS_MS[unit] for count, unit in _DURATION.findall(text))
 
 
 def _policies(policy: str, state: str) -> list[_Fields]:
@@ -116,7 +146,7 @@ def _reset_ms(text: str, now: int) -> float | None:
         # Epoch milliseconds, epoch seconds, or seconds from now.
         return number - now if number > 1e12 else number * 1000 - now if number > 1e9 else number * 1000
     if text and not _DURATION.sub("", text):
-        return sum(float(count) * _DURATIONS_MS[unit] for count, unit in _DURATION.findall(text))
+        return _duration_ms(text)
     with suppress(ValueError):
         if (moment := datetime.fromisoformat(text)).tzinfo:
             return moment.timestamp() * 1000 - now

@@ -33,10 +33,6 @@ class Unusable(Exception):
     """An answer that cannot become a step. The message completes a sentence that starts with the model's name."""
 
 
-class CutOff(Unusable):
-    """The output limit or the context ended the answer."""
-
-
 def fit(history: Sequence[Sequence[Step]], budget: int) -> list[Step]:
     """The latest whole turns that fit `budget` characters. If the newest does not, keep its message and reply."""
     turns: list[list[Step]] = []
@@ -119,7 +115,7 @@ def _completed(stored: Sequence[Step]) -> list[Step]:
 def usable(completion: Completion, is_tool: Callable[[str], bool]) -> Completion:
     """The answer without its thoughts, and with the calls that it wrote as text. Raises `Unusable`."""
     if completion.cut:
-        raise CutOff("was cut off. Raise the agent's maxOutputTokens, or the server's context size.")
+        raise Unusable("was cut off. Raise the agent's maxOutputTokens, or the server's context size.")
     if (completion.ending and completion.ending.lower()) not in _WHOLE:
         raise Unusable(f"gave no whole answer ({one_line(str(completion.ending), 100)}).")
     text, calls = _without_thoughts(completion.text.strip()), completion.calls

@@ -33,7 +33,7 @@ _DO_NOT_INSIST = "Do not try to do the same in another way. Go on without it, or
 
 
 def wire_module(agent: Agent) -> str:
-    """The module whose `connect` gives the agent's wire. Each is heavy, so it is imported only when needed."""
+    """The module whose `WIRE` class the agent needs. Each is heavy, so it is imported only when needed."""
     provider = agent.known_provider
     return f"{__package__}.wires.{'hosted' if provider and provider.library_name else 'compatible'}"
 
@@ -41,7 +41,7 @@ def wire_module(agent: Agent) -> str:
 async def converse(attempt: Attempt, agent: Agent) -> str:
     if agent.known_provider and (cause := lack(agent.known_provider, agent.url)):
         raise failed("tool", cause, "tickwork")
-    wire: Wire = (await imported(wire_module(agent))).connect(agent)
+    wire: Wire = (await imported(wire_module(agent))).WIRE(agent)
     meter = spending.Meter(attempt, agent)
     await meter.look_up()
     options = attempt.turn.options

@@ -28,9 +28,8 @@ _inspecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 @with_check
 async def command(attempt: Attempt, agent: Agent, objection: str) -> str:
     argv = agent.command or ()
-    return _reply(
-        argv[0], agent, await attempt.run(argv, stdin=paragraphs(attempt.message(objection), attempt.input_text()))
-    )
+    ended = await attempt.run(argv, stdin=paragraphs(attempt.message(objection), attempt.input_text()))
+    return _reply(argv[0], agent, ended)
 
 
 @with_check

@@ -196,4 +196,4 @@ def _or_giving_up(schema: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [msgspec.Raw(moved), _GAVE_UP]}
 
 
-connect = CompatibleWire
+WIRE = CompatibleWire

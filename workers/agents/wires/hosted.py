@@ -393,4 +393,4 @@ def _has_open_object(node: Any) -> bool:
     return any(map(_has_open_object, node.values()))
 
 
-connect = HostedWire
+WIRE = HostedWire

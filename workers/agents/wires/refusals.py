@@ -1,12 +1,7 @@
-"""What a provider's error means, and how long it asks us to wait. A status alone often does not say."""
+"""What a provider's error means. Its status alone often does not say, so some are told apart by their words."""
 
-import math
 import re
-import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
-from datetime import UTC
-from email.utils import parsedate_to_datetime
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ....common import limits
@@ -16,14 +11,6 @@ from ... import rate_headers
 from ...protocol import Failure
 from ...specs import Agent
 from .wire import Completion, Counts, Refusal, Remedy, Response
-
-_LONGEST_MS = 8 * limits.DAY_MS
-
-_UNIT_S = {"ms": 0.001, "millisecond": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_PART = r"(\d{1,10}(?:\.\d+)?) ?(ms|millisecond|s|m|h|d)(?:s|ec(?:ond)?s?|in(?:ute)?s?|ours?|ays?)?(?![a-z])"
-# Gemini's `"retryDelay": "37s"`, and sentences such as "Please try again in 7m12.5s" or "retry after 6 seconds".
-_IN_BODY = re.compile(rf"(?:retrydelay\W+|(?:try again|retry) (?:in|after) )((?:{_PART} ?)+)")
-
 
 _BUSY = (429, 502, 503, 504, 529)
 _NO_CREDIT = re.compile(
@@ -65,7 +52,7 @@ def read(
         status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     said = one_line(said, limits.ERROR_CHARS - 500)
     words = f"{fields.get('type')} {fields.get('code')} {said}"[: limits.ERROR_CHARS].lower()
-    failure, fix, remedy = _classify(status, words, _announced_ms(status, headers, body), optional)
+    failure, fix, remedy = _classify(status, words, rate_headers.wait_ms(status, headers, body, now_ms()), optional)
     failure.message = f"{who} answered {status}: {said.rstrip('.')}. {fix}".rstrip()
     return Refusal(failure, remedy, status)
 
@@ -101,27 +88,6 @@ def _classify(
     if status == 404 or 300 <= status < 400:
         return failure, "Check the agent's url and model, or run `tickwork init`.", None
     return failure, "", None
-
-
-def _announced_ms(status: int, headers: Mapping[str, str], body: str) -> int | None:
-    seconds = next((each for each in _announced_s(status, headers, body) if each > 0), None)
-    return None if seconds is None else math.ceil(min(seconds * 1000, _LONGEST_MS))
-
-
-def _announced_s(status: int, headers: Mapping[str, str], body: str) -> Iterator[float]:
-    """The most exact form comes first."""
-    with suppress(ValueError):
-        yield float(headers.get("retry-after-ms", "")) / 1000
-    with suppress(ValueError):
-        yield float(headers.get("retry-after", ""))
-    with suppress(ValueError, OverflowError):
-        date = parsedate_to_datetime(headers.get("retry-after", ""))
-        yield date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
-    for found in _IN_BODY.finditer(body[:10_000].lower()):
-        yield sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_PART, found[1]))
-    if status == 429:
-        used_up = [quota for quota in rate_headers.read(headers, "", now_ms()) if quota.remaining == 0]
-        yield max((quota.reset_ms or 0 for quota in used_up), default=0) / 1000
 
 
 def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> list[Remedy]:
