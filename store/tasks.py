@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
+
+from msgspec.structs import astuple
 
 from ..common.records import Status, WaitKind
 from .database import Store, as_json
@@ -15,7 +16,6 @@ CAUSED_TASKS = "tasks INDEXED BY tasks_caused WHERE trigger_source IN ('webhook'
 RECURS = "coalesce(anchor, chain_root) IS NOT NULL"
 RECURRING_TASKS = f"tasks INDEXED BY tasks_recurring WHERE {RECURS} AND status != 'cancelled'"
 _FIRST_CHANGING = COLUMNS.index("status")
-_changing = attrgetter(*COLUMNS[_FIRST_CHANGING:], "seq")
 # OR FAIL spares SQLite a journal for each statement; the transaction around it is rolled back whole.
 _SAVE = f"UPDATE OR FAIL tasks SET updated_at = ?, {' = ?, '.join(COLUMNS[_FIRST_CHANGING:])} = ? WHERE seq = ?"
 
@@ -48,7 +48,7 @@ def save(store: Store, rows: Sequence[Row], now: int) -> None:
         by_status[status].append(seq)
     for status, seqs in by_status.items():
         _recount(store, seqs, status)
-    store.each(_SAVE, [(now, *_changing(row)) for row in rows])
+    store.each(_SAVE, [(now, *astuple(row)[_FIRST_CHANGING:], row.seq) for row in rows])
 
 
 def _recount(store: Store, seqs: list[int], status: Status) -> None:

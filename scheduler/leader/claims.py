@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import StoreError
@@ -15,16 +16,19 @@ from ...common.stamps import new_id
 from ...store import accounts, queue, runs, sessions, tasks, threads, transcripts
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
-from ...store.rows import Isolation, Row
+from ...store.rows import Isolation, Row, read_options
 from ...workers.kinds import Kind
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
 from ..pacing.endpoint import PacedEndpoint
+from ..settings.blocks import Settings
 from .events import ActiveSession
 from .unit_of_work import UnitOfWork
 
 _UNLIMITED = 2**31
 _LIGHT_GRANTS = {"read", "write", "tasks", "fetch"}
+_likeness = attrgetter("agent", "backlog", "capped", "isolation")
+"""Tasks that are alike in these wait in one ready queue."""
 _traits = attrgetter("row.agent", "row.capped", "row.isolation", "probe", "spawns")
 
 
@@ -91,13 +95,24 @@ class Capacity:
             self._probing.add(agent)
 
 
-def spawns(kind: Kind, options: Options) -> bool:
-    """Whether a turn may start processes that last: its agent's own, a guard's or a tool's."""
+class _Plan(Struct, gc=False):
+    """How the tasks with one agent and one set of options are run. A backlog's tasks mostly share theirs."""
+
+    kind: Kind
+    options: Options
+    timeout_ms: int
+    spawns: bool
+    """The turn may start processes that last: its agent's own, a guard's or a tool's."""
+
+
+def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
+    kind, options = settings.kind_of(agent), read_options(options_json)
     guarded = options.run_if or options.if_changed or options.check or options.worktree
-    return bool(not kind.confined or kind.coding or guarded or not _LIGHT_GRANTS.issuperset(options.grants))
+    spawns = not kind.confined or kind.coding or guarded or not _LIGHT_GRANTS.issuperset(options.grants)
+    return _Plan(kind, options, options.timeout_ms or settings.timeout_ms(kind), bool(spawns))
 
 
-class Admitted(NamedTuple):
+class Admitted(Struct, gc=False):
     """A row to run, the steps that earlier attempts at its slot committed, and what it is handed."""
 
     row: Row
@@ -196,6 +211,7 @@ class Claim:
         self._capacity = capacity
         self._skip: dict[str, int] = {}
         self._session_id_of = cache(partial(sessions.id_of_task, work.store))
+        self._plan = cache(partial(_plan, work.settings))
         self._admit = Gates(work).admit
 
     def start_turns(self) -> None:
@@ -293,14 +309,15 @@ class Claim:
 
     def _lacks_room(self, row: Row) -> bool:
         """Room was counted for its whole queue, before it was known that this task starts processes."""
-        kind = self._work.settings.kind_of(row.agent)
-        return kind.confined and spawns(kind, row.options) and self._capacity.room(row) <= 0
+        plan = self._plan(row.agent, row.options_json)
+        return plan.spawns and plan.kind.confined and self._capacity.room(row) <= 0
 
     def _batch(self, rows: list[Row]) -> list[TurnSpec]:
         """The turns of the first rows that are due and would wait in one queue."""
         turns: list[TurnSpec] = []
+        like, now = rows and _likeness(rows[0]), self._work.now
         for row in rows:
-            if turns and not (_likeness(row) == _likeness(rows[0]) and row.is_due(self._work.now)):
+            if turns and not (_likeness(row) == like and row.is_due(now)):
                 break
             try:
                 turns.append(_turn(row))
@@ -342,17 +359,17 @@ class Claim:
     def _start(
         self, session_id: str, admitted: Admitted, rest: list[Row], ran_ms: int, worker: str, pid: int | None
     ) -> None:
-        row, steps, handed = admitted
-        work, settings, options = self._work, self._work.settings, row.options
+        row, steps, handed = admitted.row, admitted.steps, admitted.inputs
+        work, plan = self._work, self._plan(row.agent, row.options_json)
+        kind, options = plan.kind, plan.options
         number, attempt = work.writer.number_run(), row.attempts + 1
         run = runs.Open(
             number, new_id("r"), row.seq, row.session, row.slot, attempt, row.revision, worker, pid, work.now, row.agent
         )
         work.writer.open_run(run)
-        kind = settings.kind_of(row.agent)
-        go = Go(row.session, number, run.id, row.slot, attempt, options.timeout_ms or settings.timeout_ms(kind))
+        go = Go(row.session, number, run.id, row.slot, attempt, plan.timeout_ms)
         if kind.history and not options.fresh:
-            go.history = transcripts.history(work.store, row.session, settings.agents[row.agent].history_chars)
+            go.history = transcripts.history(work.store, row.session, work.settings.agents[row.agent].history_chars)
         if kind.resumes and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
             go.decision = approvals.decision_on_call(work.store, row, work.now)
@@ -371,16 +388,12 @@ class Claim:
         work.messages[worker].append(go)
 
         probe = work.holds.blocker(row) is not None
-        active = ActiveSession(session_id, row, run, rest, ran_ms, probe, spawns=spawns(kind, options))
+        active = ActiveSession(session_id, row, run, rest, ran_ms, probe, spawns=plan.spawns)
         if row.turn and (inherited := runs.warnings_before(work.store, row)):
             active = replace(active, warnings=tuple(inherited))
         work.active[number] = active
         work.events.started.append(active)
         self._capacity.count(row, probe=probe, spawns=active.spawns)
-
-
-def _likeness(row: Row) -> tuple[object, ...]:
-    return row.agent, row.backlog, row.capped, row.isolation
 
 
 def _turn(row: Row) -> TurnSpec:
