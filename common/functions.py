@@ -70,7 +70,7 @@ def refuse_during_import() -> None:
 
 
 def _globals_of(function: Callable[..., object]) -> dict[str, Any]:
-    """The function's own come first: `sys.modules["__main__"]` is swapped for a moment while a worker starts."""
+    """Those of the module that defines it. A script that `runpy` runs is not in `sys.modules`."""
     from inspect import unwrap
 
     module = sys.modules.get(getattr(function, "__module__", ""))

@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -41,12 +42,16 @@ _PRAGMAS = {
 }
 
 
+@cache
+def _flock_struct(kind: int, span: tuple[int, int]) -> bytes:
+    return struct.pack("qqihh", *span, 0, kind, 0) if _MACOS else struct.pack("hhqqi4x", kind, 0, *span, 0)
+
+
 def _lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
     """False if another holds the bytes. Without a descriptor there is nothing to do."""
-    request = struct.pack("qqihh", *span, 0, kind, 0) if _MACOS else struct.pack("hhqqi4x", kind, 0, *span, 0)
     try:
         if descriptor >= 0:
-            fcntl.fcntl(descriptor, _F_OFD_SETLK, request)
+            fcntl.fcntl(descriptor, _F_OFD_SETLK, _flock_struct(kind, span))
     except (BlockingIOError, PermissionError):
         return False
     return True

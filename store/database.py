@@ -83,7 +83,7 @@ class Store:
             text, parameters = self.db.get_sql_context().sql(sql).query()
             sql = str(text)
         try:
-            if (connection := self._connection()).writing or sql.startswith("PRAGMA wal_checkpoint"):
+            if (connection := self._connection()).writing:
                 return connection.execute(sql, parameters).fetchall()
             with connection.reading():
                 return connection.execute(sql, parameters).fetchall()

@@ -51,8 +51,6 @@ from .turn.attempt import Attempt, Failed, Skipped, Surroundings, Suspended, fai
 from .turn.awaiting import first_error, imported
 
 _COALESCE_S = 0.002
-# At Python's default, a tenth of a busy worker's time goes into scanning the turns in flight for garbage.
-_OBJECTS_PER_COLLECTION = 10_000
 _CANCEL_AGAIN_S = 3
 _CANCELS = 5
 _BLOCKED_S = 0.1
@@ -77,7 +75,6 @@ def main(stream: socket.socket) -> None:
     for name in (*filter(is_own, environ), *filter(marks_parent_agent, environ)):
         del os.environ[name]
     threading.Thread(target=_watch, args=(stream,), daemon=True).start()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     loop = asyncio.new_event_loop()
     try:
         loop.run_until_complete(loop.create_unix_connection(lambda: _Worker(environ), sock=stream))
@@ -129,6 +126,7 @@ class _Worker(asyncio.Protocol):
         _leave(1 if exc else 0)
 
     def data_received(self, data: bytes) -> None:
+        self._secrets_stale = True
         for message in self._reader.feed(data):
             if type(message) is Go:
                 self._start(message)
@@ -152,6 +150,8 @@ class _Worker(asyncio.Protocol):
         in_force = msgspec.to_builtins({"agents": setup.agents, "mcpServers": setup.mcp_servers})
         secrets = Secrets(Path(setup.state_dir), setup.secret_names, self._environ, in_force)
         self._surroundings = Surroundings(setup, secrets, self._send)
+        self._secrets_stale = True
+        self._reminders = {name for name, agent in setup.agents.items() if agent.kind(name) is REMIND}
         if not self._ready:
             _preload(setup)
             gc.freeze()
@@ -169,8 +169,13 @@ class _Worker(asyncio.Protocol):
         turn: TurnSpec = batch.turns.pop()
         if not batch.turns:
             del self._batches[go.session]
-        if finished := _finish_at_once(self._surroundings, turn, go):
-            self._send(finished)
+        options = turn.options
+        guarded = options.run_if or options.if_changed or options.check or options.worktree
+        if turn.agent in self._reminders and not guarded and options.schema is None:
+            # It has nothing to wait for. The reminders that arrive together share one look at the secrets.
+            reply, now = _reply(self._surroundings, turn.message, refresh=self._secrets_stale), now_ms()
+            self._secrets_stale = False
+            self._outbox.append(Finished(go.run, now, now, "replied", reply))
             return
         attempt = Attempt(self._surroundings, batch.session_id, turn, go)
         self._flights[go.run] = _Flight(attempt, self._turn_ended)
@@ -218,20 +223,9 @@ def _preload(setup: Setup) -> None:
                 import_module(wire_module(agent))
 
 
-def _finish_at_once(surroundings: Surroundings, turn: TurnSpec, go: Go) -> Finished | None:
-    """The outcome of a turn that has nothing to wait for: a reminder with no guard."""
-    agent = surroundings.setup.agents.get(turn.agent)
-    options = turn.options
-    guarded = options.run_if or options.if_changed or options.check or options.worktree or options.schema is not None
-    if not agent or agent.kind(turn.agent) is not REMIND or guarded:
-        return None
-    now = now_ms()
-    return Finished(go.run, now, now, "replied", _reply(surroundings, turn.message))
-
-
-def _reply(surroundings: Surroundings, text: str) -> str:
-    """The leader knows the marker only when it stands exactly alone."""
-    return NO_REPLY if text.strip() == NO_REPLY else surroundings.storable(text, limits.REPLY_CHARS)
+def _reply(surroundings: Surroundings, text: str, *, refresh: bool = True) -> str:
+    """The leader recognises `NO_REPLY` only with no white space around it."""
+    return NO_REPLY if text.strip() == NO_REPLY else surroundings.storable(text, limits.REPLY_CHARS, refresh=refresh)
 
 
 class _Flight:
@@ -258,7 +252,7 @@ class _Flight:
             # Waiting for a permit uses none of the time limit.
             self._extended_s += (more := max(owed, _SHORTEST_EXTENSION_S))
             self._timer = self._loop.call_later(more, self._reach_limit)
-        # If an agent was blocking the loop, this turn's work may have ended in time with nobody to see it.
+        # If another turn was blocking the loop, this one may have ended in time. Give it a moment to report that.
         elif self._loop.time() - self._timer.when() > _BLOCKED_S:
             self._timer = self._loop.call_later(_CATCH_UP_S, self._time_out)
         else:
@@ -285,7 +279,7 @@ class _Flight:
         finished.digest, finished.warnings, finished.branch = attempt.digest, attempt.warnings, attempt.branch
         finished.model = attempt.model and storable(attempt.model, limits.NAME_CHARS)
         finished.message = attempt.given_message and storable(attempt.given_message, limits.REPLY_CHARS)
-        # A message that got no answer is not worth resuming from: the next attempt asks its guards afresh.
+        # A message that got no answer is not kept, so the next attempt runs its guards again.
         if attempt.unsent_steps and attempt.unsent_steps[-1].role != "user":
             finished.steps = tuple(attempt.unsent_steps)
         error = asyncio.CancelledError() if task.cancelled() else task.exception()

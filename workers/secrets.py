@@ -145,18 +145,21 @@ class Secrets:
     def get(self, name: str) -> str | None:
         if value := self._environ.get(name, "").strip():
             return value
-        self._refresh()
+        self.refresh()
         if self._unreadable:
             raise BadInput(str(self._unreadable))
         return self._file.get(name)
 
     def found_in(self, text: str) -> list[str]:
         """The secrets that the text holds, the longest first."""
-        self._refresh()
+        self.refresh()
         return [value for value in self._hidden if value in text]
 
-    def redact(self, text: str) -> str:
-        for value in self.found_in(text):
+    def redact(self, text: str, *, refresh: bool = True) -> str:
+        """`refresh` looks at the files first, which costs far more than a short text does."""
+        if refresh:
+            self.refresh()
+        for value in self._hidden:
             text = text.replace(value, REDACTED)
         if CUT_MARK not in text:
             return text
@@ -187,7 +190,7 @@ class Secrets:
 
     def environment(self, *, tool: bool) -> dict[str, str]:
         """The environment of a child. What a model can steer is a tool, and gets no model's key."""
-        self._refresh()
+        self.refresh()
         merged = {
             name: value for name, value in {**self._file, **self._environ}.items() if not marks_parent_agent(name)
         }
@@ -202,10 +205,11 @@ class Secrets:
 
     def from_file(self) -> dict[str, str]:
         """What the file adds to the environment of an agent."""
-        self._refresh()
+        self.refresh()
         return {name: value for name, value in self._file.items() if name not in self._environ and not is_own(name)}
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Read the files again if they have changed."""
         stamps = _stamp(self._path), _stamp(self._settings_path)
         if stamps != self._stamps:
             self._load()

@@ -79,11 +79,12 @@ def test_serve_lets_its_turns_end_and_becomes_the_new_version(tickwork, next_whe
         eventually(lambda: "installation_changed" in log(tickwork))
         for _ in range(30):  # Longer than the grace, and than the installation must be still.
             hear(bound, "WATCHDOG=1")
+        assert ended(tickwork, later)["result"] == "1"
         (tickwork.home / "gate").touch()
         hear(bound, "READY=1")
         hear(bound, f"WATCHDOG_USEC={variables['WATCHDOG_USEC']}")
 
-        assert ended(tickwork, later)["result"] == "1"
+        assert log(tickwork).count(GREETING) == 2
         assert ended(tickwork, once)["result"] == "whole"
         assert "exited with code 3" in ended(tickwork, failing)["lastError"]
         await_turns(tickwork, 2)

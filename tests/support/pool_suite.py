@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from support.servers import PATIENCE_SECONDS
 from support.worker_process import SLOT, is_alive
 from tickwork.common.records import Options
-from tickwork.workers.pool import member, pool
+from tickwork.workers.pool import pool
 from tickwork.workers.pool.pool import CannotBoot, Died, Pool, Sizes
 from tickwork.workers.protocol import Batch, Finished, Go, Setup, Stop, TurnSpec
 from tickwork.workers.specs import Agent, FetchSettings
@@ -173,7 +173,7 @@ class PoolSuite:
         assert driver.died(turn).reason == "silent"
 
     def test_worker_that_does_not_stop_a_turn_is_killed(self, driver, monkeypatch):
-        monkeypatch.setattr(member, "STUCK_AFTER_S", 0)
+        monkeypatch.setattr(pool, "STUCK_AFTER_S", 0)
         turn = driver.hang(1)
         os.kill(turn.pid, signal.SIGSTOP)
         driver.resize(beat_ms=20)

@@ -41,8 +41,7 @@ def site(tmp_path):
 @pytest.fixture
 def installation(site, monkeypatch):
     installation = Installation([str(site)])
-    for module in (pool, pool):
-        monkeypatch.setattr(module, "installed", installation)
+    monkeypatch.setattr(pool, "installed", installation)
     return installation
 
 

@@ -177,3 +177,10 @@ def test_failed_check_gives_the_agent_its_reason_and_one_more_go(worker, tmp_pat
     failure = worker.run("program", "hello", check="echo never; false", workdir=str(tmp_path)).failure
     assert failure.category == "check" and "never" in failure.message
     assert (tmp_path / "goes").read_text() == "go\n" * 4
+
+
+def test_reminder_hides_a_secret_that_was_added_since_the_last_one(worker):
+    key = "sk-0123456789abcdefXYZ"
+    assert worker.run("remind", key).reply == key
+    (worker.state_dir / "secrets.env").write_text(f"OPENAI_API_KEY={key}")
+    assert worker.run("remind", key).reply == "[redacted]"

@@ -1,5 +1,6 @@
 """Workers on this machine: start one, and make sure that one is dead with all that it started."""
 
+import gc
 import math
 import os
 import select
@@ -15,6 +16,8 @@ from .. import reaping
 from ..protocol import WORKER_MARK
 
 _RETRY_S = 1.0
+# At Python's default, a tenth of a worker's time goes into scanning its modules and turns for garbage.
+_OBJECTS_PER_COLLECTION = 10_000
 _FILES_FOR_THE_WORKER = 32
 _FILES_FOR_A_TURN = 4
 
@@ -56,6 +59,7 @@ class _Process(context.SpawnProcess):  # type: ignore[misc]
         self.pipe, self.env = pipe, env
 
     def run(self) -> None:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         from ..process import main
 
         main(self.pipe)
@@ -66,6 +70,7 @@ class LocalWorker:
 
     host = ""
     lost = False
+    """Of a dead worker: it went with its node or the network, so none of its turns is to blame."""
 
     def __init__(self, state_dir: str, withheld: Sequence[str] = ()) -> None:
         self.state_dir = state_dir
@@ -109,8 +114,11 @@ class LocalWorker:
 
 
 class LocalSource:
+    """Starts workers. `problem` says why it cannot. The pool uses a cluster's `RaySource` in the same way."""
+
     starts_slowly = False
     death_poll_s = 0.005
+    """How often to look whether a killed worker is dead."""
 
     def __init__(self, state_dir: str) -> None:
         self.problem: str | None = None
@@ -136,6 +144,7 @@ class LocalSource:
         pass
 
     def watch(self, poll: "select.poll") -> float:
+        """Add what is worth waking for, and give the longest sleep."""
         return _RETRY_S if self.problem else math.inf
 
     def close(self) -> None:

@@ -14,69 +14,29 @@ from msgspec.structs import replace
 from ...common.errors import TickworkError
 from ...common.installation import installed
 from .. import reaping
-from ..protocol import Down, Finished, FromTurn, Setup, Stepped, Stop
-from .cluster.link import Cluster
-from .member import PoolWorker, open_source
+from ..protocol import (
+    Beat,
+    Down,
+    Finished,
+    FromTurn,
+    Go,
+    Permit,
+    PermitRequest,
+    Reader,
+    Ready,
+    Setup,
+    Stepped,
+    Stop,
+    Up,
+    frame,
+)
+from .cluster.link import Cluster, RaySource, RayWorker
+from .local import LocalSource, LocalWorker
 
+# A worker ends a turn itself. One that has not done so this long after the limit has a blocked loop.
+STUCK_AFTER_S = 10.0
+_BOOT_S = 60.0
 PINS_KEPT = 20_000
-
-
-class Pins:
-    """A cluster takes seconds to add a worker, and by then every session would be pinned to the first one.
-
-    So a pin that is made while the pool is short of workers is provisional: it lapses when the next worker arrives.
-    """
-
-    def __init__(self) -> None:
-        self.await_worker = False
-        self._arrivals = 0
-        self._pins: OrderedDict[int, tuple[str, int | None]] = OrderedDict()
-
-    def worker_arrived(self) -> None:
-        self._arrivals += 1
-        self.await_worker = False
-
-    def get(self, session: int) -> str | None:
-        if not (pin := self._pins.get(session)):
-            return None
-        self._pins.move_to_end(session)
-        worker, made_at = pin
-        return worker if made_at in (None, self._arrivals) else None
-
-    def put(self, session: int, worker: str, *, provisional: bool) -> None:
-        self._pins[session] = worker, self._arrivals if provisional else None
-        self.await_worker |= provisional
-        if len(self._pins) > PINS_KEPT:
-            self._pins.popitem(last=False)
-
-
-def excuse(member: PoolWorker, events: list[FromTurn]) -> list[FromTurn]:
-    """A worker's events, with each failure that the upgrade may have caused turned into a later, free attempt."""
-    if not any(map(_is_suspect, events)) or not installed.changed(thorough=True):
-        return events
-    excused: list[FromTurn] = []
-    for event in events:
-        if not _is_suspect(event):
-            excused.append(event)
-        elif type(event) is Finished and event.failure:
-            # A hold costs no attempt, and since the source is not the agent, the agent is not held.
-            message = f"Tickwork was being upgraded. {event.failure.message}"
-            excused.append(replace(event, failure=replace(event.failure, message=message, hold="unreachable")))
-        else:
-            # The model would take the error for the tool's answer. The turn resumes from before it instead.
-            member.send([Stop(event.run)])
-    return excused
-
-
-def _is_suspect(event: FromTurn) -> bool:
-    """What the user's own command or function did is never suspect, so that is never repeated."""
-    if type(event) is Finished:
-        return event.failure is not None and event.failure.source == "tickwork"
-    if type(event) is Stepped:
-        return [(step.role, step.content.startswith("Error:")) for step in event.steps] == [("tool", True)]
-    return False
-
-
 BOOT_FAILURES = 3
 # Backlog goes to a worker that is still starting only once the others each have this many more turns.
 _BOOT_HANDICAP = 4
@@ -107,6 +67,10 @@ class Sizes(Struct):
 Event = FromTurn | Died
 
 
+class CannotBoot(TickworkError):
+    """New workers keep dying, so the leader must end."""
+
+
 class Pool:
     """Nothing here blocks. `problem` says why no turn can be assigned, while that lasts."""
 
@@ -114,13 +78,13 @@ class Pool:
         self.problem: str | None = None
         self._setup = setup
         self._sizes = sizes
-        self._members: dict[str, PoolWorker] = {}
-        self._dying: list[tuple[PoolWorker, Died]] = []
+        self._members: dict[str, _Member] = {}
+        self._dying: list[tuple[_Member, Died]] = []
         self._wants_more = False
         self._closed = False
         self._failed_boots: list[int] = []
         self._review_at = 0.0
-        self._choose_site()
+        self._choose_source()
 
     def configure(self, setup: Setup, sizes: Sizes) -> None:
         """Another cluster is taken up once no turn is in flight."""
@@ -134,7 +98,7 @@ class Pool:
             code = self._failed_boots[-1]
             raise CannotBoot(f"Workers keep dying as they start (exit code {code}). Their error is printed above.")
         now = time.monotonic()
-        self._site.receive(now)
+        self._source.receive(now)
         events: list[Event] = []
         for member in list(self._members.values()):
             if not member.arrived:
@@ -142,7 +106,7 @@ class Pool:
                 if member.arrived:
                     self._pins.worker_arrived()
             member.assigned = 0
-            events += excuse(member, member.receive(now))
+            events += _excuse(member, member.receive(now))
             if member.hung_up:
                 self._give_up(member, "exited", "The worker process died")
         if now >= self._review_at:
@@ -151,10 +115,14 @@ class Pool:
         for member, died in list(self._dying):
             if member.link.kill():
                 self._dying.remove((member, died))
-                events += [*excuse(member, member.receive(now)), self._epitaph(member, died)] if member.arrived else []
+                events += (
+                    [*_excuse(member, member.receive(now)), self._describe_death(member, died)]
+                    if member.arrived
+                    else []
+                )
                 member.link.pipe.close()
         self._keep_one_warm()
-        self.problem = None if self._usable() else self._site.problem
+        self.problem = None if self._usable() else self._source.problem
         return events
 
     def want_isolated(self) -> None:
@@ -170,19 +138,19 @@ class Pool:
         if isolated:
             return len(self._free_isolated())
         # Counted over the pool, since pins could bring every turn to one worker.
-        most = self._site.most_turns
+        most = self._source.most_turns
         return None if most is None else max(most - sum(member.load for member in self._shared()), 0)
 
     def assign(self, session: int, *, urgent: bool, isolated: bool) -> tuple[str, int | None]:
         """The id and process id of the worker for a session's next turn. Ask `room` first."""
         if isolated:
             member = self._free_isolated()[0]
-        elif (pinned := self._pins.get(session)) in self._members and not self._members[pinned].lagging:
-            member = self._members[pinned]
+        elif (pinned := self._members.get(self._pins.get(session))) and not pinned.lagging:
+            member = pinned
         else:
             member = self._least_loaded(urgent)
             short = member.load > 0 and len(self._usable()) < self._sizes.count
-            self._pins.put(session, member.link.id, provisional=short and self._site.starts_slowly)
+            self._pins.put(session, member.link.id, provisional=short and self._source.starts_slowly)
         member.assigned += 1
         return member.link.id, member.link.pid
 
@@ -203,13 +171,13 @@ class Pool:
         poll = select.poll()
         if wakeup is not None:
             poll.register(wakeup, select.POLLIN)
-        seconds = min(seconds, self._site.watch(poll))
+        seconds = min(seconds, self._source.watch(poll))
         for member in self._members.values():
             poll.register(member.link.pipe, select.POLLIN | (select.POLLOUT if member.unsent else 0))
             if member.running:
                 seconds = min(seconds, self._review_at - time.monotonic())
         if self._dying:
-            seconds = min(seconds, self._site.death_poll_s)
+            seconds = min(seconds, self._source.death_poll_s)
         # `poll` would round up to a whole millisecond, and start a task that much late.
         until = time.monotonic() + seconds
         if not poll.poll(int(max(seconds, 0) * 1000)) and (rest_s := until - time.monotonic()) > 0:
@@ -231,34 +199,34 @@ class Pool:
     def gone(self) -> bool:
         return not self._members and not self._dying
 
-    def _choose_site(self) -> None:
-        self._site_for = self._sizes.cluster
-        self._site = open_source(self._site_for, self._setup.state_dir)
-        self._pins = Pins()
+    def _choose_source(self) -> None:
+        self._cluster = self._sizes.cluster
+        self._source = RaySource(self._cluster) if self._cluster else LocalSource(self._setup.state_dir)
+        self._pins = _Pins()
 
     def _keep_one_warm(self) -> None:
-        """One worker at least, on the site that the settings name. A closed pool lets go of its site."""
-        if self._closed or self._site_for != self._sizes.cluster:
+        """One worker at least, here or on the cluster, as the settings say. A closed pool lets go of its cluster."""
+        if self._closed or self._cluster != self._sizes.cluster:
             if not any(member.running for member in self._members.values()):
                 for member in list(self._members.values()):
                     self._give_up(member, "stopped", "The settings changed")
             if not self.gone:
                 return
-            self._site.close()
-            self._choose_site()
+            self._source.close()
+            self._choose_source()
         if not self._closed and not self._shared():
             self._start(isolated=False)
 
-    def _shared(self) -> list[PoolWorker]:
+    def _shared(self) -> list["_Member"]:
         return [member for member in self._members.values() if not member.isolated]
 
-    def _usable(self) -> list[PoolWorker]:
+    def _usable(self) -> list["_Member"]:
         return [member for member in self._members.values() if member.arrived and not member.isolated]
 
-    def _free_isolated(self) -> list[PoolWorker]:
+    def _free_isolated(self) -> list["_Member"]:
         return [member for member in self._members.values() if member.isolated and member.arrived and not member.load]
 
-    def _least_loaded(self, urgent: bool) -> PoolWorker:
+    def _least_loaded(self, urgent: bool) -> "_Member":
         if all(member.load for member in self._usable()):
             # Starting a process takes a moment, which a turn that is due now should not wait for.
             # Behind a blocked loop it would wait far longer.
@@ -275,8 +243,8 @@ class Pool:
 
     def _start(self, *, isolated: bool) -> None:
         # After an upgrade, a new worker would be of another version than its leader.
-        if not installed.changed() and (link := self._site.start(isolated=isolated)):
-            self._members[link.id] = member = PoolWorker(link, isolated=isolated)
+        if not installed.changed() and (link := self._source.start(isolated=isolated)):
+            self._members[link.id] = member = _Member(link, isolated=isolated)
             member.configure(self._setup)
 
     def _review(self, now: float) -> None:
@@ -293,21 +261,21 @@ class Pool:
                 self._give_up(member, "memory", f"The worker passed workers.memoryMb ({sizes.memory_bytes >> 20})")
             elif member.is_idle(now, _ISOLATED_IDLE_S if member.isolated else sizes.idle_s) and self._is_spare(member):
                 self._give_up(member, "stopped", "The worker was idle")
-        # The start that these sessions asked for has failed, and no new session may come to ask again.
+        # Provisional pins wait for a worker that failed to start. Ask again, since no new session may do so.
         if self._pins.await_worker and all(member.running for member in self._shared()):
             self._wants_more = not self._closed
 
-    def _is_spare(self, member: PoolWorker) -> bool:
+    def _is_spare(self, member: "_Member") -> bool:
         others = [other for other in self._usable() if other is not member]
         if not member.arrived:
             return any(not other.running for other in others)
         return member.isolated or bool(others)
 
-    def _give_up(self, member: PoolWorker, reason: Loss, message: str) -> None:
+    def _give_up(self, member: "_Member", reason: Loss, message: str) -> None:
         del self._members[member.link.id]
         self._dying.append((member, Died(member.link.id, reason, message)))
 
-    def _epitaph(self, member: PoolWorker, died: Died) -> Died:
+    def _describe_death(self, member: "_Member", died: Died) -> Died:
         link, reason, message = member.link, died.reason, died.message
         if link.lost and reason != "stopped":
             reason, message = "lost", "The scheduler lost touch with the worker"
@@ -320,5 +288,156 @@ class Pool:
         return Died(link.id, reason, f"{message}.", member.ready)
 
 
-class CannotBoot(TickworkError):
-    pass
+class _Member:
+    """One worker as the pool sees it. Times are on the monotonic clock, which stands still in suspend."""
+
+    def __init__(self, link: LocalWorker | RayWorker, *, isolated: bool) -> None:
+        self.link = link
+        self.isolated = isolated
+        self.arrived = False
+        """It has a machine. On a cluster that may take long."""
+        self.ready = False
+        self.hung_up = False
+        self.lagging = False
+        self.assigned = 0
+        self.running: dict[int, float] = {}
+        """When each run's time limit is reached."""
+        self.heard_at = time.monotonic()
+        self._asking_since: dict[int, float] = {}
+        self.unsent = bytearray()
+        self._reader: Reader[Up] = Reader(list[Up])
+        # Two ends that both wait to write to a full pipe would wait for ever.
+        link.pipe.setblocking(False)
+
+    @property
+    def load(self) -> int:
+        return len(self.running) + self.assigned
+
+    def configure(self, setup: Setup) -> None:
+        """Send the settings, without which a worker takes no turn. Does nothing while it waits for a machine."""
+        if (state_dir := self.link.state_dir) is not None:
+            self.arrived = True
+            self.send([replace(setup, state_dir=state_dir)])
+
+    def send(self, messages: list[Down]) -> None:
+        now = time.monotonic()
+        if self.ready and not self.running:
+            self.heard_at = now
+        for message in messages:
+            if type(message) is Go:
+                self.running[message.run] = now + message.timeout_ms / 1000
+            elif type(message) is Permit and message.run in self._asking_since:
+                self.running[message.run] += now - self._asking_since.pop(message.run)
+            elif type(message) is Stop and message.run in self.running:
+                self._asking_since.pop(message.run, None)
+                self.running[message.run] = min(now, self.running[message.run])
+        self.assigned = 0
+        self.unsent += frame(messages)
+        self._flush()
+
+    def receive(self, now: float) -> list[FromTurn]:
+        self._flush()
+        events: list[FromTurn] = []
+        while data := self._read():
+            self.heard_at, self.lagging = now, False
+            for message in self._reader.feed(data):
+                if type(message) is Finished:
+                    self.running.pop(message.run, None)
+                    self._asking_since.pop(message.run, None)
+                elif isinstance(message, Ready | Beat):
+                    self.ready |= type(message) is Ready
+                    continue
+                elif type(message) is PermitRequest and message.run in self.running:
+                    self._asking_since[message.run] = now
+                events.append(message)
+        return events
+
+    def is_silent(self, now: float, stale_s: float) -> bool:
+        if not self.ready:
+            return self.arrived and now - self.heard_at > max(stale_s, _BOOT_S)
+        return bool(self.running) and now - self.heard_at > stale_s
+
+    def is_stuck(self, now: float) -> bool:
+        overdue = (run for run, deadline in self.running.items() if now > deadline + STUCK_AFTER_S)
+        return self.ready and any(run not in self._asking_since for run in overdue)
+
+    def is_idle(self, now: float, idle_s: float) -> bool:
+        if not self.arrived:
+            return now - self.heard_at > max(idle_s, _BOOT_S)
+        return self.ready and not self.running and now - self.heard_at > idle_s
+
+    def _read(self) -> bytes:
+        try:
+            data = self.link.pipe.recv(1 << 16)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            data = b""
+        self.hung_up = not data
+        return data
+
+    def _flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.link.pipe.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()
+
+
+class _Pins:
+    """A cluster takes seconds to add a worker, and by then every session would be pinned to the first one.
+
+    So a pin that is made while the pool is short of workers is provisional: it lapses when the next worker arrives.
+    """
+
+    def __init__(self) -> None:
+        self.await_worker = False
+        self._arrivals = 0
+        self._pins: OrderedDict[int, tuple[str, int | None]] = OrderedDict()
+
+    def worker_arrived(self) -> None:
+        self._arrivals += 1
+        self.await_worker = False
+
+    def get(self, session: int) -> str:
+        """Empty if the session has no pin."""
+        if not (pin := self._pins.get(session)):
+            return ""
+        self._pins.move_to_end(session)
+        worker, made_at = pin
+        return worker if made_at in (None, self._arrivals) else ""
+
+    def put(self, session: int, worker: str, *, provisional: bool) -> None:
+        self._pins[session] = worker, self._arrivals if provisional else None
+        self.await_worker |= provisional
+        if len(self._pins) > PINS_KEPT:
+            self._pins.popitem(last=False)
+
+
+def _excuse(member: "_Member", events: list[FromTurn]) -> list[FromTurn]:
+    """A worker's events, with each failure that the upgrade may have caused turned into a later, free attempt."""
+    if not any(map(_is_suspect, events)) or not installed.changed(thorough=True):
+        return events
+    excused: list[FromTurn] = []
+    for event in events:
+        if not _is_suspect(event):
+            excused.append(event)
+        elif type(event) is Finished and event.failure:
+            # A hold costs no attempt, and since the source is not the agent, the agent is not held.
+            message = f"Tickwork was being upgraded. {event.failure.message}"
+            excused.append(replace(event, failure=replace(event.failure, message=message, hold="unreachable")))
+        else:
+            # The model would take the error for the tool's answer. The turn resumes from before it instead.
+            member.send([Stop(event.run)])
+    return excused
+
+
+def _is_suspect(event: FromTurn) -> bool:
+    """What the user's own command or function did is never suspect, so that is never repeated."""
+    if type(event) is Finished:
+        return event.failure is not None and event.failure.source == "tickwork"
+    if type(event) is Stepped:
+        return [step.outcome for step in event.steps] == ["error"]
+    return False

@@ -102,8 +102,8 @@ class Surroundings(NamedTuple):
     secrets: Secrets
     send: Callable[[Up], None]
 
-    def storable(self, text: str, limit: int) -> str:
-        return cut(self.secrets.redact(clean(text)), limit)
+    def storable(self, text: str, limit: int, *, refresh: bool = True) -> str:
+        return cut(self.secrets.redact(clean(text), refresh=refresh), limit)
 
 
 class Attempt:

@@ -38,7 +38,7 @@ class Arrived(Message):
 
 
 class Gone(Message):
-    """The worker and its processes are dead. `lost` and `code` are those of its `Link`."""
+    """The worker and its processes are dead. `lost` and `code` are for its `RayWorker`."""
 
     mark: str
     lost: bool
@@ -131,7 +131,7 @@ class RaySource:
             self._gateway = self._gateway or _Gateway(self._cluster)
             ours, theirs = socket.socketpair()
         except OSError as error:
-            self._hear(ClusterProblem(f"cannot be joined: {error.strerror}."), now)
+            self._apply(ClusterProblem(f"cannot be joined: {error.strerror}."), now)
             return None
         link = RayWorker(ours, self._cluster.lease_ms)
         # If the gateway does not take it, the pipe hangs up, as that of any worker that failed to start.
@@ -149,7 +149,7 @@ class RaySource:
         if not (gateway := self._gateway):
             return
         for news in gateway.receive(now):
-            self._hear(news, now)
+            self._apply(news, now)
         if gateway.hung_up or now > gateway.due_by:
             if not gateway.complained:
                 self.problem = f"{self._name} has stopped answering. Tasks wait until it is back."
@@ -171,7 +171,7 @@ class RaySource:
     def _waited(self, now: float) -> bool:
         return self._wanted_since is not None and now - self._wanted_since > _PATIENCE_S
 
-    def _hear(self, news: News, now: float) -> None:
+    def _apply(self, news: News, now: float) -> None:
         if type(news) is ClusterProblem:
             self.problem, self._start_after = f"{self._name} {news.text}", now + _RETRY_S
         elif type(news) is ClusterStatus:
