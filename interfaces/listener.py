@@ -24,6 +24,12 @@ from .http.gate import gate, refuse_odd_expect
 from .http.routes import DELIVER
 from .web.routes import WebSite
 
+_KEPT_DESCRIPTORS = 256
+_FIXES = {
+    errno.EADDRINUSE: "Stop the program that has the port, or choose another --port.",
+    errno.EACCES: "Choose a --port from 1024 up.",
+}
+
 
 class Health(Record):
     status: str
@@ -65,13 +71,6 @@ def _make_app(context: HttpContext, loopback_name: str | None) -> web.Applicatio
         app.add_routes([web.route(each.method, each.path, partial(each.handle, context), name=each.handler.__name__)])
     app.add_routes(site.routes())
     return app
-
-
-_KEPT_DESCRIPTORS = 256
-_FIXES = {
-    errno.EADDRINUSE: "Stop the program that has the port, or choose another --port.",
-    errno.EACCES: "Choose a --port from 1024 up.",
-}
 
 
 @contextmanager

@@ -19,6 +19,12 @@ from prometheus_client.registry import Collector
 
 from .snapshot import NAMED_TASKS, Reading
 
+OTHER = "other"
+WORKER_LOSSES = ("exited", "silent", "memory", "stuck", "lost")
+TICK_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
+LATENESS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 15, 60, 300, 1800, 3600, 21600)
+TURN_BUCKETS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
+
 
 class _Gauges(Collector):
     def __init__(self, snapshot: Callable[[], Reading]) -> None:
@@ -79,14 +85,6 @@ def _gauge(name: str, text: str, label: str, values: Iterable[tuple[str, float]]
     for key, value in values:
         family.add_metric([key], value)
     return family
-
-
-OTHER = "other"
-WORKER_LOSSES = ("exited", "silent", "memory", "stuck", "lost")
-
-TICK_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
-LATENESS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 15, 60, 300, 1800, 3600, 21600)
-TURN_BUCKETS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
 
 class _AgentSeries(NamedTuple):

@@ -24,19 +24,7 @@ from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import (
-    actions,
-    chains,
-    creation,
-    editing,
-    groups,
-    loading,
-    lookup,
-    reconciler,
-    replies,
-    rights,
-    run_request,
-)
+from .requests import actions, chains, creation, editing, groups, loading, lookup, reconciler, replies, rights
 from .requests.admission import DEFAULT_AGENT
 from .requests.chains import Part
 from .requests.costs import REPLY_TOKENS, Preview
@@ -45,7 +33,7 @@ from .requests.editing import EDITABLE
 from .requests.groups import Group
 from .requests.lookup import Page, Stream
 from .requests.rights import Caller
-from .requests.run_request import RunRequest
+from .requests.run_request import RunRequest, leave_to_serve, select_due, select_task
 from .settings import agreement, config
 from .settings.blocks import Settings
 from .state import State
@@ -124,7 +112,7 @@ class Scheduler:
     def create(self, task: NewTask | Mapping[str, Any], *, start: bool = True) -> Task:
         """Store a task and return at once. One with a `key` that was used before gives the earlier task.
 
-        If that is not what was asked for, there is a warning.
+        It warns if that task differs from the one asked for.
         """
         notes: list[str] = []
         seq, _ = creation.create(self.state, self.caller, _checked(task), start=start, note=notes.append)
@@ -283,7 +271,7 @@ class Scheduler:
     def start(self, ref: str) -> Task:
         """Make the task due now, and leave it to `serve`, which runs it even with its background tick off."""
         seq = self.find(ref)
-        run_request.leave_to_serve(self.state, run_request.select_task(self.state, self.caller, seq, actions.run_now))
+        leave_to_serve(self.state, select_task(self.state, self.caller, seq, actions.run_now))
         return self.view(seq)
 
     def wait(self, ref: str, *, timeout: float | None = None) -> Task:
@@ -308,7 +296,7 @@ class Scheduler:
     def tick(self, *, limit: int | None = None) -> Drain:
         """Give each task that is due now one attempt, and wait for those."""
         limit = limit or self.state.settings.tasks.scheduler_batch
-        find = partial(run_request.select_due, self.state, self.caller, self.note, run_requests.Scope(), limit=limit)
+        find = partial(select_due, self.state, self.caller, self.note, run_requests.Scope(), limit=limit)
         return wait_for(RunRequest(self.state, run_requests.Scope(), find, one_pass=True), self.note)
 
     def prune(self, older_than_ms: int) -> int:
@@ -435,16 +423,12 @@ class Scheduler:
     def ask_to_drain(
         self, *, session: str | None = None, group: str | None = None, include_future: bool = False
     ) -> RunRequest:
-        if group is not None and "pending" not in stored_groups.counts(
-            self.state.store, lookup.group(self.state, group)
-        ):
+        counts = None if group is None else stored_groups.counts(self.state.store, lookup.group(self.state, group))
+        if counts is not None and "pending" not in counts:
             self.note("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
         scope = lookup.scope(self.state, session, group)
-        return RunRequest(
-            self.state,
-            scope,
-            partial(run_request.select_due, self.state, self.caller, self.note, scope, later=include_future),
-        )
+        select = partial(select_due, self.state, self.caller, self.note, scope, later=include_future)
+        return RunRequest(self.state, scope, select)
 
     def find(self, ref: str) -> int:
         return lookup.task(self.state, self.caller, ref)
@@ -462,11 +446,8 @@ class Scheduler:
         return self.view(seq)
 
     def _ask_for(self, seq: int, change: actions.Change) -> RunRequest:
-        return RunRequest(
-            self.state,
-            run_requests.Scope(task=seq),
-            partial(run_request.select_task, self.state, self.caller, seq, change),
-        )
+        select = partial(select_task, self.state, self.caller, seq, change)
+        return RunRequest(self.state, run_requests.Scope(task=seq), select)
 
 
 def chat_handler(handle: Callable[[Scheduler, "Update"], str]) -> "Answer":

@@ -15,6 +15,9 @@ Kind = Literal["failed", "missed", "warning", "branch", "reply"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """The most pressing first."""
 _CLEARED_AT_ONCE = 10_000
+# A group is listed once, under the most pressing of its kinds.
+_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR NOT EXISTS (
+    SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead))))"""
 
 
 class Unseen(Struct):
@@ -32,9 +35,6 @@ class Unseen(Struct):
 
 
 _COLUMNS = ", ".join(Unseen.__struct_fields__)
-# A group is listed once, under the most pressing of its kinds.
-_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR NOT EXISTS (
-    SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead))))"""
 
 
 def _of_kind(kind: Kind) -> dict[str, str]:

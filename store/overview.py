@@ -15,6 +15,8 @@ _WAITS_READ = 1000
 
 _UPCOMING = "tasks INDEXED BY tasks_upcoming WHERE position IS NOT NULL AND schedule IS NOT NULL"
 _DUE = "coalesce(due_at, 0)"
+# A literal, since SQLite uses a partial index only where it can see the value.
+_OPEN = Runs.outcome == SQL("'running'")
 
 
 def upcoming(store: Store, after: int, until: int, limit: int) -> list[int]:
@@ -37,7 +39,7 @@ def has_work(store: Store, agent: str) -> bool:
 
 
 def longest_unanswered(store: Store, agent: str) -> int | None:
-    """When the oldest of the agent's open runs began that has had no answer from a model."""
+    """The start of the agent's oldest open run that no model has answered yet."""
     query = """SELECT min(r.started_at) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
         WHERE r.outcome = 'running' AND t.agent = ? AND r.input_tokens IS NULL"""
     since: int | None = store.value(query, [agent])
@@ -56,7 +58,7 @@ def start_of_result(store: Store, task: int, chars: int) -> str | None:
 
 
 def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:
-    """The run and the other attempts at its slot, oldest first. Of too many, those nearest to it."""
+    """The run and the other attempts at its slot, oldest first. Past `limit`, those nearest to the run are kept."""
     query = """SELECT r.seq FROM runs given CROSS JOIN runs r ON r.task = given.task
         WHERE given.task = ? AND given.id = ?
         AND (r.seq = given.seq OR r.slot = given.slot AND r.attempt > 0 AND given.attempt > 0)
@@ -101,10 +103,6 @@ def named_recurring(store: Store, limit: int) -> list[tuple[str, int | None, int
         [limit],
     )
     return [row[:3] for row in rows]
-
-
-# A literal, since SQLite uses a partial index only where it can see the value.
-_OPEN = Runs.outcome == SQL("'running'")
 
 
 def damage(store: Store) -> list[str]:

@@ -14,6 +14,51 @@ from ...scheduler.validation.spelling import nearest, quote
 from .output import hint
 from .parameters import Invocation
 
+TASK_COMMANDS = {
+    "create": "task_definition:create",
+    "list": "task_list:list_tasks",
+    "show": "task_list:show",
+    "runs": "history:runs",
+    "logs": "history:show_logs",
+    "diff": "history:diff",
+    "results": "history:results",
+    "edit": "task_definition:edit",
+    "run": "task_actions:run",
+    "reply": "task_actions:reply",
+    "tick": "task_actions:tick",
+    "pause": "task_actions:pause",
+    "resume": "task_actions:resume",
+    "cancel": "task_actions:cancel",
+    "prune": "task_actions:prune",
+    "preview": "task_definition:preview",
+}
+COMMANDS = {
+    "task": "commands:task",
+    "inbox": "inbox:inbox",
+    "serve": "servers:serve",
+    "init": "setup:init",
+    "status": "status:status",
+    "doctor": "status:doctor",
+    "approvals": "inbox:approvals",
+    "approve": "inbox:approve",
+    "deny": "inbox:deny",
+    "usage": "status:usage",
+    "open": "servers:open_page",
+    "session": "history:session",
+    "apply": "files:apply",
+    "export": "files:export",
+    "backup": "files:backup",
+    "import": "files:import_from",
+    "service": "setup:service",
+    "telegram": "setup:telegram",
+    "notify": "setup:notify",
+    "mcp": "servers:mcp",
+    "completion": "parameters:completion",
+}
+# What a shell reports for a program that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
 
 class PipeClosed(Exception):
     """Carries a `BrokenPipeError` past click, whose exit 1 would mean bad input or a failed run."""
@@ -78,26 +123,6 @@ def _note_state_dir(ctx: click.Context, _param: click.Parameter, value: str | No
     invocation.given_state_dir = value or invocation.given_state_dir
 
 
-TASK_COMMANDS = {
-    "create": "task_definition:create",
-    "list": "task_list:list_tasks",
-    "show": "task_list:show",
-    "runs": "history:runs",
-    "logs": "history:show_logs",
-    "diff": "history:diff",
-    "results": "history:results",
-    "edit": "task_definition:edit",
-    "run": "task_actions:run",
-    "reply": "task_actions:reply",
-    "tick": "task_actions:tick",
-    "pause": "task_actions:pause",
-    "resume": "task_actions:resume",
-    "cancel": "task_actions:cancel",
-    "prune": "task_actions:prune",
-    "preview": "task_definition:preview",
-}
-
-
 @click.group(cls=LazyGroup, places=TASK_COMMANDS, elsewhere={"add": "create", "delete": "cancel"})
 def task() -> None:
     """Create, see, change and run tasks.
@@ -110,34 +135,6 @@ def task() -> None:
       tickwork task list
       tickwork task cancel tea
     """
-
-
-COMMANDS = {
-    "task": "commands:task",
-    "inbox": "inbox:inbox",
-    "serve": "servers:serve",
-    "init": "setup:init",
-    "status": "status:status",
-    "doctor": "status:doctor",
-    "approvals": "inbox:approvals",
-    "approve": "inbox:approve",
-    "deny": "inbox:deny",
-    "usage": "status:usage",
-    "open": "servers:open_page",
-    "session": "history:session",
-    "apply": "files:apply",
-    "export": "files:export",
-    "backup": "files:backup",
-    "import": "files:import_from",
-    "service": "setup:service",
-    "telegram": "setup:telegram",
-    "notify": "setup:notify",
-    "mcp": "servers:mcp",
-    "completion": "parameters:completion",
-}
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
-INTERRUPTED = 130
-PIPE_CLOSED = 141
 
 
 @take_state_dir

@@ -13,19 +13,32 @@ from ...common.text import cut, visible
 from ...scheduler.files import applying, task_file
 from ...scheduler.files.applying import Applied
 from ...scheduler.files.atomic_import import AtomicImport, from_atomic_agent
-from ...scheduler.files.crontab_import import ImportedJob, from_crontab
+from ...scheduler.files.crontab_import import CrontabImport, from_crontab
 from ...scheduler.service import back_up
 from ...scheduler.settings import config
-from .output import hint, one_line, printable
+from ..wording import excerpt
+from .output import hint, printable
 from .parameters import Invocation
 
 _VALUE_CHARS = 300
+# What each action is called when it is done, and in a dry run.
+_ACTIONS = {
+    "create": ("created", "to create"),
+    "update": ("updated", "to update"),
+    "cancel": ("cancelled", "to cancel"),
+    "keep": ("unchanged", "unchanged"),
+}
 _NOTES = {
     "paused": "is paused. Add paused = false, or use `tickwork task resume`",
     "blocked": "is blocked. `tickwork task resume` revives it",
     "failed": "has failed. `tickwork task resume` tries it again",
     "completed": "has completed, and does not run again",
     "cancelled": "was cancelled, and does not run again",
+}
+_ADVICE = {
+    "tasks": "copy the block to {config}; the keys are the same",
+    "telegram": "run `tickwork telegram pair`",
+    "webhooks": "copy the block to {config}, and point each sender at `tickwork serve`",
 }
 
 
@@ -51,23 +64,15 @@ def apply(invocation: Invocation, file: Path, dry_run: bool, prune: bool) -> Non
     """
     changes = applying.apply(invocation.scheduler, file, dry_run=dry_run, prune=prune)
     counts = Counter[str](change.action for change in changes)
-    summary = ", ".join(
-        f"{counts[action]:,} {planned if dry_run else done}"
-        for action, planned, done in (
-            ("create", "to create", "created"),
-            ("update", "to update", "updated"),
-            ("cancel", "to cancel", "cancelled"),
-            ("keep", "unchanged", "unchanged"),
-        )
-    )
+    summary = ", ".join(f"{counts[action]:,} {words[dry_run]}" for action, words in _ACTIONS.items())
     lines = [line for change in changes for line in _change_lines(change)]
     click.echo(printable("\n".join([*lines, f"{summary}." + " Dry run: nothing was changed." * dry_run])))
-    if not dry_run and (counts["create"] or counts["update"]) and (warning := invocation.scheduler.why_nothing_fires()):
-        hint(warning)
+    if not dry_run and (counts["create"] or counts["update"]):
+        invocation.warn_if_nothing_fires()
 
 
 def _change_lines(change: Applied) -> Iterator[str]:
-    label, status = one_line(change.label, 80), change.status
+    label, status = excerpt(change.label, 80), change.status
     if change.action == "create":
         yield f"+ {label} ({change.when}{', paused' * bool(change.turned)})"
     elif change.action == "cancel":
@@ -105,13 +110,6 @@ def export(invocation: Invocation) -> None:
         hint("This is more than `tickwork apply` takes at once. Split it, or use `tickwork backup`.")
 
 
-_ADVICE = {
-    "tasks": "copy the block to {config}; the keys are the same",
-    "telegram": "run `tickwork telegram pair`",
-    "webhooks": "copy the block to {config}, and point each sender at `tickwork serve`",
-}
-
-
 @click.group("import")
 def import_from() -> None:
     """Copy tasks from another scheduler.
@@ -143,18 +141,16 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     """
     path = Path(str(getattr(file, "name", "-"))).absolute()
     done = from_crontab(ctx.obj.scheduler, file, path, system=system, dry_run=dry_run, activate=activate)
-    lines = [f"Line {line}: {_brief(job)}" for line, job in done.new]
+    jobs = ((f"Line {line}", job.name, job.when, excerpt(job.message, 60)) for line, job in done.new)
+    lines = [": ".join(filter(None, job)) for job in jobs]
     lines += [f"Note: line {line}: {note}" for line, note in sorted(done.notes)]
     lines += [f"Not taken: line {line}: {cause}" for line, cause in done.refused]
-    lines.append(
-        f"{'Would import' if dry_run else 'Imported'} {len(done.new):,}, {'active' if activate else 'paused'}. "
-        + _rest(done.known, done.activated, len(done.refused), dry_run)
-    )
+    lines.append(_summary(done, f"{len(done.new):,}, {'active' if activate else 'paused'}", dry_run))
     click.echo("\n".join(map(printable, lines)))
     if done.new and not activate:
         hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")
-    if activate and not dry_run and (done.new or done.activated) and (warning := ctx.obj.scheduler.why_nothing_fires()):
-        hint(warning)
+    if activate and not dry_run and (done.new or done.activated):
+        ctx.obj.warn_if_nothing_fires()
     ctx.exit(1 if done.refused else 0)
 
 
@@ -176,19 +172,15 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
     """
     done = from_atomic_agent(ctx.obj.scheduler, directory, dry_run=dry_run, activate=activate)
     for task_id, cause in done.refused:
-        click.echo(printable(f"Not taken: {one_line(task_id, 110)}: {cause}"))
-    click.echo(_summary(done, dry_run, activate))
+        click.echo(printable(f"Not taken: {excerpt(task_id, 110)}: {cause}"))
+    new = f"{done.live + done.ended:,}: {done.live:,} {'active' if activate else 'paused'}, {done.ended:,} ended"
+    click.echo(_summary(done, new, dry_run))
     if done.refused:
         hint("Mend each cause and import again, or create those tasks anew.")
     if done.live and not activate:
         hint("Once Atomic Agent is stopped, import again with --activate, or use `tickwork task resume ID`.")
-    if (
-        activate
-        and not dry_run
-        and (done.live or done.activated)
-        and (warning := ctx.obj.scheduler.why_nothing_fires())
-    ):
-        hint(warning)
+    if activate and not dry_run and (done.live or done.activated):
+        ctx.obj.warn_if_nothing_fires()
     if done.blocks is None:
         hint(f"{directory / config.FILE} cannot be read. Settings are not imported; see docs/import.md.")
     elif done.blocks:
@@ -198,21 +190,10 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
     ctx.exit(1 if done.refused else 0)
 
 
-def _brief(job: ImportedJob) -> str:
-    return ": ".join(filter(None, [job.name, job.when, one_line(job.message, 60)]))
-
-
-def _summary(done: AtomicImport, dry_run: bool, activate: bool) -> str:
-    return (
-        f"{'Would import' if dry_run else 'Imported'} {done.live + done.ended:,}: "
-        f"{done.live:,} {'active' if activate else 'paused'}, {done.ended:,} ended. "
-        + _rest(done.known, done.activated, len(done.refused), dry_run)
-    )
-
-
-def _rest(known: int, activated: int, refused: int, dry_run: bool) -> str:
-    woken = f" ({activated:,} {'to activate' if dry_run else 'activated'})" if activated else ""
-    return f"Already here: {known:,}{woken}. Not taken: {refused:,}."
+def _summary(done: AtomicImport | CrontabImport, new: str, dry_run: bool) -> str:
+    woken = f" ({done.activated:,} {'to activate' if dry_run else 'activated'})" if done.activated else ""
+    rest = f"Already here: {done.known:,}{woken}. Not taken: {len(done.refused):,}."
+    return f"{'Would import' if dry_run else 'Imported'} {new}. {rest}"
 
 
 @click.command()

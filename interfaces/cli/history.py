@@ -11,12 +11,12 @@ from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import logs
 from ...scheduler.schedules.times import format_duration, format_local
+from ..wording import excerpt
 from . import parameters
 from .output import (
     hint,
     id_cell,
     on_terminal,
-    one_line,
     print_json,
     print_json_lines,
     print_json_list,
@@ -31,6 +31,8 @@ from .parameters import Invocation, complete_sessions
 
 _CAUSE_CHARS = 200
 _NAME_CHARS = 14
+_TITLES = {"command": "The command:", "python": "The function printed:", "reply": "The reply:"}
+_session_id = click.argument("ref", metavar="ID", shell_complete=complete_sessions)
 
 
 @click.command()
@@ -81,9 +83,9 @@ def _run_rows(scheduler: Scheduler, part: list[Run]) -> list[list[str]]:
 
 
 def _run_row(run: Run, name: str | None) -> list[str]:
-    """A terminal's width goes to the reply: a name stands in for the id, and a first attempt goes without saying."""
+    """To leave a terminal room for the reply, a name replaces the id, and attempt 1 is not shown."""
     brief = on_terminal()
-    task = [one_line(name or id_cell(run.task_id), _NAME_CHARS), "-"] if brief else [run.task_id, name or "-"]
+    task = [excerpt(name or id_cell(run.task_id), _NAME_CHARS), "-"] if brief else [run.task_id, name or "-"]
     attempt = "-" if brief and run.attempt <= 1 else str(run.attempt)
     took = "-" if run.finished_at is None else format_duration(run.finished_at - run.started_at)
     cost = dollars(run.cost_usd) if run.cost_usd else f"({dollars(run.nominal_usd)})" if run.nominal_usd else "-"
@@ -117,9 +119,6 @@ def results(invocation: Invocation, group: str, as_csv: bool) -> None:
     shown = printable if on_terminal() else str
     for line in invocation.scheduler.results_csv(group):
         click.echo(shown(line).encode(), nl=False)
-
-
-_TITLES = {"command": "The command:", "python": "The function printed:", "reply": "The reply:"}
 
 
 @click.command()
@@ -200,7 +199,7 @@ def _ending(run: Run) -> str:
     took = f" after {format_duration(run.finished_at - run.started_at)}" if run.attempt and run.finished_at else ""
     if not run.error:
         return f"{run.outcome.capitalize()}{took}."
-    # The last words in an error have just been printed.
+    # The rest of the error quotes the output, which has just been printed.
     first, *rest = run.error.split("\n")
     return f"{run.outcome.capitalize()}{took}: {f'{first} … {rest[-1]}' if rest else first}"
 
@@ -221,9 +220,6 @@ def diff(invocation: Invocation, ref: str) -> None:
         click.echo(printable(os.fsencode(patch).decode(errors="replace")))
     else:
         click.echo(os.fsencode(patch))
-
-
-_session_id = click.argument("ref", metavar="ID", shell_complete=complete_sessions)
 
 
 @click.group()

@@ -14,6 +14,7 @@ from ...scheduler.diagnostics import obstacles, overview
 from ...scheduler.diagnostics.inbox import InboxEntry, Kind
 from ...scheduler.schedules.times import format_local
 from ...scheduler.service import NO_SCHEDULER, request_in_words
+from ..wording import excerpt, tally
 from . import parameters
 from .output import (
     error_lines,
@@ -21,7 +22,6 @@ from .output import (
     hint,
     id_cell,
     on_terminal,
-    one_line,
     print_json,
     print_json_list,
     printable,
@@ -36,6 +36,7 @@ _LABEL_CHARS = 30
 _ERROR_LINES = 3
 _REPLY_LINES = 20
 _REPLY_CHARS = 1500
+_approval_id = click.argument("ref", metavar="ID")
 
 
 @click.command()
@@ -79,7 +80,7 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
 def _describe_entry(entry: InboxEntry) -> str:
     head = [
         click.style(f"{entry.kind:<8}", fg=_COLOURS.get(entry.kind), bold=True),
-        click.style(flat(one_line(entry.label, _LABEL_CHARS)), bold=True),
+        click.style(flat(excerpt(entry.label, _LABEL_CHARS)), bold=True),
         "group" if entry.group else id_cell(entry.task_id),
         time_cell(entry.at),
     ]
@@ -93,7 +94,7 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
     if run and run.error:
         yield error_lines(run.error, run.error_category, _ERROR_LINES)
     elif entry.kind in ("reply", "branch"):
-        yield (start := _start(entry.text))
+        yield (start := "\n".join(entry.text.strip()[:_REPLY_CHARS].split("\n")[:_REPLY_LINES]))
         if start != entry.text.strip():
             yield f"… The rest: tickwork task runs {task} --steps"
     else:
@@ -114,17 +115,10 @@ def _about_count(entry: InboxEntry) -> str:
     if entry.approval:
         return f"{entry.count:,} wait. The oldest:"
     words = {"reply": "replied", "branch": "left a branch"}
-    counts = ", ".join(f"{count:,} {words.get(kind, kind)}" for kind, count in entry.counts.items())
+    counts = tally({words.get(kind, kind): count for kind, count in entry.counts.items()})
     since = f" since {time_cell(entry.since)}" if entry.since and entry.since != entry.at else ""
     latest = "The latest" if len(entry.counts) == 1 else f"The latest that {words.get(entry.kind, entry.kind)}"
     return f"{counts}{since}." + f" {latest}:" * bool(entry.text)
-
-
-def _start(reply: str) -> str:
-    return "\n".join(reply.strip()[:_REPLY_CHARS].split("\n")[:_REPLY_LINES])
-
-
-_approval_id = click.argument("ref", metavar="ID")
 
 
 @click.command()
@@ -172,9 +166,8 @@ def deny(invocation: Invocation, ref: str, reason: str | None) -> None:
     Examples:
       tickwork deny a-1f0c --reason "Keep last week's logs"
     """
-    _print_decided(
-        invocation.scheduler, invocation.scheduler.deny(ref, reason and parameters.readable(reason, "--reason"))
-    )
+    reason = reason and parameters.readable(reason, "--reason")
+    _print_decided(invocation.scheduler, invocation.scheduler.deny(ref, reason))
 
 
 def _describe_approval(scheduler: Scheduler, approval: Approval) -> str:

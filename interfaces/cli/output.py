@@ -2,33 +2,31 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
 
 import click
 import msgspec
 
-from ...common import text as stored_text
 from ...common.records import Step
 from ...common.stamps import now_ms
-from ...common.text import without_output
+from ...common.text import visible, without_output
 from ...scheduler.schedules import times
+from ..wording import excerpt
 
 _GAP = "  "
 _NARROWEST = 10
 _BYTES_AT_ONCE = 256 * 1024
+_SHORT_ID = 10
+_TEXT_CHARS = 100
 
 
 def printable(text: str) -> str:
     """A reply or a message must not be able to steer the terminal."""
-    return stored_text.visible(text.replace("\r\n", "\n"))
+    return visible(text.replace("\r\n", "\n"))
 
 
 def flat(text: str) -> str:
     return printable(" ".join(text.split()))
-
-
-def one_line(text: str, most: int) -> str:
-    return stored_text.one_line(text, most, "…")
 
 
 def on_terminal() -> bool:
@@ -36,7 +34,7 @@ def on_terminal() -> bool:
 
 
 def print_json(value: object) -> None:
-    _print_encoded(_indented(value))
+    _print_pieces([_indented(value)])
 
 
 def print_json_list(values: Iterable[object], within: Callable[[list[object]], object] = lambda found: found) -> None:
@@ -63,16 +61,11 @@ def _indented(value: object) -> bytes:
 
 def _print_pieces(pieces: Iterable[bytes]) -> None:
     gathered = bytearray()
-    for piece in pieces:
+    for piece in chain(pieces, [b""]):
         gathered += piece
-        if len(gathered) >= _BYTES_AT_ONCE:
-            _print_encoded(gathered)
+        if len(gathered) >= _BYTES_AT_ONCE or not piece:
+            click.echo(visible(gathered.decode()).encode(), nl=False)
             gathered.clear()
-    _print_encoded(gathered)
-
-
-def _print_encoded(data: bytes | bytearray) -> None:
-    click.echo(stored_text.visible(data.decode()).encode(), nl=False)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -109,10 +102,6 @@ def hint(text: str) -> None:
     click.echo(printable(text), file=sys.stderr, err=True)
 
 
-_SHORT_ID = 10
-_TEXT_CHARS = 100
-
-
 def short_id(whole: str) -> str:
     return whole[:_SHORT_ID]
 
@@ -131,12 +120,11 @@ def time_cell(ms: int) -> str:
 
 
 def error_lines(error: str, category: str | None, most: int) -> str:
-    """Of a long error, the start of the first line and then the last lines, where a program gives the cause."""
+    """A long error is cut to the start of its first line and its last lines, where a program gives the cause."""
     first, *rest = error.strip().split("\n")
-    kept = (
-        [first, *rest] if len(rest) < most else [f"{one_line(without_output(first), _TEXT_CHARS)} …", *rest[1 - most :]]
-    )
-    return with_category("\n".join(kept), category)
+    if len(rest) >= most:
+        first, rest = f"{text_cell(without_output(first))} …", rest[1 - most :]
+    return with_category("\n".join([first, *rest]), category)
 
 
 def with_category(error: str, category: str | None) -> str:
@@ -156,7 +144,7 @@ def wrapped(text: str, title: str) -> str:
 
 
 def text_cell(text: str) -> str:
-    return one_line(text, _TEXT_CHARS)
+    return excerpt(text, _TEXT_CHARS)
 
 
 def print_steps(steps: Iterable[Step]) -> None:

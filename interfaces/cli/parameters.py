@@ -13,13 +13,22 @@ from ...common.text import clean
 from ...scheduler import Scheduler
 from ...scheduler.schedules import times
 from ...scheduler.settings import config
-from .output import hint, one_line, printable
+from ..wording import excerpt
+from .output import hint, printable
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+_LATEST = 1000
+_ABOUT_CHARS = 50
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit = click.option("--limit", type=int, default=100, show_default=True, metavar="N", help="The most to show.")
+in_group = click.option("--group", metavar="NAME", help="The tasks of this group.")
+
 
 class Invocation:
+    """What every command gets as `ctx.obj`. The store is opened only if the command uses `scheduler`."""
+
     def __init__(self, state_dir: str | None = None) -> None:
         self.given_state_dir = state_dir
 
@@ -31,13 +40,13 @@ class Invocation:
     def scheduler(self) -> Scheduler:
         return Scheduler(self.state_dir, note=hint).acting_for("cli").noting(hint)
 
+    def warn_if_nothing_fires(self) -> None:
+        if warning := self.scheduler.why_nothing_fires():
+            hint(warning)
+
     def close(self) -> None:
         if "scheduler" in vars(self):
             self.scheduler.close()
-
-
-_LATEST = 1000
-_ABOUT_CHARS = 50
 
 
 @click.command()
@@ -90,7 +99,7 @@ def _offer(
     except (TickworkError, OSError):
         return []
     return [
-        CompletionItem(value, help=printable(one_line(about, _ABOUT_CHARS)))
+        CompletionItem(value, help=printable(excerpt(about, _ABOUT_CHARS)))
         for value, about in found.items()
         if value.startswith(typed) and _is_one_word(value)
     ]
@@ -103,9 +112,6 @@ def _is_one_word(text: str) -> bool:
 
 task_id = click.argument("ref", metavar="ID", shell_complete=complete_tasks)
 optional_task_id = click.argument("ref", metavar="[ID]", required=False, shell_complete=complete_tasks)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-limit = click.option("--limit", type=int, default=100, show_default=True, metavar="N", help="The most to show.")
-in_group = click.option("--group", metavar="NAME", help="The tasks of this group.")
 in_session = click.option("--session", metavar="ID", shell_complete=complete_sessions, help="This session's tasks.")
 
 

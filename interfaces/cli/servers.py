@@ -17,6 +17,8 @@ from ...scheduler.settings import access
 from .output import hint
 from .parameters import Invocation
 
+SKILL = Path(__file__).parents[2] / "deploy" / "skill" / "SKILL.md"
+
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
@@ -78,9 +80,6 @@ def open_page(invocation: Invocation, no_browser: bool) -> None:
     hint(f"The link signs one browser in, and lapses in {format_duration(access.LINK_MS)}.")
     if opens and not webbrowser.open(link):
         hint("No browser could be started. Paste the link into one. For another device, use --no-browser.")
-
-
-SKILL = Path(__file__).parents[2] / "deploy" / "skill" / "SKILL.md"
 
 
 @click.command()

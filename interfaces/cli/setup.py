@@ -14,8 +14,9 @@ from ...scheduler.schedules.times import parse_duration
 from ...scheduler.settings import config
 from ...scheduler.settings.blocks import built_in_agents
 from ...scheduler.setup import agents, systemd
-from ...scheduler.setup.choice import Choice
-from .output import hint, one_line, printable
+from ...scheduler.setup.agents import Choice
+from ..wording import excerpt
+from .output import hint, printable
 from .parameters import Invocation, naming, readable
 
 _FLAGS = {
@@ -24,8 +25,10 @@ _FLAGS = {
     "agents.default.command": "--command",
     "agents.default.apiKeyEnv": "--api-key-env",
 }
-_CODING_AGENTS = [name for name, agent in built_in_agents().items() if agent.cli]
+_CODING_AGENTS = [name for name, agent in built_in_agents().items() if agent.kind().coding]
+_NOT_INSTALLED = "The service is not installed: there is no"
 _LONGEST_KEY = 10_000
+_MODELS_SHOWN = 30
 
 
 @click.command()
@@ -40,19 +43,7 @@ _LONGEST_KEY = 10_000
 @click.option("--no-try", is_flag=True, help="Save the agent without trying a turn.")
 @click.option("--service/--no-service", default=None, help="Whether to install the systemd service.")
 @click.pass_obj
-def init(
-    invocation: Invocation,
-    url: str | None,
-    provider: str | None,
-    cli: str | None,
-    command: str | None,
-    model: str | None,
-    api_key_env: str | None,
-    api_key_stdin: bool,
-    probe: tuple[str, ...],
-    no_try: bool,
-    service: bool | None,
-) -> None:
+def init(invocation: Invocation, /, model: str | None, no_try: bool, service: bool | None, **given: Any) -> None:
     """Choose the default agent, and try a turn with a tool.
 
     With no flags it offers what it finds: a llama.cpp, Ollama or LM Studio server, a provider's key in the
@@ -65,7 +56,8 @@ def init(
       tickwork init --provider openai --model gpt-6-luna --api-key-stdin < key.txt
       tickwork init --cli claude --service
     """
-    state_dir = invocation.state_dir
+    url, provider, cli, command = given["url"], given["provider"], given["cli"], given["command"]
+    state_dir, api_key_env, api_key_stdin = invocation.state_dir, given["api_key_env"], given["api_key_stdin"]
     for flag, value in (("--url", url), ("--command", command), ("--model", model)):
         readable(value or "", flag)
     named = [value for value in (url if provider is None else provider, cli, command) if value is not None]
@@ -76,7 +68,7 @@ def init(
         raise click.UsageError("--model, --api-key-env and --api-key-stdin go with --url, --provider or --cli.")
     choice = Choice(state_dir, model)
     if asking:
-        _ask_for_agent(choice, probe)
+        _ask_for_agent(choice, given["probe"])
         choice.complete(_ask_for_key(choice), _ask_for_model)
     else:
         with naming(_FLAGS):
@@ -103,16 +95,16 @@ def _try(choice: Choice, *, asking: bool) -> None:
     try:
         trial = agents.try_turn(choice.state_dir, choice.agent, choice.key)
         if trial.reply:
-            hint(f"It replied: {one_line(trial.reply, 200)}")
+            hint(f"It replied: {excerpt(trial.reply, 200)}")
         if trial.doubt:
-            hint(f"{one_line(trial.doubt, 300).rstrip('.')}. Tasks that need tools may not work with it.")
+            hint(f"{excerpt(trial.doubt, 300).rstrip('.')}. Tasks that need tools may not work with it.")
         if choice.agent.keyed and not trial.priced:
             hint(
                 "This model has no known price, so budget.dailyUnpricedTokens bounds it, and no limit in dollars does. "
                 "For those, set agents.default.inputUsdPerMtok and outputUsdPerMtok."
             )
     except TickworkError as error:
-        cause = one_line(str(error), 500)
+        cause = excerpt(str(error), 500)
         if not asking:
             raise TickworkError(f"{cause}\nNothing was saved. --no-try saves the agent untried.") from None
         hint(f"The turn failed: {cause}")
@@ -138,9 +130,6 @@ def _offer_service(state_dir: Path, wanted: bool | None, *, asking: bool) -> Non
         _install_unit(state_dir)
     elif not serving:
         hint("Schedules fire while `tickwork serve` runs. `tickwork service install` keeps it on.")
-
-
-_MODELS_SHOWN = 30
 
 
 def _ask_for_agent(choice: Choice, servers: Sequence[str]) -> None:
@@ -262,9 +251,7 @@ def install(ctx: click.Context, port: int | None, no_start: bool) -> None:
 def status(ctx: click.Context) -> None:
     """Show what systemd knows of the service. Exits 1 unless it is running."""
     if not systemd.path().exists():
-        raise TickworkError(
-            f"The service is not installed: there is no {systemd.path()}. Run `tickwork service install`."
-        )
+        raise TickworkError(f"{_NOT_INSTALLED} {systemd.path()}. Run `tickwork service install`.")
     answer = systemd.status()
     click.echo(answer.stdout, nl=False)
     click.echo(answer.stderr, nl=False, err=True)
@@ -278,7 +265,7 @@ def uninstall() -> None:
     """Stop the service and remove its unit. Tasks and settings stay."""
     path = systemd.path()
     if not path.exists():
-        hint(f"The service is not installed: there is no {path}.")
+        hint(f"{_NOT_INSTALLED} {path}.")
         return
     stopped = systemd.uninstall()
     click.echo(f"Removed {path}")

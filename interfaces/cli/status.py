@@ -11,10 +11,14 @@ from ...scheduler.diagnostics.status import Leading, Overview, look, spending
 from ...scheduler.diagnostics.usage import Report
 from ...scheduler.schedules.schedules import short
 from ...scheduler.schedules.times import format_duration, format_local
-from ..wording import against_budget, plus_unpriced, tally
+from ..wording import against_budget, excerpt, plus_unpriced, tally
 from . import parameters
-from .output import flat, hint, id_cell, one_line, print_json, print_table, wrapped
+from .output import flat, hint, id_cell, print_json, print_table, wrapped
 from .parameters import Invocation
+
+_ROWS = 40
+_LABEL_CHARS = 50
+_COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}
 
 
 @click.command()
@@ -79,10 +83,6 @@ def _leader(leader: Leading | None) -> str:
     return f"serve{pid} at {leader.url}" if leader.url else "serve, starting"
 
 
-_ROWS = 40
-_LABEL_CHARS = 50
-
-
 @click.command()
 @click.option(
     "--days",
@@ -120,7 +120,7 @@ def _print_spent(report: Report) -> None:
     rows = [
         (
             id_cell(task.id) if task.id else f"group of {task.tasks:,}",
-            one_line(task.label, _LABEL_CHARS),
+            excerpt(task.label, _LABEL_CHARS),
             f"{task.input_tokens:,}",
             f"{task.output_tokens:,}",
             _cost(task.cost_usd, unpriced=bool(task.unpriced_tokens)),
@@ -145,7 +145,7 @@ def _print_forecast(report: Report) -> None:
     rows = [
         (
             id_cell(each.id),
-            one_line(each.label, _LABEL_CHARS),
+            excerpt(each.label, _LABEL_CHARS),
             f"{each.slots:,}",
             "unknown: no turn yet" if each.basis == "unknown" else _cost(each.cost_usd, each.basis == "unpriced"),
         )
@@ -156,7 +156,7 @@ def _print_forecast(report: Report) -> None:
 
 def _print_waste(report: Report) -> None:
     for each in report.waste[:_ROWS]:
-        click.echo("\n" + wrapped(f"{one_line(each.label, _LABEL_CHARS)}: {each.message} {each.fix}", "Waste  "))
+        click.echo("\n" + wrapped(f"{excerpt(each.label, _LABEL_CHARS)}: {each.message} {each.fix}", "Waste  "))
         click.echo(wrapped(each.command.replace(each.id, id_cell(each.id)), " " * len("Waste  ")))
 
 
@@ -169,9 +169,6 @@ def _print_first(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def _cost(usd: float | None, unpriced: bool) -> str:
     return "unpriced" if usd is None else dollars(usd) + " + unpriced" * unpriced
-
-
-_COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}
 
 
 @click.command()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 
@@ -32,17 +33,7 @@ _CAUSE_LINES = 4
 @click.option("--metrics-file", type=click.Path(dir_okay=False, readable=False), help="Write Prometheus metrics here.")
 @parameters.as_json
 @click.pass_obj
-def run(
-    invocation: Invocation,
-    ref: str | None,
-    again: bool,
-    all_pending: bool,
-    session: str | None,
-    group: str | None,
-    include_future: bool,
-    metrics_file: str | None,
-    as_json: bool,
-) -> None:
+def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bool, as_json: bool, **what: Any) -> None:
     """Run a task now, or all that are due, and wait.
 
     Ctrl-C stops the waiting and cancels nothing.
@@ -54,9 +45,9 @@ def run(
       tickwork task run --all-pending
       tickwork task run --all-pending --group batch --metrics-file drain.prom
     """
-    if (ref is not None) == (all_pending or group is not None):
+    if (ref is not None) == (all_pending or what["group"] is not None):
         raise click.UsageError("Give either a task's ID, or --all-pending or --group NAME.")
-    if ref is not None and (session is not None or include_future or metrics_file is not None):
+    if ref is not None and any(value not in (None, False) for value in what.values()):
         raise click.UsageError("--session, --include-future and --metrics-file go with --all-pending, not with an ID.")
     if again and ref is None:
         raise click.UsageError("--again goes with a task's ID.")
@@ -64,17 +55,11 @@ def run(
     if ref is not None:
         _run_one(scheduler, scheduler.get(ref), again, as_json)
         return
-    parameters.session_id(scheduler, session)
+    parameters.session_id(scheduler, what["session"])
 
     def drain() -> Drain:
         with _progress_bar() as progress:
-            return scheduler.drain(
-                session=session,
-                group=group,
-                include_future=include_future,
-                progress=progress,
-                metrics_file=metrics_file,
-            )
+            return scheduler.drain(**what, progress=progress)
 
     _await_counts(drain)
 
@@ -105,7 +90,7 @@ def _run_one(scheduler: Scheduler, task: Task, again: bool, as_json: bool) -> No
 
 def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: str, as_json: bool = False) -> None:
     """The task is printed however the wait ends, since a script needs the id of one that is still queued."""
-    # What a person needs is in the task's own lines. Beside JSON, it goes to standard error.
+    # On a terminal, the printed task has the cause and the chain. Beside JSON, those go to standard error.
     shown = is_for_people(as_json)
     try:
         task = wait(task_id)
@@ -138,7 +123,7 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
     for last in scheduler.runs(task.id, limit=1).items:
         for warning in last.warnings:
             hint(f"Warning: {warning}")
-        # A recurring task's slots that only passed are skipped too, but by no worker.
+        # A slot that merely passed is recorded as skipped too, but has no worker.
         if last.outcome == "skipped" and (last.worker_pid or task.status == "completed"):
             hint(f"The turn was skipped. {last.error}")
 

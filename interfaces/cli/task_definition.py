@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import IO, Any, TypeVar
@@ -27,6 +27,23 @@ from .parameters import Invocation, complete_agents, complete_sessions, duration
 from .task_text import print_planned
 
 Command = TypeVar("Command", bound=Callable[..., None])
+_NO_GRANTS = "none"
+_SETTINGS: dict[str | None, dict[str, Any]] = {
+    None: {"is_flag": True, "default": None},
+    "N": {"type": int},
+    "USD": {"type": float},
+    "DIR": {"type": click.Path(file_okay=False, readable=False)},
+    "FILE": {"type": click.Path(readable=False, path_type=Path)},
+    "GRANTS": {"multiple": True},
+    "REF": {"multiple": True},
+    "NAME=VALUE": {"multiple": True},
+}
+_NOT_TEXT = "The message's file is not UTF-8 or UTF-16 text. Save it as UTF-8."
+_message_file = click.option(
+    "--message-file", type=click.File("rb"), metavar="FILE", help="Read the message from this file; - is stdin."
+)
+_MESSAGE = "usermessage"
+_CAP = "maxTotalUsd"
 
 
 class Flag(Struct, frozen=True):
@@ -85,37 +102,25 @@ SCHEDULE_FLAGS = (
     Flag("--cron", "cron", "EXPR", 'Run on a cron expression, such as "0 9 * * 1-5".'),
     Flag("--tz", "tz", "ZONE", "The IANA zone of --when, --cron or --at. Default: this machine's."),
 )
-_TASK_FLAG_OF_FIELD = {flag.field: flag.name for flag in (*FLAGS, *SCHEDULE_FLAGS)} | {
+_FLAG_OF_FIELD = {flag.field: flag.name for flag in (*FLAGS, *SCHEDULE_FLAGS)} | {
     "in": "--in",
     "everyMs": "--every",
     "expression": "--cron",
     "sessionId": "--session",
-}
-_NO_GRANTS = "none"
-_SETTINGS: dict[str | None, dict[str, Any]] = {
-    None: {"is_flag": True, "default": None},
-    "N": {"type": int},
-    "USD": {"type": float},
-    "DIR": {"type": click.Path(file_okay=False, readable=False)},
-    "FILE": {"type": click.Path(readable=False, path_type=Path)},
-    "GRANTS": {"multiple": True},
-    "REF": {"multiple": True},
-    "NAME=VALUE": {"multiple": True},
+    "maxTotalUsd": "--max-total-usd",
+    "encoding": "--encoding",
 }
 
 
-def _task_flags(command: Command) -> Command:
-    for flag in reversed((FLAGS[0], *SCHEDULE_FLAGS, *FLAGS[1:])):
-        option = click.option(
-            flag.name,
-            _variable(flag),
-            metavar=flag.metavar,
-            help=flag.help,
-            shell_complete=complete_agents if flag.field == "agent" else None,
-            **_SETTINGS.get(flag.metavar, {}),
-        )
-        command = option(command)
-    return command
+def _options(flags: Sequence[Flag]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for flag in reversed(flags):
+            complete = complete_agents if flag.field == "agent" else None
+            how: dict[str, Any] = {"metavar": flag.metavar, "help": flag.help, "shell_complete": complete}
+            command = click.option(flag.name, _variable(flag), **how, **_SETTINGS.get(flag.metavar, {}))(command)
+        return command
+
+    return add
 
 
 def _given_fields(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,14 +164,8 @@ def _read_flag(flag: Flag, value: Any) -> object:
     return readable(value, flag.name) if isinstance(value, str) else value
 
 
-_NOT_TEXT = "The message's file is not UTF-8 or UTF-16 text. Save it as UTF-8."
-
-_message_file = click.option(
-    "--message-file", type=click.File("rb"), metavar="FILE", help="Read the message from this file; - is stdin."
-)
-
-
-def _given_message(flag: str | None, argument: str | None, file: IO[bytes] | None) -> str | None:
+def _given_message(flags: Mapping[str, Any], argument: str | None) -> str | None:
+    flag, file = flags[_MESSAGE], flags["message_file"]
     if sum(each is not None for each in (flag, argument, file)) > 1:
         raise click.UsageError("The message was given twice. Put it in quotes, and give it in one way only.")
     if argument == "-":
@@ -177,8 +176,8 @@ def _given_message(flag: str | None, argument: str | None, file: IO[bytes] | Non
 
 
 def _read_message(file: IO[bytes]) -> str:
-    """Line ends become those of this system, since a shell would take a carriage return for part of a word."""
-    most_bytes = 8 * MESSAGE_CHARS  # a line end in UTF-32
+    """Line ends become `\\n`, since a shell would take a carriage return for part of a word."""
+    most_bytes = 8 * MESSAGE_CHARS  # CRLF takes 8 bytes in UTF-32
     data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise BadInput(f"The message's file is too large: a message has at most {MESSAGE_CHARS:,} characters.")
@@ -193,31 +192,14 @@ def _read_message(file: IO[bytes]) -> str:
     return text
 
 
-_FILE_FLAGS: dict[str, dict[str, Any]] = {
-    "--group": {"metavar": "NAME", "help": "The group that the tasks of --from join."},
-    "--key": {"metavar": "COLUMN", "help": "The column that names each row. Default: its position."},
-    "--encoding": {"metavar": "NAME", "help": "A table's encoding, such as cp1252. Default: UTF-8."},
-    "--max-total-usd": {"metavar": "USD", "type": float, "help": "A cap on what the whole group may spend."},
-    "--dry-run": {"is_flag": True, "default": None, "help": "Only print the count, first message and likely cost."},
-}
-
-
-def _file_flags(command: Command) -> Command:
-    for name, settings in reversed(_FILE_FLAGS.items()):
-        option: Callable[[Command], Command] = click.option(name, **settings)
-        command = option(command)
-    return command
-
-
-def _given_file_flags(values: dict[str, Any], *, with_file: bool) -> dict[str, Any]:
-    """Those that were given, by their names in Python."""
-    given = {}
-    for flag in _FILE_FLAGS:
-        if (value := values[name := flag.removeprefix("--").replace("-", "_")]) is not None:
-            if not with_file:
-                raise click.UsageError(f"{flag} is for the tasks of a file. Add --from FILE.")
-            given[name] = value
-    return given
+_FILE_FLAGS = (
+    Flag("--group", "group", "NAME", "The group that the tasks of --from join."),
+    Flag("--key", "key", "COLUMN", "The column that names each row. Default: its position."),
+    Flag("--encoding", "encoding", "NAME", "A table's encoding, such as cp1252. Default: UTF-8."),
+    Flag("--max-total-usd", "max_total_usd", "USD", "A cap on what the whole group may spend."),
+    Flag("--dry-run", "dry_run", None, "Only print the count, first message and likely cost."),
+)
+_TASK_FLAGS = (FLAGS[0], *SCHEDULE_FLAGS, *FLAGS[1:])
 
 
 def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run: bool = False, **how: Any) -> None:
@@ -249,9 +231,6 @@ def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None
         )
 
 
-_MESSAGE = "usermessage"
-_CAP = "maxTotalUsd"
-_FLAG_OF_FIELD = _TASK_FLAG_OF_FIELD | {_CAP: "--max-total-usd", "encoding": "--encoding"}
 _UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
     flag.name.removeprefix("--"): flag.field for flag in FLAGS[1:]
 }
@@ -259,27 +238,16 @@ _UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
 
 @click.command()
 @click.argument("text", metavar="[MESSAGE]", required=False)
-@_task_flags
+@_options(_TASK_FLAGS)
 @_message_file
 @click.option("--session", metavar="ID", shell_complete=complete_sessions, help="The conversation to join or start.")
 @click.option("--detach", is_flag=True, help="Only store the task; do not wait for it.")
 @click.option("--paused", is_flag=True, help="Store it paused, until `task resume`.")
 @click.option("--from", "file", type=click.File("rb"), metavar="FILE", help="CSV, TSV or JSON Lines; - is stdin.")
-@_file_flags
+@_options(_FILE_FLAGS)
 @parameters.as_json
 @click.pass_obj
-def create(
-    invocation: Invocation,
-    /,
-    text: str | None,
-    message_file: IO[bytes] | None,
-    session: str | None,
-    detach: bool,
-    paused: bool,
-    file: IO[bytes] | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, as_json: bool, **flags: Any) -> None:
     """Create a task, or a file of them.
 
     A task with no schedule runs now, and the command waits for it. --from only stores: a task for each row, with its
@@ -293,18 +261,20 @@ def create(
       tickwork task create --from reviews.csv --message "Rate this: {{text}}" --dry-run
       tickwork task create --from prompts.jsonl --group batch --max-tokens 5000
     """
-    if file is sys.stdin.buffer and (text == "-" or message_file is file):
+    session, detach, paused = flags["session"], flags["detach"], flags["paused"]
+    if file is sys.stdin.buffer and (text == "-" or flags["message_file"] is file):
         raise click.UsageError("Standard input can give the message or the rows, not both.")
-    flags[_MESSAGE] = _given_message(flags[_MESSAGE], text, message_file)
-    how = _given_file_flags(flags, with_file=file is not None)
+    flags[_MESSAGE] = _given_message(flags, text)
+    how = {flag.field: flags[flag.field] for flag in _FILE_FLAGS if flags[flag.field] is not None}
+    if file is None and (stray := [flag.name for flag in _FILE_FLAGS if flag.field in how]):
+        raise click.UsageError(f"{stray[0]} is for the tasks of a file. Add --from FILE.")
     with naming(_FLAG_OF_FIELD):
         fields = _given_fields(flags)
         if file is None and "userMessage" not in fields:
             raise click.UsageError("Give a message, in quotes or with --message-file FILE; or give --from FILE.")
         if paused:
             fields["paused"] = True
-        schedule = _given_schedule(flags)
-        if schedule:
+        if schedule := _given_schedule(flags):
             fields["schedule"] = schedule
         scheduler = invocation.scheduler
         if session is not None:
@@ -328,23 +298,13 @@ def create(
 @click.command()
 @parameters.optional_task_id
 @parameters.in_group
-@_task_flags
+@_options(_TASK_FLAGS)
 @_message_file
 @click.option("--max-total-usd", type=float, metavar="USD", help="With --group, a cap on what it may spend.")
 @click.option("--unset", multiple=True, metavar="FLAGS", help="Put these back to their defaults: notify,if,schedule.")
 @parameters.as_json
 @click.pass_obj
-def edit(
-    invocation: Invocation,
-    /,
-    ref: str | None,
-    group: str | None,
-    max_total_usd: float | None,
-    unset: tuple[str, ...],
-    message_file: IO[bytes] | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json: bool, **flags: Any) -> None:
     """Change a task, or a group. What is not named stays as it is.
 
     \b
@@ -355,25 +315,25 @@ def edit(
       tickwork task edit --group batch --max-total-usd 20
     """
     name = parameters.id_or_group(ref, group)
-    flags[_MESSAGE] = _given_message(flags[_MESSAGE], None, message_file)
+    flags[_MESSAGE] = _given_message(flags, None)
     scheduler = invocation.scheduler
     if group is not None:
         with naming(_FLAG_OF_FIELD):
-            edited = scheduler.edit_group(group, _changes(flags, max_total_usd, unset))
+            edited = scheduler.edit_group(group, _changes(flags))
         now = scheduler.group(group)
         print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
         return
     with naming(_FLAG_OF_FIELD):
-        if _CAP in (changes := _changes(flags, max_total_usd, unset)):
+        if _CAP in (changes := _changes(flags)):
             raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
         print_planned(scheduler, scheduler.edit(name, changes), as_json)
 
 
-def _changes(flags: dict[str, Any], max_total_usd: float | None, unset: tuple[str, ...]) -> dict[str, Any]:
+def _changes(flags: dict[str, Any]) -> dict[str, Any]:
     changes = _given_fields(flags) | _new_time(flags)
-    if max_total_usd is not None:
-        changes[_CAP] = max_total_usd
-    changes |= _defaults(parameters.split_commas(unset), changes)
+    if flags["max_total_usd"] is not None:
+        changes[_CAP] = flags["max_total_usd"]
+    changes |= _defaults(parameters.split_commas(flags["unset"]), changes)
     if not changes:
         raise click.UsageError("Say what to change, such as --message TEXT or --cron EXPR.")
     return changes
@@ -413,17 +373,7 @@ def _has_live_parent(scheduler: Scheduler, task: Task) -> bool:
 @click.option("--count", type=int, default=5, show_default=True, metavar="N", help="How many slots.")
 @parameters.as_json
 @click.pass_obj
-def preview(
-    invocation: Invocation,
-    when: str | None,
-    cron: str | None,
-    every: str | None,
-    tz: str | None,
-    except_holidays: str | None,
-    start: str,
-    count: int,
-    as_json: bool,
-) -> None:
+def preview(invocation: Invocation, /, start: str, count: int, as_json: bool, **words: Any) -> None:
     """Put a schedule in words and show its next slots. Creates nothing.
 
     \b
@@ -432,13 +382,13 @@ def preview(
       tickwork task preview --cron "0 9 * * 1-5" --tz Europe/Berlin
       tickwork task preview --every 90m --from 2027-03-28T00:00 --count 3
     """
-    now = now_ms()
-    with parameters.naming(_TASK_FLAG_OF_FIELD | {"at": "--from", "count": "--count"}):
-        schedule = schedules.from_words(when=when, every=every, cron=cron, tz=tz, now=now)
+    now, except_holidays = now_ms(), words.pop("except_holidays")
+    with naming(_FLAG_OF_FIELD | {"at": "--from", "count": "--count"}):
+        schedule = schedules.from_words(**words, now=now)
         if schedule is None:
             raise click.UsageError("Give --when PHRASE, --cron EXPR or --every DURATION.")
         schedule = schedules.check(schedule, now, config.load(invocation.state_dir).tasks.min_interval_ms)
-        tz = getattr(schedule, "tz", tz)
+        tz = getattr(schedule, "tz", words["tz"])
         ahead = schedules.preview(schedule, times.parse_instant(start, tz, now, past="any"), count, except_holidays)
     if as_json:
         print_json(ahead)

@@ -12,40 +12,27 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import listing
 from ...scheduler.diagnostics.listing import Folded
 from ...scheduler.schedules import schedules, zones
+from ..wording import tally
 from . import parameters
 from .output import hint, id_cell, on_terminal, print_json_list, print_table, text_cell, time_cell
 from .parameters import Invocation
 from .task_text import print_task
 
+_ORDERS = "newest, oldest, name, next (by next run) or last (by last run)."
 _GROUP_STATUSES: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "completed", "cancelled")
 """The most pressing first, since a group shows as the first that it has, and a terminal may cut off the last."""
 
 
 @click.command("list")
 @click.option("--search", default="", metavar="WORDS", help="Each must be in the name, message, group, key or id.")
-@click.option(
-    "--sort",
-    type=click.Choice(listing.SORTS),
-    default="newest",
-    metavar="ORDER",
-    help="newest, oldest, name, next (by next run) or last (by last run).",
-)
+@click.option("--sort", type=click.Choice(listing.SORTS), default="newest", metavar="ORDER", help=_ORDERS)
 @click.option("--status", multiple=True, metavar="A,B", help=f"Only these of: {', '.join(STATUSES)}.")
 @parameters.in_session
 @parameters.in_group
 @parameters.limit
 @parameters.as_json
 @click.pass_obj
-def list_tasks(
-    invocation: Invocation,
-    search: str,
-    sort: str,
-    status: tuple[str, ...],
-    session: str | None,
-    group: str | None,
-    limit: int,
-    as_json: bool,
-) -> None:
+def list_tasks(invocation: Invocation, /, search: str, sort: str, limit: int, as_json: bool, **among: Any) -> None:
     """List tasks, newest first. The table has one row for each group.
 
     \b
@@ -55,8 +42,8 @@ def list_tasks(
       tickwork task list --status failed,blocked --json
     """
     scheduler = invocation.scheduler
-    parameters.session_id(scheduler, session)
-    among: dict[str, Any] = {"status": parameters.split_commas(status), "session": session, "group": group}
+    parameters.session_id(scheduler, among["session"])
+    among["status"] = parameters.split_commas(among["status"])
     with parameters.naming({"status": "--status", "limit": "--limit", "search": "--search"}):
         if as_json and not search and sort == "newest":
             stream = scheduler.stream_tasks(**among, limit=limit)
@@ -86,13 +73,12 @@ def _print_rows(scheduler: Scheduler, items: list[Task | Folded]) -> None:
 
 
 def _group_row(scheduler: Scheduler, group: Folded) -> list[str]:
-    """Its first pending task stands for all."""
-    statuses = [status for status in _GROUP_STATUSES if status in group.counts]
-    counts = ", ".join(f"{group.counts[status]:,} {status}" for status in statuses)
+    """Its NEXT cell is that of its oldest pending task."""
+    counts = {status: group.counts[status] for status in _GROUP_STATUSES if status in group.counts}
     pending = listing.browse(scheduler, group=group.name, status=["pending"], sort="oldest", limit=1).items
     upcoming = next((_upcoming(task) for task in pending if isinstance(task, Task)), "-")
-    label = f"{group.name}: {counts}" if len(group.counts) > 1 else group.name
-    return ["group", statuses[0], f"{group.total:,} task{'s' * (group.total != 1)}", upcoming, "-", label]
+    label = f"{group.name}: {tally(counts)}" if len(group.counts) > 1 else group.name
+    return ["group", next(iter(counts)), f"{group.total:,} task{'s' * (group.total != 1)}", upcoming, "-", label]
 
 
 def _upcoming(task: Task) -> str:
@@ -119,14 +105,8 @@ def _without_local_zone(schedule: Schedule | None) -> Schedule | None:
 
 
 def _row(task: Task, names: Mapping[str, str | None]) -> list[str]:
-    return [
-        id_cell(task.id),
-        task.status,
-        _schedule(task, names),
-        _upcoming(task),
-        task.notify or "-",
-        text_cell(task.name or task.user_message),
-    ]
+    label = text_cell(task.name or task.user_message)
+    return [id_cell(task.id), task.status, _schedule(task, names), _upcoming(task), task.notify or "-", label]
 
 
 @click.command()

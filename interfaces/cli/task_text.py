@@ -12,12 +12,15 @@ from ...scheduler.diagnostics import overview
 from ...scheduler.diagnostics.overview import LatestSlot
 from ...scheduler.schedules import schedules
 from ...scheduler.schedules.times import format_duration, format_local
-from ..wording import tally
-from .output import error_lines, flat, hint, on_terminal, one_line, print_json, printable, short_id, wrapped
+from ..wording import excerpt, tally
+from .output import error_lines, flat, hint, on_terminal, print_json, printable, short_id, wrapped
 
 _MESSAGE_CHARS = 200
 _ERROR_LINES = 8
 _TITLE_WIDTH = 10
+_MARKS = {"completed": "✓", "failed": "✗", "blocked": "✗", "running": "▶", "skipped": "–", "cancelled": "–"}
+_DETAIL_CHARS = 100
+_DEEPEST = 12
 
 
 def is_for_people(as_json: bool) -> bool:
@@ -39,7 +42,7 @@ def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
 
 
 def print_planned(scheduler: Scheduler, task: Task, as_json: bool = False) -> None:
-    """The task, when it fires next, and whether anybody is there to fire it."""
+    """Print the task, when it fires next, and a warning if no scheduler will fire it."""
     print_task(scheduler, task, as_json)
     if task.status != "pending":
         return
@@ -58,7 +61,7 @@ def _next_slot(scheduler: Scheduler, task: Task) -> str | None:
 
 
 def _plan(scheduler: Scheduler, task: Task) -> Iterator[tuple[str, str]]:
-    yield "Message", one_line(task.user_message, _MESSAGE_CHARS)
+    yield "Message", excerpt(task.user_message, _MESSAGE_CHARS)
     if task.group:
         yield "Group", f"{task.group}, key {task.key}"
     if task.recurring and task.schedule:
@@ -77,12 +80,12 @@ def _outcome(task: Task, latest: LatestSlot | None) -> Iterator[tuple[str, str]]
         cause = latest.run.error
         if cause and cause != task.last_error and latest.run.outcome in ("skipped", "missed", "interrupted"):
             yield "", cause
-        if latest.cost_usd:
-            yield "Cost", dollars(latest.cost_usd)
-        if latest.nominal_usd:
-            yield "Cost", f"{dollars(latest.nominal_usd)} nominal, on a subscription"
-        if latest.branch:
-            yield "Branch", f"{latest.branch}\n{latest.diffstat or ''}"
+        if latest.left.cost_usd:
+            yield "Cost", dollars(latest.left.cost_usd)
+        if latest.left.nominal_usd:
+            yield "Cost", f"{dollars(latest.left.nominal_usd)} nominal, on a subscription"
+        if latest.left.branch:
+            yield "Branch", f"{latest.left.branch}\n{latest.left.diffstat or ''}"
         for warning in latest.warnings:
             yield "Warning", warning
     if task.last_error:
@@ -101,13 +104,8 @@ def _about_run(latest: LatestSlot) -> str:
     return ", ".join([*words, *filter(None, [run.model or run.agent])])
 
 
-_MARKS = {"completed": "✓", "failed": "✗", "blocked": "✗", "running": "▶", "skipped": "–", "cancelled": "–"}
-_DETAIL_CHARS = 100
-_DEEPEST = 12
-
-
 def draw_chain(parts: Sequence[Part], task_id: str) -> list[str]:
-    """`task_id` is marked as the one that was asked about."""
+    """Indented lines, each part under its deepest parent. An arrow marks `task_id`."""
     by_id = {part.id: part for part in parts}
     below: dict[str | None, list[Part]] = defaultdict(list)
     for part in parts:
@@ -129,7 +127,7 @@ def _walk(below: dict[str | None, list[Part]], parent: str | None, indent: str) 
 
 def _part_label(part: Part) -> str:
     if part.name:
-        return flat(one_line(part.name, 40))
+        return flat(excerpt(part.name, 40))
     return flat(part.id) if part.id.startswith("group:") else short_id(part.id)
 
 
@@ -140,9 +138,8 @@ def _about_part(part: Part, by_id: dict[str, Part]) -> str:
     if part.on != "success":
         words.append(f"on {part.on}")
     if part.after[1:]:
-        words.append(
-            f"after {', '.join(_part_label(by_id[parent]) for parent in part.after[:5])}{' …' * bool(part.after[5:])}"
-        )
+        parents = ", ".join(_part_label(by_id[parent]) for parent in part.after[:5])
+        words.append(f"after {parents}{' …' * bool(part.after[5:])}")
     if part.detail and part.state in ("failed", "blocked", "skipped"):
         words.append(flat(last_words(part.detail, _DETAIL_CHARS)))
     return " · ".join(words)

@@ -23,6 +23,22 @@ from ...scheduler.service import RunRequest, Scheduler, Stream
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
 
+_KINDS: dict[type[TickworkError], tuple[int, str]] = {
+    BadInput: (400, "bad_input"),
+    Forbidden: (403, "forbidden"),
+    NotFound: (404, "not_found"),
+    Conflict: (409, "conflict"),
+    Waiting: (409, "still_queued"),
+    StoreError: (503, "store_unavailable"),
+    TickworkError: (503, "unavailable"),
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+P = ParamSpec("P")
+T = TypeVar("T")
+only_reads: ContextVar[bool] = ContextVar("only_reads", default=False)
+"""Whether the current request is a GET or a HEAD."""
+_QUEUED_S = 30
+
 
 class Error(Record):
     """`param` names the field at fault, where there is one. `code` is for programs, and `message` for people."""
@@ -48,31 +64,9 @@ class HttpError(Exception):
         self.status, self.code, self.headers = status, code, headers
 
 
-_KINDS: dict[type[TickworkError], tuple[int, str]] = {
-    BadInput: (400, "bad_input"),
-    Forbidden: (403, "forbidden"),
-    NotFound: (404, "not_found"),
-    Conflict: (409, "conflict"),
-    Waiting: (409, "still_queued"),
-    StoreError: (503, "store_unavailable"),
-    TickworkError: (503, "unavailable"),
-}
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
-
-
 def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    return json_response(msgspec.json.encode(value), status, headers)
-
-
-def json_response(
-    body: bytes | AsyncIterator[bytes], status: int = 200, headers: Mapping[str, str] | None = None
-) -> web.Response:
+    """`value` may be JSON already, as bytes or as a stream of them."""
+    body = value if isinstance(value, bytes | AsyncIterator) else msgspec.json.encode(value)
     headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", **(headers or {})}
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
@@ -83,17 +77,9 @@ def failure(error: TickworkError | HttpError) -> web.Response:
     else:
         status, code = next(found for kind, found in _KINDS.items() if isinstance(error, kind))
         param, headers = error.param and clean(error.param), None
-    described = Error(clean(str(error)), _TYPES.get(status, "invalid_request_error"), param, code)
+    kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+    described = Error(clean(str(error)), kind, param, code)
     return answer(ErrorAnswer(described, error.counts if isinstance(error, Waiting) else None), status, headers)
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-only_reads: ContextVar[bool] = ContextVar("only_reads", default=False)
-"""Whether the request in hand is a GET or a HEAD."""
-
-_QUEUED_S = 30
 
 
 class HttpContext:
@@ -129,7 +115,7 @@ class HttpContext:
             self._writers.submit(_leave, entering)
 
     def close(self) -> None:
-        """A request that is left standing in the store is forgotten by the next leader."""
+        """If a run request is left in the store, the next leader removes it."""
         for pool in (self._readers, self._writers):
             pool.shutdown(cancel_futures=True)
 
@@ -167,7 +153,7 @@ def _leave(entering: Future[RunRequest]) -> None:
 async def answer_page(
     context: HttpContext, find: Callable[[], Stream[T]], shape: Callable[[list[T], str | None], object]
 ) -> web.Response:
-    """A page of one part is an ordinary answer. Of a larger one, each part is read when the client is ready for it."""
+    """A small page is sent whole. A large one is streamed, and each part is read when the client is ready for it."""
 
     def begin() -> bytes | AsyncIterator[bytes]:
         page = find()
@@ -176,7 +162,7 @@ async def answer_page(
             return msgspec.json.encode(shape(list(chain(*first)), page.next_cursor))
         return send(context, _pieces(shape([], page.next_cursor), chain(iter(first), page.parts)))
 
-    return json_response(await context.call(begin))
+    return answer(await context.call(begin))
 
 
 def _pieces(empty_page: object, parts: Iterator[list[T]]) -> Iterator[bytes]:
@@ -239,13 +225,12 @@ class Operation:
 
 
 def _parameters(request: web.Request) -> dict[str, object]:
-    """One with an empty value is absent."""
+    """The query's parameters. One with an empty value counts as absent."""
     found: dict[str, object] = {}
     for name, value in request.query.items():
         if name in found:
             raise BadInput(f"The query has {quote(name)} twice. Give it once.", name)
         if value:
-            found[clean(name)] = (
-                int(value) if name == "limit" and re.fullmatch("-?[0-9]{1,99}", value) else clean(value)
-            )
+            is_number = name == "limit" and re.fullmatch("-?[0-9]{1,99}", value)
+            found[clean(name)] = int(value) if is_number else clean(value)
     return found

@@ -11,13 +11,16 @@ from ...common import limits
 from ...common.errors import BadInput
 from ...common.records import STATUSES, Drain, Name, NewTask, Record, Run, Task
 from ...common.text import clean
-from ...scheduler import webhooks
 from ...scheduler.daemon import TooFrequent
 from ...scheduler.validation import documents
+from ...scheduler.webhooks import DELIVERY_HEADERS, objection
 from .exchange import ApiCall, HttpError, Operation, answer_page
 from .gate import require_key
 
 _KEY_HEADER = "Idempotency-Key"
+Changes = dict[str, Any]
+"""Checked by `Scheduler.edit`, as the fields of a new task laid over the stored ones."""
+FORM = "application/x-www-form-urlencoded"
 
 
 class TaskRequest(NewTask, kw_only=True):
@@ -136,9 +139,6 @@ async def drain_tasks(call: ApiCall) -> Drain:
     return counts if scheduler.settings.tasks.enabled else NotedDrain(**structs.asdict(counts), note=" ".join(notes))
 
 
-Changes = dict[str, Any]
-"""Checked by `Scheduler.edit`, as the fields of a new task laid over the stored ones."""
-
 TASK_OPERATIONS = (
     Operation("POST", "/api/tasks", create_task, Task, status=201, body=TaskRequest, headers=(_KEY_HEADER,)),
     Operation("GET", "/api/tasks", list_tasks, TaskPage, query=TaskQuery),
@@ -151,9 +151,6 @@ TASK_OPERATIONS = (
     Operation("POST", "/api/tasks/{id}/resume", resume_task, OneTask, errors=(404, 409)),
     Operation("GET", "/api/tasks/{id}/runs", list_runs, RunPage, query=Paging, errors=(404,)),
 )
-
-
-FORM = "application/x-www-form-urlencoded"
 
 
 class Accepted(Record, omit_defaults=True):
@@ -173,7 +170,7 @@ async def deliver(call: ApiCall) -> Accepted:
     if not webhook.secret:
         # The gate has asked for it too, unless the secret was removed while the body was arriving.
         require_key(context, request)
-    elif cause := webhooks.objection(webhook.secret, headers, data, context.scheduler.now()):
+    elif cause := objection(webhook.secret, headers, data, context.scheduler.now()):
         raise HttpError(401, "invalid_secret", cause)
     try:
         parse = partial(_body, data, request.content_type)
@@ -199,12 +196,5 @@ def _body(data: bytes, content_type: str) -> object:
 
 
 DELIVER = Operation(
-    "POST",
-    "/api/webhooks/{name}",
-    deliver,
-    Accepted,
-    status=202,
-    query=None,
-    headers=webhooks.DELIVERY_HEADERS,
-    errors=(404, 429),
+    "POST", "/api/webhooks/{name}", deliver, Accepted, 202, query=None, headers=DELIVERY_HEADERS, errors=(404, 429)
 )

@@ -30,7 +30,7 @@ _INSTRUCTIONS = (
 
 
 def serve(scheduler: Scheduler) -> None:
-    """Until the client closes its end, or a signal comes."""
+    """Serve until the client closes its end, or a signal comes."""
 
     def stop(number: int, _frame: object) -> None:
         tools.close()
@@ -76,7 +76,7 @@ class ToolServer:
         return types.ListToolsResult(tools=tools)
 
     def _schema(self, tool: McpTool) -> dict[str, Any]:
-        """It says what this client may give, so that a model need not find out by trying."""
+        """The schema names the agents and grants that this client may give, so that a model need not guess."""
         choices = self._scheduler.permitted()
         schema = deepcopy(arguments.schema(tool.arguments))
         for name, field in schema["properties"].items():

@@ -39,6 +39,15 @@ Prompt = Annotated[
 ]
 TaskRef = Annotated[str, about("The task's id, or its name.", max_length=limits.NAME_CHARS)]
 Cursor = Annotated[str | None, about("The nextCursor of the answer before.")]
+_TIMING = ("when", "scheduleType", "scheduleValue", "tz")
+_LISTED_BYTES = 200
+_FIELD_BYTES = 2_000
+_PART_BYTES = 16_000
+_LISTED_FIELDS = ("taskId", "id", "name", "status", "agent", "schedule", "nextLocal", "waitingFor", "group")
+_NO_CHANNEL = (
+    "This task has no channel, so its result is only stored and nobody is told. To get it sent, the user can run "
+    "`tickwork telegram pair` and set mcp.notify to telegram in config.json."
+)
 
 
 class Definition(Arguments, kw_only=True):
@@ -113,7 +122,6 @@ class GetRun(NamesTask):
     offset: Annotated[int, about("The nextOffset of the answer before.", ge=0)] = 0
 
 
-_TIMING = ("when", "scheduleType", "scheduleValue", "tz")
 _OPTIONS = [name for name in Definition.__struct_encode_fields__ if name not in _TIMING]
 
 
@@ -126,12 +134,12 @@ def _schedule_task(scheduler: Scheduler, given: ScheduleTask) -> Answer:
 
 
 def _edit_task(scheduler: Scheduler, given: EditTask) -> Answer:
-    task = _task(scheduler, given.task_id)
+    task = scheduler.get(scheduler.id_of(given.task_id))
     if unknown := [name for name in given.reset or () if name not in _OPTIONS]:
         raise BadInput(f"{quote(unknown[0])} cannot be reset. These can: {', '.join(_OPTIONS)}.")
     fields = _task_fields(scheduler, given, given.tz or getattr(task.schedule, "tz", None))
     if given.tz and "schedule" not in fields:
-        raise BadInput("tz says how to read a new time. Give when as well.")
+        fields["tz"] = given.tz
     # A task runs either at a time or after others.
     if "after" in fields:
         fields.setdefault("schedule", None)
@@ -143,7 +151,7 @@ def _edit_task(scheduler: Scheduler, given: EditTask) -> Answer:
 
 
 def _task_fields(scheduler: Scheduler, given: ScheduleTask | EditTask, tz: str | None) -> dict[str, Any]:
-    """Those that were given, by their JSON names. An empty `allow` means no grants; any other empty list is absent."""
+    """The given fields, by their JSON names. An empty `allow` means no grants; any other empty list is absent."""
     arguments = msgspec.to_builtins(given)
     after = [given.after] if isinstance(given.after, str) else given.after or []
     fields = {name: arguments.get(name) for name in _OPTIONS} | {
@@ -181,14 +189,8 @@ def _schedule(given: Definition, tz: str | None, now: int) -> Schedule | None:
 
 
 def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
-    page = listing.browse(
-        scheduler,
-        text=given.search or "",
-        status=_STATUSES[given.status],
-        group=given.group,
-        limit=_PAGE,
-        cursor=given.cursor,
-    )
+    text, status = given.search or "", _STATUSES[given.status]
+    page = listing.browse(scheduler, text=text, status=status, group=given.group, limit=_PAGE, cursor=given.cursor)
     # A listing leaves out the results.
     tasks = [_listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
     groups = [{"group": each.name, "counts": each.counts} for each in page.items if not isinstance(each, Task)]
@@ -211,7 +213,7 @@ def _get_run(scheduler: Scheduler, given: GetRun) -> Answer:
 
 
 def _run_task(scheduler: Scheduler, given: NamesTask) -> Answer:
-    before = _task(scheduler, given.task_id)
+    before = scheduler.get(scheduler.id_of(given.task_id))
     notice = f"It was already {before.status}, so it did not run." if before.status in ENDED else None
     try:
         scheduler.run(before.id)
@@ -224,10 +226,6 @@ def _cancel_task(scheduler: Scheduler, given: NamesTask) -> Answer:
     notes: list[str] = []
     task = scheduler.noting(notes.append).cancel(scheduler.id_of(given.task_id))
     return _whole_task(scheduler, task, " ".join(notes))
-
-
-def _task(scheduler: Scheduler, ref: str) -> Task:
-    return scheduler.get(scheduler.id_of(ref))
 
 
 def _on_task(verb: Callable[[Scheduler, str], Task]) -> Callable[[Scheduler, NamesTask], Answer]:
@@ -278,16 +276,6 @@ TOOLS = {
         waits=True,
     ),
 }
-
-
-_LISTED_BYTES = 200
-_FIELD_BYTES = 2_000
-_PART_BYTES = 16_000
-_LISTED_FIELDS = ("taskId", "id", "name", "status", "agent", "schedule", "nextLocal", "waitingFor", "group")
-_NO_CHANNEL = (
-    "This task has no channel, so its result is only stored and nobody is told. To get it sent, the user can run "
-    "`tickwork telegram pair` and set mcp.notify to telegram in config.json."
-)
 
 
 def _whole_task(scheduler: Scheduler, task: Task, notice: str | None = None) -> Answer:
@@ -351,7 +339,7 @@ def _short(value: object, size: int) -> object:
 
 
 def _start_of(text: str, size: int) -> str:
-    """As much as takes `size` bytes in JSON, where one character may take six."""
+    """The longest start of `text` that fits in `size` bytes of JSON, where one character may take six."""
     text = text[:size]
     while (excess := len(msgspec.json.encode(text)) - 2 - size) > 0:
         text = text[: -max(excess // 6, 1)]

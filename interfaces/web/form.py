@@ -44,6 +44,9 @@ _FIELD_OF = {"schedule": "when", "at": "when", "cron": "when", "every": "when", 
 _FLAG_OR_JSON_NAME = re.compile(r"""('[^']*'|"[^"]*"|`[^`]*`)|--([a-z-]+)|\b([a-z]+(?:[A-Z][a-z]+)+)\b""")
 _ADVICE_FOR_A_TERMINAL = re.compile(r", or [a-z ]+ --[a-z-]+(?=\.)")
 _FLAGS = {"timeout": "timeoutMs", "message": "userMessage", "session": "sessionId", **_FIELD_OF}
+_PLAIN = [name for name in LABELS if name not in (*_TIME, *_CHAIN)]
+_SLOTS = 5
+_PARENTS = 100
 
 
 def _whole_number(text: str, name: str) -> int:
@@ -130,9 +133,6 @@ def in_form_words(message: str) -> str:
     return _ADVICE_FOR_A_TERMINAL.sub("", _FLAG_OR_JSON_NAME.sub(label, message))
 
 
-_PLAIN = [name for name in LABELS if name not in (*_TIME, *_CHAIN)]
-
-
 def save(scheduler: Scheduler, fields: Fields) -> Task:
     """An edit has only what differs from the form as it was shown, so that one made elsewhere is not undone."""
     if "id" not in fields:
@@ -176,10 +176,6 @@ def _time_and_zone(scheduler: Scheduler, fields: Fields) -> tuple[str | None, st
     stored = _fields_of(scheduler.get(fields["id"])) if "id" in fields else {}
     when, tz = ((fields if _touched(fields, name) else stored).get(name, "").strip() or None for name in _TIME)
     return when, tz
-
-
-_SLOTS = 5
-_PARENTS = 100
 
 
 def blank_form(scheduler: Scheduler, given: Fields) -> View:

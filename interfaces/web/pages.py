@@ -20,6 +20,15 @@ from .rendering import REFRESH_MS, Fields, View
 _ENTRIES = 25
 _TASKS = 50
 _ASIDE = 5
+_RUNS = 20
+_REPLY_CHARS = 1000
+"""More than a list of runs shows of each reply."""
+_STARTING_MS = 500
+_LOG_CHARS = 3_000_000
+MOST_LINES = 3000
+_LINE_CHARS = 500
+LineKind = Literal["added", "removed", "hunk", "same"]
+_KINDS: dict[str, LineKind] = {"+": "added", "-": "removed", " ": "same"}
 
 
 def front_page(scheduler: Scheduler, given: Fields) -> View:
@@ -80,13 +89,6 @@ def spend_page(scheduler: Scheduler, _given: Fields) -> View:
 def _spending(scheduler: Scheduler) -> dict[str, Any]:
     days, waste = overview.spending(scheduler)
     return {"days": days, "budget": scheduler.settings.budget.daily_usd, "waste": waste}
-
-
-_RUNS = 20
-_REPLY_CHARS = 1000
-"""More than a list of runs shows of each reply."""
-_STARTING_MS = 500
-_LOG_CHARS = 3_000_000
 
 
 def task_page(scheduler: Scheduler, given: Fields) -> View:
@@ -185,13 +187,6 @@ def lay_out(parts: Sequence[Part]) -> list[ChainRow]:
             lanes[part.id] = lane
         rows.append(ChainRow(part, lane, joined, passing, part.id in last_child))
     return rows
-
-
-MOST_LINES = 3000
-_LINE_CHARS = 500
-
-LineKind = Literal["added", "removed", "hunk", "same"]
-_KINDS: dict[str, LineKind] = {"+": "added", "-": "removed", " ": "same"}
 
 
 class PatchFile(Struct):

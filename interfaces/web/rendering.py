@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 Fields = Mapping[str, str]
 
 REFRESH_MS = 3000
+_ON = {"success": "", "failure": ", on failure", "any": ", on any outcome"}
+# Outside text is escaped by now, so only a template can have written these tags.
+_FORM_FIELD = re.compile(r"(<input\b[^>]*>|<textarea\b[^<]*</textarea>)")
 
 
 class View(Struct):
@@ -35,13 +38,6 @@ class View(Struct):
     template: str
     context: dict[str, Any]
     refresh_ms: int | None = REFRESH_MS
-
-
-_ON = {"success": "", "failure": ", on failure", "any": ", on any outcome"}
-
-
-def zone(now: int) -> str:
-    return f"{times.local_time(now):%Z}"
 
 
 def clock(ms: int, now: int) -> str:
@@ -112,10 +108,6 @@ def arguments(given: object) -> list[tuple[str, str]]:
 
 def title(task: Task) -> str:
     return excerpt(task.name or task.user_message, 80) or task.id
-
-
-# Outside text is escaped by now, so only a template can have written these tags.
-_FORM_FIELD = re.compile(r"(<input\b[^>]*>|<textarea\b[^<]*</textarea>)")
 
 
 @cache

@@ -13,9 +13,10 @@ from aiohttp import web
 from ...common.errors import BadInput, TickworkError
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox
+from ...scheduler.schedules.times import local_time
 from ...scheduler.service import key_of
 from ..http.exchange import HttpContext, HttpError, failure, send
-from . import form, pages, rendering
+from . import form, pages
 from .form import in_form_words, typed
 from .rendering import Fields, View, render
 from .sign_in import SignIn, from_this_origin, root_of
@@ -36,6 +37,25 @@ _STATIC = {
     **dict.fromkeys(("page.js", "live.js", "patch.js"), "text/javascript"),
     "icon.svg": "image/svg+xml",
 }
+DOUBLE_CLICK_S = 0.7
+Button = Callable[[Scheduler, Fields], str]
+"""Acts, and gives the path of the page to show next."""
+Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
+Page = Callable[[Scheduler, Fields], View]
+_ROOT = "/{root:p[0-9a-f]{24}}"
+_PAGES: dict[str, Page] = {
+    "/": pages.front_page,
+    "/tasks": pages.list_page,
+    "/group": pages.group_page,
+    "/timeline": pages.timeline_page,
+    "/spend": pages.spend_page,
+    "/new": form.blank_form,
+    "/tasks/{id}": pages.task_page,
+    "/tasks/{id}/edit": form.blank_form,
+    "/tasks/{id}/runs/{run}": pages.run_page,
+}
+_FRAGMENTS: dict[str, Page] = {"/preview": form.preview, "/tasks/{id}/runs/{run}/output": pages.more_output}
+_CSV_ROWS = 100
 
 
 def _html(text: str, status: int) -> web.Response:
@@ -57,11 +77,11 @@ async def _static(name: str, _request: web.Request) -> web.Response:
     return web.Response(text=text, content_type=_STATIC[name], headers=_HEADERS | {"Cache-Control": "max-age=60"})
 
 
-DOUBLE_CLICK_S = 0.7
-
-
 class DoubleClicks:
-    """Only the latest press is kept, so a button that is pressed again after another one acts again."""
+    """A double click sends a form twice, and the second gets the answer of the first.
+
+    Only the latest press is kept, so a button that is pressed again after another one acts again.
+    """
 
     def __init__(self) -> None:
         self._latest: tuple[object, asyncio.Task[str]] | None = None
@@ -81,9 +101,6 @@ class DoubleClicks:
         acting.get_loop().call_later(0 if acting.cancelled() or acting.exception() else DOUBLE_CLICK_S, forget)
 
 
-Button = Callable[[Scheduler, Fields], str]
-
-
 def _on_task(action: Callable[[Scheduler, str], object], scheduler: Scheduler, given: Fields) -> str:
     action(scheduler, given["id"])
     return f"/tasks/{given['id']}"
@@ -100,24 +117,15 @@ def _reply(scheduler: Scheduler, given: Fields) -> str:
     return f"/tasks/{scheduler.reply(given['id'], text, key=key_of(dict(given))).id}"
 
 
-def _approve(scheduler: Scheduler, given: Fields) -> str:
-    scheduler.approve(given["approval"])
-    return _after_decision(scheduler, given)
-
-
-def _deny(scheduler: Scheduler, given: Fields) -> str:
-    scheduler.deny(given["approval"], given.get("reason", "").strip() or None)
-    return _after_decision(scheduler, given)
-
-
-def _after_decision(scheduler: Scheduler, given: Fields) -> str:
-    """Not the inbox, where the next approval's button would be under the second click of a double one."""
-    return f"/tasks/{scheduler.approval(given['approval']).task_id}"
+def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
+    ref, reason = given["approval"], given.get("reason", "").strip() or None
+    decided = scheduler.approve(ref) if approve else scheduler.deny(ref, reason)
+    # Not back to the inbox, where the next approval's button would be under the second click of a double one.
+    return f"/tasks/{decided.task_id}"
 
 
 def _run_now(scheduler: Scheduler, ref: str) -> None:
-    task = scheduler.get(ref)
-    if task.status in ("failed", "blocked"):
+    if scheduler.get(ref).status in ("failed", "blocked"):
         scheduler.resume(ref)
     scheduler.start(ref)
 
@@ -136,8 +144,8 @@ def _press_button(button: Button, scheduler: Scheduler, given: Fields) -> str:
 
 _BUTTONS: dict[str, Button] = {
     "/seen": lambda _scheduler, _given: "/",
-    "/approvals/{approval}/approve": _approve,
-    "/approvals/{approval}/deny": _deny,
+    "/approvals/{approval}/approve": partial(_decide, approve=True),
+    "/approvals/{approval}/deny": partial(_decide, approve=False),
     "/tasks/{id}/reply": _reply,
     "/tasks/{id}/run": partial(_on_task, _run_now),
     "/tasks/{id}/again": _run_copy,
@@ -150,29 +158,10 @@ _BUTTONS: dict[str, Button] = {
 }
 
 
-Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
-Page = Callable[[Scheduler, Fields], View]
-
-_ROOT = "/{root:p[0-9a-f]{24}}"
-_PAGES: dict[str, Page] = {
-    "/": pages.front_page,
-    "/tasks": pages.list_page,
-    "/group": pages.group_page,
-    "/timeline": pages.timeline_page,
-    "/spend": pages.spend_page,
-    "/new": form.blank_form,
-    "/tasks/{id}": pages.task_page,
-    "/tasks/{id}/edit": form.blank_form,
-    "/tasks/{id}/runs/{run}": pages.run_page,
-}
-_FRAGMENTS: dict[str, Page] = {"/preview": form.preview, "/tasks/{id}/runs/{run}/output": pages.more_output}
-_CSV_ROWS = 100
-
-
 class WebSite:
     def __init__(self, context: HttpContext) -> None:
         self._context = context
-        self._gate = SignIn(context)
+        self._sign_ins = SignIn(context)
         self._repeats = DoubleClicks()
 
     def routes(self) -> list[web.RouteDef]:
@@ -204,7 +193,7 @@ class WebSite:
         status = failure(error).status
         lost = status in (404, 405) and request.match_info.http_exception
         message = "There is no page at this address." if lost else in_form_words(str(error))
-        if not self._gate.signed_in(request):
+        if not self._sign_ins.signed_in(request):
             return await self._signed_out(status, cause=message, lost_at="/" if lost else None)
         task_id = None if status == 404 else request.match_info.get("id")
         view = View("error", {"message": message, "task_id": task_id, "typed": typed or {}}, refresh_ms=None)
@@ -218,15 +207,14 @@ class WebSite:
         posted = request.method == "POST"
         sent = dict(parse_qsl((await request.read()).decode(errors="replace"), keep_blank_values=True))
         typed = sent if posted and from_this_origin(request) else {}
-        if not self._gate.signed_in(request):
+        if not self._sign_ins.signed_in(request):
             return await self._signed_out(typed=typed, lost_at=None if posted else "/")
         # Only the path names a task.
-        given = {
-            name: text for name, text in (sent if posted else request.query).items() if name not in ("id", "token")
-        }
+        fields = sent if posted else request.query
+        given = {name: text for name, text in fields.items() if name not in ("id", "token")}
         try:
             if posted:
-                self._gate.require_own_form(request, sent.get("token", ""))
+                self._sign_ins.require_own_form(request, sent.get("token", ""))
             return await handler(request, given | request.match_info)
         except TickworkError as error:
             return await self.refuse(request, error, typed)
@@ -261,14 +249,14 @@ class WebSite:
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         response = _redirect("/")
-        if root := await self._context.call(self._gate.sign_in, request, response):
+        if root := await self._context.call(self._sign_ins.sign_in, request, response):
             response.headers["Location"] = f"{root}/"
             return response
         return await self._signed_out(cause="This link has been used, or has lapsed.", lost_at="/")
 
     async def _sign_out(self, request: web.Request, _given: Fields) -> web.Response:
         response = _redirect("/")
-        await self._context.call(self._gate.sign_out, request, response)
+        await self._context.call(self._sign_ins.sign_out, request, response)
         return response
 
     async def _without_root(self, request: web.Request) -> web.Response:
@@ -277,7 +265,7 @@ class WebSite:
     async def _signed_out(
         self, status: int = 401, *, cause: str | None = None, typed: Fields | None = None, lost_at: str | None
     ) -> web.Response:
-        """A browser that knows the root goes on to the page `lost_at`."""
+        """If the browser has stored the secret root, the page's script redirects it to `lost_at` under that root."""
         text = await self._context.call(render, "signed_out", cause=cause, typed=typed, lost_at=lost_at)
         return _html(text, status)
 
@@ -285,10 +273,10 @@ class WebSite:
         now, root = self._scheduler.now(), root_of(request)
         frame = {
             "now": now,
-            "zone": rendering.zone(now),
+            "zone": f"{local_time(now):%Z}",
             "root": root,
             "path": request.path.removeprefix(root) or "/",
-            "form_token": self._gate.form_token(request),
+            "form_token": self._sign_ins.form_token(request),
             "obstacles": self._context.daemon.obstacles(),
             "refresh_ms": view.refresh_ms,
             "kind_of": self._scheduler.settings.kind_of,

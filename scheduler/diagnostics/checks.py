@@ -31,14 +31,22 @@ from ..settings.blocks import built_in_agents
 from ..setup import agents
 from ..state import State
 
-PATIENCE_S = 5
+Level = Literal["ok", "advice", "problem"]
+
+_PATIENCE_S = 5
+# Agents are checked on several threads, and pydantic-ai's circular imports are not safe against that.
+_importing = threading.Lock()
+_LOCAL_EVERY_MS = 5_000
+_REMOTE_EVERY_MS = 60_000
+_OUTDATED_MS = 120_000
+_FIRST_WAIT_S = 0.3
 
 
 class Finding(Record):
     """A `problem` stops work or loses some. `advice` does neither, as things stand."""
 
     check: str
-    level: Literal["ok", "advice", "problem"]
+    level: Level
     message: str
     fix: str | None = None
 
@@ -46,65 +54,13 @@ class Finding(Record):
 def ask(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> tuple[int | None, str]:
     """The status of a GET and the start of its body; or None, and why there was no answer."""
     try:
-        status, body = outbound.request(url, headers, timeout_s=PATIENCE_S, most=ERROR_CHARS, direct=direct)
+        status, body = outbound.request(url, headers, timeout_s=_PATIENCE_S, most=ERROR_CHARS, direct=direct)
         return status, body.decode(errors="replace")
     except OSError as error:
         return None, str(getattr(error, "reason", error))
     except (ValueError, HTTPException):
         # Their messages quote the address or the header, and so perhaps a key.
         return None, "the address, the key or the answer is not valid HTTP"
-
-
-# Agents are checked side by side, and the library's modules import each other.
-_importing = threading.Lock()
-
-
-def retirement_notice(title: str, name: str, agent: Agent, *, used: bool) -> Finding | None:
-    provider = agent.known_provider
-    if not provider or not provider.library_name or not agent.model:
-        return None
-    with _importing:
-        from pydantic_ai.exceptions import UserError
-        from pydantic_ai.providers import infer_provider_class
-
-        try:
-            profile = infer_provider_class(provider.library_name).model_profile(agent.model.removeprefix("models/"))
-        except UserError as error:
-            return Finding(title, "problem", str(error), f"Correct agents.{name}.model.")
-    if not profile or not (plan := profile.get("deprecation")):
-        return None
-    day = plan.retirement_date
-    over = day is not None and day <= date.today()
-    message = f"{agent.model} {'was' if over else 'is to be'} retired{f' on {day}' if day else ''}."
-    if plan.rerouted_to:
-        message += f" From then on, {plan.rerouted_to} answers in its place."
-    fix = f"Set agents.{name}.model to {plan.replacement or 'a current model'}. See {plan.source_url}"
-    return Finding(title, "problem" if over and used and not plan.rerouted_to else "advice", message, fix)
-
-
-def coding_agent(title: str, directory: Path, spec: Agent) -> Finding:
-    from ...workers.agents.coding import process
-    from ...workers.turn.attempt import Failed
-
-    try:
-        program = process.find(spec, secrets.Secrets(directory))
-        paid = program.billing()
-        version = program.ask("--version").stdout.strip()
-        knows = program.needed_flag in program.ask(*program.help).stdout
-    except (TickworkError, Failed, OSError) as error:
-        return Finding(title, "problem", str(error), "Correct that, and run `tickwork doctor` again.")
-    if not knows:
-        return Finding(title, "problem", f"{version} is too old to be confined.", f"Run `{spec.cli} update`.")
-    if paid is None:
-        return Finding(title, "problem", f"{program.title} is not signed in.", f"Run `{program.sign_in}`.")
-    return Finding(title, "ok", f"{program.path} is {version}, on {'a key' if paid else 'a subscription'}.")
-
-
-def old_form(title: str, name: str, command: tuple[str, ...]) -> Finding | None:
-    if (cli := Path(command[0]).name) not in CODING_PROGRAMS or not shutil.which(command[0]):
-        return None
-    cause = f"As a plain command, {cli} gets no grants, is not resumed, and spends outside the budget."
-    return Finding(title, "advice", cause, f'Set agents.{name} to {{"cli": "{cli}"}}.')
 
 
 def confinement(*, needed: bool) -> Finding:
@@ -115,93 +71,138 @@ def confinement(*, needed: bool) -> Finding:
         return Finding("sandbox", "problem" if needed else "advice", f"{cause}.", fix)
 
 
-def check(directory: Path, name: str, agent: Agent, workdirs: Sequence[str] | None, unit_path: str | None) -> Finding:
-    """`workdirs` are those of its pending tasks, or None if it has none. `unit_path` is the service's PATH."""
-    title = f"agent {name}"
-    if name == DEFAULT_AGENT and workdirs is None and agent == built_in_agents()[name]:
-        return Finding(title, "advice", "It has not been set up, and no task uses it.", "Run `tickwork init`.")
-    if agent.command:
-        found = _command(title, agent.command[0], workdirs or (), unit_path)
-        return (found.level == "ok" and old_form(title, name, agent.command)) or found
-    if agent.cli:
-        found = coding_agent(title, directory, agent)
-        for_service = _command(title, agent.cli, (), unit_path)
-        return for_service if found.level == "ok" != for_service.level else found
-    if agent.python:
-        return _python(title, agent.python, [*(workdirs or ()), str(directory)], used=workdirs is not None)
-    if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
-        return Finding(title, "problem", "Its model cannot be asked.", cause)
-    keys = secrets.Secrets(directory)
-    for variable in agent.secret_names:
-        fix = f"Add {variable}=… to {directory / secrets.FILE_NAME}."
-        if not keys.get(variable):
-            return Finding(title, "problem", f"Its key, {variable}, is not set.", fix)
-        if unit_path is not None and variable not in secrets.read(directory):
-            return Finding(title, "problem", f"Only your shell has {variable}, so the service has no key.", fix)
-    try:
-        found = _model(title, name, agent, credentials_of(agent, keys))
-    except Failed as error:
-        return Finding(title, "problem", str(error), f"Correct it in {directory / secrets.FILE_NAME}.")
-    notice = retirement_notice(title, name, agent, used=workdirs is not None)
-    if not notice:
+class AgentCheck(Struct):
+    """`workdirs` are those of the agent's pending tasks, or None if it has none. `unit_path` is the service's PATH."""
+
+    directory: Path
+    name: str
+    agent: Agent
+    workdirs: Sequence[str] | None = ()
+    unit_path: str | None = None
+
+    def run(self) -> Finding:
+        if self.name == DEFAULT_AGENT and self.workdirs is None and self.agent == built_in_agents()[self.name]:
+            return self._found("advice", "It has not been set up, and no task uses it.", "Run `tickwork init`.")
+        checks = {"url": self._model, "cli": self._coding_agent, "command": self._command, "python": self._python}
+        check = checks.get(self.agent.kind().setting or "")
+        return check() if check else self._found("ok", "There is nothing to check.")
+
+    def _found(self, level: Level, message: str, fix: str | None = None) -> Finding:
+        return Finding(f"agent {self.name}", level, message, fix)
+
+    def _command(self) -> Finding:
+        (program, *_) = self.agent.command or [""]
+        found, cli = self._program(program), Path(program).name
+        if found.level == "ok" and cli in CODING_PROGRAMS and shutil.which(program):
+            cause = f"As a plain command, {cli} gets no grants, is not resumed, and spends outside the budget."
+            return self._found("advice", cause, f'Set agents.{self.name} to {{"cli": "{cli}"}}.')
         return found
-    if found.level == "problem":
-        return replace(found, message=f"{found.message} {notice.message}")
-    return notice
 
+    def _program(self, program: str) -> Finding:
+        if "/" in program:
+            paths = [Path(folder, program) for folder in self.workdirs or ["."]]
+            if missing := next((path for path in paths if not shutil.which(path.absolute())), None):
+                fix = "Make it executable, or correct the agent's command."
+                return self._found("problem", f"{missing} is not a program that can be run.", fix)
+            return self._found("ok", f"{paths[0]} can be run.")
+        if found := shutil.which(program, path=self.unit_path):
+            return self._found("ok", f"{program} is {found}.")
+        if shutil.which(program):
+            fix = "Run `tickwork service install` from this shell."
+            return self._found("problem", f"Your shell finds {program}, but the service's PATH does not.", fix)
+        return self._found("problem", f"{program} is not on PATH.", "Install it, or give its full path in config.json.")
 
-def _command(title: str, program: str, workdirs: Sequence[str], unit_path: str | None) -> Finding:
-    if "/" in program:
-        paths = [Path(folder, program) for folder in workdirs or ["."]]
-        if missing := next((path for path in paths if not shutil.which(path.absolute())), None):
-            fix = "Make it executable, or correct the agent's command."
-            return Finding(title, "problem", f"{missing} is not a program that can be run.", fix)
-        return Finding(title, "ok", f"{paths[0]} can be run.")
-    if found := shutil.which(program, path=unit_path):
-        return Finding(title, "ok", f"{program} is {found}.")
-    if shutil.which(program):
-        fix = "Run `tickwork service install` from this shell."
-        return Finding(title, "problem", f"Your shell finds {program}, but the service's PATH does not.", fix)
-    return Finding(title, "problem", f"{program} is not on PATH.", "Install it, or give its full path in config.json.")
+    def _coding_agent(self) -> Finding:
+        from ...workers.agents.coding.program import find
 
+        try:
+            program = find(self.agent, secrets.Secrets(self.directory))
+            paid = program.billing()
+            version = program.ask("--version").stdout.strip()
+            knows = program.needed_flag in program.ask(*program.help).stdout
+        except (TickworkError, Failed, OSError) as error:
+            return self._found("problem", str(error), "Correct that, and run `tickwork doctor` again.")
+        if not knows:
+            return self._found("problem", f"{version} is too old to be confined.", f"Run `{self.agent.cli} update`.")
+        if paid is None:
+            return self._found("problem", f"{program.title} is not signed in.", f"Run `{program.sign_in}`.")
+        if (for_service := self._program(self.agent.cli or "")).level != "ok":
+            return for_service
+        return self._found("ok", f"{program.path} is {version}, on {'a key' if paid else 'a subscription'}.")
 
-def _python(title: str, target: str, folders: list[str], *, used: bool) -> Finding:
-    """The module is not imported, as that would run its code."""
-    package = target.partition(":")[0].partition(".")[0]
-    if locate(target, folders).home or (package and (PathFinder.find_spec(package, folders) or find_spec(package))):
-        return Finding(title, "ok", f"The module of {target} is there.")
-    fix = "Put it in the task's working directory or the state directory, or install it."
-    return Finding(title, "problem" if used else "advice", f"The module of {target} was not found.", fix)
+    def _python(self) -> Finding:
+        """The module is not imported, as that would run its code."""
+        target, folders = self.agent.python or "", [*(self.workdirs or ()), str(self.directory)]
+        top = target.partition(":")[0].partition(".")[0]
+        if locate(target, folders).home or (top and (PathFinder.find_spec(top, folders) or find_spec(top))):
+            return self._found("ok", f"The module of {target} is there.")
+        level: Level = "advice" if self.workdirs is None else "problem"
+        fix = "Put it in the task's working directory or the state directory, or install it."
+        return self._found(level, f"The module of {target} was not found.", fix)
 
+    def _model(self) -> Finding:
+        agent, keys, file = self.agent, secrets.Secrets(self.directory), self.directory / secrets.FILE_NAME
+        if agent.known_provider and (cause := providers.lack(agent.known_provider, agent.url)):
+            return self._found("problem", "Its model cannot be asked.", cause)
+        for variable in agent.secret_names:
+            fix = f"Add {variable}=… to {file}."
+            if not keys.get(variable):
+                return self._found("problem", f"Its key, {variable}, is not set.", fix)
+            if self.unit_path is not None and variable not in secrets.read(self.directory):
+                return self._found("problem", f"Only your shell has {variable}, so the service has no key.", fix)
+        try:
+            found = self._server(credentials_of(agent, keys))
+        except Failed as error:
+            return self._found("problem", str(error), f"Correct it in {file}.")
+        if not (notice := self._retirement()):
+            return found
+        return replace(found, message=f"{found.message} {notice.message}") if found.level == "problem" else notice
 
-def _model(title: str, name: str, agent: Agent, keys: Credentials) -> Finding:
-    if not (asked := agents.listing_request(agent, keys.key, keys.headers)):
-        return Finding(title, "ok", f"It is set up. {agent.provider} has no list of models to ask for.")
-    address = shown_url(asked[0]).removesuffix("/models")
-    listed = agents.models(agent, keys.key, PATIENCE_S, keys.headers)
-    if listed is not None:
-        # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is no proof.
-        if agent.model and not any(agent.model.removeprefix("models/") in each for each in listed):
-            fix = f"Check agents.{name}.model. It lists: {', '.join(listed[:5]) or 'nothing'}."
-            return Finding(title, "advice", f"{address} answers, but does not list {agent.model}.", fix)
-        return Finding(title, "ok", f"{address} answers.")
-    status, cause = ask(*asked)
-    if status is None:
-        fix = f"Start it, or correct agents.{name}.url."
-        return Finding(title, "problem", f"{address} cannot be reached: {cause}.", fix)
-    if status == 401 and "@" not in (agent.url or ""):
-        fix = f"Put a valid key in {secrets.FILE_NAME}, and name its variable in agents.{name}.apiKeyEnv."
-        return Finding(title, "problem", f"{address} refuses the key (401).", fix)
-    if status >= 500:
-        return Finding(title, "problem", f"{address} answers {status}.", "Look at the server's log or status page.")
-    fix = f"If its tasks fail, check agents.{name}.url, which usually ends in /v1, and its key."
-    return Finding(title, "advice", f"{address} answers {status}, with no list of models.", fix)
+    def _server(self, keys: Credentials) -> Finding:
+        agent, setting = self.agent, f"agents.{self.name}"
+        if not (asked := agents.listing_request(agent, keys.key, keys.headers)):
+            return self._found("ok", f"It is set up. {agent.provider} has no list of models to ask for.")
+        address = shown_url(asked[0]).removesuffix("/models")
+        if (listed := agents.models(agent, keys.key, _PATIENCE_S, keys.headers)) is not None:
+            # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is no proof.
+            if agent.model and not any(agent.model.removeprefix("models/") in each for each in listed):
+                fix = f"Check {setting}.model. It lists: {', '.join(listed[:5]) or 'nothing'}."
+                return self._found("advice", f"{address} answers, but does not list {agent.model}.", fix)
+            return self._found("ok", f"{address} answers.")
+        status, cause = ask(*asked)
+        if status is None:
+            fix = f"Start it, or correct {setting}.url."
+            return self._found("problem", f"{address} cannot be reached: {cause}.", fix)
+        if status == 401 and "@" not in (agent.url or ""):
+            fix = f"Put a valid key in {secrets.FILE_NAME}, and name its variable in {setting}.apiKeyEnv."
+            return self._found("problem", f"{address} refuses the key (401).", fix)
+        if status >= 500:
+            return self._found("problem", f"{address} answers {status}.", "Look at the server's log or status page.")
+        fix = f"If its tasks fail, check {setting}.url, which usually ends in /v1, and its key."
+        return self._found("advice", f"{address} answers {status}, with no list of models.", fix)
 
+    def _retirement(self) -> Finding | None:
+        provider, model = self.agent.known_provider, self.agent.model
+        if not provider or not provider.library_name or not model:
+            return None
+        with _importing:
+            from pydantic_ai.exceptions import UserError
+            from pydantic_ai.providers import infer_provider_class
 
-_LOCAL_EVERY_MS = 5_000
-_REMOTE_EVERY_MS = 60_000
-_OUTDATED_MS = 120_000
-_FIRST_WAIT_S = 0.3
+            try:
+                profile = infer_provider_class(provider.library_name).model_profile(model.removeprefix("models/"))
+            except UserError as error:
+                return self._found("problem", str(error), f"Correct agents.{self.name}.model.")
+        if not profile or not (plan := profile.get("deprecation")):
+            return None
+        day = plan.retirement_date
+        over = day is not None and day <= date.today()
+        message = f"{model} {'was' if over else 'is to be'} retired{f' on {day}' if day else ''}."
+        if plan.rerouted_to:
+            message += f" From then on, {plan.rerouted_to} answers in its place."
+        fix = f"Set agents.{self.name}.model to {plan.replacement or 'a current model'}. See {plan.source_url}"
+        breaks_tasks = over and self.workdirs is not None and not plan.rerouted_to
+        return self._found("problem" if breaks_tasks else "advice", message, fix)
 
 
 class Checked(Struct, frozen=True):
@@ -225,7 +226,7 @@ class ServerChecks:
         now, names = self._state.clock(), self._needed()
         with self._lock:
             started = {name: self._start(name) for name in names if self._is_due(name, now)}
-        # Most servers answer at once, which spares the first page of the morning a look at last night's state.
+        # Wait briefly where there is no recent result, since most servers answer at once.
         deadline = time.monotonic() + _FIRST_WAIT_S
         for name, thread in started.items():
             if not self._recent(name, now):
@@ -237,7 +238,7 @@ class ServerChecks:
         if settings.workers.ray_address:
             return []  # Only the nodes can tell what they reach.
         held = {hold.agent for hold in holds.current(store)}
-        models = (name for name, kind in settings.kinds.items() if kind.tools and not kind.coding)
+        models = (name for name, kind in settings.kinds.items() if kind.paced)
         return [name for name in models if name in held or overview.has_work(store, name)]
 
     def _recent(self, name: str, now: int) -> Checked | None:
@@ -259,6 +260,6 @@ class ServerChecks:
         state = self._state
         # The settings may have been reloaded without this agent, or the file of keys may be unreadable for a moment.
         with suppress(KeyError, TickworkError):
-            found = check(state.directory, name, state.settings.agents[name], (), None)
+            found = AgentCheck(state.directory, name, state.settings.agents[name]).run()
             problem = f"{found.message} {found.fix}" if found.level == "problem" else None
             self._latest[name] = Checked(problem, state.clock())

@@ -19,7 +19,6 @@ from ...store import outbox, overview, tasks, views
 from ...store.database import Store
 from ...workers import secrets
 from .. import webhooks
-from ..lifecycle import waits
 from ..reports import channels
 from ..reports.messages import quiet_hours_end
 from ..requests import lookup
@@ -57,7 +56,8 @@ def examine(directory: Path, unit: Unit | None, clock: Callable[[], int] = now_m
         with closing(Store(directory)) as store:
             found += _stored(State(directory, settings or Settings(), store, clock), unit_path, loaded=bool(settings))
     except TickworkError as error:
-        found += _broken_database(str(error))
+        fix = "Tasks were not checked. To restore a backup, see docs/troubleshooting.md."
+        found.append(Finding("database", "problem", str(error), fix))
         found += _agents(directory, settings, {}, unit_path) if settings else []
     found += _guarded("leader", _leader(directory, settings or Settings()))
     found += _guarded("secrets", _secrets(directory))
@@ -65,9 +65,7 @@ def examine(directory: Path, unit: Unit | None, clock: Callable[[], int] = now_m
     if unit and unit.lingering is False:
         found.append(Finding("service", "problem", NO_LINGERING, "Run `loginctl enable-linger`."))
     elif unit:
-        found.append(
-            Finding("service", "ok", "It is installed" + (", and lingering is on." if unit.lingering else "."))
-        )
+        found.append(Finding("service", "ok", f"It is installed{', and lingering is on' * bool(unit.lingering)}."))
     return found
 
 
@@ -77,11 +75,6 @@ def _guarded(check: str, findings: Iterable[Finding]) -> list[Finding]:
     except OSError as error:
         cause = f"{error.filename} cannot be read: {error.strerror}."
         return [Finding(check, "problem", cause, "Check --state-dir, and that you own the directory.")]
-
-
-def _broken_database(cause: str) -> list[Finding]:
-    fix = "Tasks were not checked. To restore a backup, see docs/troubleshooting.md."
-    return [Finding("database", "problem", cause, fix)]
 
 
 def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Finding]:
@@ -121,10 +114,10 @@ def _agents(directory: Path, settings: Settings, workdirs: dict[str, list[str]],
         if name not in settings.agents:
             fix = f"Add agents.{name} to config.json, or use `tickwork task edit ID --agent NAME`."
             return Finding(f"agent {name}", "problem", "Tasks use it, but the settings do not have it.", fix)
-        return checks.check(directory, name, settings.agents[name], workdirs.get(name), path)
+        return checks.AgentCheck(directory, name, settings.agents[name], workdirs.get(name), path).run()
 
     # `claude` and `codex` exist for everyone, and matter only to those who use them.
-    unused = {name for name, agent in built_in_agents().items() if agent.cli and agent == settings.agents[name]}
+    unused = {name for name, each in built_in_agents().items() if each.kind().coding and each == settings.agents[name]}
     names = [name for name in settings.agents | workdirs if not settings.kind_of(name).built_in]
     names = [name for name in names if name in workdirs or name not in unused]
     with ThreadPoolExecutor(8) as threads:
@@ -148,7 +141,7 @@ def _channels(state: State, used: set[str]) -> Iterator[Finding]:
 
 
 def _listening(state: State, title: str) -> Iterator[Finding]:
-    """To poll from here would cut off the bot's reader, so this tells what `serve` met."""
+    """Telegram allows a bot one reader, so this reports the error that `serve` stored, and does not poll."""
     bot = channels.bot_to_hear(state, channels.secrets_of(state))
     if bot and (cause := outbox.bot_trouble(state.store, bot.key)):
         fix = "Reports still go out. To do without buttons and replies, set telegram.listen to false."
@@ -188,13 +181,14 @@ def _label(task: Task) -> str:
 
 
 def _leader(directory: Path, settings: Settings) -> Iterator[Finding]:
+    """It needs no store, so it works when that is broken. `/health` tells what only `serve` knows."""
     leader = status.leading(directory)
     if not (settings.tasks.enabled and settings.tasks.scheduler_enabled):
         key = f"tasks.{'schedulerEnabled' if settings.tasks.enabled else 'enabled'}"
         yield Finding("leader", "problem", f"{key} is off, so no task fires by itself.", f"Set {key} to true.")
     if not leader or not leader.serve:
-        cause, _, fix = waits.NO_SCHEDULER.partition(". ")
-        yield Finding("leader", "problem", f"{cause}, so no task fires by itself.", fix)
+        fix = "Start one with `tickwork serve`, or `tickwork service install` to keep it on."
+        yield Finding("leader", "problem", "No scheduler is running, so no task fires by itself.", fix)
         return
     code, text = ask(f"{leader.url}/health", direct=True) if leader.url else (None, "it is still starting")
     if code == 200:

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, TickworkError
@@ -20,47 +20,6 @@ from ..requests.lookup import one_more
 from ..service import Scheduler
 from ..state import State
 from ..validation.spelling import quote
-
-
-class _Review(Struct):
-    task: Task
-    at: int
-    sentence: str
-
-
-def _reviews_due(state: State) -> list[_Review]:
-    found = []
-    for seq, skipped in inbox.skipped_with_branches(state.store):
-        for task in views.tasks(state.store, [seq]):
-            if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
-                found.append(_Review(task, run.started_at, sentence))
-    return found
-
-
-def _ask_git(task: Task) -> str | None:
-    from ...workers.worktrees.repository import Repository
-
-    if not task.worktree or not task.workdir:
-        return None
-    try:
-        repository = Repository(Path(task.workdir))
-        tips = repository.git("for-each-ref", "--format=%(objectname) %(refname)") + repository.current()
-        waiting = _unreviewed(repository.top, task.id, task.base or "HEAD", hash(tips))
-    except (TickworkError, OSError):
-        return None  # Its next slot fails with the cause, which reaches the inbox that way.
-    if len(waiting) < BRANCHES_UNREVIEWED:
-        return None
-    where = f"{len(waiting)} branches await review in {repository.top}"
-    return f"{where}, and slots are skipped until you merge or delete one: {', '.join(waiting)}"
-
-
-@lru_cache(maxsize=256)
-def _unreviewed(top: Path, task_id: str, base: str, _tips: int) -> list[str]:
-    """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
-    from ...workers.worktrees.repository import Repository
-
-    return Repository(top).unreviewed(task_id, base, at_least=BRANCHES_UNREVIEWED)
-
 
 Kind = Literal["approval", "review", "failed", "missed", "branch", "reply"]
 _MARK = re.compile(r"\d{1,18}(-\d{1,18}\.\d{1,18})*", re.ASCII)
@@ -102,9 +61,9 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     wanted, offset = one_more(limit), min(max(offset, 0), views.NEWEST)
     # Read first, so that the mark cannot cover what arrives while the rest is read.
     arrival = inbox.latest_arrival(store)
-    asked, stuck = inbox.approvals(store, state.clock()), _reviews_due(state)
+    asked, stuck = inbox.approvals(store, state.clock()), list(_reviews(state))
     entries = [_approval(scheduler, *each) for each in asked[offset:][:wanted]]
-    entries += [_entry("review", due.task, due.at, due.sentence) for due in stuck[max(offset - len(asked), 0) :]]
+    entries += stuck[max(offset - len(asked), 0) :]
     rows = inbox.listed(store, max(offset - len(asked) - len(stuck), 0), max(wanted - len(entries), 0))
     more, entries = len(entries) + len(rows) > limit, entries[:limit]
     shown: list[Unseen] = []
@@ -129,7 +88,7 @@ def mark_seen(scheduler: Scheduler, mark: str) -> None:
 
 
 def _mark(arrival: int, shown: list[Unseen]) -> str:
-    """All rows up to an arrival, and so many of the runs of each row that was shown."""
+    """Covers every row up to `arrival`, and for each shown row the number of runs that it had then."""
     return "-".join([str(arrival), *(f"{row.seq}.{row.arrived}" for row in shown)])
 
 
@@ -172,3 +131,36 @@ def _entry(kind: Kind, task: Task, at: int, text: str) -> InboxEntry:
     return InboxEntry(
         kind=kind, task_id=task.id, name=task.name, label=label, group=task.group, counts={kind: 1}, at=at, text=text
     )
+
+
+def _reviews(state: State) -> Iterator[InboxEntry]:
+    """The tasks whose slots are skipped because too many of their branches await review. Git is asked each time."""
+    for seq, skipped in inbox.skipped_with_branches(state.store):
+        for task in views.tasks(state.store, [seq]):
+            if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
+                yield _entry("review", task, run.started_at, sentence)
+
+
+def _ask_git(task: Task) -> str | None:
+    from ...workers.worktrees.repository import Repository
+
+    if not task.worktree or not task.workdir:
+        return None
+    try:
+        repository = Repository(Path(task.workdir))
+        tips = repository.git("for-each-ref", "--format=%(objectname) %(refname)") + repository.current()
+        waiting = _unreviewed(repository.top, task.id, task.base or "HEAD", hash(tips))
+    except (TickworkError, OSError):
+        return None  # Its next slot fails with the cause, which reaches the inbox that way.
+    if len(waiting) < BRANCHES_UNREVIEWED:
+        return None
+    where = f"{len(waiting)} branches await review in {repository.top}"
+    return f"{where}, and slots are skipped until you merge or delete one: {', '.join(waiting)}"
+
+
+@lru_cache(maxsize=256)
+def _unreviewed(top: Path, task_id: str, base: str, _tips: int) -> list[str]:
+    """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
+    from ...workers.worktrees.repository import Repository
+
+    return Repository(top).unreviewed(task_id, base, at_least=BRANCHES_UNREVIEWED)

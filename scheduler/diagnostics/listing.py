@@ -70,11 +70,13 @@ def browse(
     if len(text) > NAME_CHARS:
         raise BadInput(f"The search has {len(text):,} characters. Give at most {NAME_CHARS}.", "search")
     state = scheduler.state
-    order, scope = _read_sort(sort), lookup.scope(state, session, group)
-    backwards, start = _read_cursor(cursor, order)
+    if sort not in SORTS:
+        raise BadInput(f"{quote(sort)} is not an order. The orders are: {', '.join(SORTS)}.", "sort")
+    scope = lookup.scope(state, session, group)
+    backwards, start = _read_cursor(cursor, sort)
     query = search.Query(
         words=clean(text).split(),
-        sort=order,
+        sort=sort,
         statuses=lookup.statuses(status),
         group_id=scope.group_id,
         session=scope.session,
@@ -90,8 +92,8 @@ def browse(
     first, last = (places[0], places[-1]) if places else (start, start)
     return Listing(
         _items(state, places),
-        _cursor(order, True, first) if has_previous else None,
-        _cursor(order, False, last) if has_next else None,
+        _cursor(sort, True, first) if has_previous else None,
+        _cursor(sort, False, last) if has_next else None,
         PARTIAL if partial else None,
     )
 
@@ -107,13 +109,6 @@ def _items(state: State, places: list[Place]) -> list[Task | Folded]:
     return items
 
 
-def _read_sort(word: str) -> Sort:
-    for sort in SORTS:
-        if sort == word:
-            return sort
-    raise BadInput(f"{quote(word)} is not an order. The orders are: {', '.join(SORTS)}.", "sort")
-
-
 def _cursor(sort: Sort, backwards: bool, start: Place | None) -> str:
     return base64.urlsafe_b64encode(msgspec.json.encode((sort, backwards, start))).decode()
 
@@ -124,10 +119,7 @@ def _read_cursor(cursor: str | None, sort: Sort) -> tuple[bool, Place | None]:
     with suppress(ValueError, msgspec.DecodeError):
         of_sort, backwards, start = msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=tuple[Sort, bool, Place])
         numbers = [each for each in start if isinstance(each, int)]
-        if (
-            of_sort == sort
-            and isinstance(start.value, str) == (sort == "name")
-            and max(map(abs, numbers)) <= views.NEWEST
-        ):
+        fits = of_sort == sort and isinstance(start.value, str) == (sort == "name")
+        if fits and max(map(abs, numbers)) <= views.NEWEST:
             return backwards, start
     raise BadInput(f"{quote(cursor)} is not a cursor of this list. Start again from its first page.", "cursor")

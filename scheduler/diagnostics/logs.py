@@ -84,7 +84,7 @@ def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
 
 
 def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
-    """Those at the same slot. A retry that resumes has only the steps that it added, so these tell the rest."""
+    """The slot's attempts before this run. A resumed retry has only its new steps, so these have the rest."""
     for attempt in overview.attempts(scheduler, run.task_id, run.id):
         if attempt.id == run.id:
             return
@@ -92,7 +92,7 @@ def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
 
 
 def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
-    """The first of those of an --each task. Each has a log of its own."""
+    """The first items of an --each task that have not completed. Each has a log of its own."""
     store = scheduler.state.store
     return views.tasks(store, sorted(groups.unfinished(store, scheduler.find(ref)))[:_ITEMS])
 
@@ -100,7 +100,7 @@ def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
 def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[RunLog]:
     """Each attempt at the slot that is running or about to, until it ends. With no such slot, the latest one.
 
-    A task that has never run is waited for. `note` hears what it waits for.
+    A task that has never run is waited for. `note` is told why it waits.
     """
     store, task = scheduler.state.store, scheduler.find(ref)
     last = views.run(store, seen := runs.latest_attempt(store, task))
@@ -149,7 +149,7 @@ def _why_not_yet(task: Task) -> str | None:
 
 
 def goes_on(run: Run) -> bool:
-    """Whether the run has left its slot without an outcome so far."""
+    """Whether the run's slot still has no outcome."""
     return run.outcome in ("running", "retried", "interrupted")
 
 
@@ -158,6 +158,5 @@ def _is_coming(scheduler: Scheduler, task: int, *, has_run: bool) -> bool:
     row = next(iter(tasks.get_many(state.store, [task])), None)
     if not row or row.phase == "idle":
         return False
-    return (
-        not has_run or row.begun or row.is_due(state.clock() + SOON_MS) or bool(groups.live_items(state.store, [task]))
-    )
+    soon = row.begun or row.is_due(state.clock() + SOON_MS)
+    return not has_run or soon or bool(groups.live_items(state.store, [task]))

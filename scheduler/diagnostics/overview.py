@@ -17,17 +17,19 @@ from ..service import Scheduler
 from ..validation.spelling import quote
 from .usage import DaySpend, Waste, last_days, spend_by_day, waste
 
+SPEND_DAYS = 30
+_STRIP = 12
+_RESULT_CHARS = 300
+STRETCH_MS = DAY_MS // 96
+
 
 class LatestSlot(Struct):
-    """`run` is the latest run. If that was skipped or missed, the fields after `outcome` are of the last real turn."""
+    """`run` is the latest run. If that was skipped or missed, `warnings` and `left` are of the last real turn."""
 
     run: Run
     outcome: str
     warnings: list[str]
-    branch: str | None
-    diffstat: str | None
-    cost_usd: float | None
-    nominal_usd: float | None
+    left: runs.Yield
 
 
 def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
@@ -35,15 +37,9 @@ def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
     latest = scheduler.runs(task.id, limit=3).items
     if not latest:
         return None
-    left = runs.latest_yield(store, seq)
     warnings = next((run.warnings for run in latest if run.attempt), [])
     outcome = notices.outcome_in_words(latest[0].outcome, task.status)
-    return LatestSlot(latest[0], outcome, warnings, left.branch, left.diffstat, left.cost_usd, left.nominal_usd)
-
-
-SPEND_DAYS = 30
-_STRIP = 12
-_RESULT_CHARS = 300
+    return LatestSlot(latest[0], outcome, warnings, runs.latest_yield(store, seq))
 
 
 class Spent(Struct):
@@ -122,7 +118,7 @@ def counted(count: int) -> str:
 
 
 def attempts(scheduler: Scheduler, ref: str, run_id: str, limit: int = 20) -> list[Run]:
-    """The attempts at the slot of this run, oldest first. Of too many, those nearest to it."""
+    """The attempts at this run's slot, oldest first. Past `limit`, those nearest to the run are kept."""
     store = scheduler.state.store
     if not (seqs := overview.attempts(store, scheduler.find(ref), run_id, limit)):
         raise NotFound(f"The task has no run {quote(run_id)}. Only its latest runs are kept.", "run")
@@ -157,11 +153,8 @@ def may_reply(scheduler: Scheduler, ref: str) -> bool:
     return state.settings.kind_of(row.agent).history
 
 
-STRETCH_MS = DAY_MS // 96
-
-
 class Lane(Struct):
-    """`spans` are a first and a last instant. Slots too many to tell apart are joined; a lone one is both ends."""
+    """Each of `spans` has a first and a last slot. Slots too close to draw apart share a span."""
 
     task: Task
     count: int

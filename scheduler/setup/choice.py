@@ -1,3 +1,0 @@
-"""The old place of `agents.Choice`."""
-
-from .agents import Choice as Choice
