@@ -423,8 +423,7 @@ class Scheduler:
     def ask_to_drain(
         self, *, session: str | None = None, group: str | None = None, include_future: bool = False
     ) -> RunRequest:
-        counts = None if group is None else stored_groups.counts(self.state.store, lookup.group(self.state, group))
-        if counts is not None and "pending" not in counts:
+        if group is not None and not self._has_pending(group):
             self.note("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
         scope = lookup.scope(self.state, session, group)
         select = partial(select_due, self.state, self.caller, self.note, scope, later=include_future)
@@ -435,6 +434,12 @@ class Scheduler:
 
     def view(self, seq: int) -> Task:
         return rights.shown_to(self.caller, lookup.view(self.state, seq))
+
+    def _has_pending(self, group: str) -> bool:
+        """An --each task may be about to make its items."""
+        if each := lookup.each_task(self.state, group):
+            return each.status == "pending"
+        return "pending" in stored_groups.counts(self.state.store, lookup.group(self.state, group))
 
     def _load(self, batch: loading.Load) -> Created:
         functions.refuse_during_import()

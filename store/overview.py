@@ -15,6 +15,9 @@ _WAITS_READ = 1000
 
 _UPCOMING = "tasks INDEXED BY tasks_upcoming WHERE position IS NOT NULL AND schedule IS NOT NULL"
 _DUE = "coalesce(due_at, 0)"
+# The one-shots that were cancelled because the owner denied their slot.
+_DENIED = """tasks t WHERE t.status = 'cancelled' AND coalesce(t.anchor, t.chain_root) IS NULL
+    AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) = 'denied'"""
 # A literal, since SQLite uses a partial index only where it can see the value.
 _OPEN = Runs.outcome == SQL("'running'")
 
@@ -64,6 +67,14 @@ def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:
         AND (r.seq = given.seq OR r.slot = given.slot AND r.attempt > 0 AND given.attempt > 0)
         ORDER BY abs(r.seq - given.seq) LIMIT ?"""
     return sorted(store.column(query, [task, run_id, limit]))
+
+
+def was_denied(store: Store, task: int) -> bool:
+    return bool(store.all(f"SELECT 1 FROM {_DENIED} AND t.seq = ?", [task]))
+
+
+def denied_since(store: Store, since: int) -> int:
+    return int(store.value(f"SELECT count(*) FROM {_DENIED} AND t.completed_at >= ?", [since]))
 
 
 def backlog(store: Store, now: int) -> tuple[int, int | None]:

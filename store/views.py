@@ -1,8 +1,6 @@
 """Tasks and runs as users see them. Nothing here writes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from heapq import merge
-from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -59,15 +57,6 @@ _RUN_SIZE = parts.size_of("reply", "error")
 _SOME = Tasks.select(Tasks.seq).limit(6)
 
 
-class Filter(Struct, kw_only=True):
-    """`reached_by` is a task and its session: only that session's tasks, and those that the task made."""
-
-    statuses: Sequence[Status] = ()
-    session: int | None = None
-    group_id: str | None = None
-    reached_by: tuple[int, int] | None = None
-
-
 class Result(Struct, rename="camel"):
     """A member that completed with no reply was `skipped`, and `last_error` says why."""
 
@@ -102,33 +91,6 @@ def _task(options_json: str, *values: Any) -> Task:
         # The leader blocks such a row with the cause; it must not hide every other task from a list.
         options, fields["schedule"] = Options(), None
     return Task(**asdict(options), **fields)
-
-
-def newest(store: Store, wanted: Filter, limit: int, before: int = NEWEST) -> list[int]:
-    """The tasks that match, newest first."""
-    where = "t.seq < :before"
-    parameters: dict[str, object] = {"before": before, "limit": limit, **asdict(wanted)}
-    if wanted.session is not None:
-        where += " AND t.session = :session"
-    where += " AND t.group_id = :group_id" if wanted.group_id else " AND t.item_of IS NULL"
-    if wanted.reached_by:
-        where += """ AND (t.session = :own OR t.parent = :task
-            AND t.root = (SELECT coalesce(root, seq) FROM tasks WHERE seq = :task))"""
-        parameters["task"], parameters["own"] = wanted.reached_by
-    # A session is nearly always the narrower index; the plus sign keeps SQLite off the other.
-    status = "t.status" if wanted.session is None and not wanted.reached_by else "+t.status"
-    is_open = "t.seq IN (SELECT task FROM runs WHERE outcome = 'running')"
-    special = {"running": f"+t.status = 'pending' AND {is_open}", "pending": f"{status} = 'pending' AND NOT {is_open}"}
-    # One query for each status, as each is then in order already and reads no more than a page.
-    pages = [
-        store.column(
-            f"SELECT t.seq FROM tasks t WHERE {where} AND {special.get(one, f'{status} = :status') if one else 1}"
-            " ORDER BY t.seq DESC LIMIT :limit",
-            parameters | {"status": one},
-        )
-        for one in set(wanted.statuses) or [""]
-    ]
-    return list(islice(merge(*pages, reverse=True), limit))
 
 
 def find(store: Store, ref: str, *, exact: bool) -> list[int]:

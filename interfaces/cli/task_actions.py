@@ -61,7 +61,7 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
         with _progress_bar() as progress:
             return scheduler.drain(**what, progress=progress)
 
-    _await_counts(drain)
+    _await_counts(scheduler, drain)
 
 
 @click.command()
@@ -75,7 +75,7 @@ def tick(invocation: Invocation, limit: int | None) -> None:
       tickwork task tick
       tickwork task tick --limit 10
     """
-    _await_counts(lambda: invocation.scheduler.tick(limit=limit))
+    _await_counts(invocation.scheduler, lambda: invocation.scheduler.tick(limit=limit))
 
 
 def _run_one(scheduler: Scheduler, task: Task, again: bool, as_json: bool) -> None:
@@ -107,10 +107,12 @@ def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: st
         category = f" [{task.last_error_category}]" if task.last_error_category else ""
         cause = error_lines(task.last_error or "", None, _CAUSE_LINES)
         raise TickworkError(f"{ending}{category}: {' '.join(cause.split())}")
+    if task.status == "cancelled" and overview.was_denied(scheduler, task.id):
+        raise TickworkError("The task did not run." + ("" if shown else f" {task.last_error}"))
     parts = scheduler.chain(task.id)
     for line in [] if shown else task_text.draw_chain(parts, task.id):
         hint(line)
-    if part := overview.failed_follower(parts, task):
+    if part := overview.failed_follower(scheduler, parts, task):
         cause = last_words(part.detail or "", _CAUSE_CHARS)
         raise TickworkError(f"A part of the chain failed: {part.name or part.id}. {cause}".rstrip())
     if not shown:
@@ -128,17 +130,19 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
             hint(f"The turn was skipped. {last.error}")
 
 
-def _await_counts(wait: Callable[[], Drain]) -> None:
+def _await_counts(scheduler: Scheduler, wait: Callable[[], Drain]) -> None:
+    began = scheduler.now()
     try:
         counts = wait()
     except Waiting as error:
         print_json(error.counts)
         raise
     print_json(counts)
+    causes = "`tickwork task runs` shows the causes."
     if counts.failed or counts.blocked:
-        raise TickworkError(
-            f"{counts.failed:,} failed and {counts.blocked:,} blocked. `tickwork task runs` shows the causes."
-        )
+        raise TickworkError(f"{counts.failed:,} failed and {counts.blocked:,} blocked. {causes}")
+    if counts.cancelled and (denied := min(overview.denied_since(scheduler, began), counts.cancelled)):
+        raise TickworkError(f"{denied:,} denied, and so not run. {causes}")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from ...common.errors import Forbidden, NotFound
 from ...common.limits import DAY_MS
 from ...common.records import Cron, Every, Outcome, Run, Schedule, Task
 from ...store import overview, runs, tasks, usage, views
-from ...store.groups import named_group
+from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
 from ..requests import actions, lookup, rights
 from ..requests.chains import FAILED, Part
@@ -95,13 +95,23 @@ def without_result(scheduler: Scheduler, ref: str) -> Task:
     return lookup.view(scheduler.state, scheduler.find(ref), with_result=False)
 
 
-def failed_follower(chain: Sequence[Part], task: Task) -> Part | None:
-    """The first part of the task's chain that comes after it, or after its group, and has failed."""
+def was_denied(scheduler: Scheduler, ref: str) -> bool:
+    """Whether the task is a one-shot that the owner denied. Its status, `cancelled`, does not tell."""
+    return overview.was_denied(scheduler.state.store, scheduler.find(ref))
+
+
+def denied_since(scheduler: Scheduler, since: int) -> int:
+    return overview.denied_since(scheduler.state.store, since)
+
+
+def failed_follower(scheduler: Scheduler, chain: Sequence[Part], task: Task) -> Part | None:
+    """The first part of the task's chain that comes after it, or after its group, and has failed or was denied."""
     below = {task.id, named_group(task.group)} if task.group else {task.id}
     for part in chain:
         if below.intersection(part.after):
             below.add(part.id)
-            if part.state in FAILED:
+            denied = part.state == "cancelled" and not is_named_group(part.id) and was_denied(scheduler, part.id)
+            if denied or part.state in FAILED:
                 return part
     return None
 

@@ -115,6 +115,19 @@ def test_every_interface_creates_lists_pauses_resumes_runs_and_cancels(name, dep
     assert [task.status for task in scheduler.list().items] == ["cancelled", "pending", "pending"]
 
 
+def test_name_of_an_each_task_lists_its_items(deployment, scheduler):
+    scheduler.create({"userMessage": "a\nb", "agent": "remind", "name": "source"})
+    scheduler.create({"userMessage": "{{item}}!", "agent": "remind", "name": "fan", "after": ["source"], "each": True})
+    scheduler.drain()
+    with api.serving(deployment) as client, mcp_client.in_process(scheduler) as mcp:
+        for listed in (
+            deployment.task("list", "--group", "fan", "--json"),
+            client("GET", "/api/tasks?group=fan").json()["tasks"],
+            mcp.call("listTasks", group="fan")["tasks"],
+        ):
+            assert [(task["group"], task["result"]) for task in listed] == [("fan", "b!"), ("fan", "a!")]
+
+
 def test_no_interface_reaches_past_the_service():
     """import-linter sees imports, but not the store and the settings that hang from `Scheduler.state`."""
     sources = {path: path.read_text() for path in (ROOT / "interfaces").rglob("*.py")}

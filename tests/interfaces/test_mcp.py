@@ -128,6 +128,15 @@ def test_chain_runs_to_its_end_and_its_runs_can_be_read(mcp):
     assert mcp.call("editTask", taskId="greet", after=["list"])["schedule"] is None
 
 
+def test_zone_alone_keeps_the_expression(mcp):
+    mcp.call("scheduleTask", name="N", prompt="Old", when="daily at 9", tz="Asia/Tokyo")
+    assert mcp.call("editTask", taskId="N", tz="UTC")["schedule"] == {
+        "kind": "cron",
+        "expression": "0 9 * * *",
+        "tz": "UTC",
+    }
+
+
 def test_edit_changes_only_what_it_names_and_never_widens_rights(mcp, scheduler):
     made = mcp.call("scheduleTask", name="N", prompt="Old", when="daily at 9", tz="Asia/Tokyo", ask=["run"], maxSteps=3)
     edited = mcp.call("editTask", taskId="N", prompt="New", when="daily at 10", ask=[], context=None)
@@ -142,7 +151,6 @@ def test_edit_changes_only_what_it_names_and_never_widens_rights(mcp, scheduler)
         ({"allow": ["shell"]}, "grant shell"),
         ({"agent": "shell"}, "agent shell"),
         ({"agent": "python:os:system"}, "does not give the agent"),
-        ({"tz": "UTC"}, "Give when"),
         ({}, "Nothing was given"),
     ]:
         assert cause in mcp.refusal("editTask", taskId="N", **change)

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from support.bot_api import TOKEN, BotApi
 from support.model_server import tool_call
 from support.repositories import Repo
@@ -90,12 +92,34 @@ def test_command_after_a_worktree_turn_is_told_its_branch(cli, deployment):
     assert repository.git("show", f"{branch}:file") == "new" and approval["arguments"]["branch"] == branch
 
 
-def test_empty_ask_is_refused_and_a_denied_slot_is_named_in_a_pipe(cli):
+def test_empty_ask_is_refused(cli):
     assert "--ask is empty" in cli("task", "create", "hi", "--agent", "remind", "--ask", "", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("what", "said"),
+    [("job", "The owner denied it: Not today."), ("first", "job. The owner denied it"), ("--all-pending", "1 denied")],
+)
+def test_run_exits_1_for_a_denied_one_shot(cli, scheduler, what, said):
+    scheduler.create({"userMessage": "hi", "agent": "remind", "name": "first"})
+    scheduler.create({"userMessage": "hi", "agent": "remind", "name": "job", "ask": ["run"], "after": ["first"]})
+    cli("task", "run", "job", code=1)
+    scheduler.deny(scheduler.approvals()[0].id, "Not today.")
+    assert said in cli("task", "run", what, code=1).stderr
+    assert scheduler.get("job").status == "cancelled"
+
+
+def test_run_exits_1_for_a_one_shot_whose_approval_lapsed(cli, scheduler):
     cli("task", "create", "hi", "--agent", "remind", "--name", "job", "--ask", "run", code=1)
-    (approval,) = json.loads(cli("approvals", "--json").stdout)
-    cli("deny", approval["id"], "--reason", "Not today.")
-    assert "The turn was skipped. The owner denied it: Not today." in cli("task", "run", "job").stderr
+    later = scheduler.approvals()[0].expires_at + 1
+    scheduler.state.clock = lambda: later
+    assert scheduler.run("job").status == "failed"
+    assert "Nobody approved it" in cli("task", "run", "job", code=1).stderr
+
+
+def test_run_exits_0_for_a_task_that_the_owner_cancelled(cli, scheduler):
+    scheduler.cancel(scheduler.create({"userMessage": "hi", "agent": "remind", "name": "job", "ask": ["run"]}).id)
+    assert "The task is cancelled." in cli("task", "run", "job").stderr
 
 
 def test_run_and_drain_exit_1_if_a_part_of_the_chain_failed(cli):

@@ -126,6 +126,17 @@ def test_group_is_one_row_with_a_page_and_a_file_of_its_own(visitor, scheduler):
     assert visitor.get("/group.csv?group=other").status == 404
 
 
+def test_each_task_links_to_its_items_as_a_group_and_a_skipped_one_says_so(visitor, scheduler, tmp_path):
+    scheduler.create({"userMessage": "a\nb", "agent": "remind", "name": "source"})
+    each = {"after": ["source"], "each": True, "if": f"mkdir {tmp_path}/once"}
+    task = scheduler.create({"userMessage": "{{item}}!", "agent": "remind", "name": "fan", **each})
+    scheduler.drain()
+    query = html.unescape(re.search(r'href="[^"]*/group(\?.*?)"', visitor.get(f"/tasks/{task.id}").html)[1])
+    page = visitor.get(f"/group{query}").text
+    assert "2 of 2 have ended" in page and page.count("It was skipped.") == 1
+    assert visitor.get(f"/group.csv{query}").html.count(",skipped,") == 1
+
+
 def test_model_that_hangs_behind_a_server_that_answers_is_named(visitor, scheduler, model):
     model.script = [hang(until=(finish := threading.Event()))]
     task, clock = scheduler.create({"userMessage": "work"}), scheduler.state.clock
