@@ -46,9 +46,9 @@ def sql_group_name(column: str) -> str:
 
 SIZE_WITH_ROW = f"{parts.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
 
-DENIED = """(t.status = 'cancelled'
+DENIED = """(t.status = 'cancelled' AND t.anchor IS NULL AND t.chain_root IS NULL
     AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) IS 'denied')"""
-"""A condition on the task `t`: the owner denied it."""
+"""A condition on the task `t`: it is a one-shot that the owner denied."""
 _NOT_RECURRING = "anchor IS NULL AND chain_root IS NULL"
 _UNSCHEDULED = "schedule IS NULL AND chain_root IS NULL"
 """A task that has a schedule, or follows one in a chain, is left out of its group's report."""

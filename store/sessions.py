@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from peewee import SQL, fn
+from peewee import SQL
 
 from ..common.records import Session, Step
 from . import parts, transcripts
@@ -45,8 +45,8 @@ def add(store: Store, rights: Mapping[str, str], created_at: int | None) -> dict
 
 
 def note_rights(store: Store, seq: int, rights: str) -> None:
-    noted = Sessions.update(rights=Sessions.rights.concat(f"\n{rights}"))
-    store.all(noted.where(Sessions.seq == seq, fn.instr(Sessions.rights, rights) == 0))
+    query = "UPDATE sessions SET rights = rights || char(10) || ?2 WHERE seq = ?1 AND NOT instr(rights, ?2)"
+    store.all(query, [seq, rights])
 
 
 def rights_in(store: Store, session_id: str) -> list[str]:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from msgspec.structs import astuple
 
 from ..common.records import Status, WaitKind
 from .database import Store, as_json
-from .models import Tasks
 from .rows import COLUMNS, SELECT, Row
 
 ROWS_AT_ONCE = 500
@@ -15,6 +15,7 @@ ROWS_AT_ONCE = 500
 CAUSED_TASKS = "tasks INDEXED BY tasks_caused WHERE trigger_source IN ('webhook', 'agent')"
 RECURS = "coalesce(anchor, chain_root) IS NOT NULL"
 RECURRING_TASKS = f"tasks INDEXED BY tasks_recurring WHERE {RECURS} AND status != 'cancelled'"
+_definition = attrgetter("revision", "agent", "message", "outside_json", "options_json", "schedule_json", "anchor")
 _FIRST_CHANGING = COLUMNS.index("status")
 # OR FAIL spares SQLite a journal for each statement; the transaction around it is rolled back whole.
 _SAVE = f"UPDATE OR FAIL tasks SET updated_at = ?, {' = ?, '.join(COLUMNS[_FIRST_CHANGING:])} = ? WHERE seq = ?"
@@ -77,10 +78,11 @@ def redefine(store: Store, row: Row, name: str | None, defaulted: str | None) ->
         AND revision = (SELECT revision FROM runs WHERE task = ?1 ORDER BY seq DESC LIMIT 1)""",
         [row.seq, row.revision],
     )
-    definition = {"revision": row.revision, "agent": row.agent, "message": row.message, "outside": row.outside_json}
-    definition |= {"name": name, "options": row.options_json, "defaulted": defaulted}
-    timing = {"schedule": row.schedule_json, "anchor": row.anchor}
-    store.all(Tasks.update(**definition, **timing).where(Tasks.seq == row.seq))
+    store.all(
+        """UPDATE tasks SET revision = ?, agent = ?, message = ?, outside = ?, options = ?, schedule = ?, anchor = ?,
+        name = ?, defaulted = ? WHERE seq = ?""",
+        [*_definition(row), name, defaulted, row.seq],
+    )
 
 
 def defaulted(store: Store, seq: int) -> list[str]:

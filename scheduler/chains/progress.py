@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...common.errors import Conflict
 from ...common.records import ASK_RUN, ENDED, Wait
-from ...store import chains, groups, queue, run_requests, runs, tasks
+from ...store import chains, groups, queue, run_requests, runs, tasks, threads
 from ...store.chains import Ending
 from ...store.rows import Row
 from ...store.runs import Passed
@@ -245,7 +245,9 @@ class Chains:
                 writer.save(row)  # This wakes those that wait for it.
         elif options.each and (begun := groups.items_slot(store, row.seq)) is not None and slot in (None, begun):
             row = _with_slot(row, begun, backlog=row.backlog)
-            if resumed or row.phase == "ready":
+            awaited = tasks.seq_of(store, row.wait_key)
+            # After waiting for a reply to its parent, it has yet to ask the owner and restart its items.
+            if resumed or row.phase == "ready" or (awaited and threads.replied_to(store, awaited)):
                 self._start(row)
             else:
                 each.await_items(writer, row)

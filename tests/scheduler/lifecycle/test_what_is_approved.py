@@ -3,7 +3,7 @@
 import pytest
 
 from support.repositories import Repo
-from support.simulated import DAY, HOUR, every, messages
+from support.simulated import DAY, HOUR, every, failing, messages
 from tickwork import Waiting
 
 
@@ -113,3 +113,37 @@ def test_rows_that_a_guard_skips_say_so_and_skip_the_follower_of_their_group(rig
         ("skipped", "Its condition said that there was nothing to do.")
     }
     assert rig.outcomes(follower) == ["skipped"]
+
+
+def test_prune_keeps_the_reply_that_a_waiting_follower_asks_about(rig):
+    draft = rig.create("draft")
+    rig.create("post", after=[draft], ask=["run"])
+    rig.settle(saying("old"))
+    rig.scheduler.reply(draft, "Shorter, please.")
+    rig.settle(saying("new"))
+    assert rig.scheduler.prune(0) == 0
+    rig.scheduler.approve(pending(rig).id)
+    assert [each.text for flight in rig.settle() for each in flight.go.inputs] == ["new"]
+
+
+def test_each_that_was_resumed_restarts_its_items_once_a_reply_to_its_parent_has_ended(rig):
+    parent = rig.create("list")
+    each = rig.create("Read {{item}}", after=[parent], each=True, ask=["run"])
+    rig.settle(saying("a"))
+    rig.scheduler.approve(pending(rig).id)
+    rig.settle(failing("tool"))
+    rig.scheduler.resume(each)
+    rig.scheduler.reply(parent, "Is that all?")
+    rig.settle(saying("NO_REPLY"))
+    rig.scheduler.approve(pending(rig).id)
+    assert messages(rig.settle()) == ["Read a"] and rig.task(each).status == "completed"
+
+
+def test_cancel_of_a_recurring_task_whose_slot_was_denied_reaches_its_followers(rig):
+    asking = rig.create(after=[rig.create("root", every(HOUR))], ask=["run"])
+    last = rig.create(after=[asking])
+    rig.live(HOUR)
+    rig.scheduler.deny(pending(rig).id)
+    rig.settle()
+    rig.scheduler.cancel(asking)
+    assert rig.task(last).status == "cancelled"
