@@ -56,9 +56,23 @@ def by_day(store: Store, first_day: str) -> dict[str, tuple[float, int, int, int
 
 def by_agent(store: Store, first_day: str, task: int = TOTAL) -> dict[str, tuple[float, int, int, int]]:
     """Of one task, or of all. The dearest agent comes first."""
+    if task and store.value("SELECT payer != seq FROM tasks WHERE seq = ?", [task]):
+        return _of_caused(store, first_day, task)
     used = Spend.input_tokens + Spend.output_tokens + Spend.cost_usd > 0
     query = Spend.select(Spend.agent, *_SUMS).where(Spend.task == task, Spend.day >= first_day, used)
     return {row[0]: row[1:] for row in store.all(query.group_by(Spend.agent).order_by(SQL("2 DESC")))}
+
+
+def _of_caused(store: Store, first_day: str, task: int) -> dict[str, tuple[float, int, int, int]]:
+    """A follow-up's or a reply's spend is kept under its payer, so its own part is read from its runs."""
+    rows = store.all(
+        """SELECT agent, total(cost_usd), sum(input_tokens), sum(output_tokens),
+            sum(iif(cost_usd IS NULL, input_tokens + output_tokens, 0)) FROM runs
+        WHERE task = ? AND input_tokens NOT NULL AND date(started_at / 1000, 'unixepoch', 'localtime') >= ?
+        GROUP BY agent""",
+        [task, first_day],
+    )
+    return {row[0]: row[1:] for row in rows}
 
 
 def by_task(store: Store, first_day: str) -> list[tuple[Any, ...]]:
@@ -106,7 +120,8 @@ def recurring(store: Store, paid_since: str | None = None) -> list[Recurring]:
             root.anchor, root.seq != t.seq
         FROM (SELECT seq FROM {RECURRING_TASKS}) found
         CROSS JOIN tasks t ON t.seq = found.seq CROSS JOIN tasks root ON root.seq = coalesce(t.chain_root, t.seq)
-        WHERE (?1 IS NULL OR EXISTS (SELECT 1 FROM spend WHERE task = found.seq AND day >= ?1 AND cost_usd > 0))
+        WHERE (?1 IS NULL OR EXISTS (
+            SELECT 1 FROM spend WHERE task = coalesce(t.payer, t.seq) AND day >= ?1 AND cost_usd > 0))
         AND t.status = 'pending' AND root.status = 'pending' AND root.anchor IS NOT NULL ORDER BY t.seq""",
         [paid_since],
     )

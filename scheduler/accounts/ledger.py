@@ -15,9 +15,49 @@ from ...store.accounts import Account, Charge
 from ...store.database import Store
 from ...store.rows import Row
 from ...workers.protocol import Failure
-from .daily import Today
+from ..schedules.times import local_day
+from ..settings.blocks import BudgetSettings
 
+BACKLOG_SHARE = 0.8
+"""Backlog gets only this much of each daily limit, so that it leaves room for scheduled tasks."""
 GROUP_CAP = "The group's --max-total-usd"
+
+
+class Today:
+    """What the daily limits still allow."""
+
+    def __init__(self, store: Store, limits: BudgetSettings, now: int) -> None:
+        self.limits = limits
+        self._store = store
+        self._now = now
+
+    @cached_property
+    def day(self) -> str:
+        return local_day(self._now)[0]
+
+    @cached_property
+    def capped_turns_left(self) -> int:
+        return self.limits.daily_caused_turns - accounts.on_day(self._store, self.day)[1]
+
+    def count_capped_turn(self, agent: str) -> None:
+        left = self.capped_turns_left
+        accounts.count_caused_turn(self._store, self.day, agent)
+        self.capped_turns_left = left - 1
+
+    def spent_usd(self) -> float:
+        return accounts.on_day(self._store, self.day)[0]
+
+    def usd_left(self, *, backlog: bool) -> float:
+        # Rounded, or the dust of adding up cents could pay for one more call.
+        return round(self.limits.daily_usd * (BACKLOG_SHARE if backlog else 1) - self.spent_usd(), 9)
+
+    def unpriced_tokens(self, agent: str) -> int:
+        return accounts.unpriced_tokens(self._store, self.day, agent)
+
+    def tokens_left(self, agent: str, *, backlog: bool) -> float:
+        """For an agent that has a key and no known price."""
+        limit = self.limits.daily_unpriced_tokens * (BACKLOG_SHARE if backlog else 1)
+        return limit - self.unpriced_tokens(agent)
 
 
 class Ledger:
@@ -26,26 +66,27 @@ class Ledger:
     def __init__(self, store: Store, today: Today) -> None:
         self._store = store
         self._today = today
-        self._shared: dict[object, tuple[int | None, list[Account]]] = {}
-        self._full: set[Account] = set()
+        self._shared: dict[object, list[Account]] = {}
+        self.full: set[Account] = set()
+        """The accounts on which a call waits."""
         self._new: list[tuple[int, Sequence[Account], Charge]] = []
         self.limit = cache(self._read_limit)
         self.left = cache(self._read_left)
 
-    def of_task(self, row: Row) -> list[Account]:
-        """Those that the task's calls charge, beside the day's."""
-        return accounts.own(self._store, row) + self.shared_by(row)
-
     def shared_by(self, row: Row) -> list[Account]:
-        return self._payer_and_shared(row)[1]
+        """Read once for all members of a group."""
+        key = row.item_of, row.group_id, row.payer and row.seq
+        if key not in self._shared:
+            self._shared[key] = accounts.shared(self._store, row)
+        return self._shared[key]
 
     def first_spent(self, charged: Sequence[Account], *, backlog: bool) -> Account | None:
         return next((account for account in charged if self.left(account, backlog) <= 0), None)
 
     def has_room(self, charged: Sequence[Account], share: float, *, backlog: bool) -> bool:
         """Whether less than a `share` of what is left is in flight. Once a call must wait, so must those behind it."""
-        self._full.update(each for each in charged if self._reserved[each] >= share * self.left(each, backlog))
-        return self._full.isdisjoint(charged)
+        self.full.update(each for each in charged if self._reserved[each] >= share * self.left(each, backlog))
+        return self.full.isdisjoint(charged)
 
     def reserve(self, run: int, charged: Sequence[Account], most: Charge) -> None:
         """Other leaders see it once `save` has been called."""
@@ -62,8 +103,8 @@ class Ledger:
         amounts: dict[Account, float] = defaultdict(float)
         spend = []
         for row, used in calls:
-            spend.append((self._payer_and_shared(row)[0] or row.payer or row.seq, row.agent, used))
-            for account in self.of_task(row):
+            spend.append((accounts.payer(self._store, row), row.agent, used))
+            for account in accounts.own(self._store, row) + self.shared_by(row):
                 amounts[account] += used.against(account.kind)
         accounts.add_spent(self._store, {account: amount for account, amount in amounts.items() if amount})
         accounts.add_spend(self._store, self._today.day, spend)
@@ -82,14 +123,6 @@ class Ledger:
             cause = f"and the limit is {dollars(limit)}. See --max-cost-usd."
             return Failure("budget", f"The items have cost {dollars(spent)}, {cause}")
         return Failure("budget", f"The run of {account.owner} and the tasks that it caused have {used}; its {cause}")
-
-    def _payer_and_shared(self, row: Row) -> tuple[int | None, list[Account]]:
-        """Read once for all members of a group. The payer is given only for items."""
-        key = row.item_of, row.group_id, row.payer and row.seq
-        if key not in self._shared:
-            payer = accounts.payer(self._store, row) if row.item_of else None
-            self._shared[key] = payer, accounts.shared(self._store, row)
-        return self._shared[key]
 
     @cached_property
     def _reserved(self) -> dict[Account, float]:

@@ -12,7 +12,7 @@ from ...store.holds import EVERY_AGENT, Hold, Reason, Scope
 from ...store.queue import ReadyQueue
 from ...store.rows import Row
 from ...workers.protocol import Failure, Finished
-from ..accounts.daily import BACKLOG_SHARE, Today
+from ..accounts.ledger import BACKLOG_SHARE, Today
 from ..lifecycle import waits
 from ..lifecycle.policies import LONGEST_ANNOUNCED_MS, backoff
 from ..pacing.endpoint import Pause
@@ -27,7 +27,7 @@ _A_MOMENT_MS = 60_000
 _FORGOTTEN_MS = 300_000
 
 
-class Holds:
+class CurrentHolds:
     """The holds as one tick sees them. Each change goes to the store at once.
 
     `strikes` counts each agent's failures in a row.

@@ -10,15 +10,14 @@ from ...common.installation import installed
 from ...store.database import Store
 from ...store.rows import Row
 from ...workers.protocol import Down, Drop, Permit, PermitRequest
-from ..accounts.bounds import AnswerLengths
-from ..accounts.daily import Today
-from ..accounts.ledger import Ledger
+from ..accounts.ledger import Ledger, Today
+from ..accounts.permits import AnswerLengths
 from ..lifecycle import policies
 from ..lifecycle.policies import Verdict
 from ..settings.blocks import Settings
 from ..writer import Writer
 from .events import ActiveSession, Events
-from .holds import Holds
+from .holds import CurrentHolds
 
 
 class Funded(NamedTuple):
@@ -68,7 +67,7 @@ class UnitOfWork:
         self.messages: dict[str, list[Down]] = defaultdict(list)
         self.events = Events(errors=self.writer.damage)
         self.today = Today(store, settings.budget, now)
-        self.holds = Holds(store, settings.tasks, self.today, now, memory.strikes, self.events)
+        self.holds = CurrentHolds(store, settings.tasks, self.today, now, memory.strikes, self.events)
         self.funded: list[Funded] = []
         self.between_turns: list[ActiveSession] = []
         self.wake_at = now + settings.tasks.scheduler_tick_ms

@@ -14,7 +14,7 @@ from ...store.groups import group_name
 from ...store.holds import EVERY_AGENT, Hold
 from ...store.queue import ReadyQueue
 from ...store.rows import Row
-from ..accounts.daily import Today
+from ..accounts.ledger import Today
 from ..schedules.times import format_local
 from ..state import State
 from . import approvals, transitions

@@ -31,7 +31,7 @@ _SPARE_MS = 250
 _SPARE_TURNS = 128
 
 
-class Reading(NamedTuple):
+class Pace(NamedTuple):
     calls_per_second: float
     in_flight: int
     label: Label
@@ -140,9 +140,9 @@ class Limiter:
         pace = min([*paces, self._hidden.per_ms or math.inf])
         return in_flight + math.ceil(min(2 + pace * _SPARE_MS, max(_SPARE_TURNS, in_flight)))
 
-    def status(self, now: int) -> Reading:
+    def status(self, now: int) -> Pace:
         now = self._clock.read(now)
-        return Reading(self._calls.accepted_per_ms(now, 5000) * 1000, len(self._calls.in_flight), *self._limiting(now))
+        return Pace(self._calls.accepted_per_ms(now, 5000) * 1000, len(self._calls.in_flight), *self._limiting(now))
 
     def _limiting(self, now: int) -> tuple[Label, str]:
         hidden, usual = self._hidden, self._usual_call()

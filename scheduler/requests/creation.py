@@ -13,7 +13,7 @@ from ...common.locks import SERVE
 from ...common.records import ENDED, NewTask, Task
 from ...common.templates import Template
 from ...common.text import clean
-from ...store import accounts, keys, tasks, views
+from ...store import keys, tasks, views
 from ...store.database import as_json
 from ...store.inserts import Draft, Source
 from ...store.rows import Row
@@ -70,8 +70,6 @@ def create(
         writer.insert(source, [draft])
         row = tasks.find(store, draft.id)
         assert row
-        if caller.parent:
-            accounts.inherit(store, row.seq, caller.parent, fresh=False)
         starts = due and start and not draft.paused
         if starts and settings.run_on_create and settings.enabled and not settings.scheduler_enabled:
             writer.request(SERVE, [(row.session, now, row.seq)])

@@ -70,7 +70,9 @@ def edit(
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
     rights.require_asks_kept(caller, task, options, refusal)
-    if draft.agent != row.agent and row.group_id and accounts.cap_of(state.store, row.group_id):
+    if draft.agent != row.agent and any(
+        accounts.cap_of(state.store, a.owner) for a in accounts.shared(state.store, row)
+    ):
         costs.require_known(state.settings, [draft.agent])
     edited = redefine(writer, row, draft, with_schedule=not _TIMING.isdisjoint(changes))
     if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):

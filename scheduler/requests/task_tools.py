@@ -18,7 +18,7 @@ from ...common.arguments import (
 from ...common.errors import BadInput, Conflict, Forbidden, StoreError, TickworkError
 from ...common.records import ENDED, Cron, Every, Schedule, Task
 from ...common.text import cut, one_line
-from ...store import chains, keys, sessions, tasks
+from ...store import accounts, chains, keys, sessions, tasks
 from ...store.database import as_json
 from ...store.rows import Row
 from ..schedules import schedules
@@ -31,6 +31,7 @@ from .creation import create_once, derived, key_of, next_local
 Answer = dict[str, object]
 
 _WARNING = "forTheOwner"
+_MADE = "madeTask"
 _SCOPE = "call:turn"
 # Keys are stored, so a change to this list would make each repeated call create its task a second time.
 _KEYED = ("allow", "notify", "max_cost_usd", "max_tokens", "max_steps", "max_attempts", "timeout_ms")
@@ -48,7 +49,7 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
     try:
         with state.store.transaction():
             # Its owner may have cancelled or edited the task since the turn began.
-            parent = tasks.get(state.store, caller.seq)
+            parent = calling = tasks.get(state.store, caller.seq)
             _require_tools(state, parent, tool)
             if parent.item_of:
                 # An item acts as its task, so that all items share that one's limits and its --ask.
@@ -57,6 +58,8 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
                 )
             given = decode(arguments, TASK_TOOLS[tool][0])
             answer = _TOOLS[tool](state, parent, given)
+            if isinstance(made := answer.pop(_MADE, None), int):
+                accounts.inherit(state.store, made, calling, fresh=False)
             warning = answer.pop(_WARNING, None)
             return as_json(answer), str(warning) if warning else None
     except StoreError:
@@ -94,7 +97,8 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
         # This very call made the running task, which is about to end: the repeat asks for its successor.
         keys.free(state.store, parent.seq)
     task, repeat = create_once(state, rights.in_turn(parent), new, _SCOPE, _quoted(parent, given.user_message))
-    return {"note": repeat or "Scheduled.", **_brief(task, parent)}
+    made = None if repeat else tasks.seq_of(state.store, task.id)
+    return {"note": repeat or "Scheduled.", **_brief(task, parent), _MADE: made}
 
 
 def _quoted(parent: Row, message: str) -> list[tuple[int, int]]:

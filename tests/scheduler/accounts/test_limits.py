@@ -8,7 +8,7 @@ import pytest
 from support.dialects import Say
 from support.model_server import Charge, metered, status, tool_call
 from tickwork.scheduler import Scheduler, Waiting
-from tickwork.scheduler.diagnostics import usage
+from tickwork.scheduler.diagnostics import overview, usage
 from tickwork.scheduler.requests.rights import Caller
 
 PRICES = {"inputUsdPerMtok": 3, "outputUsdPerMtok": 15}
@@ -229,6 +229,20 @@ def test_follow_ups_share_the_cost_limit_of_the_run_that_made_them(scheduler, pr
     run(scheduler, maxCostUsd=0.4)
     drain(scheduler)
     assert_used_up(0.4, priced)
+
+
+def test_follow_up_of_an_item_shares_that_items_token_limit(scheduler, priced):
+    priced.script = [metered(input=6000, call=FOLLOW_UP), metered(input=6000)]
+    source = scheduler.create({"userMessage": "only", "agent": "remind"})
+    scheduler.create({"userMessage": "do {{item}}", "after": [source.id], "each": True, "maxTokens": 10_000})
+    drain(scheduler)
+    assert len(priced.ledger) == 2
+
+
+def test_page_of_a_reply_shows_its_own_spend(scheduler, priced):
+    priced.script = [metered(), metered(input=5000)]
+    reply = scheduler.run(scheduler.reply(run(scheduler).id, "more").id)
+    assert overview.summarize(scheduler, reply).spent.cost_usd == pytest.approx(cost(priced.ledger[1]))
 
 
 @pytest.mark.parametrize(("owner", "ending"), [(True, "completed"), (False, "blocked")])
