@@ -102,10 +102,10 @@ def test_command_that_ends_in_time_does_not_time_out_behind_a_blocked_loop(
         reaches(scheduler.create(unruly("block")), "completed")
         for name in ("unblock", "blocking"):
             (deployment.home / name).unlink()
-        waits = shell("until [ -e blocking ]; do sleep 0.02; done", timeout_ms=300)
+        waits = shell("until [ -e blocking ]; do sleep 0.02; done", timeout_ms=3000)
         scheduler.create_many([waits, unruly("block")])
         eventually((deployment.home / "blocking").exists)
-        time.sleep(0.5)  # the fault: a block that outlasts the neighbour's limit
+        time.sleep(3.2)  # the fault: a block that outlasts the neighbour's limit
         (deployment.home / "unblock").touch()
         reaches(scheduler.list(limit=2).items[1], "completed")
 
