@@ -9,7 +9,7 @@ import pytest
 from support.model_server import ModelServer, status
 from support.outside import program
 from support.servers import complete, get, get_json, listening
-from support.smol_model import model_file
+from support.smol_model import at_a_fixed_time, model_file
 from support.worker_process import WorkerProcess
 from tickwork.common.records import Step, ToolCall
 from tickwork.workers.specs import Agent
@@ -45,7 +45,8 @@ def test_ollama_at_its_default_context_still_sees_the_message_after_a_long_tool_
     call = ToolCall("c", "files_read", '{"path": "log"}')
     steps = (Step("user", MESSAGE), Step("assistant", tool_calls=(call,)), Step("tool", log, tool_call_id="c"))
     relay = ModelServer(
-        lambda request: status(200, complete(ollama, request)), get=lambda path: get(ollama + path).encode()
+        lambda request: status(200, complete(ollama, at_a_fixed_time(request))),
+        get=lambda path: get(ollama + path).encode(),
     )
     with relay, WorkerProcess(tmp_path) as worker:
         worker.patience_s = 800

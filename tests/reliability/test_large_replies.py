@@ -12,6 +12,7 @@ import pytest
 
 from support.api import serving
 from support.faults import fill_with_replies
+from support.servers import eventually
 from tickwork.common.arguments import ListArguments
 from tickwork.common.limits import MIB, REPLY_CHARS
 from tickwork.interfaces.cli import output
@@ -124,7 +125,7 @@ def test_large_http_page_is_whole_and_waits_for_its_client_outside_any_transacti
             response = connection.getresponse()
             start = response.read(MIB)
             store.all("UPDATE counts SET n = n")
-            assert store.all("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
+            assert eventually(lambda: truncate_log(store)) == [(0, 0, 0)]
             page = scheduler.list(limit=300)
             assert start + response.read() == msgspec.json.encode({"tasks": page.items, "nextCursor": page.next_cursor})
         assert peak_bytes(api.process) - before < 30 * MIB
@@ -136,6 +137,12 @@ def test_large_http_page_is_whole_and_waits_for_its_client_outside_any_transacti
                 response.read()
         assert api("GET", "/api/tasks?limit=1").status == 200
     assert "Traceback" not in (deployment.home / "serve.log").read_text()
+
+
+def truncate_log(store):
+    """What SQLite says to that, or None if another process is making a checkpoint just now."""
+    answer = store.all("PRAGMA wal_checkpoint(TRUNCATE)")
+    return None if answer == [(1, -1, -1)] else answer
 
 
 def peak_bytes(process):

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 from pathlib import Path
 
 from .outside import CACHE, package, unavailable
@@ -21,6 +22,12 @@ def model_file(layers=None):
             convert(download(), partial, layers)
             partial.replace(path)
     return path
+
+
+def at_a_fixed_time(request):
+    """What so small a model says changes with the time in its prompt, so it is always given the same one."""
+    time = r"\w+day [\d-]+ \d\d:\d\d \(.*?\)"
+    return json.loads(re.sub(time, "Monday 2027-01-04 09:00 (UTC+00:00)", json.dumps(request)))
 
 
 def download():

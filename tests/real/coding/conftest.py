@@ -1,6 +1,5 @@
 """The real programs, with an empty environment, a fresh home, a dummy key and no route out."""
 
-import json
 import os
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 
 from support.bot_api import BotApi
 from support.coding_apis import Chat, Messages, Responses
+from support.command import Command
 from support.model_server import ModelServer
 from support.offline import offline
 from support.outside import CACHE, program, unavailable
@@ -61,11 +61,11 @@ class Site:
         return self.deployment.task("create", *where, "--message", message, *flags, code=code)
 
     def show(self, task):
-        return self.deployment.task("show", task["id"])
+        return Command(self.state).task("show", task["id"])
 
     def runs(self, task):
         """Oldest first."""
-        return json.loads(self.deployment.run("task", "runs", task["id"], "--json").stdout)[::-1]
+        return Command(self.state).task("runs", task["id"], "--json")[::-1]
 
     def results(self):
         return self.api.results(self.server.requests[-1])
