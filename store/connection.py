@@ -12,7 +12,6 @@ import struct
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -69,15 +68,15 @@ def _has_ofd_locks(directory: Path) -> bool:
 
 
 class _Locks:
-    """One process's OFD locks on one database. A system that has none leaves both descriptors at -1."""
+    """One process's OFD locks on one database. If it cannot have any, both descriptors stay at -1."""
 
     def __init__(self, path: Path) -> None:
         self.database = self.index = -1
-        self.connections: set[int] = set()
+        self.connections = 0
         self.readers: set[object] = set()
         self.has_writer = False
         self._path = path
-        self._usable = _has_ofd_locks(path.parent)
+        self._usable = os.access(path, os.W_OK) and _has_ofd_locks(path.parent)
 
     def announce(self) -> bool:
         """Call it before connecting. False while another process is closing the last connection."""
@@ -109,7 +108,7 @@ class _Locks:
         self.database = self.index = -1
 
 
-_locks_by_file: weakref.WeakValueDictionary[tuple[int, int], _Locks] = weakref.WeakValueDictionary()
+_locks_by_file: dict[tuple[int, int], _Locks] = {}
 _mutex = threading.RLock()
 
 
@@ -117,11 +116,11 @@ def _after_fork() -> None:
     """A child takes locks of its own, or it would keep the write lock of a parent that was killed."""
     global _mutex
     _mutex = threading.RLock()
-    for locks in _locks_by_file.values():
+    for locks in list(_locks_by_file.values()):
         locks.close()
         locks.readers, locks.has_writer = set(), False
         with suppress(OSError):
-            if locks.connections and locks.announce():
+            if locks.announce():
                 locks.attach()
 
 
@@ -137,9 +136,9 @@ class Connection(apsw.Connection):
     def __init__(self, path: Path, patience_s: float) -> None:
         self._patience_s, status = patience_s, path.stat()
         with _mutex:
-            key = status.st_dev, status.st_ino
+            self._file = key = status.st_dev, status.st_ino
             self._locks = _locks_by_file.get(key) or _locks_by_file.setdefault(key, _Locks(path.resolve()))
-            self._locks.connections.add(id(self))
+            self._locks.connections += 1
             self._open = True
         try:
             _wait_for(self._locks.announce, _OPEN_PATIENCE_S)
@@ -158,8 +157,9 @@ class Connection(apsw.Connection):
             if not self._open:
                 return
             locks, self._open = self._locks, False
-            locks.connections.discard(id(self))
+            locks.connections -= 1
             if not locks.connections:
+                del _locks_by_file[self._file]
                 locks.detach()
             try:
                 super().close(force)
