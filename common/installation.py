@@ -89,7 +89,7 @@ class Installation:
 
 
 def _needed(packages: dict[str, Package]) -> Iterator[tuple[str, bool]]:
-    """Tickwork and all that it may use, each with whether it must be there, as an extra need not."""
+    """Tickwork and all its dependencies, each with whether it is required. An extra's are not."""
     found = [(_OURS, True)]
     for name, required in found:
         yield name, required

@@ -36,7 +36,7 @@ class Lock:
 
     @classmethod
     def take(cls, state_dir: Path, name: str, *, patience_s: float = 0) -> Self | None:
-        """None if another holds the name. `holder` locks it for an instant too, so a caller may wish to wait."""
+        """None if another holds the name. `holder` locks it for an instant too, which `patience_s` covers."""
         path = path_of(state_dir, name)
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)

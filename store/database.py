@@ -58,7 +58,7 @@ class _Database(APSWDatabase):  # type: ignore[misc]
 
 
 class Store:
-    """Each thread that uses a store gets a connection of its own. `note` hears of a migration's progress."""
+    """Each thread that uses a store gets a connection of its own. `note` is given a migration's progress."""
 
     def __init__(
         self, state_dir: Path, *, patience_s: float = 30, note: Callable[[str], None] = lambda _: None

@@ -29,7 +29,7 @@ def prepare(path: Path, migrations: Path = MIGRATIONS, note: Callable[[str], Non
         return latest
     with disk.locked(path.parent):
         if not path.exists():
-            _sync_the_way_to(path.parent)
+            _sync_parents(path.parent)
             path.touch(mode=0o600)
         if (version := _version(path, latest)) < latest:
             script = "".join(each.read_text("utf-8") for each in scripts[version:])
@@ -50,10 +50,10 @@ def copy(db: apsw.Connection, target: Path) -> None:
     disk.sync(target)
 
 
-def _sync_the_way_to(state_dir: Path) -> None:
+def _sync_parents(state_dir: Path) -> None:
     """A power cut could otherwise take a new directory away, with all that was synced inside it."""
     for parent in state_dir.resolve().parents:
-        with suppress(OSError):  # one that we may not read is not new
+        with suppress(OSError):  # We did not just make one that we may not read.
             disk.sync(parent)
 
 
@@ -64,7 +64,7 @@ def _read_only(path: Path) -> apsw.Connection:
 
 
 def _version(path: Path, latest: int) -> int:
-    # Read-only, because closing a connection that may write folds another program's log into its file.
+    # Read-only: the file may be another program's, and closing a writable connection would checkpoint it.
     with closing(_read_only(path)) as db:
         application, version, objects = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
@@ -95,7 +95,7 @@ def _create(path: Path, script: str) -> None:
 def _upgrade(path: Path, script: str, version: int, note: Callable[[str], None]) -> None:
     """All of the script or none of it, after a copy of the old file has been made."""
     state_dir, kept = path.parent, path.with_suffix(f".format-{version}.sqlite")
-    # Holding the name of `serve` keeps an older one from starting meanwhile.
+    # Holding the lock of `serve` keeps an older one from starting meanwhile.
     serve = locks.Lock.take(state_dir, locks.SERVE, patience_s=0.3) or _refuse(path)
     with serve, closing(Connection(path, _PATIENCE_S)) as db:
         # Indexes are sorted, and VACUUM's copy is made, on disk: they may be larger than memory.

@@ -24,7 +24,6 @@ from ..common.errors import TickworkError
 from ..common.records import NO_REPLY, is_sandboxed
 from ..common.stamps import now_ms
 from . import agents, reaping
-from .kinds import REMIND
 from .protocol import (
     Answer,
     Batch,
@@ -151,7 +150,7 @@ class _Worker(asyncio.Protocol):
         secrets = Secrets(Path(setup.state_dir), setup.secret_names, self._environ, in_force)
         self._surroundings = Surroundings(setup, secrets, self._send)
         self._secrets_stale = True
-        self._reminders = {name for name, agent in setup.agents.items() if agent.kind(name) is REMIND}
+        self._reminders = {name for name, agent in setup.agents.items() if agent.kind(name).echoes}
         if not self._ready:
             _preload(setup)
             gc.freeze()
@@ -216,7 +215,7 @@ class _Worker(asyncio.Protocol):
 def _preload(setup: Setup) -> None:
     """Import the HTTP clients that the expected turns need. If that fails, those turns will say why."""
     for name in setup.expected:
-        if (agent := setup.agents.get(name)) and agent.is_model:
+        if (agent := setup.agents.get(name)) and agent.kind().paced:
             with suppress(Exception):
                 from .agents.model import wire_module
 
@@ -330,7 +329,7 @@ async def _execute(attempt: Attempt) -> str | None:
         if spec.disabled and f"mcp:{server}" in attempt.turn.options.grants:
             attempt.warn(f"The MCP server {server} is disabled in the settings, so its tools were not offered.")
     resumed = kind.resumes and attempt.go.steps
-    if not resumed and not await guards.allow(attempt, show_changes=kind is not REMIND):
+    if not resumed and not await guards.allow(attempt, show_changes=not kind.echoes):
         return None
     if attempt.guard_output:
         attempt.given_message = attempt.message()

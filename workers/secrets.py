@@ -17,7 +17,7 @@ from ..common.text import CUT_MARK
 FILE_NAME = "secrets.env"
 SETTINGS_FILE = "config.json"
 REDACTED = "[redacted]"
-# Where a cut splits a secret, a start this long is hidden.
+# If text was cut in the middle of a secret, the part that is left is hidden when it is at least this long.
 _SHORTEST_START = 8
 
 # Command agents read these by themselves, so no setting names them.
@@ -102,7 +102,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def _unfinished(secret: str, text: str) -> int:
-    """Where the text begins the secret and runs out before its end, or else the text's length."""
+    """If the text ends with the first part of the secret, where that part starts. Otherwise the text's length."""
     start = text.find(secret[0], 1 - len(secret))
     while start >= 0 and not secret.startswith(text[start:]):
         start = text.find(secret[0], start + 1)
@@ -189,7 +189,7 @@ class Secrets:
         return text
 
     def environment(self, *, tool: bool) -> dict[str, str]:
-        """The environment of a child. What a model can steer is a tool, and gets no model's key."""
+        """The environment of a child. A `tool` is one that a model controls, and it gets no model's key."""
         self.refresh()
         merged = {
             name: value for name, value in {**self._file, **self._environ}.items() if not marks_parent_agent(name)

@@ -44,7 +44,7 @@ _FAILING_S = 5.0
 
 
 class _Foreground(Leader):
-    """`note` hears that a stopped process holds the work up. At a timeout, this process's own turns finish first."""
+    """`note` is told if a stopped process holds the work up. At a timeout, this process's turns finish first."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class _Foreground(Leader):
         return Reach(requested=True, request=self._request.name)
 
     def _after_tick(self, term: "Term") -> float:
-        if term.failing and not isinstance(term.failing, Locked) and term.failing_for() > _FAILING_S:
+        if term.failing and not isinstance(term.failing, Locked) and term.failing_for_s > _FAILING_S:
             raise term.failing
         try:
             if self._is_done() or self.state.alive(SERVE):

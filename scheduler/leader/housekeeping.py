@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...common import folders, limits, locks
+from ...common import disk, limits, locks
 from ...common.errors import StoreError, TickworkError
 from ...common.location import checkouts_directory, scratch_directory, session_directory
 from ...common.records import At
@@ -19,9 +19,15 @@ from ..schedules import holidays
 from ..schedules.times import local_day
 from ..state import State
 
+_SWEEP_EVERY_S = 1
+_AFTER_A_FAULT_S = 3600
+_FAULTS = (TickworkError, OSError, ValueError)
+_LOOK_MS = 1000
+_AHEAD_MS = 60_000
+_MOST_TASKS = 500
 _TIDY_EVERY_S = 3600
 _MOST_UNUSED_PAGES = 100_000
-"""Giving pages back takes time in the square of their number, so a very large prune does it as it goes."""
+"""The time to shrink the file grows with the square of its unused pages, so a very large prune does it as it goes."""
 
 
 def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
@@ -87,26 +93,21 @@ def hourly(state: State, log: Log) -> Iterator[None]:
         stopping.set()
 
 
-_SWEEP_EVERY_S = 1
-_AFTER_A_FAULT_S = 3600
-_FAULTS = (TickworkError, OSError, ValueError)
-
-
-def _owner(state: State, checkout: Path) -> tuple[Row | None, int]:
-    """Its task, unless that was pruned, and its slot."""
+def _task_and_slot(state: State, checkout: Path) -> tuple[Row | None, int]:
+    """The task is None if it was pruned."""
     task_id, _, slot = checkout.name.rpartition("@")
     return tasks.find(state.store, task_id), int(slot)
 
 
 def _is_over(state: State, checkout: Path) -> bool:
-    row, slot = _owner(state, checkout)
+    row, slot = _task_and_slot(state, checkout)
     return not row or row.slot != slot or row.phase == "idle"
 
 
 def _finish(state: State, folder: Path) -> None:
     from ...workers.worktrees.checkout import Checkout
 
-    checkout, (row, slot) = Checkout(folder), _owner(state, folder)
+    checkout, (row, slot) = Checkout(folder), _task_and_slot(state, folder)
     if (saved := checkout.save()) and row:
         with state.store.transaction():
             runs.set_branch(state.store, row.seq, slot, *saved)
@@ -114,7 +115,7 @@ def _finish(state: State, folder: Path) -> None:
 
 
 class Sweeper:
-    """Sweeps for a leader, on a thread, since git and a large directory take their time."""
+    """Saves and removes the checkouts and scratch folders that no turn will use again, on a thread."""
 
     def __init__(self, state: State, log: Callable[[str], None]) -> None:
         self._state = state
@@ -142,9 +143,9 @@ class Sweeper:
         self._wait()
 
     def _may_be_left(self, path: Path) -> bool:
-        """A quick look, which spares a thread. The sweep looks again with the lock, and reports any fault."""
+        """Checked before a thread is started. The sweep checks again under the lock, and reports any fault."""
         try:
-            with folders.held(path, create=False) as unused:
+            with disk.held_folder(path, create=False) as unused:
                 return unused and (self._is_scratch(path) or _is_over(self._state, path))
         except _FAULTS:
             return True
@@ -160,9 +161,9 @@ class Sweeper:
         """A checkout that cannot be committed is left, so that no work is lost."""
         for path in paths:
             try:
-                with folders.held(path, create=False) as unused:
+                with disk.held_folder(path, create=False) as unused:
                     if unused and self._is_scratch(path):
-                        folders.remove(path)
+                        disk.remove(path)
                     elif unused and _is_over(self._state, path):
                         _finish(self._state, path)
             except _FAULTS as error:
@@ -171,13 +172,8 @@ class Sweeper:
         self._state.store.close()
 
 
-_LOOK_MS = 1000
-_AHEAD_MS = 60_000
-_MOST_TASKS = 500
-
-
 class Calendars:
-    """It loads nothing until a task with --except-holidays is nearly due, so that an idle `serve` stays light."""
+    """Loads a holiday calendar just before a task needs it, so no tick waits and an idle `serve` stays light."""
 
     def __init__(self, state: State) -> None:
         self._state = state

@@ -92,7 +92,7 @@ class Server(Serving):
             return self._upgrade.pause
         if not (term := self.term):
             return "The scheduler is stopping." if self.stopping else "The scheduler is starting."
-        return f"Ticks are failing: {term.failing}" if term.failing_for() >= _UNHEALTHY_AFTER_S else term.pool.problem
+        return f"Ticks are failing: {term.failing}" if term.failing_for_s >= _UNHEALTHY_AFTER_S else term.pool.problem
 
     def _take_over(self) -> Lock:
         directory = self.state.directory

@@ -59,7 +59,7 @@ def _reading(state: State, pool_usage: PoolUsage) -> Reading:
 
 def _limiters(state: State) -> dict[str, LimiterReading]:
     """One for each model agent, at work or not."""
-    limiters = {name: LimiterReading() for name, agent in state.settings.agents.items() if agent.is_model}
+    limiters = {name: LimiterReading() for name, agent in state.settings.agents.items() if agent.kind().paced}
     for each in status.current(state.directory):
         limiters |= dict.fromkeys(each.agents, LimiterReading(each.calls_per_second, each.in_flight, each.limit))
     return limiters

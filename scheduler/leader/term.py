@@ -47,7 +47,7 @@ class Term:
 
     def __init__(self, state: State, log: Log, metrics: "Metrics | None", expected: Iterable[str]) -> None:
         self.failing: Exception | None = None
-        self._failing_since = 0.0
+        self.failing_for_s = self._failing_since = 0.0
         self._logged_failure = ""
         self._shared = state
         self._state = replace(state, store=Store(state.directory, patience_s=_LOCK_PATIENCE_S))
@@ -72,9 +72,6 @@ class Term:
         self.pool.configure(*self._pool_settings())
         if self._metrics:
             self._metrics.know_agents(self._state.settings.agents)
-
-    def failing_for(self) -> float:
-        return time.monotonic() - self._failing_since if self.failing else 0
 
     def sleep(self, seconds: float, tick_began: float, wake_at: float) -> None:
         if (rest_s := tick_began + self._ticker.pacer.least_gap_ms / 1000 - time.monotonic()) > 0:
@@ -106,7 +103,7 @@ class Term:
             return time.time() + (0 if isinstance(error, Locked) else _RETRY_S)
         if self._logged_failure:
             self._log.write("info", "tick_recovered")
-        self.failing, self._logged_failure = None, ""
+        self.failing, self.failing_for_s, self._logged_failure = None, 0, ""
         if self._metrics:
             telemetry.count(self._metrics, work, time.perf_counter() - began)
         telemetry.narrate(self._log, work)
@@ -121,9 +118,9 @@ class Term:
     def _tick_failed(self, error: Exception) -> None:
         if not self.failing:
             self._failing_since = time.monotonic()
-        self.failing = error
+        self.failing, self.failing_for_s = error, time.monotonic() - self._failing_since
         if isinstance(error, Locked) and (
-            self.failing_for() < _LOCKED_IS_AN_ERROR_S or self._logged_failure == str(error)
+            self.failing_for_s < _LOCKED_IS_AN_ERROR_S or self._logged_failure == str(error)
         ):
             return
         if self._metrics:

@@ -26,7 +26,7 @@ def next_wheel(repository, tmp_path_factory):  # noqa: F811
     copy = shutil.copytree(repository, tmp_path_factory.mktemp("next") / "source")
     project = copy / "pyproject.toml"
     project.write_text(re.sub(r'(?m)^version = ".*"', 'version = "99"', project.read_text()))
-    with (copy / "interfaces" / "cli" / "serve.py").open("a") as source:
+    with (copy / "interfaces" / "cli" / "servers.py").open("a") as source:
         source.write(f"print({GREETING!r}, flush=True)\n")
     uv("build", "--wheel", "--python", sys.executable, cwd=copy)
     return next((copy / "dist").glob("tickwork-99-*.whl"))

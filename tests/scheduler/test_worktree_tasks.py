@@ -10,7 +10,7 @@ from support.model_server import tool_call
 from support.repositories import Repo
 from support.servers import eventually
 from tickwork import Cron, NewTask
-from tickwork.common import folders
+from tickwork.common import disk
 from tickwork.common.errors import BadInput, Forbidden
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.leader.housekeeping import Sweeper
@@ -159,7 +159,7 @@ def test_a_command_after_an_each_gets_the_branches_of_that_slots_items(scheduler
 def test_no_thread_is_started_for_a_checkout_that_is_in_use_or_awaits_a_retry(deployment, scheduler, create):
     task, parent = create(schedule=YEARLY), deployment.state_dir / "worktrees"
     (parent / f"{task.id}@{task.scheduled_for}").mkdir(parents=True)
-    with folders.held(parent / "t-other@1"), patch("threading.Thread") as thread:
+    with disk.held_folder(parent / "t-other@1"), patch("threading.Thread") as thread:
         Sweeper(scheduler.state, print).finish()
     assert not thread.called
     Sweeper(scheduler.state, print).finish()

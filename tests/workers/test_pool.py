@@ -116,3 +116,10 @@ def test_cluster_settings_that_could_never_work_are_refused(deployment, workers,
     deployment.configure({"workers": workers})
     with pytest.raises(BadInput, match=fix):
         config.load(deployment.state_dir)
+
+
+def test_command_with_sandbox_paths_of_its_own_is_refused_since_serve_would_ignore_them(deployment):
+    with deployment.serving():
+        task = deployment.task("create", "--detach", "--agent", "remind", "--in", "1h", "--message", "Hello")
+        deployment.env["TICKWORK_SANDBOX_READ"] = '["/srv"]'
+        assert "differ from TICKWORK_SANDBOX_READ" in deployment.run("task", "run", task["id"], code=1).stderr

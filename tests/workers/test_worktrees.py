@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from support.repositories import Repo, write
-from tickwork.common import folders
+from tickwork.common import disk
 from tickwork.common.errors import BadInput, NotFound
 from tickwork.workers.worktrees.checkout import Checkout
 from tickwork.workers.worktrees.repository import Repository, branch_name
@@ -246,7 +246,7 @@ def test_no_repository_and_an_unknown_base_are_refused_with_the_fix(repo, tmp_pa
 
 
 def test_a_folder_in_use_cannot_be_held_by_another(folder):
-    with folders.held(folder), folders.held(folder, create=False) as second:
+    with disk.held_folder(folder), disk.held_folder(folder, create=False) as second:
         assert not second
-    with folders.held(folder, create=False) as later:
+    with disk.held_folder(folder, create=False) as later:
         assert later

@@ -1,7 +1,6 @@
 """One attempt at a turn: what its agent and guards are given, and what they have used so far."""
 
 import asyncio
-import signal
 import socket
 import time
 from collections import deque
@@ -10,7 +9,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timezone, tzinfo
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -18,7 +17,7 @@ import msgspec
 from ...common import limits
 from ...common.location import session_directory
 from ...common.records import Category, Step
-from ...common.text import clean, cut, one_line
+from ...common.text import clean, cut, how_it_ended, one_line
 from ..protocol import (
     Answer,
     Failure,
@@ -40,30 +39,6 @@ from .sandbox import Sandbox
 
 if TYPE_CHECKING:
     from ..worktrees.checkout import Checkout
-
-
-def zone(name: str) -> tzinfo:
-    if name.startswith(("UTC+", "UTC-")):
-        return datetime.strptime(name, "UTC%z").tzinfo or UTC
-    return ZoneInfo(name)
-
-
-def tz_variable(name: str) -> str:
-    """The zone as a child's TZ, in which an offset has the opposite sign."""
-    offset = zone(name).utcoffset(None)
-    return name if offset is None else str(timezone(-offset))
-
-
-def settable(env: Mapping[str, str] | None) -> dict[str, str]:
-    """Tickwork's own variables stay as it sets them. It finds a turn's processes by some of them."""
-    return {name: value for name, value in (env or {}).items() if not name.startswith("TICKWORK_")}
-
-
-def secrets_in(env: Mapping[str, str]) -> list[str]:
-    from ...common.secret_values import in_variable
-
-    return [secret for name, value in env.items() for secret in in_variable(name, value)]
-
 
 EX_TEMPFAIL = 75
 
@@ -92,7 +67,7 @@ class Suspended(BaseException):
 
 
 class Skipped(Exception):
-    """Ends a slot with no turn, for a cause that the owner should hear of."""
+    """Skips the slot. The message is the cause, which the owner is told."""
 
 
 class Surroundings(NamedTuple):
@@ -118,6 +93,8 @@ class Attempt:
         self.turn = turn
         self.go = go
         self.guard_output = ""
+        self.objector: Literal["schema", "check"] = "check"
+        """Which of the two rejected the last reply."""
         self.digest: str | None = None
         self.given_message: str | None = None
         self.model: str | None = None
@@ -125,7 +102,7 @@ class Attempt:
         self.unsent_steps: list[Step] = []
         self.output = RunOutput(go.run, surroundings.send)
         self.cut_off_words = ""
-        """The last words of the command that was running when the turn was cancelled."""
+        """The end of the output of the command that was running when the turn was cancelled."""
         self.sandbox: Sandbox | None = None
         self.checkout: Checkout | None = None
         self.branch: tuple[str, str, str] | None = None
@@ -179,7 +156,7 @@ class Attempt:
         return paragraphs(self.turn.message, self.guard_output, objection)
 
     def input_text(self) -> str:
-        """What the tasks before this one left, as a command reads it: each ends its last line."""
+        """The replies of the task's parents as a command's standard input, each with a line break after it."""
         return "".join(f"{each.text}\n" for each in self.go.inputs if each.text)
 
     def context_json(self) -> str:
@@ -261,7 +238,7 @@ class Attempt:
                 f"{argv[0]} cannot be run on {socket.gethostname()}: {error.strerror}. "
                 f"Give its full path, or add it to the {whose}'s PATH ({env.get('PATH', '')}).",
             ) from None
-        # Before any further cut, which could leave half of a key.
+        # Redact before anyone cuts the text, since half of a key would not be recognised.
         stdout, stderr = map(self.secrets.redact, (ended.stdout, ended.stderr))
         return ended._replace(stdout=stdout, stderr=stderr, stdout_end=out.ending)
 
@@ -271,7 +248,7 @@ def paragraphs(*texts: str) -> str:
 
 
 def last_words(printed: str) -> str:
-    """As much of the end as an error has room for. A program's last words give the cause."""
+    """As much of the end of a program's output as fits in an error, since the cause usually comes last."""
     said, room = printed.strip(), limits.ERROR_CHARS - 500
     return f"…{said[-room:]}" if len(said) > room else said
 
@@ -279,9 +256,29 @@ def last_words(printed: str) -> str:
 def exit_failure(what: str, ended: children.Exit, retry_on: Sequence[int] = (), source: Source = "agent") -> Failed:
     said = last_words(ended.stderr.strip() or ended.stdout_end)
     cause = f": {said}" if said else "."
-    if ended.code < 0:
-        return failed(
-            "crash", f"{what} was killed by signal {-ended.code} ({signal.strsignal(-ended.code)}){cause}", source
-        )
     retryable = ended.code == EX_TEMPFAIL or ended.code in retry_on
-    return failed("transport" if retryable else "tool", f"{what} exited with code {ended.code}{cause}", source)
+    category: Category = "crash" if ended.code < 0 else "transport" if retryable else "tool"
+    return failed(category, f"{what} {how_it_ended(ended.code)}{cause}", source)
+
+
+def zone(name: str) -> tzinfo:
+    if name.startswith(("UTC+", "UTC-")):
+        return datetime.strptime(name, "UTC%z").tzinfo or UTC
+    return ZoneInfo(name)
+
+
+def tz_variable(name: str) -> str:
+    """The zone as a child's TZ, in which an offset has the opposite sign."""
+    offset = zone(name).utcoffset(None)
+    return name if offset is None else str(timezone(-offset))
+
+
+def settable(env: Mapping[str, str] | None) -> dict[str, str]:
+    """A task's `env` without the TICKWORK_ variables, by some of which a turn's processes are found."""
+    return {name: value for name, value in (env or {}).items() if not name.startswith("TICKWORK_")}
+
+
+def secrets_in(env: Mapping[str, str]) -> list[str]:
+    from ...common.secret_values import in_variable
+
+    return [secret for name, value in env.items() for secret in in_variable(name, value)]

@@ -4,11 +4,13 @@ import hashlib
 import json
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Literal
 
 from ...common import limits
-from ...common.text import cut
+from ...common.text import cut, exit_note
 from ..protocol import Snapshot
 from ..specs import Agent
 from . import children
@@ -95,14 +97,14 @@ async def checked(attempt: Attempt, reply: Reply, *, objected: bool = False) -> 
         except _Objection as error:
             if objected:
                 raise failed("check", error.for_owner) from None
-            objected, objection = True, error.for_agent
+            objected, objection, attempt.objector = True, error.for_agent, error.by
 
 
+@dataclass
 class _Objection(Exception):
-    def __init__(self, for_agent: str, for_owner: str) -> None:
-        super().__init__()
-        self.for_agent = for_agent
-        self.for_owner = for_owner
+    by: Literal["schema", "check"]
+    for_agent: str
+    for_owner: str
 
 
 async def _fitted(attempt: Attempt, answer: str) -> str:
@@ -115,6 +117,7 @@ async def _fitted(attempt: Attempt, answer: str) -> str:
         return schemas.fitted(answer, schema)
     except schemas.Misfit as error:
         raise _Objection(
+            "schema",
             f"{MISFIT} {error}\nReply again, with only JSON that fits this schema: {schemas.as_text(schema)}",
             f"The reply does not fit the schema, even after a second go. {error}",
         ) from None
@@ -139,6 +142,7 @@ async def _passed(attempt: Attempt, answer: str) -> str:
     why = paragraphs(ended.stdout.strip(), ended.stderr.strip()) or "It printed nothing."
     said = last_words(paragraphs(ended.stdout_end.strip(), ended.stderr.strip())) or why
     raise _Objection(
-        f"Your reply failed its check (exit code {ended.code}). Correct it. The check said:\n{why}",
-        f"The reply failed its check twice (exit code {ended.code}): {said}",
+        "check",
+        f"Your reply failed its check {exit_note(ended.code)}. Correct it. The check said:\n{why}",
+        f"The reply failed its check twice {exit_note(ended.code)}: {said}",
     )

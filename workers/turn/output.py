@@ -9,7 +9,7 @@ from ...common.text import clean
 from ..protocol import Output, Piece
 from ..secrets import Secrets
 
-# A quick command has ended by then, and its output shares the commit of its outcome.
+# The delay before the first send. A quick command ends sooner, so its output shares the commit of its outcome.
 _FIRST_S = 0.05
 _EVERY_S = 0.2
 _FLOODED_EVERY_S = 0.7
@@ -41,11 +41,11 @@ class RunOutput:
             text = text[room:]
         middle = limits.output_middle(self._written)
         self._unsent = [piece for piece in pieces if piece.start not in middle]
-        self._plan()
+        self._schedule_flush()
 
     def confirmed(self) -> None:
         self._unconfirmed -= 1
-        self._plan()
+        self._schedule_flush()
 
     def flush(self) -> None:
         if self._timer:
@@ -64,7 +64,7 @@ class RunOutput:
             self._unsent = []
         self.flush()
 
-    def _plan(self) -> None:
+    def _schedule_flush(self) -> None:
         if self._unsent and not self._timer and not self._unconfirmed:
             self._timer = asyncio.get_running_loop().call_later(self._delay_s, self.flush)
 

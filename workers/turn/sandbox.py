@@ -13,7 +13,7 @@ from ...common.errors import BadInput
 
 # Not /run or /var: a read-only mount does not stop a connection to the sockets there, such as Docker's.
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "opt", "nix/store", "snap", "sys/devices/system/cpu")
-# Each names the programs alone, since their neighbours hold tokens, as ~/.cargo/credentials.toml does.
+# Only the folders of programs, since files beside them hold tokens, as ~/.cargo/credentials.toml does.
 IN_HOME = (
     ".asdf",
     ".bun/bin",
@@ -42,10 +42,19 @@ _PLAIN = re.compile("PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|TERM|USER|LOGNAME|CI|PYENV_
 _NETWORK = re.compile(
     "(HTTPS?|ALL|NO)_PROXY|PIP_INDEX_URL|UV_(DEFAULT_INDEX|INDEX_URL)|NPM_CONFIG_REGISTRY|GOPROXY", re.IGNORECASE
 )
+_ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
+_TMP = Path("/tmp")
+_working: list[str] = []
 
 
-def paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
-    """Some of these may not exist."""
+class NoSandbox(BadInput):
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause} {fix}", "allow")
+        self.cause, self.fix = cause, fix
+
+
+def _tool_paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
+    """Where the system and the installed tools may be. Some of these paths do not exist."""
     yield from (Path("/", name) for name in _SYSTEM)
     yield from (home / name for name in IN_HOME)
     yield from (Path(environ[name]) for name in (*_ROOTS, *_CERTIFICATES) if name in environ)
@@ -57,7 +66,7 @@ def paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
             yield from (folder.parent / name for name in ("lib", "lib64", "libexec", "include"))
 
 
-def variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
+def _safe_variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
     """Only known names pass, because any other may hold a key. So may an address with a user in it."""
     return {
         name: value
@@ -69,35 +78,32 @@ def variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
     }
 
 
-_ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
-_TMP = Path("/tmp")
-_working: list[str] = []
-
-
 def bubblewrap() -> str:
-    """The path of a bubblewrap that has been seen to work. Otherwise this raises, with the fix."""
+    """The path of a bubblewrap that has been seen to work. Otherwise this raises `NoSandbox`."""
     if _working:
         return _working[0]
     if sys.platform != "linux":
-        raise BadInput("The sandbox needs Linux. Grant `shell` to run commands unconfined, or grant neither.", "allow")
+        raise NoSandbox("The sandbox needs Linux.", "Grant `shell` to run commands unconfined, or grant neither.")
     if not (program := shutil.which("bwrap")):
-        raise BadInput("The sandbox needs bubblewrap. Install it: sudo apt install bubblewrap", "allow")
+        raise NoSandbox("The sandbox needs bubblewrap.", "Install it: sudo apt install bubblewrap")
     trial = [program, *_ISOLATION, "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
     ended = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if ended.returncode:
-        raise BadInput(
-            f"No sandbox can be made here ({ended.stderr.strip()}). Allow bubblewrap to make user namespaces. On "
-            "Ubuntu: sudo apt install apparmor-profiles && sudo cp "
+        raise NoSandbox(
+            f"No sandbox can be made here ({ended.stderr.strip()}).",
+            "Allow bubblewrap to make user namespaces. On Ubuntu: sudo apt install apparmor-profiles && sudo cp "
             "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ "
             "&& sudo systemctl reload apparmor",
-            "allow",
         )
     _working.append(str(Path(program).absolute()))
     return _working[0]
 
 
 def check_workdir(workdir: Path, state_dir: Path) -> None:
-    """A state directory right in the working directory can be covered. A deeper one could be moved from its cover."""
+    """Refuse one that holds the home or the state directory.
+
+    A state directory directly inside is hidden by a mount. A deeper one would appear if a command renamed its parent.
+    """
     workdir, state = workdir.resolve(), state_dir.resolve()
     opens_state = state.is_relative_to(workdir) and state.parent != workdir
     if name := "home" if Path.home().resolve().is_relative_to(workdir) else "state" if opens_state else None:
@@ -131,12 +137,12 @@ class Sandbox:
         private = {home, home.resolve(), state}
         tools = [
             path
-            for path in paths({**environ, **task_env}, home)
+            for path in _tool_paths({**environ, **task_env}, home)
             if path.is_absolute() and not {path, path.resolve()} & private and path.resolve() != Path("/")
         ]
         if net:
             tools.append(Path("/etc/resolv.conf").resolve())
-        # An earlier turn may have left a link anywhere in the working directory, so nothing there is a source.
+        # Mount nothing from inside the working directory: an earlier turn may have left a symbolic link there.
         outside = [path for path in (*tools, *read) if not self._is_writable(path)]
         self.readable = _outermost(filter(os.path.exists, [*outside, *map(Path.resolve, outside)]), private)
         shown = (*self.readable, self.workdir)
@@ -145,9 +151,9 @@ class Sandbox:
         git = self.workdir / ".git"
         self.protected = [git] if git.exists() and not git.is_symlink() else []
         folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
-        self.variables = variables(environ, net=net) | folders
+        self.variables = _safe_variables(environ, net=net) | folders
         self.task_env = {name: value for name, value in task_env.items() if name not in folders}
-        self._furnish(home)
+        self._make_home(home)
 
     def argv(self, command: Sequence[str], private_fd: int) -> list[str]:
         """Start this with `variables` as its whole environment: bubblewrap's own can be read from inside.
@@ -179,8 +185,8 @@ class Sandbox:
     def _is_writable(self, path: Path) -> bool:
         return any(step.resolve().is_relative_to(self.workdir) for step in (path, *path.parents))
 
-    def _furnish(self, home: Path) -> None:
-        """Tools look for their versions under $HOME. This is done once, before any command could change it."""
+    def _make_home(self, home: Path) -> None:
+        """Link the tools into the sandbox's $HOME, where they look. Done once, before any command can change it."""
         with suppress(FileExistsError):
             self.scratch.mkdir(mode=0o700, parents=True)
             (self.scratch / "tmp").mkdir()

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from ...common import folders, limits
+from ...common import disk, limits
 from ...common.location import checkouts_directory, scratch_directory
 from ...common.records import is_sandboxed
 from ...common.text import cut, one_line
@@ -44,9 +44,9 @@ async def run(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
         try:
             if attempt.turn.options.worktree:
                 await _require_review(attempt)
-                await in_thread(stack.enter_context, folders.held(_folder(attempt)))
+                await in_thread(stack.enter_context, disk.held_folder(_folder(attempt)))
                 return await _in_checkout(attempt, work)
-            scratch = stack.enter_context(folders.temporary(scratch_directory(attempt.setup.state_dir)))
+            scratch = stack.enter_context(disk.temporary_folder(scratch_directory(attempt.setup.state_dir)))
             attempt.sandbox = await _sandbox(attempt, scratch / "sandbox", [])
             return await work()
         finally:
@@ -71,7 +71,7 @@ async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
     turn = attempt.turn
     repository = await in_thread(Repository, attempt.workdir())
     subject = attempt.surroundings.storable(one_line(turn.message, _SUBJECT_CHARS, "…"), _SUBJECT_CHARS)
-    branch = await _branch_to_go_on_with(attempt, repository) or _branch(attempt)
+    branch = await _branch_of_reply(attempt, repository) or _branch(attempt)
     await in_thread(checkout.create, repository, _base(attempt), branch, subject)
     if command := turn.options.setup:
         attempt.checkout = checkout
@@ -83,7 +83,7 @@ async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
     await in_thread(checkout.begin, repository)
 
 
-async def _branch_to_go_on_with(attempt: Attempt, repository: Repository) -> str | None:
+async def _branch_of_reply(attempt: Attempt, repository: Repository) -> str | None:
     if (branch := attempt.go.branch) and not await _exists(repository, branch):
         attempt.warn(f"The branch {branch} is gone, so this reply started again from {_base(attempt)}.")
         return None
@@ -96,7 +96,7 @@ async def _exists(repository: Repository, branch: str) -> bool:
 
 
 def _finish(attempt: Attempt, checkout: Checkout, reply: str | None) -> None:
-    """With no reply the slot may be tried again, so the leader decides when the directory goes."""
+    """Save the work. Without a reply the slot may be retried, so the checkout is left for the leader to remove."""
     if checkout.ready:
         attempt.branch = checkout.save(cut(attempt.surroundings.storable(reply or "", limits.REPLY_CHARS), _BODY_CHARS))
         if (earlier := attempt.go.branch) and attempt.branch and attempt.branch[0].startswith(f"{earlier}-"):

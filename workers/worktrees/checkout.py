@@ -1,6 +1,6 @@
 """A slot's checkout, from its first attempt until its work is on a branch and its directory is gone.
 
-The folder says all that is needed to finish it, so anyone who holds its lock can, as after a crash.
+Its folder records all that is needed to finish it, so after a crash any process that holds the folder's lock can.
 """
 
 import json
@@ -14,15 +14,18 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from ...common import disk, folders
+from ...common import disk
 from .repository import PLAIN_DIFF, Git, GitError, Repository, on_files
 
 _IDENTITY = {"user.name": "Tickwork", "user.email": "tickwork@localhost"}
 _GITLINK = "160000"
 
 
-class Tree:
-    """`owner` is the owner's git directory. `home` holds the files' own, and our index, which no turn writes."""
+class _Tree:
+    """The checked-out files of one repository. `owner` is the owner's git directory.
+
+    `home` holds the git directory that the turn sees, and our index, which no turn writes.
+    """
 
     def __init__(self, owner: Path, files: Path, home: Path) -> None:
         self._owner = owner
@@ -117,13 +120,13 @@ class Tree:
         yield git
 
     def _new_files(self, git: Git, skip: Collection[str]) -> list[str]:
-        """Git lists a new repository among the files as `name/`, and would keep none of it. It becomes a folder."""
+        """Git would keep none of the files of a repository that the turn has made, so remove its `.git` first."""
         while True:
             paths = [path for path in _untracked(git) if path not in skip]
             if not (nested := [path for path in paths if path.endswith("/")]):
                 return paths
             for path in nested:
-                folders.remove(self._files / path / ".git")
+                disk.remove(self._files / path / ".git")
 
 
 def _changes(git: Git) -> dict[str, str]:
@@ -170,7 +173,7 @@ class _Manifest(Struct):
 
 
 class Checkout:
-    """Hold the folder with `folders.held` around every use."""
+    """Hold the folder with `disk.held_folder` around every use."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
@@ -203,7 +206,7 @@ class Checkout:
     def create(self, repository: Repository, base: str, branch: str, message: str) -> None:
         """Check out the base, in place of whatever an attempt left that was cut off before `begin`."""
         for leftover in self._folder.iterdir():
-            folders.remove(leftover)
+            disk.remove(leftover)
         commit = repository.commit(base)
         self._manifest = _Manifest(repository.top.name or "root", str(repository.inside), commit, message)
         self._check_out(repository, ".", commit, branch)
@@ -221,7 +224,7 @@ class Checkout:
         self.ready = True
 
     def changed(self) -> set[tuple[str, str]]:
-        """Each is the path of a repository, and of a file in it."""
+        """The changed files, each as its repository's path and its own path in that."""
         return {
             (part.path, path)
             for part in self._present()
@@ -248,7 +251,7 @@ class Checkout:
         try:
             return self._save(message)
         except GitError:
-            folders.open_up(self.top)
+            disk.open_up(self.top)
             return self._save(message)
 
     def remove(self) -> None:
@@ -256,7 +259,7 @@ class Checkout:
         self._file.unlink(missing_ok=True)
         disk.sync(self._folder)
         self.ready = False
-        folders.remove(self._folder)
+        disk.remove(self._folder)
 
     def _save(self, message: str) -> Saved | None:
         commits: dict[str, str] = {}
@@ -324,9 +327,9 @@ class Checkout:
         """A turn may have put a link to anywhere in the place of a submodule."""
         return (self.top / path).is_dir() and (self.top / path).resolve() == self.top / path
 
-    def _tree(self, part: _Part) -> Tree:
+    def _tree(self, part: _Part) -> _Tree:
         home = self._folder / "repositories" / str(self._manifest.parts.index(part))
-        return Tree(Path(part.git_dir), self.top / part.path, home)
+        return _Tree(Path(part.git_dir), self.top / part.path, home)
 
     def _store(self) -> None:
         disk.replace(self._file, json.dumps(msgspec.to_builtins(self._manifest)))

@@ -70,7 +70,7 @@ class Git:
         return os.fsdecode(ended.stdout).removesuffix("" if whole else "\n")
 
     def maybe(self, *arguments: str | Path, stdin: str = "") -> str | None:
-        """None if git says no."""
+        """None if git fails."""
         try:
             return self(*arguments, stdin=stdin)
         except GitError:
@@ -157,7 +157,7 @@ class Repository:
     def unreviewed(self, task_id: str, base: str, *, at_least: int = 0, but: str | None = None) -> list[str]:
         """The task's branches whose changes are not in the base, except those that have `but` in their names.
 
-        Empty, with less work, if under `at_least` exist.
+        To save time, it gives none if there are fewer than `at_least` unmerged ones.
         """
         commit = self.commit(base)
         unmerged = [f"--no-merged={commit}"] if commit else []
@@ -171,12 +171,12 @@ class Repository:
         with TemporaryDirectory() as folder:
             staged = Git("--git-dir", self.git_dir, "-c", "apply.whitespace=nowarn", GIT_INDEX_FILE=f"{folder}/index")
             staged("read-tree", commit)
-            return [branch for branch in branches if not self._is_taken(f"refs/heads/{branch}", commit, staged)]
+            return [branch for branch in branches if not self._has_landed(f"refs/heads/{branch}", commit, staged)]
 
     def _fork(self, base: str | None, tip: str) -> str:
         return (base and self.git.maybe("merge-base", base, tip)) or self.git.tree_of(None)
 
-    def _is_taken(self, tip: str, base: str, staged: Git) -> bool:
+    def _has_landed(self, tip: str, base: str, staged: Git) -> bool:
         """Whether the base has the changes now, or had them by a squash or a rebase and has moved on since."""
         git, fork = self.git, self._fork(base, tip)
         files = git.names("diff", "--name-only", "--no-renames", fork, tip, "--")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from ....common import folders, limits
+from ....common import disk, limits
 from ....common.location import scratch_directory
 from ....common.records import Step, ToolCall, Usage
 from ....common.text import one_line
@@ -93,7 +93,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
         }
         launch = Launch(
             workdir=workdir,
-            private=stack.enter_context(folders.temporary(scratch_directory(state))),
+            private=stack.enter_context(disk.temporary_folder(scratch_directory(state))),
             closed=(state,) if workdir in state.parents else (),
             grants=grants,
             sandbox=attempt.sandbox,

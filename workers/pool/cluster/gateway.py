@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .relay import Relay
 
 _STATUS_S = 1.0
-_KNOCK_S = 3.0
+_PROBE_S = 3.0
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ class Gateway:
 
     def connect(self) -> None:
         # Ray would try a closed port for minutes before it said anything.
-        while failure := self._knock():
+        while failure := self._probe():
             self.tell(ClusterProblem(f"cannot be reached: {failure}. Start it, or correct workers.rayAddress."))
             time.sleep(_STATUS_S)
         import ray
@@ -77,11 +77,11 @@ class Gateway:
             self.tell(ClusterStatus({relay.mark: relay.used for relay in self._relays.values()}, fits))
             await asyncio.sleep(_STATUS_S)
 
-    def _knock(self) -> str | None:
+    def _probe(self) -> str | None:
         """Why the head's port takes no connection, or None if it does."""
         host, _, port = self._cluster.address.rpartition(":")
         try:
-            socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
+            socket.create_connection((host.strip("[]"), int(port)), _PROBE_S).close()
         except OSError as error:
             return error.strerror or "No answer"
         return None

@@ -140,7 +140,7 @@ class Relay:
         try:
             ended_itself = await self._carry()
             dismissed = self._dismissed()
-            # The leader must hear at once that this worker takes no more turns.
+            # The leader must learn at once that this worker takes no more turns.
             self._pipe.close()
             if self._started:
                 gone = await self._confirm_death(self._started, ended_itself=ended_itself, dismissed=dismissed)
@@ -205,7 +205,7 @@ class Relay:
         raise ConnectionResetError
 
     async def _confirm_death(self, started: Started, *, ended_itself: bool, dismissed: bool) -> Gone:
-        """A node that is going down takes its workers along, so a death is the worker's own only if the node lives."""
+        """A worker counts as lost, with no turn to blame, unless its node is still there to confirm the death."""
         in_lease = time.monotonic() < self._kept_until
         on_node = _reap_on_node.options(
             num_cpus=0, max_retries=0, scheduling_strategy=NodeAffinitySchedulingStrategy(started.node, soft=False)
