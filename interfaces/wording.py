@@ -8,6 +8,8 @@ from ..common.text import dollars, one_line
 if TYPE_CHECKING:
     from ..scheduler.diagnostics.usage import DaySpend
 
+_WHAT_RUNS_DID = {"reply": "replied", "branch": "left a branch"}
+
 
 def excerpt(text: str, most: int) -> str:
     return one_line(text, most, "…")
@@ -16,6 +18,15 @@ def excerpt(text: str, most: int) -> str:
 def tally(counts: Mapping[Any, int]) -> str:
     """Such as `3 pending, 1 failed`."""
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+
+
+def what_runs_did(kind: str) -> str:
+    """For a kind of entry in the inbox."""
+    return _WHAT_RUNS_DID.get(kind, kind)
+
+
+def cost_with_unpriced(usd: float | None) -> str:
+    return f"{dollars(usd)} + unpriced" if usd else "unpriced"
 
 
 def against_budget(today: "DaySpend", budget_usd: float) -> str:

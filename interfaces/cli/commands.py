@@ -16,8 +16,8 @@ from .parameters import Invocation
 
 TASK_COMMANDS = {
     "create": "task_definition:create",
-    "list": "task_list:list_tasks",
-    "show": "task_list:show",
+    "list": "task_display:list_tasks",
+    "show": "task_display:show",
     "runs": "history:runs",
     "logs": "history:show_logs",
     "diff": "history:diff",
@@ -56,8 +56,8 @@ COMMANDS = {
     "completion": "parameters:completion",
 }
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
-INTERRUPTED = 130
-PIPE_CLOSED = 141
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 class PipeClosed(Exception):
@@ -85,7 +85,7 @@ class LazyGroup(click.Group):
         if cmd_name not in self.places:
             return None
         module, _, name = self.places[cmd_name].partition(":")
-        return take_state_dir(getattr(import_module(f".{module}", __package__), name))
+        return _take_state_dir(getattr(import_module(f".{module}", __package__), name))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -98,7 +98,7 @@ class LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
 
-def take_state_dir(command: click.Command) -> click.Command:
+def _take_state_dir(command: click.Command) -> click.Command:
     """Let `--state-dir` stand after this command, and after each command under it."""
     if not any(param.name == "state_dir" for param in command.params):
         option = click.Option(
@@ -111,7 +111,7 @@ def take_state_dir(command: click.Command) -> click.Command:
         )
         command.params.append(option)
     for child in command.commands.values() if isinstance(command, click.Group) else ():
-        take_state_dir(child)
+        _take_state_dir(child)
     return command
 
 
@@ -137,7 +137,7 @@ def task() -> None:
     """
 
 
-@take_state_dir
+@_take_state_dir
 @click.group(
     cls=LazyGroup,
     places=COMMANDS,
@@ -178,10 +178,10 @@ def run() -> None:
         sys.stdout = None  # If it was the output that failed, Python's last flush would fail again, and loudly.
         _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
     except (click.Abort, KeyboardInterrupt):
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
     except PipeClosed:
         sys.stdout = None
-        sys.exit(PIPE_CLOSED)
+        sys.exit(_PIPE_CLOSED)
     finally:
         invocation.close()
 

@@ -14,7 +14,7 @@ from ...scheduler.diagnostics import obstacles, overview
 from ...scheduler.diagnostics.inbox import InboxEntry, Kind
 from ...scheduler.schedules.times import format_local
 from ...scheduler.service import NO_SCHEDULER, request_in_words
-from ..wording import excerpt, tally
+from ..wording import excerpt, tally, what_runs_did
 from . import parameters
 from .output import (
     error_lines,
@@ -114,10 +114,9 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
 def _about_count(entry: InboxEntry) -> str:
     if entry.approval:
         return f"{entry.count:,} wait. The oldest:"
-    words = {"reply": "replied", "branch": "left a branch"}
-    counts = tally({words.get(kind, kind): count for kind, count in entry.counts.items()})
+    counts = tally({what_runs_did(kind): count for kind, count in entry.counts.items()})
     since = f" since {time_cell(entry.since)}" if entry.since and entry.since != entry.at else ""
-    latest = "The latest" if len(entry.counts) == 1 else f"The latest that {words.get(entry.kind, entry.kind)}"
+    latest = "The latest" if len(entry.counts) == 1 else f"The latest that {what_runs_did(entry.kind)}"
     return f"{counts}{since}." + f" {latest}:" * bool(entry.text)
 
 

@@ -11,7 +11,7 @@ from ...scheduler.diagnostics.status import Leading, Overview, look, spending
 from ...scheduler.diagnostics.usage import Report
 from ...scheduler.schedules.schedules import short
 from ...scheduler.schedules.times import format_duration, format_local
-from ..wording import against_budget, excerpt, plus_unpriced, tally
+from ..wording import against_budget, cost_with_unpriced, excerpt, plus_unpriced, tally
 from . import parameters
 from .output import flat, hint, id_cell, print_json, print_table, wrapped
 from .parameters import Invocation
@@ -168,7 +168,7 @@ def _print_first(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def _cost(usd: float | None, unpriced: bool) -> str:
-    return "unpriced" if usd is None else dollars(usd) + " + unpriced" * unpriced
+    return cost_with_unpriced(usd) if unpriced or usd is None else dollars(usd)
 
 
 @click.command()

@@ -14,10 +14,10 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.service import Standing
-from . import parameters, task_text
+from . import parameters, task_display
 from .output import error_lines, flat, hint, id_cell, print_json
 from .parameters import Invocation
-from .task_text import is_for_people, print_planned, print_task
+from .task_display import is_for_people, print_planned, print_task
 
 _CAUSE_CHARS = 500
 _CAUSE_LINES = 4
@@ -110,7 +110,7 @@ def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: st
     if task.status == "cancelled" and overview.was_denied(scheduler, task.id):
         raise TickworkError("The task did not run." + ("" if shown else f" {task.last_error}"))
     parts = scheduler.chain(task.id)
-    for line in [] if shown else task_text.draw_chain(parts, task.id):
+    for line in [] if shown else task_display.draw_chain(parts, task.id):
         hint(line)
     if part := overview.failed_follower(scheduler, parts, task):
         cause = last_words(part.detail or "", _CAUSE_CHARS)

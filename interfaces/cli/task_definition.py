@@ -24,7 +24,7 @@ from ...scheduler.validation import documents
 from . import parameters
 from .output import hint, print_json
 from .parameters import Invocation, complete_agents, complete_sessions, duration, naming, readable, split_commas
-from .task_text import print_planned
+from .task_display import print_planned
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _NO_GRANTS = "none"
@@ -94,7 +94,7 @@ FLAGS = (
     Flag("--except-holidays", "exceptHolidays", "PLACE", "Skip slots on its public holidays: US, GB-ENG, DE-BE."),
     Flag("--no-repeat", "noRepeat", None, "Fail a turn that a crash cut off, instead of running it again."),
 )
-SCHEDULE_FLAGS = (
+_SCHEDULE_FLAGS = (
     Flag("--when", "when", "PHRASE", 'In plain words: "weekdays at 9", "every 2 hours", "next monday 14:00".'),
     Flag("--at", "at", "TIME", 'Run once, at a time such as 2027-07-01T09:00 or "tomorrow 9am".'),
     Flag("--in", "delay", "DURATION", "Run once, after a duration such as 20m."),
@@ -102,13 +102,24 @@ SCHEDULE_FLAGS = (
     Flag("--cron", "cron", "EXPR", 'Run on a cron expression, such as "0 9 * * 1-5".'),
     Flag("--tz", "tz", "ZONE", "The IANA zone of --when, --cron or --at. Default: this machine's."),
 )
-_FLAG_OF_FIELD = {flag.field: flag.name for flag in (*FLAGS, *SCHEDULE_FLAGS)} | {
+_FILE_FLAGS = (
+    Flag("--group", "group", "NAME", "The group that the tasks of --from join."),
+    Flag("--key", "key", "COLUMN", "The column that names each row. Default: its position."),
+    Flag("--encoding", "encoding", "NAME", "A table's encoding, such as cp1252. Default: UTF-8."),
+    Flag("--max-total-usd", "max_total_usd", "USD", "A cap on what the whole group may spend."),
+    Flag("--dry-run", "dry_run", None, "Only print the count, first message and likely cost."),
+)
+_TASK_FLAGS = (FLAGS[0], *_SCHEDULE_FLAGS, *FLAGS[1:])
+_FLAG_OF_FIELD = {flag.field: flag.name for flag in (*FLAGS, *_SCHEDULE_FLAGS)} | {
     "in": "--in",
     "everyMs": "--every",
     "expression": "--cron",
     "sessionId": "--session",
     "maxTotalUsd": "--max-total-usd",
     "encoding": "--encoding",
+}
+_UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
+    flag.name.removeprefix("--"): flag.field for flag in FLAGS[1:]
 }
 
 
@@ -130,7 +141,7 @@ def _given_fields(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _given_schedule(values: Mapping[str, Any]) -> Schedule | None:
-    schedule = schedules.from_words(**{flag.field: values[_variable(flag)] for flag in SCHEDULE_FLAGS}, now=now_ms())
+    schedule = schedules.from_words(**{flag.field: values[_variable(flag)] for flag in _SCHEDULE_FLAGS}, now=now_ms())
     if schedule is None and values["tz"] is not None:
         raise BadInput("--tz is the zone of a schedule, and there is none. Add --when, --cron or --at.")
     return schedule
@@ -192,50 +203,6 @@ def _read_message(file: IO[bytes]) -> str:
     return text
 
 
-_FILE_FLAGS = (
-    Flag("--group", "group", "NAME", "The group that the tasks of --from join."),
-    Flag("--key", "key", "COLUMN", "The column that names each row. Default: its position."),
-    Flag("--encoding", "encoding", "NAME", "A table's encoding, such as cp1252. Default: UTF-8."),
-    Flag("--max-total-usd", "max_total_usd", "USD", "A cap on what the whole group may spend."),
-    Flag("--dry-run", "dry_run", None, "Only print the count, first message and likely cost."),
-)
-_TASK_FLAGS = (FLAGS[0], *SCHEDULE_FLAGS, *FLAGS[1:])
-
-
-def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run: bool = False, **how: Any) -> None:
-    how |= {"message": fields.get("userMessage"), "defaults": fields}
-    if dry_run:
-        _dry_run(scheduler, file, how)
-        return
-    loaded = scheduler.load(file, **how)
-    print_json(loaded)
-    group = quote(loaded.group)
-    if not loaded.created:
-        hint("Nothing was added: the file is empty, or the group has all of its keys already.")
-    elif fields.get("paused"):
-        hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
-    elif scheduler.why_nothing_fires():
-        hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
-
-
-def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None:
-    preview = scheduler.dry_run(file, **how)
-    print_json(preview)
-    hint(f"Nothing was stored. This would add {preview.count:,} task{'s' * (preview.count != 1)}.")
-    if preview.likely_cost_usd is None:
-        hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
-    elif preview.likely_cost_usd:
-        hint(
-            f"Likely cost: {dollars(preview.likely_cost_usd)}, for one call each and a reply of up to {REPLY_TOKENS} "
-            "tokens. Tool calls and reasoning cost more; --max-total-usd sets a cap."
-        )
-
-
-_UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
-    flag.name.removeprefix("--"): flag.field for flag in FLAGS[1:]
-}
-
-
 @click.command()
 @click.argument("text", metavar="[MESSAGE]", required=False)
 @_options(_TASK_FLAGS)
@@ -295,6 +262,35 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         print_planned(scheduler, task, as_json)
 
 
+def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run: bool = False, **how: Any) -> None:
+    how |= {"message": fields.get("userMessage"), "defaults": fields}
+    if dry_run:
+        _dry_run(scheduler, file, how)
+        return
+    loaded = scheduler.load(file, **how)
+    print_json(loaded)
+    group = quote(loaded.group)
+    if not loaded.created:
+        hint("Nothing was added: the file is empty, or the group has all of its keys already.")
+    elif fields.get("paused"):
+        hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
+    elif scheduler.why_nothing_fires():
+        hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
+
+
+def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None:
+    preview = scheduler.dry_run(file, **how)
+    print_json(preview)
+    hint(f"Nothing was stored. This would add {preview.count:,} task{'s' * (preview.count != 1)}.")
+    if preview.likely_cost_usd is None:
+        hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
+    elif preview.likely_cost_usd:
+        hint(
+            f"Likely cost: {dollars(preview.likely_cost_usd)}, for one call each and a reply of up to {REPLY_TOKENS} "
+            "tokens. Tool calls and reasoning cost more; --max-total-usd sets a cap."
+        )
+
+
 @click.command()
 @parameters.optional_task_id
 @parameters.in_group
@@ -316,17 +312,15 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
     """
     name = parameters.id_or_group(ref, group)
     flags[_MESSAGE] = _given_message(flags, None)
-    scheduler = invocation.scheduler
-    if group is not None:
-        with naming(_FLAG_OF_FIELD):
-            edited = scheduler.edit_group(group, _changes(flags))
-        now = scheduler.group(group)
-        print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
-        return
     with naming(_FLAG_OF_FIELD):
-        if _CAP in (changes := _changes(flags)):
+        scheduler, changes = invocation.scheduler, _changes(flags)
+        if group is not None:
+            edited, now = scheduler.edit_group(group, changes), scheduler.group(group)
+            print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
+        elif _CAP in changes:
             raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
-        print_planned(scheduler, scheduler.edit(name, changes), as_json)
+        else:
+            print_planned(scheduler, scheduler.edit(name, changes), as_json)
 
 
 def _changes(flags: dict[str, Any]) -> dict[str, Any]:
@@ -341,7 +335,7 @@ def _changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _new_time(flags: dict[str, Any]) -> dict[str, object]:
     """--when, --cron and --tz go to the edit as they are, since it reads them in each task's own zone."""
-    given = {flag.field: value for flag in SCHEDULE_FLAGS if (value := flags[_variable(flag)]) is not None}
+    given = {flag.field: value for flag in _SCHEDULE_FLAGS if (value := flags[_variable(flag)]) is not None}
     if given.keys() <= {"when", "tz"}:
         return given
     schedule = _given_schedule(flags)

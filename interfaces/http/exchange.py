@@ -22,6 +22,7 @@ from ...scheduler.diagnostics import obstacles
 from ...scheduler.service import RunRequest, Scheduler, Stream
 from ...scheduler.validation import documents
 from ...scheduler.validation.spelling import quote
+from ...scheduler.webhooks import same
 
 _KINDS: dict[type[TickworkError], tuple[int, str]] = {
     BadInput: (400, "bad_input"),
@@ -234,3 +235,15 @@ def _parameters(request: web.Request) -> dict[str, object]:
             is_number = name == "limit" and re.fullmatch("-?[0-9]{1,99}", value)
             found[clean(name)] = int(value) if is_number else clean(value)
     return found
+
+
+def require_key(context: HttpContext, request: web.Request) -> None:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if not (scheme.lower() == "bearer" and same(key.strip(), context.key)):
+        message = (
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY`. "
+            "A generated key is TICKWORK_API_KEY in secrets.env, in the state directory."
+        )
+        if request.path.startswith("/api/webhooks/"):
+            message += " If you sent a webhook's secret, no webhook of this name has one."
+        raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})

@@ -14,8 +14,7 @@ from ...common.text import clean
 from ...scheduler.daemon import TooFrequent
 from ...scheduler.validation import documents
 from ...scheduler.webhooks import DELIVERY_HEADERS, objection
-from .exchange import ApiCall, HttpError, Operation, answer_page
-from .gate import require_key
+from .exchange import ApiCall, HttpError, Operation, answer_page, require_key
 
 _KEY_HEADER = "Idempotency-Key"
 Changes = dict[str, Any]

@@ -19,7 +19,7 @@ from ...scheduler.diagnostics import overview
 from ...scheduler.diagnostics.overview import Spent, Summary
 from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
-from ..wording import excerpt
+from ..wording import cost_with_unpriced, excerpt, what_runs_did
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -75,7 +75,7 @@ def cost(spent: Spent | DaySpend | Run) -> str:
     else:
         unpriced = spent.unpriced_tokens > 0
     if unpriced:
-        return f"{dollars(spent.cost_usd)} + unpriced" if spent.cost_usd else "unpriced"
+        return cost_with_unpriced(spent.cost_usd)
     return dollars(spent.cost_usd or 0) if spent.cost_usd or spent.input_tokens or spent.output_tokens else ""
 
 
@@ -142,6 +142,7 @@ def _environment() -> "Environment":
         "relative": relative,
         "task_time": task_time,
         "task_title": title,
+        "what_runs_did": what_runs_did,
         "without_output": text.without_output,
     }
     environment.globals |= {

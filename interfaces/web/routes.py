@@ -1,7 +1,7 @@
 """The web page's routes. Each form answers with a redirect, or with a page that says what was wrong."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from importlib.resources import files
 from itertools import islice
@@ -65,11 +65,6 @@ def _html(text: str, status: int) -> web.Response:
 
 def _redirect(path: str) -> web.Response:
     return web.Response(status=303, headers=_HEADERS | {"Location": path})
-
-
-def _csv_download(name: str, body: AsyncIterator[bytes]) -> web.Response:
-    headers = _HEADERS | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
-    return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
 
 
 async def _static(name: str, _request: web.Request) -> web.Response:
@@ -232,7 +227,8 @@ class WebSite:
     async def _download(self, _request: web.Request, given: Fields) -> web.Response:
         lines = await self._context.call(self._scheduler.results_csv, name := given.get("group", ""))
         pieces = iter(lambda: "".join(islice(lines, _CSV_ROWS)).encode(), b"")
-        return _csv_download(name, send(self._context, pieces))
+        headers = _HEADERS | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
+        return web.Response(body=send(self._context, pieces), content_type="text/csv", charset="utf-8", headers=headers)
 
     async def _save(self, request: web.Request, given: Fields) -> web.Response:
         if "preview" in given:

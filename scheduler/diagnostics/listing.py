@@ -1,6 +1,5 @@
 """The owner's list of tasks: searched, sorted, with each group as one row, and paged both ways."""
 
-import base64
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import groupby
@@ -110,14 +109,14 @@ def _items(state: State, places: list[Place]) -> list[Task | Folded]:
 
 
 def _cursor(sort: Sort, backwards: bool, start: Place | None) -> str:
-    return base64.urlsafe_b64encode(msgspec.json.encode((sort, backwards, start))).decode()
+    return msgspec.json.encode((sort, backwards, start)).hex()
 
 
 def _read_cursor(cursor: str | None, sort: Sort) -> tuple[bool, Place | None]:
     if not cursor:
         return False, None
     with suppress(ValueError, msgspec.DecodeError):
-        of_sort, backwards, start = msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=tuple[Sort, bool, Place])
+        of_sort, backwards, start = msgspec.json.decode(bytes.fromhex(cursor), type=tuple[Sort, bool, Place])
         numbers = [each for each in start if isinstance(each, int)]
         fits = of_sort == sort and isinstance(start.value, str) == (sort == "name")
         if fits and max(map(abs, numbers)) <= views.NEWEST:

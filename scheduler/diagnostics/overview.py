@@ -1,4 +1,4 @@
-"""What a task has done and cost, what runs in the next 24 hours, and what the caller may do with a task."""
+"""What the interfaces show beside a task: what it has done and cost, what the caller may do, and what runs next."""
 
 from collections.abc import Sequence
 

@@ -7,7 +7,6 @@ from ...common.records import Record, Schedule, Status
 from ...common.text import one_line
 from ...store import outbox, overview, tasks, views
 from ..lifecycle import waits
-from ..lifecycle.waits import blocker
 from ..pacing.status import LimiterStatus, current
 from ..service import Scheduler
 from ..state import State
@@ -75,7 +74,8 @@ def leading(directory: Path) -> Leading | None:
 
 def _waited(state: State) -> list[Waited]:
     groups = tasks.waiting_for(state.store, waits.ENDED_BY_OWNER, _WAITS_SHOWN)
-    return [Waited(count, why.sentence) for seq, count in groups if (why := blocker(tasks.get(state.store, seq), ()))]
+    blockers = ((count, waits.blocker(tasks.get(state.store, seq), ())) for seq, count in groups)
+    return [Waited(count, why.sentence) for count, why in blockers if why]
 
 
 def look(scheduler: Scheduler) -> Overview:
