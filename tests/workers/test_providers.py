@@ -379,12 +379,6 @@ def test_cost_that_litellm_reports_is_the_cost(ask, header, cost):
     assert ask(gzipped(reply(), {"x-litellm-response-cost": header})).usage.cost_usd == cost
 
 
-def test_cost_reported_for_one_model_does_not_pass_for_a_price_of_another(ask):
-    ask(reply(usage={**USAGE, "cost": 0.25}), agent={"model": "priced"})
-    assert ask("ok", agent={"model": "priced"}, max_cost_usd=1).reply == "ok"
-    assert "no known price" in ask("ok", agent={"model": "other"}, max_cost_usd=1).failure.message
-
-
 def test_gateway_with_no_key_variable_is_still_priced(ask, server):
     def cost(**agent):
         return ask("ok", agent={"model": "gpt-4o", "api_key_env": None, **agent}).usage.cost_usd

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from support.dialects import Say
-from support.model_server import Charge, metered, status, tool_call
+from support.model_server import USAGE, Charge, metered, reply, status, tool_call
 from tickwork.scheduler import Scheduler, Waiting
 from tickwork.scheduler.diagnostics import overview, usage
 from tickwork.scheduler.requests.rights import Caller
@@ -155,6 +155,18 @@ def test_cost_limit_fails_before_any_call_once_the_model_has_lost_its_price(sche
     assert priced.requests == []
 
 
+def test_cost_reported_for_one_model_does_not_pass_for_a_price_of_another(scheduler, model, configure):
+    model.script = [reply(usage={**USAGE, "cost": 0.25})]
+    gateway = {"url": model.url, "headers": {"x-team": "ours"}}
+    # Such a caller's limit is checked only when the task runs.
+    caller = Scheduler.on(scheduler.state, Caller(origin="webhook", trigger="webhook", owner=True))
+    configure(agents={"default": gateway | {"model": "priced"}})
+    run(scheduler)
+    assert run(caller, maxCostUsd=1).status == "completed"
+    configure(agents={"default": gateway | {"model": "other"}})
+    assert "no known price" in run(caller, maxCostUsd=1).last_error
+
+
 def test_resumed_task_has_its_limit_again(scheduler, priced):
     priced.script = [metered(input=40_000, call=("files_list", {}))]
     task = run(scheduler, maxCostUsd=0.1)
@@ -241,8 +253,8 @@ def test_follow_up_of_an_item_shares_that_items_token_limit(scheduler, priced):
 
 def test_page_of_a_reply_shows_its_own_spend(scheduler, priced):
     priced.script = [metered(), metered(input=5000)]
-    reply = scheduler.run(scheduler.reply(run(scheduler).id, "more").id)
-    assert overview.summarize(scheduler, reply).spent.cost_usd == pytest.approx(cost(priced.ledger[1]))
+    answer = scheduler.run(scheduler.reply(run(scheduler).id, "more").id)
+    assert overview.summarize(scheduler, answer).spent.cost_usd == pytest.approx(cost(priced.ledger[1]))
 
 
 @pytest.mark.parametrize(("owner", "ending"), [(True, "completed"), (False, "blocked")])
