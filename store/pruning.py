@@ -28,14 +28,14 @@ from .tasks import CAUSED_TASKS
 GENERATED_SESSION = "s-????????-????-4???-*"
 
 # The parents of each task that may still run. One that failed and is kept may be resumed, so its parents stay too.
-# So do the replies to a parent, since a follower with --ask run is handed what they have revised.
+# So do the replies in a parent's thread, since a follower with --ask run is handed what they have revised.
 _AWAITED = """WITH RECURSIVE awaited (parent) AS (
     SELECT l.parent FROM links l CROSS JOIN tasks c ON c.seq = l.child
     WHERE c.completed_at IS NULL OR c.status IN ('failed', 'blocked') AND c.completed_at > ?2
     UNION SELECT l.parent FROM awaited a CROSS JOIN tasks c ON c.id = a.parent OR c.group_id = a.parent
     CROSS JOIN links l ON l.child = c.seq WHERE +c.status IN ('failed', 'blocked')
     UNION SELECT r.id FROM awaited a CROSS JOIN tasks p ON p.id = a.parent
-    CROSS JOIN tasks r ON r.payer = coalesce(p.payer, p.seq) AND +r.parent = p.seq AND +r.root IS NULL)
+    CROSS JOIN tasks r ON r.payer = coalesce(p.payer, p.seq) AND r.parent NOT NULL AND +r.root IS NULL)
     SELECT parent FROM awaited"""
 # An ended task stays while its turn is being stopped, and while tasks descend from it, as they are counted by it.
 # It also stays while a task file lists it, or the next `apply` would run it again; and while a task that comes after

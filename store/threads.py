@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..common.records import NO_REPLY
-from .database import Store
-from .runs import Branch
+from .database import Store, as_json
+from .runs import Branch, latest_attempt
 from .views import NEWEST
 
 
@@ -24,31 +24,33 @@ class Revised(NamedTuple):
     branch: Branch | None
 
 
-def revised(store: Store, task_id: str) -> Revised:
-    replies = """WITH RECURSIVE thread (seq, session) AS (SELECT seq, session FROM tasks WHERE id = ?1 UNION
-        SELECT t.seq, t.session FROM thread CROSS JOIN tasks t
-        ON t.session = thread.session AND t.parent = thread.seq AND t.root IS NULL)"""
+def members(store: Store, task: int) -> list[int]:
+    """The thread that a task is in. The task that began it comes first, and may have been pruned."""
+    first = task
+    while parent := replied_to(store, first):
+        first = parent
+    return store.column(
+        """WITH RECURSIVE thread (seq) AS (SELECT ?1 UNION SELECT t.seq FROM thread CROSS JOIN tasks t
+            ON t.session = (SELECT session FROM tasks WHERE seq = ?2) AND t.parent = thread.seq AND t.root IS NULL)
+        SELECT seq FROM thread""",
+        [first, task],
+    )
+
+
+def revised(store: Store, task: int) -> Revised:
+    replies = as_json([seq for seq in members(store, task)[1:] if seq != task])
     live = store.value(
-        f"""{replies} SELECT id FROM thread JOIN tasks USING (seq)
-        WHERE id != ?1 AND (phase != 'idle' OR status = 'paused')""",
-        [task_id],
+        """SELECT id FROM tasks WHERE seq IN (SELECT value FROM json_each(?))
+        AND (phase != 'idle' OR +status = 'paused')""",
+        [replies],
     )
     later_runs = store.all(
-        f"""{replies} SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id FROM runs
-        WHERE task IN (SELECT seq FROM thread) AND +seq > (
-            SELECT max(seq) FROM runs WHERE task = (SELECT seq FROM tasks WHERE id = ?1) AND attempt > 0)
-        ORDER BY seq DESC""",
-        [task_id],
+        """SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id FROM runs
+        WHERE task IN (SELECT value FROM json_each(?)) AND +seq > ? ORDER BY +seq DESC""",
+        [replies, latest_attempt(store, task)],
     )
     text = next((reply for reply, _, _ in later_runs if (reply or "").strip() not in ("", NO_REPLY)), None)
     return Revised(live, text, next((Branch(name, commit) for _, name, commit in later_runs if name), None))
-
-
-def first_of(store: Store, task: int) -> int:
-    """The task that began the thread."""
-    while parent := replied_to(store, task):
-        task = parent
-    return task
 
 
 def replied_to(store: Store, task: int) -> int | None:

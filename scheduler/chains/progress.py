@@ -85,6 +85,8 @@ class Chains:
         slot = row.slot if row.chain_root else None
         # A turn that has begun goes on if its steps hold its input, or if it handles a failure whose task was resumed.
         goes_on = row.begun and (row.turn or row.options.on in ("failure", "any"))
+        # An --each that has made its items has no more need of its parent.
+        goes_on = goes_on or (row.options.each and groups.items_slot(store, row.seq) == row.slot)
         if goes_on or not row.options.after or parents.rule(store, row, slot).action == "run":
             return True
         if row.begun:

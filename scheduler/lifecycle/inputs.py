@@ -54,8 +54,10 @@ def branches(store: Store, row: Row) -> list[Branch]:
 
 def revised(store: Store, row: Row) -> dict[str, threads.Revised]:
     """By the parent's id. A follower with --ask run takes a parent's work as the owner's replies have revised it."""
-    asks = ASK_RUN in (row.options.ask or ())
-    return {parent: threads.revised(store, parent) for parent in row.options.after or () if asks}
+    if ASK_RUN not in (row.options.ask or ()):
+        return {}
+    parents = chains.parents(store, row.options.after or ())
+    return {parent.id: threads.revised(store, parent.seq) for parent in parents.values()}
 
 
 def _replies(said: chains.Said) -> list[str]:

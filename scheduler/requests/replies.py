@@ -41,7 +41,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
 def _withdraw_questions(writer: Writer, row: Row) -> None:
     """Followers that asked about the task's work will wait for the reply, and then ask about what it leaves."""
     store = writer.store
-    children = chains.children(store, [tasks.id_of(store, threads.first_of(store, row.seq))])
+    children = chains.children(store, [each.id for each in tasks.get_many(store, threads.members(store, row.seq))])
     asking = [child.seq for child in children if ASK_RUN in (tasks.get(store, child.seq).options.ask or ())]
     writer.change(asking, partial(approvals.ask_again, writer))
 

@@ -147,3 +147,14 @@ def test_cancel_of_a_recurring_task_whose_slot_was_denied_reaches_its_followers(
     rig.settle()
     rig.scheduler.cancel(asking)
     assert rig.task(last).status == "cancelled"
+
+
+def test_follower_of_a_reply_is_asked_about_what_a_later_reply_in_the_thread_leaves(rig):
+    draft = rig.create("draft")
+    first = rig.scheduler.reply(draft, "Shorter, please.")
+    rig.create("post", after=[first.id], ask=["run"])
+    rig.settle(saying("short"))
+    rig.scheduler.approve(pending(rig).id)
+    rig.scheduler.reply(draft, "No, longer.")
+    assert messages(rig.settle(saying("long"))) == ["No, longer."]
+    assert pending(rig).arguments["input"] == ["long"]
