@@ -2,7 +2,8 @@ import pytest
 
 from support.model_server import ModelServer
 from support.servers import eventually
-from tickwork.scheduler.diagnostics import obstacles
+from tickwork.common import locks
+from tickwork.scheduler.diagnostics import obstacles, status
 from tickwork.scheduler.diagnostics.checks import Checked, ServerChecks
 from tickwork.store import holds
 
@@ -44,3 +45,12 @@ def test_outage_is_told_once_and_only_while_it_is_known_to_last(
     found = obstacles.current(scheduler, servers)
     assert len(found) == len(told)
     assert all(words in each.text and (each.checked_at or each.try_at) for words, each in zip(told, found, strict=True))
+
+
+def test_status_and_the_banner_say_why_serve_starts_no_turn(scheduler):
+    directory = scheduler.directory
+    with locks.Lock.take(directory, locks.SERVE), locks.Lock.take(directory, locks.PAUSED) as paused:
+        assert status.look(scheduler).warning is None
+        paused.publish("It is being upgraded.")
+        assert status.look(scheduler).warning == "It is being upgraded."
+        assert [each.text for each in obstacles.current(scheduler)] == ["It is being upgraded."]
