@@ -130,7 +130,8 @@ def _print_spent(report: Report) -> None:
     ]
     _print_first(("ID", "TASK", "TOKENS IN", "TOKENS OUT", "COST", *["NOMINAL"] * bool(report.nominal_usd)), rows)
     if report.nominal_usd:
-        click.echo(f"Nominal: {dollars(report.nominal_usd)}, on a subscription. It is in no other sum or budget.")
+        nominal = dollars(report.nominal_usd)
+        click.echo(f"Nominal: {nominal}, on a subscription. It is in no other sum, and not in the daily budget.")
     if (pruned := cost - sum(task.cost_usd or 0 for task in report.tasks)) >= 0.005:
         click.echo(f"Tasks that have been pruned spent {dollars(pruned)} of this.")
 

@@ -66,9 +66,8 @@ def ask(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> t
 def confinement(*, needed: bool) -> Finding:
     try:
         return Finding("sandbox", "ok", f"{sandbox.bubblewrap()} can make one.")
-    except TickworkError as error:
-        cause, _, fix = str(error).partition(". ")
-        return Finding("sandbox", "problem" if needed else "advice", f"{cause}.", fix)
+    except sandbox.NoSandbox as error:
+        return Finding("sandbox", "problem" if needed else "advice", error.cause, error.fix)
 
 
 class AgentCheck(Struct):
