@@ -1,188 +1,95 @@
 """Seeded histories of the real tick and store, held against an independent model. TICKWORK_SEED=N replays one."""
 
 import os
+import re
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from msgspec.structs import replace
 
-from support.simulation.chain_world import ChainWorld
 from support.simulation.model import Broken
+from support.simulation.planted import FAULTS
 from support.simulation.world import World
-from tickwork.scheduler.chains import parents
-from tickwork.scheduler.groups import items
-from tickwork.scheduler.leader import funding, maintenance
-from tickwork.scheduler.leader.tick import Ticker
-from tickwork.scheduler.lifecycle import approvals, notices, policies, transitions
-from tickwork.store import accounts, groups, queue, runs, tasks, transcripts
-from tickwork.store import approvals as stored_approvals
-from tickwork.store.queue import Reach
 
 SOAK = bool(os.environ.get("TICKWORK_SOAK"))
 REPLAY = os.environ.get("TICKWORK_SEED")
-SEEDS = [int(REPLAY)] if REPLAY else range(1500 if SOAK else 30)
-STEPS = 600
+MOVES = 300
+PARTS, SEEDS_IN_A_PART = (10, 100) if SOAK else (4, 6)
+SEEDS = [range(part * SEEDS_IN_A_PART, (part + 1) * SEEDS_IN_A_PART) for part in range(PARTS)]
+OTHER_SEEDS = range(10_000, 10_200)
+"""For the tests that go on until they have seen something."""
+
+FEATURES = ("follower", "item", "follow-up", "reply", "copy")
+CIRCUMSTANCES = ("in a capped group", "approved slot", "decided call", "edited", "worktree", "retried or resumed")
+LIMITS = ("the day", "unpriced tokens", "a group's cap", "--max-cost-usd", "--max-tokens")
+MEETINGS = [
+    *combinations(CIRCUMSTANCES, 2),
+    *[(feature, circumstance) for feature in FEATURES for circumstance in CIRCUMSTANCES],
+    *[(f"reached {limit}",) for limit in LIMITS],
+    ("follow-up", "caused by an item", "in a capped group"),
+    ("item", "reached a group's cap"),
+    ("item", "recurring"),
+    ("item", "run by a command"),
+    ("join", "recurring"),
+    ("follower", "revised input"),
+]
 
 
 @pytest.fixture
 def simulate(tmp_path, monkeypatch):
     monkeypatch.setenv("TZ", "UTC")
 
-    def simulate(seeds, kind=World):
-        tally = Counter()
-        for seed in seeds:
-            with TemporaryDirectory(dir=tmp_path) as directory:
-                world = kind(Path(directory), seed)
-                try:
-                    world.run(STEPS)
-                except Exception as error:
-                    error.add_note("\n".join(" ".join(map(str, step)) for step in world.trail))
-                    error.add_note(
-                        f"Replay: TICKWORK_SEED={seed} pytest tests/reliability/test_simulation.py -k promises"
-                    )
-                    raise
-                tally.update(world.tally)
-        return tally
+    def simulate(seed, favoured=()):
+        with TemporaryDirectory(dir=tmp_path) as directory:
+            world = World(Path(directory), seed)
+            try:
+                world.run(MOVES, favoured)
+            except Exception as error:
+                error.add_note("\n".join(" ".join(map(str, step)) for step in world.trail))
+                error.add_note(f"Replay: TICKWORK_SEED={seed} pytest tests/reliability/test_simulation.py -k promises")
+                raise
+        return world
 
     return simulate
 
 
-def test_promises_hold_in_every_history(simulate):
-    tally = simulate(SEEDS)
+@pytest.mark.parametrize("seeds", [[int(REPLAY)]] if REPLAY else SEEDS, ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
+def test_promises_hold_in_every_history(simulate, seeds):
+    tally = Counter()
+    for seed in seeds:
+        tally.update(simulate(seed).tally)
     print("", *(f"{count:>12,.0f} {what}" for what, count in sorted(tally.items())), sep="\n")
-    if not REPLAY:
-        assert tally["days"] >= (10_000 if SOAK else 200)
-        assert tally["runs retried"] and tally["runs interrupted"] and tally["slots that outwaited a hold"]
-        assert tally["suspensions"] and tally["turns that a command ran"]
 
 
-def test_promises_of_chains_and_approvals_hold_in_every_history(simulate):
-    tally = simulate(SEEDS[:500], ChainWorld)
-    print("", *(f"{count:>12,.0f} {what}" for what, count in sorted(tally.items())), sep="\n")
-    if not REPLAY:
-        assert tally["faults"] >= 500
-        assert tally["items"] and tally["joins"] and tally["approved calls"] and tally["resumes"]
+def test_features_meet_in_one_turn(simulate):
+    unmet = [set(traits) for traits in MEETINGS]
+    unseen = {"runs retried", "runs interrupted", "slots that outwaited a hold", "slots denied", "slots lapsed"}
+    unseen |= {"calls made", "calls denied", "calls lost", "answers cut by an output limit", "approvals made void"}
+    for seed in OTHER_SEEDS:
+        world = simulate(seed)
+        unmet = [wanted for wanted in unmet if not any(wanted <= traits for traits in world.met)]
+        unseen -= set(+world.tally)
+        if not unmet and not unseen:
+            return
+    pytest.fail(f"No history had these: {unmet} {unseen}")
 
 
 def test_seed_gives_the_same_history_each_time(simulate):
-    assert simulate([7]) == simulate([7])
+    first, second = simulate(7), simulate(7)
+    assert (first.tally, first.met) == (second.tally, second.met)
 
 
-def sends_before_the_commit(decide):
-    def faulty(ticker, *arguments):
-        work = decide(ticker, *arguments)
-        ticker._pool.send(work.messages)
-        work.messages.clear()
-        return work
-
-    return faulty
-
-
-def loses_its_place(retry):
-    return lambda row, at: replace(retry(row, at), phase="scheduled", position=at)
-
-
-def counts_one_too_few(record):
-    return lambda store, seq, row, passed, now: record(
-        store, seq, row, replace(passed, count=max(passed.count - 1, 1)), now
-    )
-
-
-def does_not_wait_for_the_dead(recover):
-    return lambda *arguments: recover(*arguments[:-1], lambda _: True)
-
-
-def forgets_the_last_step(read):
-    return lambda *arguments: read(*arguments)[:-1]
-
-
-def waits_half_as_long(backoff):
-    return lambda *arguments: backoff(*arguments) // 2
-
-
-def reports_only_success(report):
-    return lambda store, verdict, *rest: verdict.failure or report(store, verdict, *rest)
-
-
-def forgets_a_head(refresh):
-    return lambda store, sessions, now, by: refresh(store, sorted(sessions)[1:], now, by=by)
-
-
-def runs_any_request(covers):
-    return lambda reach, ready: bool(ready.requester) or covers(reach, ready)
-
-
-def forgets_lost_calls(_write_off):
-    return lambda work, active: accounts.unreserve(work.store, active.run.seq)
-
-
-def overlooks_what_is_set_aside(_totals):
-    return lambda _: []
-
-
-def sleeps_through_a_decision(_find):
-    return lambda *_: []
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "fault"),
-    [
-        (Ticker, "_decide", sends_before_the_commit),
-        (transitions, "retry", loses_its_place),
-        (runs, "record", counts_one_too_few),
-        (maintenance, "_rescue", does_not_wait_for_the_dead),
-        (transcripts, "steps_of_turn", forgets_the_last_step),
-        (policies, "backoff", waits_half_as_long),
-        (queue, "refresh", forgets_a_head),
-        (Reach, "covers", runs_any_request),
-        (tasks, "on", sleeps_through_a_decision),
-        (funding, "write_off", forgets_lost_calls),
-        (accounts, "totals", overlooks_what_is_set_aside),
-        (notices, "after_run", reports_only_success),
-    ],
-    ids=lambda value: value.__name__ if getattr(value, "__module__", None) == __name__ else "",
-)
-def test_planted_fault_is_caught(simulate, monkeypatch, owner, name, fault):
-    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
-    with pytest.raises(Broken) as caught:
-        simulate(range(30))
-    assert "TICKWORK_SEED=" in caught.value.__notes__[-1]
-
-
-def loses_an_item(drafts):
-    return lambda *arguments: (made := drafts(*arguments))[:-1] or made
-
-
-def repeats_items_that_completed(_unfinished):
-    return lambda store, task: dict(store.all("SELECT seq, key FROM tasks WHERE item_of = ? AND key NOT NULL", [task]))
-
-
-def joins_after_one_parent(decide):
-    return lambda standings, on: decide([each for each in standings if each.state != "live"] or standings, on)
-
-
-def never_uses_up_an_approval(_use):
-    return lambda *_: None
-
-
-def takes_silence_for_approval(_may_start):
-    return lambda *_: True
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "fault", "promise"),
-    [
-        (items, "drafts", loses_an_item, "status|lost|early"),
-        (groups, "unfinished", repeats_items_that_completed, "doubled"),
-        (parents, "_decide", joins_after_one_parent, "early|status"),
-        (stored_approvals, "use", never_uses_up_an_approval, "approval"),
-        (approvals, "may_start", takes_silence_for_approval, "approval|early"),
-    ],
-    ids=lambda value: value.__name__ if getattr(value, "__module__", None) == __name__ else "",
-)
-def test_planted_fault_in_a_chain_or_an_approval_is_caught(simulate, monkeypatch, owner, name, fault, promise):
-    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
-    with pytest.raises(Broken, match=f"^({promise}):"):
-        simulate(range(30), ChainWorld)
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_planted_fault_is_caught(simulate, monkeypatch, fault):
+    monkeypatch.setattr(fault.owner, fault.name, fault.spoil(getattr(fault.owner, fault.name)))
+    for seed in OTHER_SEEDS:
+        try:
+            simulate(seed, fault.moves)
+        except Broken as error:
+            assert "TICKWORK_SEED=" in error.__notes__[-1]
+            # A fault may also trip another check first.
+            if re.match(f"({fault.promises}):", str(error)):
+                return
+    pytest.fail("No history caught it.")

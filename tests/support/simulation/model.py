@@ -1,11 +1,18 @@
-"""What each task should be, worked out from the documented rules alone. It imports nothing from Tickwork."""
+"""What each task should be, worked out from the documented rules alone. It imports nothing from Tickwork.
+
+These are the rules of one task: its slots, its place in its session and its attempts. Each feature adds its own.
+"""
 
 from dataclasses import dataclass, field
 
-HOUR = 3_600_000
+SECOND = 1000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 ENDED = ("completed", "failed", "blocked", "cancelled")
 RETRYABLE = ("transport", "model", "timeout", "crash")
+_STATUSES = {"skipped": "completed", "left behind": "blocked", "denied": "cancelled", "lapsed": "failed"}
+"""What a one-shot becomes after a slot with this outcome."""
 
 
 class Broken(AssertionError):
@@ -17,15 +24,15 @@ def require(condition, promise, *details):
         raise Broken(f"{promise}: {' '.join(map(str, details))}")
 
 
-@dataclass
-class Approval:
-    """`state` is open, approved or denied. A turn waits while it is open, until the `deadline`."""
+@dataclass(eq=False)
+class Wait:
+    """It keeps a slot that has begun from going on, until it is `over` or the `deadline` has come."""
 
-    deadline: int
-    state: str = "open"
+    deadline: float = float("inf")
+    over: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Slot:
     """The current slot. `place` orders it in its session; it is due between `earliest` and `latest`."""
 
@@ -46,7 +53,7 @@ class Slot:
     interruptions: int = 0
     solo: bool = False
     paid: bool = False
-    wait: "Approval | None" = None
+    wait: Wait | None = None
     attempts: int = 0
     steps: list[str] = field(default_factory=list)
 
@@ -59,17 +66,23 @@ class Slot:
 class Task:
     """A recurring task's slots are `phase` plus multiples of `period`; `next` is the first with no outcome yet."""
 
-    id: str
-    number: int
-    session: str
+    name: str
     agent: str
     message: str
-    max_attempts: int
-    catch_up: int
-    max_late: int | None
-    no_repeat: bool
-    notify: bool
-    caused: bool
+    options: dict
+    """What the user set, by the names of the JSON fields."""
+    id: str = ""
+    number: int = 0
+    session: str | None = None
+    caused: bool = False
+    kind: str = "task"
+    """Or how it was derived from its `source`: as an item, a follow-up, a reply or a copy."""
+    source: "Task | None" = None
+    group: "Group | None" = None
+    parents: list = field(default_factory=list)
+    """The tasks or the group that it comes after."""
+    root: "Task | None" = None
+    """Of a follower: the recurring task whose slots it has."""
     schedule: dict | None = None
     status: str = "pending"
     period: int | None = None
@@ -77,6 +90,16 @@ class Task:
     anchor: int = 0
     next: int | None = None
     slot: Slot | None = None
+    parked: Slot | None = None
+    """Its current slot while that waits outside the session's queue, in which case there is no `slot`."""
+    shelved: Slot | None = None
+    """Where a one-shot that has stopped will go on from."""
+    reply: str | None = None
+    outcome: str | None = None
+    """Of its last slot."""
+    category: str | None = None
+    """Of the error that ended that slot."""
+    rescheduled: bool = False
     running: bool = False
     outdated: bool = False
     """Its message or agent changed during the run in flight."""
@@ -84,14 +107,48 @@ class Task:
     owed_until: int = 0
     streak: int = 0
     tripped_at: int | None = None
-    failing: bool = False
     passed: int = 0
     """Slots that are recorded as missed or skipped."""
     busy_until: int = 0
     """Set by the tick that closes a run: the slots up to here passed during it."""
 
     def __repr__(self):
-        return f"task {self.number} ({self.status}, next {self.next}, every {self.period}, {self.slot})"
+        return self.name
+
+    def describe(self):
+        ties = {"of": self.source, "in": self.group, "after": self.parents, "next": self.next, "every": self.period}
+        said = " ".join(f"{word} {value}" for word, value in ties.items() if value)
+        return f"{self.name}: {self.status} {self.kind} for {self.agent} {said} {self.options} {self.current}"
+
+    @property
+    def current(self):
+        return self.slot or self.parked
+
+    @property
+    def recurs(self):
+        return bool(self.period or self.root)
+
+    @property
+    def asks_first(self):
+        return "run" in self.options.get("ask", ())
+
+    @property
+    def max_attempts(self):
+        return self.options["maxAttempts"]
+
+    @property
+    def catch_up(self):
+        return self.options.get("catchUp", 1)
+
+    @property
+    def max_late(self):
+        return self.options.get("maxLateMs")
+
+    def causes(self):
+        """The task, and each that caused it or one of those."""
+        yield self
+        if self.source:
+            yield from self.source.causes()
 
     @property
     def order(self):
@@ -108,25 +165,65 @@ class Task:
         """Take the next current slot, unless the task is stopped."""
         due = max(self.next or 0, not_before)
         self.slot = Slot(self.next or now, due or now, due, due) if self.status == "pending" else None
+        self.parked = None
+
+    def park(self):
+        self.slot, self.parked = None, self.slot
+
+    def unpark(self, now):
+        """It goes to the back of its session's queue. If the clock has stepped back, its time is still to come."""
+        self.slot, self.parked = self.parked, None
+        due = self.slot.at if self.next == self.slot.at > now else 0
+        self.slot.place, self.slot.earliest, self.slot.latest = due or now, due, due
+
+    def shelve(self):
+        self.shelved, self.slot, self.parked = self.current or self.shelved, None, None
 
     def end(self, status):
-        self.status, self.slot = status, None
+        self.status, self.slot, self.parked = status, None, None
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    cap: float | None
+    members: list[Task] = field(default_factory=list)
+
+    def __repr__(self):
+        return f"group:{self.name}"
+
+
+@dataclass
+class Ending:
+    """How a turn ended: replied, skipped, failed, stopped, suspended, held or unstarted."""
+
+    how: str
+    at: int = 0
+    category: str | None = None
+    retry_after: int = 0
+    reply: str | None = None
+    had_steps: bool = False
+    wait: Wait | None = None
 
 
 class Model:
-    def __init__(self, backoff_ms, backoff_max_ms, jitter, most_interruptions):
+    """`tell` calls a method of `Feature` on every feature."""
+
+    def __init__(self, tell, backoff, most_interruptions):
         self.tasks = {}
-        self.asked_after = {}
-        """The latest approval that was asked for after each step."""
+        self._tell = tell
+        self._backoff = backoff
         self._most_interruptions = most_interruptions
-        self.reports = []
-        """Since they were last checked: a task, an outcome, and whether the report must be there or only may be."""
-        self._backoff = backoff_ms, backoff_max_ms, jitter
-        self._shelved = {}
 
     def add(self, task, now):
         self.tasks[task.id] = task
+        if task.period:
+            task.next = task.slot_after(now)
         task.queue(now)
+        self._tell("created", task)
+
+    def live(self):
+        return [task for task in self.tasks.values() if task.status not in ENDED]
 
     def heads(self):
         """The first task of each session."""
@@ -146,22 +243,23 @@ class Model:
         return max((now - first) // task.period + 1, 0)
 
     def end_waits(self, now):
-        """A wait is over once its approval is decided, or has expired."""
         for task in self.tasks.values():
-            if task.slot and (wait := task.slot.wait) and (wait.state != "open" or wait.deadline <= now):
+            if task.slot and (wait := task.slot.wait) and (wait.over or wait.deadline <= now):
                 task.slot.wait = None
 
     def cancel(self, task, now):
         if task.status not in ENDED:
             task.passed += self.due_slots(task, now) if task.period else 0
-            task.status, task.slot = "cancelled", task.slot if task.running else None
+            task.status, task.slot, task.parked = "cancelled", task.slot if task.running else None, None
+            self._tell("cancelled", task)
 
     def pause(self, task):
         task.status = "paused"
         if task.running:
             task.slot.by_hand = task.slot.extra = False
         else:
-            self._shelve(task)
+            task.shelve()
+        self._tell("paused", task)
 
     def resume(self, task, now):
         task.passed += self.due_slots(task, now) if task.period else 0
@@ -169,17 +267,18 @@ class Model:
         task.streak, task.tripped_at, task.owed_until = 0, None, 0
         if task.period:
             task.next = task.future_slot(now)
-        if not task.slot:
-            old = self._shelved.get(task)
+        if not task.slot and not task.root:
+            old = task.shelved
             task.queue(min(old.at, now) if old else now)
             if not task.period:
                 task.slot.by_hand, task.slot.steps = was != "paused", old.steps if old else []
+        self._tell("resumed", task)
 
     def run_now(self, task, now):
         if task.status in ENDED or task.running:
             return
-        slot = task.slot
-        if slot and (slot.begun or slot.place <= now or not slot.earliest):
+        slot = task.current
+        if slot and (task.parked or slot.begun or slot.place <= now or not slot.earliest):
             slot.earliest = slot.latest = 0
             slot.by_hand, slot.restarts = True, False
         elif task.period:
@@ -188,27 +287,31 @@ class Model:
                 task.next = task.future_slot(now)
             task.slot = Slot(now, now, by_hand=True, extra=True)
         else:
-            old = slot or self._shelved.get(task) or Slot(0, 0)
+            old = slot or task.shelved or Slot(0, 0)
             task.status, task.next = "pending", task.next and now
             task.slot = Slot(now, now, by_hand=True, attempts=old.attempts, steps=old.steps, alone=old.alone)
             task.slot.interruptions, task.slot.solo, task.slot.cut_off = old.interruptions, old.solo, old.cut_off
-        task.slot.uncapped = True
+        task.current.uncapped = True
 
-    def redefine(self, task, message, agent):
+    def redefine(self, task, message, agent, options):
+        if (message, agent, options) == (task.message, task.agent, task.options):
+            return
         if (message, agent) != (task.message, task.agent):
             task.message, task.agent, task.outdated = message, agent, task.running
-            if not task.running and (slot := task.slot or self._shelved.get(task)):
-                slot.steps, slot.wait = [], None
+            if not task.running and (slot := task.current or task.shelved):
+                slot.steps = []
+        task.options = options
+        self._tell("edited", task)
 
     def reschedule(self, task, now):
         """Call it with the new schedule in place."""
-        task.owed_until = 0
+        task.owed_until, task.rescheduled = 0, True
         if task.period:
             task.next = task.future_slot(now)
         if task.running:
             task.slot.by_hand = task.slot.extra = False
         else:
-            self._shelved[task] = Slot(task.next or now, 0)
+            task.shelved = Slot(task.next or now, 0)
             task.queue(now)
 
     def revive(self, task, now):
@@ -222,6 +325,7 @@ class Model:
                 slot.earliest, slot.latest = slot.earliest - by, slot.latest - by
             elif slot and not slot.earliest:
                 slot.place = min(slot.place, now)
+        self._tell("stepped_back", by)
 
     def pass_slots(self, task, count, now):
         """The store says that `count` more slots did not run. Each needs a reason."""
@@ -242,7 +346,7 @@ class Model:
             require(count == 1 and task.max_late and now - slot.at > task.max_late, "slots", task, "was missed")
             task.next = task.slot_after(slot.at)
             task.queue(now)
-            self._report_missed(task, now)
+            self._missed(task, slot.at, now)
             return
         require(slot and not slot.begun and not slot.extra, "slots", task, "passed over a current slot")
         last = task.next + (count - 1) * task.period
@@ -251,54 +355,76 @@ class Model:
             too_late = task.max_late and slot.earliest and now - last > task.max_late
             require(too_late or last + kept * task.period <= now, "slots", task, f"lost slot {last} at {now}")
             task.owed_until = 0
+        first = slot.at
         slot.at = task.next = last + task.period
         if last > task.busy_until and not task.tripped_at:
-            self._report_missed(task, now)
+            self._missed(task, first, now)
         if last <= task.busy_until or task.next > now:
             task.queue(now)
         elif slot.place <= task.busy_until:
             slot.place = task.slot_after(task.busy_until)
 
-    def _report_missed(self, task, now):
-        """Unless a later slot runs in its place."""
-        if task.notify and task.next > now:
-            self.reports.append((task.id, "missed", not task.failing))
-            task.failing = True
+    def _missed(self, task, at, now):
+        """That is a failure, unless a later slot runs in its place."""
+        if task.next > now:
+            self._tell("slot_ended", task, at, "missed")
 
-    def start(self, task, at, attempt, steps, now):
+    def admit(self, task, now):
+        """The leader has taken up the task's slot: to run it, to ask about it, or to skip it for its chain's sake."""
         slot = task.slot
         require(slot and task.status in ("pending", "paused"), "stopped", task, "started")
-        require(at == slot.at, "slots", task, "started slot", at)
+        head = self.heads()[task.session]
+        # A follower may be released in the very millisecond in which a later task was queued.
+        tie = head.parents and head.order[:2] == task.order[:2] and not slot.begun
+        require(head is task or tie, "order", task, "overtook", head)
         require(now >= slot.earliest, "early", task, "started at", now)
-        require(attempt == slot.attempts + 1 <= task.max_attempts, "bounds", task, "started attempt", attempt)
-        require(steps == slot.steps, "steps", task, "resumed from", steps)
         require(not slot.wait, "wait", task, "started")
         asked_for = slot.extra if task.period and slot.begun else slot.by_hand
         # A pause and a resume during its turn leave a slot that was run by hand as due as it was.
         asked_for |= not slot.begun and not slot.earliest
         if task.next and (not slot.begun or slot.starts_over) and not asked_for:
-            require(not task.max_late or now - at <= task.max_late, "slots", task, "started too late, at", now)
-        if task.period and not slot.begun and not slot.extra and at > task.owed_until:
-            later = (now - at) // task.period
+            require(not task.max_late or now - slot.at <= task.max_late, "slots", task, "started too late, at", now)
+        if task.period and not slot.begun and not slot.extra and slot.at > task.owed_until:
+            later = (now - slot.at) // task.period
             require(later < (1 if task.tripped_at else task.catch_up), "slots", task, "ran a stale slot at", now)
-            task.owed_until = at + later * task.period if later > 0 else 0
+            task.owed_until = slot.at + later * task.period if later > 0 else 0
+
+    def start(self, task, at, attempt, steps, now):
+        self.admit(task, now)
+        slot = task.slot
+        require(at == slot.at, "slots", task, "started slot", at)
+        require(attempt == slot.attempts + 1 <= task.max_attempts, "bounds", task, "started attempt", attempt)
+        require(steps == slot.steps, "steps", task, "resumed from", steps)
         task.running = True
+
+    def skip(self, task, outcome, count, ended, now):
+        """The slot `ended` did not run. `count` are on record, with any that passed before or behind it."""
+        if task.period and not task.slot.begun and not task.slot.extra and ended > task.next:
+            count -= (missed := (ended - task.next) // task.period)
+            self.pass_slots(task, missed, now)
+        self.admit(task, now)
+        self.end_slot(task, outcome, now, "timeout" if outcome == "lapsed" else None, busy_until=now)
+        if count > 1:
+            self.pass_slots(task, count - 1, now)
+
+    def suspend(self, task, wait):
+        """It keeps the head of its session while it waits."""
+        slot = task.slot
+        slot.begun, slot.restarts, slot.earliest, slot.latest, slot.wait = True, False, 0, 0, wait
 
     def finish(self, task, agent, turn, now):
         """`turn` is an `Ending`. Gives the run's outcome, or None if it leaves no record."""
         slot, task.running = task.slot, False
         if turn.how == "suspended" and task.outdated:
             turn.how = "stopped"
-        if turn.how == "suspended":
-            self.asked_after[slot.steps[-1]] = turn.wait
         if task.outdated:
             slot.steps, task.outdated = [], False
-        unrepeatable = task.no_repeat and agent == "program"
+        unrepeatable = task.options.get("noRepeat") and agent == "program"
         if task.status == "cancelled" and turn.how != "replied":
             task.slot = None
             return None if turn.how == "unstarted" else "cancelled"
         if turn.how == "suspended":
-            slot.begun, slot.restarts, slot.earliest, slot.latest, slot.wait = True, False, 0, 0, turn.wait
+            self.suspend(task, turn.wait)
             self._requeue(task, now)
             return "interrupted"
         if turn.how == "stopped" and not unrepeatable:
@@ -326,42 +452,27 @@ class Model:
             return "retried"
         bad = "failed" if category in (*RETRYABLE, "gave_up") else "blocked"
         outcome = {"replied": "completed", "skipped": "skipped"}.get(turn.how, bad)
-        self.end_slot(
-            task,
-            outcome,
-            now,
-            category,
-            busy_until=min(turn.at, now),
-            silent=turn.silent,
-            paid=slot.paid or agent == "program",
-        )
+        task.reply = turn.reply if turn.how == "replied" else task.reply
+        self.end_slot(task, outcome, now, category, busy_until=min(turn.at, now), paid=slot.paid or agent == "program")
         return outcome
 
-    def end_slot(self, task, outcome, now, category, *, busy_until=0, silent=False, paid=False):
-        slot = task.slot
-        if task.status == "cancelled":
-            task.slot = None
-            return
-        if task.period:
+    def end_slot(self, task, outcome, now, category=None, *, busy_until=0, paid=False):
+        """Besides a run's outcomes, there are those in `_STATUSES`, of slots that never came to a turn."""
+        slot, task.outcome, task.category = task.current, outcome, category
+        if task.status == "cancelled" or task.root:
+            task.slot = task.parked = None
+        elif task.period:
             self._rearm(task, outcome, now, busy_until, paid)
         elif task.next not in (None, slot.at):
             task.queue(now)
-            self._shelved.pop(task, None)
+            task.shelved = None
         else:
             if category not in (*RETRYABLE, "auth"):
                 slot.steps = []
-            self._shelve(task)
+            task.shelve()
             task.last_ran = task.next or 0
-            task.end("completed" if outcome == "skipped" else outcome)
-        if task.notify and outcome != "skipped":
-            failed = outcome != "completed"
-            # Whoever heard of a failure hears of its end, even if the task has become a one-shot.
-            repeat = task.failing and (task.period or not failed)
-            if failed or not silent or repeat:
-                certain = task.status == "blocked" or not repeat if failed else not silent
-                told = "failed" if outcome == "blocked" != task.status else outcome
-                self.reports.append((task.id, told, certain or task.streak == 3))
-            task.failing = failed and bool(task.period)
+            task.end(_STATUSES.get(outcome, outcome))
+        self._tell("slot_ended", task, slot.at, outcome)
 
     def _rearm(self, task, outcome, now, busy_until, paid):
         slot = task.slot
@@ -382,26 +493,8 @@ class Model:
 
     def _requeue(self, task, now):
         if task.next not in (None, task.slot.at) and not (task.period and task.slot.extra):
-            self._shelved.pop(task, None)
+            task.shelved = None
             task.passed += 1
             task.queue(now)
         elif task.status == "paused" and not task.slot.extra:
-            self._shelve(task)
-
-    def _shelve(self, task):
-        """A one-shot that is taken up again goes on from where it was."""
-        if task.slot:
-            self._shelved[task], task.slot = task.slot, None
-
-
-@dataclass
-class Ending:
-    """How a turn ended: replied, skipped, failed, stopped, suspended, held or unstarted."""
-
-    how: str
-    at: int = 0
-    category: str | None = None
-    retry_after: int = 0
-    silent: bool = False
-    had_steps: bool = False
-    wait: Approval | None = None
+            task.shelve()

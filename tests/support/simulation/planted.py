@@ -1,0 +1,204 @@
+"""Faults to plant in the product. The simulation must catch each, which shows that its checks can fail."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tickwork.common.records import DEFAULT_GRANTS
+from tickwork.scheduler.accounts import ledger
+from tickwork.scheduler.chains import parents
+from tickwork.scheduler.groups import items
+from tickwork.scheduler.leader import funding, maintenance
+from tickwork.scheduler.leader.tick import Ticker
+from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions
+from tickwork.store import accounts, groups, queue, runs, tasks, threads, transcripts
+from tickwork.store import approvals as stored_approvals
+from tickwork.store.accounts import Charge
+from tickwork.store.queue import Reach
+
+
+class Fault(NamedTuple):
+    """`spoil` takes `owner.name` and gives a faulty one. It breaks one of `promises`, soonest through these `moves`."""
+
+    owner: object
+    name: str
+    spoil: Callable
+    promises: str
+    moves: tuple[str, ...]
+
+
+FAULTS = {}
+
+
+def fault(owner, name, promises, *moves):
+    def register(spoil):
+        FAULTS[spoil.__name__] = Fault(owner, name, spoil, promises, moves)
+
+    return register
+
+
+# Slots, sessions and crashes
+
+
+@fault(Ticker, "_decide", "commit")
+def sends_before_the_commit(decide):
+    def faulty(ticker, *arguments):
+        work = decide(ticker, *arguments)
+        ticker._pool.send(work.messages)
+        work.messages.clear()
+        return work
+
+    return faulty
+
+
+@fault(transitions, "retry", "heads|order|slots", "create")
+def loses_its_place(retry):
+    return lambda row, at: replace(retry(row, at), phase="scheduled", position=at)
+
+
+@fault(runs, "record", "slots")
+def counts_one_too_few(record):
+    return lambda store, seq, row, passed, now: record(
+        store, seq, row, replace(passed, count=max(passed.count - 1, 1)), now
+    )
+
+
+@fault(maintenance, "_rescue", "overlap|outcome")
+def does_not_wait_for_the_dead(rescue):
+    return lambda *arguments: rescue(*arguments[:-1], lambda _: True)
+
+
+@fault(transcripts, "steps_of_turn", "steps")
+def forgets_the_last_step(read):
+    return lambda *arguments: read(*arguments)[:-1]
+
+
+@fault(policies, "backoff", "early")
+def waits_half_as_long(backoff):
+    return lambda *arguments: backoff(*arguments) // 2
+
+
+@fault(queue, "refresh", "heads")
+def forgets_a_head(refresh):
+    return lambda store, sessions, now, by: refresh(store, sorted(sessions)[1:], now, by=by)
+
+
+@fault(Reach, "covers", "commands", "command", "serve_ends")
+def runs_any_request(covers):
+    return lambda reach, ready: bool(ready.requester) or covers(reach, ready)
+
+
+@fault(notices, "after_run", "reports")
+def reports_only_success(report):
+    return lambda store, verdict, *rest: verdict.failure or report(store, verdict, *rest)
+
+
+# Chains and items
+
+
+@fault(items, "_drafts", "lost")
+def loses_an_item(drafts):
+    return lambda *arguments: (made := drafts(*arguments))[:-1] or made
+
+
+@fault(groups, "unfinished", "status|doubled", "drain", "resume")
+def repeats_items_that_completed(_unfinished):
+    query = "SELECT seq, key FROM tasks WHERE item_of = ? AND key NOT NULL"
+    return lambda store, task: dict(store.all(query, [task]))
+
+
+@fault(parents, "_decide", "early|status", "create_chain")
+def joins_after_one_parent(decide):
+    return lambda standings, on: decide([each for each in standings if each.state != "live"] or standings, on)
+
+
+# Approvals
+
+
+@fault(tasks, "waiting_on", "heads")
+def sleeps_through_a_decision(_find):
+    return lambda *_: []
+
+
+@fault(stored_approvals, "use", "approval", "drain", "decide")
+def never_uses_up_an_approval(_use):
+    return lambda *_: None
+
+
+@fault(approvals, "may_start", "approval")
+def takes_silence_for_approval(_may_start):
+    return lambda *_: True
+
+
+@fault(stored_approvals, "void", "approval", "review")
+def keeps_an_approval_through_an_edit(_void):
+    return lambda *_: None
+
+
+@fault(threads, "revised", "approval|inputs", "review")
+def hands_on_the_draft_that_a_reply_revised(revised):
+    return lambda *arguments: revised(*arguments)._replace(text=None)
+
+
+@fault(threads, "revised", "approval", "review")
+def runs_on_a_commit_that_was_not_shown(revised):
+    return lambda *arguments: revised(*arguments)._replace(branch=None)
+
+
+@fault(threads, "revised", "approval", "review")
+def does_not_wait_for_a_reply(revised):
+    return lambda *arguments: revised(*arguments)._replace(live_reply=None)
+
+
+# Money
+
+
+@fault(funding, "write_off", "bounds")
+def forgets_lost_calls(_write_off):
+    return lambda work, active: accounts.unreserve(work.store, active.run.seq)
+
+
+@fault(accounts, "reserved", "limit", "drain")
+def overlooks_what_is_set_aside(_reserved):
+    return lambda _: []
+
+
+@fault(ledger.Ledger, "reserve", "limit", "drain")
+def sets_aside_the_cost_of_a_usual_call(reserve):
+    return lambda self, run, charged, most: reserve(self, run, charged, Charge(200, 200, most.cost_usd and 0.0036))
+
+
+@fault(accounts, "shared", "limit", "drain")
+def lets_items_pass_the_cap_of_their_group(shared):
+    return lambda store, row: [each for each in shared(store, row) if not (row.item_of and each.kind == "group")]
+
+
+@fault(accounts, "shared", "limit", "drain")
+def lets_follow_ups_pass_the_limits_of_their_cause(shared):
+    return lambda store, row: [] if row.trigger == "agent" else shared(store, row)
+
+
+@fault(accounts, "caused_by_group", "status", "drain", "cancel_group")
+def cancels_a_group_without_its_follow_ups(_caused):
+    return lambda *_: []
+
+
+# What is passed on, and what an edit keeps
+
+
+@fault(derivation, "options_for", "derived", "review", "reply")
+def drops_the_check_from_a_reply(options_for):
+    return lambda kind, source: options_for(kind, replace(source, check=None) if kind == "reply" else source)
+
+
+@fault(tasks, "defaulted", "edit", "edit")
+def takes_the_usual_grants_for_a_default(defaulted):
+    return lambda store, seq: (
+        defaulted(store, seq) + ["allow"] * (tasks.get(store, seq).options.allow == DEFAULT_GRANTS)
+    )
+
+
+@fault(tasks, "defaulted", "edit", "edit", "create")
+def takes_the_usual_step_limit_for_a_default(defaulted):
+    return lambda store, seq: defaulted(store, seq) + ["maxSteps"] * (tasks.get(store, seq).options.max_steps == 25)
