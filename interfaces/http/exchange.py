@@ -50,7 +50,7 @@ class Error(Record):
     code: str
 
 
-class ErrorAnswer(Record, omit_defaults=True):
+class Failure(Record, omit_defaults=True):
     """`counts` comes with the code `still_queued`, and has what was done before the wait ended."""
 
     error: Error
@@ -80,7 +80,7 @@ def failure(error: TickworkError | HttpError) -> web.Response:
         param, headers = error.param and clean(error.param), None
     kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
     described = Error(clean(str(error)), kind, param, code)
-    return answer(ErrorAnswer(described, error.counts if isinstance(error, Waiting) else None), status, headers)
+    return answer(Failure(described, error.counts if isinstance(error, Waiting) else None), status, headers)
 
 
 class HttpContext:

@@ -11,7 +11,7 @@ import msgspec
 from ...common.records import NewTask
 from ...scheduler.service import EDITABLE
 from ...scheduler.webhooks import PROOFS
-from .exchange import ErrorAnswer, Operation
+from .exchange import Failure, Operation
 from .routes import DELIVER, FORM, Changes
 
 Json = dict[str, Any]
@@ -31,7 +31,7 @@ _EVERYWHERE = (400, 401, 403, 408, 413, 503)
 
 
 def document(operations: Sequence[Operation]) -> Json:
-    types = [ErrorAnswer, NewTask, *(kind for each in operations for kind in (each.answers, each.body) if kind)]
+    types = [Failure, NewTask, *(kind for each in operations for kind in (each.answers, each.body) if kind)]
     found, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, found, strict=True))
     schemas[Changes] = _changes(components.pop("NewTask"))
@@ -60,7 +60,7 @@ def _operation(operation: Operation, schemas: dict[Any, Json]) -> Json:
     media = "text/plain" if operation.answers is str else "application/json"
     responses = {operation.status: _content(HTTPStatus(operation.status).phrase, schemas[operation.answers], media)}
     for status in sorted(_EVERYWHERE + operation.errors):
-        responses[status] = _content(_ERRORS[status], schemas[ErrorAnswer])
+        responses[status] = _content(_ERRORS[status], schemas[Failure])
     described: Json = {
         "operationId": operation.handler.__name__,
         "summary": operation.handler.__doc__ or "",

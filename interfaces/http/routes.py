@@ -43,12 +43,13 @@ class TaskQuery(Paging):
     group: Name | None = None
 
 
-class TaskPage(Record):
+# The names of these records are those of the OpenAPI schemas, which generated clients use.
+class Tasks(Record):
     tasks: list[Task]
     next_cursor: str | None
 
 
-class RunPage(Record):
+class Runs(Record):
     runs: list[Run]
     next_cursor: str | None
 
@@ -85,7 +86,7 @@ async def list_tasks(call: ApiCall) -> web.Response:
         limit=min(query.limit, limits.PAGE_ITEMS),
         cursor=query.cursor,
     )
-    return await answer_page(call.context, find, TaskPage)
+    return await answer_page(call.context, find, Tasks)
 
 
 async def get_task(call: ApiCall) -> Task:
@@ -125,7 +126,7 @@ async def list_runs(call: ApiCall) -> web.Response:
     """List a task's runs, newest first."""
     limit = min(call.query.limit, limits.PAGE_ITEMS)
     find = partial(call.context.scheduler.stream_runs, call.id, limit=limit, cursor=call.query.cursor)
-    return await answer_page(call.context, find, RunPage)
+    return await answer_page(call.context, find, Runs)
 
 
 async def drain_tasks(call: ApiCall) -> Drain:
@@ -140,7 +141,7 @@ async def drain_tasks(call: ApiCall) -> Drain:
 
 TASK_OPERATIONS = (
     Operation("POST", "/api/tasks", create_task, Task, status=201, body=TaskRequest, headers=(_KEY_HEADER,)),
-    Operation("GET", "/api/tasks", list_tasks, TaskPage, query=TaskQuery),
+    Operation("GET", "/api/tasks", list_tasks, Tasks, query=TaskQuery),
     Operation("POST", "/api/tasks/drain", drain_tasks, NotedDrain, query=DrainQuery, errors=(409,)),
     Operation("GET", "/api/tasks/{id}", get_task, Task, errors=(404,)),
     Operation("PATCH", "/api/tasks/{id}", edit_task, Task, body=Changes, errors=(404, 409)),
@@ -148,7 +149,7 @@ TASK_OPERATIONS = (
     Operation("POST", "/api/tasks/{id}/run", run_task, OneTask, errors=(404, 409)),
     Operation("POST", "/api/tasks/{id}/pause", pause_task, OneTask, errors=(404, 409)),
     Operation("POST", "/api/tasks/{id}/resume", resume_task, OneTask, errors=(404, 409)),
-    Operation("GET", "/api/tasks/{id}/runs", list_runs, RunPage, query=Paging, errors=(404,)),
+    Operation("GET", "/api/tasks/{id}/runs", list_runs, Runs, query=Paging, errors=(404,)),
 )
 
 
