@@ -61,6 +61,13 @@ BEGUN = streamed({"text": "half a sent"})[:3]
 BROKEN_OFF = raw(b"HTTP/1.1 200 OK\r\nContent-Length: 10000\r\n\r\n" + b"".join(BEGUN))
 
 
+def unstreamed(text):
+    """The library asks for this form when the call has an output limit."""
+    message = {"role": "assistant", "content": [{"text": text}]}
+    usage = {"inputTokens": 100, "outputTokens": 10, "totalTokens": 110}
+    return status(200, {"output": {"message": message}, "stopReason": "end_turn", "usage": usage})
+
+
 def error(code, kind, message):
     return status(code, {"message": message}, {"x-amzn-ErrorType": kind})
 
@@ -189,10 +196,10 @@ def test_agent_with_no_url_is_paced_and_held_to_the_budget(deployment):
 
         def script(request):
             times.append(time.monotonic())
-            return throttled if len(times) < 4 else answer(streamed({"text": "hi"}))
+            return throttled if len(times) < 4 else unstreamed("hi")
 
         server.script = script
         assert deployment.task("create", "--message", "One.", "--max-attempts", "1")["result"] == "hi"
-        assert times[-1] - times[0] > 0.5
+        assert times[-1] - times[0] > 0.5 and server.requests[-1]["inferenceConfig"]["maxTokens"]
         assert "budget.dailyUsd" in deployment.run("task", "create", "--message", "Two.", code=1).stderr
         assert len(times) == 4

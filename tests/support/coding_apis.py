@@ -129,3 +129,9 @@ def _text(content):
 
 def _plan_used_up(resets_at):
     return {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": int(resets_at)}
+
+
+def calls_paid_for(site, runs):
+    """Each run's cost, in calls. Until Claude Code reports a cost, a call has the price of the model that answered."""
+    call_usd = {"claude": 0.0045, "codex": 0.006}[site.agent]
+    return [round((run["costUsd"] or 0) / call_usd, 3) for run in runs]

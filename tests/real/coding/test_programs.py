@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.coding_apis import calls_paid_for
 from support.model_server import ModelServer, hang
 from support.repositories import write
 from support.servers import eventually
@@ -101,7 +102,7 @@ def test_a_timeout_resumes_the_conversation_and_counts_each_call_once(site):
     assert (first["errorCategory"], second["outcome"]) == ("timeout", "completed")
     assert first["branch"] == second["branch"]
     assert len(site.results()) == 1
-    assert [run["outputTokens"] for run in (first, second)] == [200, 100]
+    assert calls_paid_for(site, [first, second]) == [2, 1]
 
 
 @BOTH
@@ -116,8 +117,7 @@ def test_a_cancel_counts_the_call_that_it_cuts_off_and_no_other(site, during):
         time.sleep(1)  # Codex tells of a call only in its log, which is read now and then.
         site.deployment.task("cancel", task["id"])
         eventually(lambda: site.runs(task)[0]["outcome"] == "cancelled")
-    (run,) = site.runs(task)
-    assert (run["outputTokens"], run["costUsd"] > CALL_USD) == (200, True)
+    assert calls_paid_for(site, site.runs(task)) == [2]
 
 
 @BOTH
@@ -213,8 +213,8 @@ def test_every_call_of_turns_that_meet_the_budget_together_is_counted(site):
     with site.deployment.serving():
         tasks = [site.create("--in", "1s", "--allow", "sandbox") for _ in range(3)]
         eventually(lambda: all(site.show(task)["waitingFor"] == "budget" for task in tasks))
-    counted = sum(run["outputTokens"] or 0 for task in tasks for run in site.runs(task))
-    assert counted >= 100 * len(site.server.requests)
+    counted = sum(calls_paid_for(site, [run for task in tasks for run in site.runs(task)]))
+    assert counted >= len(site.server.requests)
 
 
 @BOTH

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from support.coding_apis import calls_paid_for
 from support.model_server import hang
 
 BOTH = pytest.mark.parametrize("agent", ["claude", "codex"], indirect=True)
@@ -39,7 +40,7 @@ def test_retry_of_a_reply_counts_each_call_once(site):
     site.configure(tasks={"backoffInitialMs": 10})
     site.server.script = [api.say("Ready."), api.run("true"), hang(), api.say("Done.")]
     answer = reply(site, site.create("--allow", "sandbox", "--timeout", "15s"), "Go on.")
-    assert [run["outputTokens"] for run in site.runs(answer)] == [200, 100]
+    assert calls_paid_for(site, site.runs(answer)) == [2, 1]
     assert len(site.results()) == 1
 
 

@@ -143,9 +143,13 @@ class _Conversation:
             return None
         # Reading the log now also skips the calls of earlier turns and attempts.
         await self._read_files(progress := Progress(self._id), ended=True)
-        if spent := self._attempt.go.spent if self._steps else None:
-            return added(self._inherited, spent)
-        return await self._tally.totals(progress) or Usage()
+        logged = await self._tally.totals(progress) or Usage()
+        if not (self._steps and self._attempt.go.spent):
+            return logged
+        # A crash can leave logged calls uncounted. A call that was cut off is counted and not logged: do not refund it.
+        counted = added(self._inherited, self._attempt.go.spent)
+        counted.cost_usd = counted.cost_usd and min(counted.cost_usd, logged.cost_usd or 0)
+        return counted
 
     async def _reply(self, objection: str) -> str:
         steps = self._steps
