@@ -63,11 +63,6 @@ class Agent(Record, kw_only=True):
         return kinds.BY_NAME.get(name, kinds.REMIND)
 
     @property
-    def is_model(self) -> bool:
-        """It may have no `address`, since some SDKs find their own."""
-        return bool(self.url or self.provider)
-
-    @property
     def known_provider(self) -> providers.Provider | None:
         """The provider that it names, or else the one whose host is in its url."""
         if self.provider:

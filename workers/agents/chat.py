@@ -9,7 +9,6 @@ from ...common.records import Step
 from ...common.text import clean
 from ..specs import Agent
 from ..tools.toolbox import Toolbox
-from ..turn import guards
 from ..turn.attempt import Attempt, Failed, failed
 from . import history, prompt
 from .spending import Meter
@@ -67,7 +66,7 @@ class Chat:
             history.sendable((*self._history, *steps), self._wire.author, self._result_chars),
             self._tools,
             self._schema,
-            reformatting=len(steps) > 1 and steps[-1].role == "user" and steps[-1].content.startswith(guards.MISFIT),
+            reformatting=steps[-1].objection == "schema",
         )
 
     def _adapt(self, refusal: Refusal, steps: Sequence[Step]) -> bool:

@@ -81,7 +81,7 @@ class _Loop:
     async def _reply(self, objection: str) -> str:
         attempt, steps = self._attempt, self._steps
         if objection:
-            await self._commit(Step("user", objection))
+            await self._commit(Step("user", objection, objection=attempt.objector))
         elif calls := history.unanswered(steps):
             if self._may_have_begun(calls[0]) and self._toolbox.changes(calls[0].name):
                 self._decision = None

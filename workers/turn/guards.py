@@ -19,7 +19,6 @@ from .awaiting import imported, in_thread
 from .children import Exit, sh
 
 COMPARE_S = 5
-MISFIT = "Your reply does not fit its JSON Schema."
 
 Reply = Callable[[str], Awaitable[str]]
 """Asks the agent once. It is given the check's objection to its last reply, or nothing the first time."""
@@ -118,7 +117,8 @@ async def _fitted(attempt: Attempt, answer: str) -> str:
     except schemas.Misfit as error:
         raise _Objection(
             "schema",
-            f"{MISFIT} {error}\nReply again, with only JSON that fits this schema: {schemas.as_text(schema)}",
+            f"Your reply does not fit its JSON Schema. {error}\n"
+            f"Reply again, with only JSON that fits this schema: {schemas.as_text(schema)}",
             f"The reply does not fit the schema, even after a second go. {error}",
         ) from None
     except schemas.Uncheckable as error:

@@ -127,8 +127,9 @@ def test_finished_steps_are_not_asked_for_again_after_serve_is_killed(site):
     assert len(api.results(site.server.requests[3])) == 2
     runs = site.runs(task)
     assert site.repo.git("show", f"{runs[-1]['branch']}:log.txt") == "set up\none\ntwo\nthree"
-    # What was set aside for the lost call counts as spent.
-    assert sum(run["outputTokens"] or 0 for run in runs) in (400, 500)
+    # What was set aside for the lost call counts as spent. A coding program's call has no output limit to set aside.
+    lost = site.server.requests[2].output_limit if site.agent == "model" else 0
+    assert sum(run["outputTokens"] or 0 for run in runs) == 400 + lost
     assert site.left_behind() == []
 
 

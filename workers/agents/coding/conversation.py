@@ -154,7 +154,7 @@ class _Conversation:
     async def _reply(self, objection: str) -> str:
         steps = self._steps
         if objection:
-            await self._commit([Step("user", objection, objection="check")])
+            await self._commit([Step("user", objection, objection=self._attempt.objector)])
         news = objection
         if self._id and not steps:
             await self._commit([self._opening_step()])

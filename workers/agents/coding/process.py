@@ -1,5 +1,0 @@
-"""Where `doctor` imports `find` from."""
-
-from .program import find
-
-__all__ = ["find"]
