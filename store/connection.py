@@ -96,6 +96,16 @@ class _Locks:
         """Each commit changes it."""
         return os.pread(self.index, _HEADER_BYTES, 0) if self.index >= 0 else b""
 
+    def has_other_user(self) -> bool:
+        """Whether this process has the -shm file open a third time, beside our descriptor and that of our SQLite."""
+        count = 0
+        with suppress(OSError):
+            index = os.fstat(self.index)
+            for entry in Path("/dev/fd").iterdir():
+                with suppress(OSError):
+                    count += os.path.samestat(os.fstat(int(entry.name)), index)
+        return count > 2
+
     def detach(self) -> None:
         """If no other process uses the database, let SQLite move the log into it and delete the log as it closes."""
         if _lock(self.database, fcntl.F_WRLCK, _IN_USE):
@@ -158,13 +168,14 @@ class Connection(apsw.Connection):
                 return
             locks, self._open = self._locks, False
             locks.connections -= 1
-            if not locks.connections:
+            # A `sqlite3` connection that outlives ours is about to lose its own locks, so ours stay for it.
+            if last := not locks.connections and not locks.has_other_user():
                 del _locks_by_file[self._file]
                 locks.detach()
             try:
                 super().close(force)
             finally:
-                if not locks.connections:
+                if last:
                     locks.close()
 
     __del__ = close

@@ -81,6 +81,15 @@ def test_acknowledged_tasks_survive_a_kill_after_the_host_has_touched_the_files(
         assert len(scheduler.list().items) == 6
 
 
+def test_sqlite3_connection_that_outlives_the_store_leaves_the_log_of_a_killed_process(numbers):
+    with closing(sqlite3.connect(numbers.path)) as foreign:
+        foreign.execute("SELECT count(*) FROM numbers").fetchall()
+        numbers.close()
+        killed = COUNT_UP.replace("store.checkpoint()", "__import__('os')._exit(0)")
+        subprocess.run([sys.executable, "-c", killed, numbers.path.parent, "1"], check=True)
+    assert numbers.column("SELECT DISTINCT n FROM numbers") == [1]
+
+
 def test_copy_in_the_middle_of_a_transaction_lets_no_other_writer_in(numbers):
     write = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
     with numbers.transaction():
