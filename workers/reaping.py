@@ -47,7 +47,12 @@ def hold_mark(state_dir: str) -> None:
     """Lock this worker's mark file. If a full disk prevents that, its children are known by the variable alone."""
     if not held_mark and (mark := os.environ.get(WORKER_MARK)):
         with suppress(OSError):
-            held_mark.append(os.open(path_of(Path(state_dir), mark), os.O_RDONLY | os.O_CREAT, 0o600))
+            low = os.open(path_of(Path(state_dir), mark), os.O_RDONLY | os.O_CREAT, 0o600)
+            try:
+                # Scripts take descriptors up to 9 for themselves, as in `exec 9> lock`, which would close the mark.
+                held_mark.append(fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 10))
+            finally:
+                os.close(low)
             fcntl.flock(held_mark[0], fcntl.LOCK_EX)
 
 
