@@ -106,7 +106,7 @@ def inherit(store: Store, task: int, source: Row, *, fresh: bool) -> None:
         latest = "SELECT kind, owner, slot, after_run FROM accounts WHERE owner = ? ORDER BY slot, after_run"
         ended = [] if runs.is_running(store, source) else [Account(*row) for row in store.all(latest, [source.id])]
         slots = ended or own(store, source)
-        inherited = [*{account.kind: account for account in (*slots, *inherited)}.values()]
+        inherited += {account.kind: account for account in slots}.values()
     query = "UPDATE tasks SET payer = ?, accounts = ? WHERE seq = ?"
     store.all(query, [payer(store, source), as_json(inherited), task])
 
@@ -125,10 +125,9 @@ def _of_slot(store: Store, row: Row, kinds: Iterable[AccountKind]) -> list[Accou
     limited = [kind for kind in kinds if slot_limit(row, kind)]
     if not limited:
         return []
-    ending = """SELECT seq FROM runs WHERE task = ? AND slot = ? AND outcome IN ('completed', 'failed', 'blocked')
-        ORDER BY seq DESC LIMIT 1"""
-    after_run = store.value(ending, [row.seq, row.slot]) or 0
-    found = [Account(kind, row.id, row.slot, after_run) for kind in limited]
+    # A one-shot has one slot, though its time moves when it is paused and run by hand.
+    slot = row.slot if row.recurring else 0
+    found = [Account(kind, row.id, slot, runs.last_ending(store, row)) for kind in limited]
     for account in found:
         if store.value(_SPENT, account) is None:
             _open(store, row, account)

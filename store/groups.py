@@ -320,11 +320,6 @@ def item_values(store: Store, task: int) -> list[object]:
 
 
 def retire_items(store: Store, each: Row) -> None:
-    """Empty an --each task's group. Its items stay until `retired_items` says that they can be removed."""
+    """Empty an --each task's group. Its items stay until `pruning.remove_retired_items` removes them."""
     store.all("UPDATE tasks SET group_id = NULL, key = NULL WHERE group_id = ?", [of_items(each)])
     store.all("DELETE FROM group_counts WHERE group_id = ?", [of_items(each)])
-
-
-def retired_items(store: Store, task: int) -> list[int]:
-    """Retired items, but for any whose turn is still being stopped."""
-    return store.column("SELECT seq FROM tasks WHERE item_of = ? AND +group_id IS NULL AND phase = 'idle'", [task])

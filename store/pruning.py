@@ -37,6 +37,9 @@ _AWAITED = """WITH RECURSIVE awaited (parent) AS (
     UNION SELECT r.id FROM awaited a CROSS JOIN tasks p ON p.id = a.parent
     CROSS JOIN tasks r ON r.payer = coalesce(p.payer, p.seq) AND r.parent NOT NULL AND +r.root IS NULL)
     SELECT parent FROM awaited"""
+# The ids of the tasks whose limits a live follow-up or reply draws on.
+_LIMITING = """SELECT value ->> 1 FROM tasks d INDEXED BY tasks_payer, json_each(d.accounts)
+    WHERE d.payer NOT NULL AND d.completed_at IS NULL"""
 # An ended task stays while its turn is being stopped, and while tasks descend from it, as they are counted by it.
 # It also stays while a task file lists it, or the next `apply` would run it again; and while a task that comes after
 # it may still run. Items go with their task.
@@ -45,6 +48,7 @@ _PRUNABLE = f"""status IN ('completed', 'failed', 'blocked', 'cancelled') AND co
     AND NOT EXISTS (SELECT 1 FROM tasks i WHERE i.item_of = tasks.seq AND i.phase != 'idle')
     AND id NOT IN ({_AWAITED}) AND coalesce(group_id, '') NOT IN ({_AWAITED})
     AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.root = tasks.seq AND +d.status IN ('pending', 'paused'))
+    AND id NOT IN ({_LIMITING})
     AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.payer = tasks.seq AND +d.status IN ('pending', 'paused'))"""
 # A session that a caller named keeps its memory for that caller's next task.
 _DISPOSABLE = f"owner IS NULL AND (deleted OR id GLOB '{GENERATED_SESSION}')"
@@ -131,10 +135,16 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
     """Gives the number of tasks removed, and the ids of the sessions that went with them."""
     gone = store.column(f"SELECT seq FROM tasks WHERE seq {_THESE} AND +{_PRUNABLE}", [as_json(candidates), ended_by])
     items = store.column(f"SELECT seq FROM tasks WHERE item_of {_THESE}", [as_json(gone)])
-    return len(gone), delete(store, [*gone, *items])
+    return len(gone), _delete(store, [*gone, *items])
 
 
-def delete(store: Store, seqs: Sequence[int]) -> list[str]:
+def remove_retired_items(store: Store, each: int) -> None:
+    """Items of earlier slots stay only while their turn is being stopped, or a follow-up draws on their limits."""
+    retired = "item_of = ? AND +group_id IS NULL AND phase = 'idle'"
+    _delete(store, store.column(f"SELECT seq FROM tasks WHERE {retired} AND id NOT IN ({_LIMITING})", [each]))
+
+
+def _delete(store: Store, seqs: Sequence[int]) -> list[str]:
     """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
     usage.keep_of_pruned(store, seqs)
     store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))

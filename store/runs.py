@@ -73,6 +73,8 @@ class Given(Struct):
     inputs_json: str | None
 
 
+# Takes a task, its slot and whether it recurs. All runs of a one-shot are of its one slot.
+_OF_SLOT = "task = ?1 AND (slot = ?2 OR NOT ?3)"
 _OPEN_COLUMNS = ", ".join(Open.__struct_fields__)
 
 
@@ -213,14 +215,19 @@ def set_warnings(store: Store, seq: int, warnings: Sequence[str]) -> None:
     store.all("UPDATE runs SET warnings = ? WHERE seq = ?", [as_json(warnings), seq])
 
 
+def last_ending(store: Store, row: Row) -> int:
+    """The run that last ended the current slot, which has been resumed or repeated since. 0 if none has."""
+    query = f"""SELECT seq FROM runs WHERE {_OF_SLOT} AND outcome IN ('completed', 'failed', 'blocked')
+        ORDER BY seq DESC LIMIT 1"""
+    return store.value(query, [row.seq, row.slot, row.recurring]) or 0
+
+
 def spent_on(store: Store, row: Row) -> Usage | None:
     """What the earlier attempts at the current slot used."""
     values = store.all(
-        """SELECT sum(input_tokens), sum(output_tokens), sum(cost_usd + coalesce(nominal_usd, 0))
-        FROM runs WHERE task = ?1 AND seq > coalesce(
-            (SELECT max(seq) FROM runs WHERE task = ?1 AND outcome IN ('completed', 'failed', 'blocked')), 0)
-        AND slot = ?2""",
-        [row.seq, row.slot],
+        f"""SELECT sum(input_tokens), sum(output_tokens), sum(cost_usd + coalesce(nominal_usd, 0))
+        FROM runs WHERE {_OF_SLOT} AND seq > ?4""",
+        [row.seq, row.slot, row.recurring, last_ending(store, row)],
     )[0]
     return None if values[0] is None else Usage(*values)
 

@@ -108,7 +108,7 @@ def fan_out(writer: Effects, row: Row) -> bool:
     store, now = writer.store, writer.now
     if groups.items_slot(store, row.seq) != row.slot:
         groups.retire_items(store, row)
-        pruning.delete(store, groups.retired_items(store, row.seq))
+        pruning.remove_retired_items(store, row.seq)
     try:
         # The parent may have been run again since the items were made, and two lists must not be mixed.
         values = groups.item_values(store, row.seq) or split(inputs.of(store, row)[0].text)

@@ -90,7 +90,7 @@ def is_priced(agent: Agent) -> bool:
 
     Claude Code reports its cost. Codex may choose its own model, and then the price is checked once that is known.
     """
-    if agent.cli and (agent.cli == "claude" or not agent.model):
+    if (kind := agent.kind()).reports_cost or (kind.coding and not agent.model):
         return True
     return agent.reports_cost or bool(_rates(agent))
 

@@ -81,7 +81,7 @@ ALTER TABLE tasks ADD COLUMN accounts TEXT;
 CREATE TABLE accounts (
     kind TEXT NOT NULL,
     owner TEXT NOT NULL,                 -- the id of the group or the task
-    slot INTEGER NOT NULL,
+    slot INTEGER NOT NULL,               -- 0 for a group or a one-shot
     after_run INTEGER NOT NULL,
     spent REAL NOT NULL,
     PRIMARY KEY (owner, kind, slot, after_run)
@@ -99,7 +99,7 @@ WHERE ancestor < task GROUP BY task;
 
 -- The slots whose limits are shared now: the latest of each task that has follow-ups, and that of each --each.
 CREATE TEMP TABLE shared_slots AS
-SELECT t.seq, t.id, t.options, coalesce(g.spent_usd, 0) AS items_usd,
+SELECT t.seq, t.id, t.options, coalesce(t.anchor, t.chain_root) AS recurring, coalesce(g.spent_usd, 0) AS items_usd,
     iif(g.group_id NOT NULL, t.slot, (SELECT slot FROM runs WHERE task = t.seq AND attempt ORDER BY seq DESC)) AS slot,
     iif(g.group_id NOT NULL, 1 << 62, (SELECT max(seq) FROM runs WHERE task = t.seq AND attempt)) AS latest_run
 FROM tasks t LEFT JOIN groups g ON g.group_id = 'items:' || t.id
@@ -117,7 +117,7 @@ UNION ALL SELECT s.seq, r.cost_usd, r.nominal_usd, r.input_tokens, r.output_toke
 FROM shared_slots s CROSS JOIN tasks t ON t.root = s.seq CROSS JOIN runs r ON r.task = t.seq
 WHERE t.created_at >= s.slot;
 INSERT INTO accounts
-SELECT kind, id, slot, after_run, iif(kind = 'cost', items_usd + coalesce(usd, 0), coalesce(tokens, 0))
+SELECT kind, id, iif(recurring, slot, 0), after_run, iif(kind = 'cost', items_usd + coalesce(usd, 0), coalesce(tokens, 0))
 FROM shared_slots LEFT JOIN (
     SELECT task, total(cost_usd) + total(nominal_usd) AS usd, total(input_tokens + output_tokens) AS tokens
     FROM slot_runs GROUP BY task) ON task = seq

@@ -88,7 +88,9 @@ def test_kept_database_is_read_whole_and_its_pending_work_is_done(deployment, nu
                 scheduler.approve(approval.id)
             scheduler.drain()
             chain = {part.name: part.state for part in scheduler.chain("feeds")} if number > 1 else {}
-            assert chain == dict.fromkeys(("feeds", "each", "asking") * (number > 1), "completed")
+            assert chain == dict.fromkeys(
+                ("feeds", "each", "asking") * (number > 1) + ("told",) * (number > 2), "completed"
+            )
             assert {task.name: task.status for task in scheduler.list().items} == {
                 **{name: name for name in ("blocked", "failed", "cancelled", "paused")},
                 **dict.fromkeys(("failing", "later", "hourly", *chain), "pending"),
@@ -102,13 +104,14 @@ def test_kept_database_is_read_whole_and_its_pending_work_is_done(deployment, nu
     assert [before["unreported"].id in text for text in bot.texts] == [True]
 
 
-def test_migrated_database_equals_a_fresh_one_and_the_old_file_is_kept(deployment, tmp_path):
-    path, notes = restore(deployment, 1), []
+@pytest.mark.parametrize("number", FORMATS[:-1])
+def test_migrated_database_equals_a_fresh_one_and_the_old_file_is_kept(deployment, tmp_path, number):
+    path, notes = restore(deployment, number), []
     before = dump(path)
     Store(deployment.state_dir, note=notes.append).close()
     for sql in ("SELECT name, sql FROM sqlite_master ORDER BY name", "PRAGMA auto_vacuum", "PRAGMA user_version"):
         assert query(path, sql) == query(Store(tmp_path / "fresh").path, sql)
-    kept = deployment.state_dir / "tasks.format-1.sqlite"
+    kept = deployment.state_dir / f"tasks.format-{number}.sqlite"
     assert dump(kept) == before
     assert kept.stat().st_mode & 0o777 == 0o600
     assert kept.name in notes[-1]

@@ -72,7 +72,7 @@ def dearest(rates: Rates, most_input: int, tier: str | None) -> Price:
 def listing(agent: Agent) -> tuple[str, str] | None:
     """The arguments for `published`, if the agent's rates depend on it."""
     given = agent.stated_prices
-    needed = given[0] and (agent.known_provider or agent.cli) if given else not agent.unpriced
+    needed = given[0] and (agent.known_provider or agent.kind().coding) if given else not agent.unpriced
     return (agent.listed_at, agent.model) if needed and agent.model else None
 
 

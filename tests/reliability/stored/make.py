@@ -34,7 +34,9 @@ def task(name, message="Stretch, 伸ばす 🙂", agent="remind", **fields):
 def fill(deployment, scheduler, model, bot):
     create = scheduler.create
     model.script = [tool_call("tasks_list"), "Nothing is planned."]
-    scheduler.run(create(task("answered", "What is planned?", "default", session_id="chat", notify="telegram")).id)
+    scheduler.run(
+        create(task("answered", "What is planned?", "default", session_id="chat", notify="telegram", max_cost_usd=1)).id
+    )
     scheduler.run(create(task("failing", "exit 3", "shell", schedule=Every(DAY_MS), notify="telegram")).id)
     scheduler.edit("failing", {"userMessage": "exit 4"})
     scheduler.run(create(task("blocked", "exit 3", "shell")).id)
@@ -44,7 +46,7 @@ def fill(deployment, scheduler, model, bot):
     row = {"agent": "remind", "name": "cancelled"}
     scheduler.load(io.BytesIO(b"limb\narm\n"), message="Stretch {{limb}}", group="rows", defaults=row, max_total_usd=1)
     scheduler.cancel_group("rows")
-    create(task("later", schedule=At(scheduler.state.clock() + 365 * DAY_MS)))
+    create(task("later", key="once", schedule=At(scheduler.state.clock() + 365 * DAY_MS)))
     create(task("hourly", schedule=Cron("0 * * * *", "Europe/Berlin")))
 
     model.script = [status(429, "Slow down", {"Retry-After": "3600"})]
@@ -53,6 +55,7 @@ def fill(deployment, scheduler, model, bot):
 
     create(task("feeds", "seq 2", "shell", schedule=Every(DAY_MS), if_changed="echo news"))
     create(task("each", "Stretch {{item}}", after=("feeds",), each=True))
+    create(task("told", after=("feeds",)))
     create(task("asking", after=("each",), ask=("run",)))
     with suppress(Waiting):
         scheduler.run("feeds")

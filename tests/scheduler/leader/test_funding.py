@@ -1,13 +1,15 @@
 """Money that is set aside before each model call."""
 
+from functools import partial
+
 import pytest
 
 from support.simulated import DAY, HOUR, START, at, spending
 from tickwork.common.records import Usage
 from tickwork.scheduler import Waiting
-from tickwork.scheduler.requests import lookup
+from tickwork.scheduler.requests import lookup, task_tools
 from tickwork.scheduler.writer import writing
-from tickwork.workers.protocol import Price
+from tickwork.workers.protocol import Price, TaskToolCall
 
 PRICED = {"billing": "priced", "price": Price(1, 5)}
 
@@ -130,3 +132,37 @@ def test_group_waits_at_its_cap_past_midnight_and_goes_on_when_that_is_raised(ri
     cap(100)
     rig.play(HOUR, spending(1))
     assert len(rig.scheduler.list(status="completed").items) == 11
+
+
+def test_pause_and_run_by_hand_do_not_renew_the_limit_of_a_one_shot(rig):
+    task = rig.create(agent="priced", maxCostUsd=0.10)
+    (flight,) = calling(rig, 0.09)
+    flight.step("half done", 0.09)
+    rig.scheduler.pause(task)
+    flight.end("stopped")
+    rig.live(HOUR)
+    rig.run_now(task)
+    (flight,) = calling(rig, **PRICED)
+    assert flight.permit.output_limit == pytest.approx(2000, abs=1), "what the last cent pays for"
+
+
+def test_limit_of_a_follow_up_holds_its_own_follow_ups_through_a_prune(rig):
+    def follow_up(flight, seconds):
+        arguments = f'{{"userMessage": "more", "inSeconds": {seconds}}}'
+        rig.pool.events.append(TaskToolCall(flight.go.run, "tasks.schedule", arguments))
+        rig.tick()
+        return rig.scheduler.list().items[0].id
+
+    rig.tools = partial(task_tools.answer, rig.state)
+    rig.create(maxTokens=1_000_000)
+    (flight,) = rig.tick()
+    middle = follow_up(flight, 5)
+    flight.reply()
+    rig.scheduler.edit(middle, {"maxTokens": 9000})
+    (flight,) = calling(rig)
+    last = follow_up(flight, 600)
+    rig.scheduler.edit(last, {"maxTokens": 50_000})
+    flight.reply(usage=Usage(5000, 4000))
+    rig.tick()
+    rig.scheduler.prune(0)
+    assert rig.live(HOUR) == [] and f"The run of {middle}" in rig.task(last).last_error

@@ -16,7 +16,7 @@ class Tally:
 
     def __init__(self, attempt: Attempt, program: Program, *, on_key: bool) -> None:
         self._attempt = attempt
-        self._reports_cost = program.agent.cli == "claude"
+        self._reports_cost = program.agent.kind().reports_cost
         self._meter = Meter(attempt, program.agent)
         self._on_key = on_key
         self._before: Usage | None = Usage()
