@@ -154,6 +154,7 @@ class Writer:
 
     def close_run(self, row: Row, run: runs.Closed) -> None:
         self._closed.append(run)
+        self._held.append(row.session)
         if row.recurring:
             self._repeated.append((row.seq, run))
 
@@ -209,6 +210,8 @@ class Writer:
         self._passed: list[tuple[int, Row, runs.Passed]] = []
         self._turns: list[tuple[int, str | None, str, str]] = []
         self._released: list[int] = []
+        self._held: list[int] = []
+        """Sessions that this leader has taken. They are pointed at their heads only when they are released."""
         self._touched: set[int] = set()
         self._group_ids: set[str | None] = set()
 
@@ -249,7 +252,7 @@ class Writer:
         if self._released:
             transcripts.trim(store, self._released)
             queue.release(store, self._released, self.now)
-        if others := self._touched.difference(self._released):
+        if others := self._touched.difference(self._released, self._held):
             queue.refresh(store, others, self.now, by=self._leader)
 
 

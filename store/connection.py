@@ -37,6 +37,7 @@ _PRAGMAS = {
     "fullfsync": "on",
     "temp_store": "memory",
     "cache_size": -12_000,
+    "wal_autocheckpoint": 3000,  # A drain writes the same index pages at each tick, and a checkpoint copies them once.
     "journal_size_limit": 32 * 2**20,
 }
 

@@ -14,7 +14,7 @@ WORKER_MARK = "TICKWORK_WORKER"
 """In the environment of a worker and of all that it starts, so that a later leader can tell them from strangers."""
 
 
-class Message(Struct, tag=True, array_like=True, gc=False):
+class Message(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
     pass
 
 
@@ -37,7 +37,7 @@ class Setup(Message):
         self.agents = with_functions(self.agents)
 
 
-class TurnSpec(Struct, array_like=True, gc=False):
+class TurnSpec(Struct, array_like=True, omit_defaults=True, gc=False):
     """A task as a worker sees it. Without `options.workdir` it works in an empty directory of its session."""
 
     task_id: str

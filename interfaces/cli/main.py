@@ -9,6 +9,8 @@ def main() -> None:
     from .commands import run
 
     gc.freeze()
+    # A tick makes thousands of short-lived tuples, and hardly a cycle.
+    gc.set_threshold(10_000)
     gc.enable()
     try:
         run()

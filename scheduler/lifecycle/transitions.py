@@ -57,7 +57,7 @@ def interrupt(row: Row) -> Row:
 
 
 def end(row: Row, status: Status, now: int) -> Row:
-    return replace(dequeue(row), status=status, completed_at=now)
+    return replace(_enter(row, "idle"), status=status, completed_at=now)
 
 
 def dequeue(row: Row) -> Row:
@@ -70,7 +70,7 @@ def dequeue(row: Row) -> Row:
 
 def wait(row: Row, until: Wait) -> Row:
     """Wait outside the queue, where the task holds up nobody."""
-    return _enter(row, "waiting", wait=until) if row.status == "pending" else dequeue(row)
+    return _waiting_for(until, _enter(row, "waiting")) if row.status == "pending" else dequeue(row)
 
 
 def wait_for_next_slot(row: Row) -> Row:
@@ -81,7 +81,7 @@ def wait_for_next_slot(row: Row) -> Row:
 def suspend(row: Row, until: Wait) -> Row:
     """Wait at the head of the session, on no worker."""
     _require_queued(row, "be suspended")
-    return _enter(row, "suspended", HEAD, wait=until)
+    return _waiting_for(until, _enter(row, "suspended", HEAD))
 
 
 def park(row: Row, until: Wait) -> Row:
@@ -159,13 +159,12 @@ def edit(row: Row, draft: Draft, *, running: bool) -> Row:
     return replace(edited, agent=draft.agent, message=draft.message, outside_json=outside, turn=turn)
 
 
-def _enter(
-    row: Row, phase: Phase, position: int | None = None, due_at: int | None = None, *, wait: Wait | None = None
-) -> Row:
-    kind, key, deadline = (wait.kind, wait.key, wait.deadline) if wait else (None, None, None)
-    return replace(
-        row, phase=phase, position=position, due_at=due_at, wait_kind=kind, wait_key=key, wait_until=deadline
-    )
+def _enter(row: Row, phase: Phase, position: int | None = None, due_at: int | None = None) -> Row:
+    return replace(row, phase=phase, position=position, due_at=due_at, wait_kind=None, wait_key=None, wait_until=None)
+
+
+def _waiting_for(until: Wait, row: Row) -> Row:
+    return replace(row, wait_kind=until.kind, wait_key=until.key, wait_until=until.deadline)
 
 
 def _require_queued(row: Row, event: str) -> None:
