@@ -9,9 +9,9 @@ from typing import Literal
 from msgspec import Struct, json
 
 from ..common.records import Category, Status
-from .database import Store, as_json
+from .database import Store, as_json, each_of
 from .groups import DENIED, is_named_group, sql_is_named_group
-from .models import Links, Tasks, each_of
+from .models import Links, Tasks
 from .rows import Row
 from .runs import Branch
 

@@ -174,3 +174,8 @@ class Store:
 def as_json(value: object) -> str:
     """For a JSON column, or to pass a list as one parameter to `json_each`."""
     return msgspec.json.encode(value).decode()
+
+
+def each_of(values: Iterable[object]) -> peewee.SQL:
+    """For `in_`, as one parameter however many values there are."""
+    return peewee.SQL("(SELECT value FROM json_each(?))", [as_json(list(values))])

@@ -11,8 +11,8 @@ from peewee import fn
 
 from ..common.records import ENDED, STATUSES, Category, Status
 from . import parts, runs
-from .database import Store, as_json
-from .models import Accounts, GroupCounts, Groups, Staged, Tasks, each_of
+from .database import Store, as_json, each_of
+from .models import Accounts, GroupCounts, Groups, Staged, Tasks
 from .rows import Row
 from .runs import read_warnings
 

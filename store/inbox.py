@@ -6,9 +6,9 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from .approvals import PENDING
-from .database import Store, as_json
+from .database import Store, as_json, each_of
 from .groups import sql_is_named_group
-from .models import Inbox, each_of
+from .models import Inbox
 from .overview import MOST_COUNTED
 
 Kind = Literal["failed", "missed", "warning", "branch", "reply"]

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 from peewee import SQL, fn
 
-from .database import Store
-from .models import Keys, Runs, Sessions, Tasks, each_of
+from .database import Store, each_of
+from .models import Keys, Runs, Sessions, Tasks
 from .rows import COLUMNS, Row
 
 

@@ -5,8 +5,8 @@ A key is used once within its scope: a caller, a webhook, a task file or an impo
 
 from collections.abc import Sequence
 
-from .database import Store, as_json
-from .models import Keys, each_of
+from .database import Store, as_json, each_of
+from .models import Keys
 
 FILE_SCOPE = "file:"
 """The start of a task file's scope. The file's path follows."""

@@ -1,10 +1,6 @@
 """The peewee models, for queries away from the tick. The migrations own the schema, and explain it."""
 
-from collections.abc import Iterable
-
-from peewee import SQL, BlobField, CompositeKey, FloatField, IntegerField, Model, TextField
-
-from .database import as_json
+from peewee import BlobField, CompositeKey, FloatField, IntegerField, Model, TextField
 
 
 class Tasks(Model):
@@ -308,8 +304,3 @@ class Repeats(Model):
     task = IntegerField(primary_key=True)
     signature = TextField()
     count = IntegerField()
-
-
-def each_of(values: Iterable[object]) -> SQL:
-    """For `in_`, as one parameter however many values there are."""
-    return SQL("(SELECT value FROM json_each(?))", [as_json(list(values))])

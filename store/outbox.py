@@ -12,8 +12,8 @@ from peewee import fn
 from ..common import limits
 from ..common.records import Delivery
 from ..common.stamps import new_id
-from .database import Store, as_json
-from .models import Bots, Outbox, each_of
+from .database import Store, as_json, each_of
+from .models import Bots, Outbox
 
 FILE_BYTES = 16 * limits.MIB
 FILES_BYTES_PER_CHANNEL = 64 * limits.MIB

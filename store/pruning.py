@@ -7,7 +7,7 @@ from typing import NamedTuple
 from peewee import SQL, fn
 
 from . import groups, inbox, parts, usage
-from .database import Store, as_json
+from .database import Store, as_json, each_of
 from .keys import FILE_SCOPE
 from .models import (
     Accounts,
@@ -21,7 +21,6 @@ from .models import (
     Spend,
     Tasks,
     Transcripts,
-    each_of,
 )
 from .tasks import CAUSED_TASKS
 

@@ -8,9 +8,9 @@ from peewee import SQL, Case, fn
 
 from ..common.records import NO_REPLY
 from .accounts import PRUNED, TOTAL
-from .database import Store, as_json
+from .database import Store, as_json, each_of
 from .groups import sql_group_name, sql_is_named_group
-from .models import Spend, Tasks, each_of
+from .models import Spend, Tasks
 from .runs import Reason
 from .tasks import RECURRING_TASKS, RECURS
 

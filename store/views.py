@@ -9,9 +9,9 @@ from msgspec.structs import asdict
 
 from ..common.records import STATUSES, Options, Outcome, Run, Status, Task
 from . import parts
-from .database import Store, as_json
+from .database import Store, as_json, each_of
 from .groups import sql_group_name, sql_is_named_group
-from .models import Tasks, each_of
+from .models import Tasks
 from .rows import decode_options, decode_schedule
 from .runs import read_warnings
 
