@@ -2,8 +2,7 @@
 
 from ..common.errors import BadInput, Conflict, Forbidden, NotFound, StoreError, TickworkError, Waiting
 from ..common.records import Approval, At, Cron, Drain, Every, NewTask, Run, Session, Step, Task
-from .requests.chains import Part
-from .requests.lookup import Page
+from .requests.lookup import Page, Part
 from .service import Created, Scheduler
 
 __all__ = [

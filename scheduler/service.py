@@ -16,25 +16,24 @@ from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
 from ..store import groups as stored_groups
-from ..store import pruning, run_requests, runs, sessions, tasks, transcripts, views
+from ..store import pruning, run_requests, runs, sessions, tasks, views
 from ..store.database import FILE_NAME, Store
 from .leader.foreground import Progress, Standing, wait_for
-from .leader.signals import stopping_between_writes
+from .leader.loop import stopping_between_writes
 from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import actions, chains, creation, editing, groups, loading, lookup, reconciler, replies, rights
+from .requests import actions, creation, editing, groups, loading, lookup, reconciler, replies, rights
 from .requests.admission import DEFAULT_AGENT
-from .requests.chains import Part
 from .requests.costs import REPLY_TOKENS, Preview
 from .requests.creation import key_of, next_local
 from .requests.editing import EDITABLE
 from .requests.groups import Group
-from .requests.lookup import Page, Stream
+from .requests.lookup import Page, Part, Stream
 from .requests.rights import Caller
 from .requests.run_request import RunRequest, leave_to_serve, select_due, select_task
-from .settings import agreement, config
+from .settings import config
 from .settings.blocks import Settings
 from .state import State
 from .validation import documents
@@ -179,14 +178,14 @@ class Scheduler:
     def steps(self, run: Run) -> Sequence[Step]:
         """What was said in a run. A retry that resumed has only the steps that it added."""
         seq = self.find(run.task_id)
-        steps = transcripts.steps_of_run(self.state.store, seq, run.id)
+        steps = sessions.steps_of_run(self.state.store, seq, run.id)
         if steps or run.reply is None:
             return steps
         return [Step("user", runs.given(self.state.store, seq, run.id).message), Step("assistant", run.reply)]
 
     def chain(self, ref: str) -> Sequence[Part]:
         """The chain that the task is in, parents first, with how each part stands. Empty if it is in none."""
-        return chains.chain(self.state, self.find(ref))
+        return lookup.chain(self.state, self.find(ref))
 
     def reply(self, ref: str, text: str, *, key: str | None = None) -> Task:
         """Store a one-shot that continues the task's conversation, with its agent, rights and limits."""
@@ -365,7 +364,7 @@ class Scheduler:
 
     def require_same_settings(self, agent: str | None) -> None:
         """Refuse if `serve` would run this agent with other settings than this process's variables ask for."""
-        agreement.require(self.directory, self.settings, lambda: [agent or DEFAULT_AGENT])
+        config.require_agreement(self.directory, self.settings, lambda: [agent or DEFAULT_AGENT])
 
     def require_whole_session_id(self, typed: str) -> None:
         lookup.require_no_near_miss(self.state, typed)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from ..common.errors import BadInput
 from ..common.records import Outcome, WaitKind
-from ..store import accounts, chains, inbox, inserts, queue, run_requests, runs, sessions, tasks, transcripts
+from ..store import accounts, chains, inbox, queue, run_requests, runs, sessions, tasks
 from ..store.database import Store
-from ..store.inserts import Draft, Source
 from ..store.rows import Row, read_options
+from ..store.tasks import Draft, Source
 from ..workers.protocol import Failure
 from .chains import parents
 from .chains.progress import Chains
@@ -59,7 +59,7 @@ class Writer:
 
         Drafts that were `accepted` earlier cannot be refused any more, so those that fit no chain are blocked.
         """
-        inserted = inserts.insert(self.store, source, drafts, all_new=all_new)
+        inserted = tasks.insert(self.store, source, drafts, all_new=all_new)
         self.touch(inserted.sessions)
         self._group_ids.add(source.group_id)
         if inserted.joined:
@@ -248,9 +248,9 @@ class Writer:
 
     def _write_sessions(self) -> None:
         store = self.store
-        transcripts.add_turns(store, self._turns)
+        sessions.add_turns(store, self._turns)
         if self._released:
-            transcripts.trim(store, self._released)
+            sessions.trim_turns(store, self._released)
             queue.release(store, self._released, self.now)
         if others := self._touched.difference(self._released, self._held):
             queue.refresh(store, others, self.now, by=self._leader)

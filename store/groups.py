@@ -10,7 +10,7 @@ from msgspec import Struct, json
 from peewee import fn
 
 from ..common.records import ENDED, STATUSES, Category, Status
-from . import parts, runs
+from . import database, runs
 from .database import Store, as_json, each_of
 from .models import Accounts, GroupCounts, Groups, Staged, Tasks
 from .rows import Row
@@ -44,7 +44,7 @@ def sql_group_name(column: str) -> str:
     return f"substr({column}, {len(_GROUP) + 1})"
 
 
-SIZE_WITH_ROW = f"{parts.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
+SIZE_WITH_ROW = f"{database.TASK_SIZE} + coalesce((SELECT octet_length(cells) FROM inputs WHERE task = tasks.seq), 0)"
 
 DENIED = """(t.status = 'cancelled' AND t.anchor IS NULL AND t.chain_root IS NULL
     AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) IS 'denied')"""
@@ -206,7 +206,7 @@ def first_of_each_agent(store: Store, group_id: str) -> dict[str, int]:
 
 def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
     """Tasks with their rows, as many at a time as are safe to hold in memory."""
-    return parts.by_size(store, "tasks", SIZE_WITH_ROW, seqs)
+    return database.by_size(store, "tasks", SIZE_WITH_ROW, seqs)
 
 
 def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Member]:

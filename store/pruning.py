@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from peewee import SQL, fn
 
-from . import groups, inbox, parts, usage
+from . import database, groups, inbox, usage
 from .database import Store, as_json, each_of
 from .keys import FILE_SCOPE
 from .models import (
@@ -65,7 +65,7 @@ class _History(NamedTuple):
     @property
     def size(self) -> str:
         """Removing even a small row may change a page."""
-        return f"{parts.PAGE_BYTES} + {parts.size_of(*(f'h.{text}' for text in self.texts))}"
+        return f"{database.PAGE_BYTES} + {database.size_of(*(f'h.{text}' for text in self.texts))}"
 
 
 _OF_TASK = {
@@ -82,7 +82,7 @@ _OF_LAST_TASK = f"""h.session = (SELECT seq FROM sessions WHERE seq = tasks.sess
     AND NOT EXISTS (SELECT 1 FROM tasks later WHERE later.session = tasks.session AND later.seq > tasks.seq))"""
 _HISTORY = _OF_TASK | {"transcripts": _History("seq", ("message", "reply"), belongs=_OF_LAST_TASK)}
 _SIZE = " + ".join(
-    [f"{parts.PAGE_BYTES} * (1 + (SELECT count(*) FROM tasks i WHERE i.item_of = tasks.seq))", groups.SIZE_WITH_ROW]
+    [f"{database.PAGE_BYTES} * (1 + (SELECT count(*) FROM tasks i WHERE i.item_of = tasks.seq))", groups.SIZE_WITH_ROW]
     + [f"(SELECT total({rows.size}) FROM {table} h WHERE {rows.belongs})" for table, rows in _HISTORY.items()]
 )
 
@@ -98,7 +98,7 @@ def caused(store: Store, ended_by: int) -> list[int]:
 
 def in_parts(store: Store, candidates: Sequence[int]) -> Iterator[Sequence[int]]:
     """A task that is too large for one part comes alone, and needs `shorten` first."""
-    return parts.by_size(store, "tasks", _SIZE, candidates, lambda: parts.part_bytes(store))
+    return database.by_size(store, "tasks", _SIZE, candidates, lambda: database.part_bytes(store))
 
 
 def shorten(store: Store, task: int, ended_by: int) -> bool:
@@ -121,7 +121,7 @@ def shorten(store: Store, task: int, ended_by: int) -> bool:
         for key, size in store.all(f"{query} AND tasks.seq = ?", [task]):
             pieces[table, key] += size
     del pieces["steps", turn]
-    count = parts.fitting(pieces.values(), parts.part_bytes(store))
+    count = database.fitting(pieces.values(), database.part_bytes(store))
     if count >= len(pieces):
         return False
     for table, rows in _HISTORY.items():

@@ -1,11 +1,16 @@
-"""Which session runs next. Each session row describes the head of its queue, and a leader takes a session to run it."""
+"""Which session runs next, and the holds that stop many at once.
+
+Each session row describes the head of its queue, and a leader takes a session to run it.
+"""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from .database import Store, as_json
+from .models import Holds
 from .rows import SELECT, Isolation, Row
 
 FOREVER = 2**62
@@ -215,3 +220,61 @@ class Reach(Struct, frozen=True):
 
 EVERYTHING = Reach()
 REQUESTED = Reach(requested=True)
+
+
+_LONG_MS = 3_600_000
+EVERY_AGENT = ""
+HoldReason = Literal["unreachable", "rate_limit", "busy", "failing", "budget", "token_cap", "turn_cap", "pool"]
+HoldScope = Literal["all", "backlog", "capped"]
+
+
+class Hold(Struct, frozen=True):
+    """Stops an agent's tasks, or only those in its `scope`. `until` is its announced end, or its next probe."""
+
+    agent: str
+    scope: HoldScope
+    reason: HoldReason
+    message: str
+    since: int
+    until: int
+    announced: bool = False
+    probes: int = 0
+    excused_until: int = 0
+    """A long wait that the provider announced ends here. It does not count toward `tasks.holdMs`."""
+
+    @property
+    def busy(self) -> bool:
+        """The server answers, and only asks for a wait."""
+        return self.reason in ("busy", "rate_limit")
+
+    @property
+    def daily(self) -> bool:
+        return self.reason in ("budget", "token_cap", "turn_cap")
+
+
+def holds(store: Store) -> list[Hold]:
+    return [Hold(*row) for row in store.all(f"SELECT {', '.join(Hold.__struct_fields__)} FROM holds")]
+
+
+def put_hold(store: Store, hold: Hold) -> None:
+    store.all("INSERT OR REPLACE INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(hold))
+
+
+def lift_hold(store: Store, hold: Hold) -> None:
+    store.all("DELETE FROM holds WHERE agent = ? AND scope = ?", [hold.agent, hold.scope])
+
+
+def reconsider_holds(store: Store, now: int) -> None:
+    """Probe at once, and weigh the daily limits again: someone may have mended the cause."""
+    store.all("UPDATE holds SET until = ?1 WHERE until > ?1 AND reason != 'rate_limit'", [now])
+
+
+def reconsider_long_holds(store: Store, now: int) -> None:
+    """Probe even where a provider said to wait for hours: the owner may have changed the key or the plan."""
+    store.all(Holds.update(until=now).where(Holds.reason == "rate_limit", Holds.until > now + _LONG_MS))
+
+
+def shift_holds(store: Store, by: int, now: int) -> None:
+    """The clock was set back, which must not lengthen a hold."""
+    store.all("UPDATE holds SET until = until - ? WHERE reason = 'rate_limit'", [by])
+    reconsider_holds(store, now)

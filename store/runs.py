@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from ..common import limits
 from ..common.records import Category, Options, Outcome, Usage
 from ..common.stamps import new_id
-from . import transcripts
+from . import sessions
 from .database import Store, as_json
 from .rows import Row, decode_options
 
@@ -125,7 +125,7 @@ def erase(store: Store, seq: int) -> bool:
     query = """DELETE FROM runs WHERE seq = ? AND input_tokens IS NULL
         AND NOT EXISTS (SELECT 1 FROM steps WHERE task = runs.task AND run = runs.seq) RETURNING task"""
     if task := store.value(query, [seq]):
-        transcripts.forget_output(store, task, seq)
+        sessions.forget_output(store, task, seq)
     return bool(task)
 
 
@@ -145,7 +145,7 @@ def merge_with_previous(store: Store, task: int, seq: int) -> None:
         [task, seq],
     )
     for merged, slot, count in previous:
-        transcripts.forget_output(store, task, merged)
+        sessions.forget_output(store, task, merged)
         store.all("UPDATE runs SET slot = ?, count = count + ? WHERE seq = ?", [slot, count, seq])
 
 

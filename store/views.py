@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ..common.records import STATUSES, Options, Outcome, Run, Status, Task
-from . import parts
+from . import database
 from .database import Store, as_json, each_of
 from .groups import sql_group_name, sql_is_named_group
 from .models import Tasks
@@ -53,7 +53,7 @@ _RUN = """r.id, t.id, s.id, r.slot, r.attempt, r.outcome, r.count, r.worker_pid,
     coalesce(r.agent, iif(r.attempt = 0, NULL, iif(r.revision = t.revision, t.agent, (
         SELECT agent FROM revisions WHERE task = r.task AND revision = r.revision)))), r.model,
     r.nominal_usd, r.branch, r.diffstat, r.warnings"""
-_RUN_SIZE = parts.size_of("reply", "error")
+_RUN_SIZE = database.size_of("reply", "error")
 _SOME = Tasks.select(Tasks.seq).limit(6)
 
 
@@ -69,7 +69,7 @@ class Result(Struct, rename="camel"):
 
 def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
     """Tasks, as many at a time as are safe to hold in memory."""
-    return parts.by_size(store, "tasks", parts.TASK_SIZE, seqs)
+    return database.by_size(store, "tasks", database.TASK_SIZE, seqs)
 
 
 def tasks(store: Store, seqs: Sequence[int], *, with_result: bool = False) -> list[Task]:
@@ -126,7 +126,7 @@ def newest_runs(
 
 def runs(store: Store, seqs: Sequence[int]) -> Iterator[list[Run]]:
     """In parts."""
-    for part in parts.by_size(store, "runs", _RUN_SIZE, seqs):
+    for part in database.by_size(store, "runs", _RUN_SIZE, seqs):
         rows = store.all(
             f"""SELECT {_RUN} FROM json_each(?) j CROSS JOIN runs r ON r.seq = j.value
             CROSS JOIN tasks t ON t.seq = r.task CROSS JOIN sessions s ON s.seq = r.session""",

@@ -47,7 +47,7 @@ from .protocol import (
 from .secrets import Secrets, is_own, marks_parent_agent
 from .turn import guards
 from .turn.attempt import Attempt, Failed, Skipped, Surroundings, Suspended, failed
-from .turn.awaiting import first_error, imported
+from .turn.children import first_error, imported
 
 _COALESCE_S = 0.002
 _CANCEL_AGAIN_S = 3

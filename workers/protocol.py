@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ..common.records import Category, Options, Step, Trigger, Usage
-from .rate_headers import Quota
+from .providers import Quota
 from .specs import Agent, FetchSettings, McpServer, SandboxSettings, with_functions
 
 WORKER_MARK = "TICKWORK_WORKER"

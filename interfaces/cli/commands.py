@@ -11,8 +11,7 @@ import click
 from ...common.errors import TickworkError
 from ...scheduler.service import stopping_between_writes
 from ...scheduler.validation.spelling import nearest, quote
-from .output import hint
-from .parameters import Invocation
+from .terminal import Invocation, hint
 
 TASK_COMMANDS = {
     "create": "task_definition:create",
@@ -53,7 +52,7 @@ COMMANDS = {
     "telegram": "setup:telegram",
     "notify": "setup:notify",
     "mcp": "servers:mcp",
-    "completion": "parameters:completion",
+    "completion": "terminal:completion",
 }
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130

@@ -17,8 +17,7 @@ from ...scheduler.files.crontab_import import CrontabImport, from_crontab
 from ...scheduler.service import back_up
 from ...scheduler.settings import config
 from ..wording import excerpt
-from .output import hint, printable
-from .parameters import Invocation
+from .terminal import Invocation, hint, printable
 
 _VALUE_CHARS = 300
 # What each action is called when it is done, and in a dry run.

@@ -12,8 +12,10 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import logs
 from ...scheduler.schedules.times import format_duration, format_local
 from ..wording import excerpt
-from . import parameters
-from .output import (
+from . import terminal
+from .terminal import (
+    Invocation,
+    complete_sessions,
     hint,
     id_cell,
     on_terminal,
@@ -27,7 +29,6 @@ from .output import (
     time_cell,
     with_category,
 )
-from .parameters import Invocation, complete_sessions
 
 _CAUSE_CHARS = 200
 _NAME_CHARS = 14
@@ -36,11 +37,11 @@ _session_id = click.argument("ref", metavar="ID", shell_complete=complete_sessio
 
 
 @click.command()
-@parameters.optional_task_id
+@terminal.optional_task_id
 @click.option("--outcome", multiple=True, metavar="A,B", help=f"Only these of: {', '.join(OUTCOMES)}.")
-@parameters.limit
+@terminal.limit
 @click.option("--steps", is_flag=True, help="Show what was said in each run, with its tool calls.")
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def runs(
     invocation: Invocation, ref: str | None, outcome: tuple[str, ...], limit: int, steps: bool, as_json: bool
@@ -54,8 +55,8 @@ def runs(
       tickwork task runs standup --steps --limit 1
     """
     scheduler = invocation.scheduler
-    with parameters.naming({"limit": "--limit", "outcome": "--outcome"}):
-        page = scheduler.stream_runs(ref, limit=limit, outcome=parameters.split_commas(outcome))
+    with terminal.naming({"limit": "--limit", "outcome": "--outcome"}):
+        page = scheduler.stream_runs(ref, limit=limit, outcome=terminal.split_commas(outcome))
     if as_json and steps:
         print_json_list(msgspec.to_builtins(run) | {"steps": scheduler.steps(run)} for run in page.items)
     elif as_json:
@@ -122,7 +123,7 @@ def results(invocation: Invocation, group: str, as_csv: bool) -> None:
 
 
 @click.command()
-@parameters.task_id
+@terminal.task_id
 @click.option("-f", "--follow", is_flag=True, help="Keep printing, through retries, until the slot has its outcome.")
 @click.pass_obj
 def show_logs(invocation: Invocation, ref: str, follow: bool) -> None:
@@ -205,7 +206,7 @@ def _ending(run: Run) -> str:
 
 
 @click.command()
-@parameters.task_id
+@terminal.task_id
 @click.pass_obj
 def diff(invocation: Invocation, ref: str) -> None:
     """Print the change on the latest branch of a task with --worktree.
@@ -236,8 +237,8 @@ def session() -> None:
 
 
 @session.command("list")
-@parameters.limit
-@parameters.as_json
+@terminal.limit
+@terminal.as_json
 @click.pass_obj
 def list_sessions(invocation: Invocation, limit: int, as_json: bool) -> None:
     """List sessions, newest first.
@@ -246,7 +247,7 @@ def list_sessions(invocation: Invocation, limit: int, as_json: bool) -> None:
     Example:
       tickwork session list --limit 10
     """
-    with parameters.naming({"limit": "--limit"}):
+    with terminal.naming({"limit": "--limit"}):
         found = invocation.scheduler.sessions(limit=limit)
     if as_json:
         print_json(found)
@@ -257,7 +258,7 @@ def list_sessions(invocation: Invocation, limit: int, as_json: bool) -> None:
 
 @session.command("show")
 @_session_id
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def show_session(invocation: Invocation, ref: str, as_json: bool) -> None:
     """Show the turns that a session remembers, oldest first.

@@ -15,8 +15,9 @@ from ...scheduler.diagnostics.inbox import InboxEntry, Kind
 from ...scheduler.schedules.times import format_local
 from ...scheduler.service import NO_SCHEDULER, request_in_words
 from ..wording import excerpt, tally, what_runs_did
-from . import parameters
-from .output import (
+from . import terminal
+from .terminal import (
+    Invocation,
     error_lines,
     flat,
     hint,
@@ -29,7 +30,6 @@ from .output import (
     time_cell,
     wrapped,
 )
-from .parameters import Invocation
 
 _COLOURS: dict[Kind, str] = {"approval": "yellow", "review": "yellow", "failed": "red", "missed": "red"}
 _LABEL_CHARS = 30
@@ -41,8 +41,8 @@ _approval_id = click.argument("ref", metavar="ID")
 
 @click.command()
 @click.option("--clear", is_flag=True, help="List them, then mark them as seen. Approvals stay until decided.")
-@parameters.limit
-@parameters.as_json
+@terminal.limit
+@terminal.as_json
 @click.pass_obj
 def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> None:
     """List what you have not seen: approvals, failures, branches and replies.
@@ -53,7 +53,7 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
       tickwork inbox --clear
     """
     scheduler = invocation.scheduler
-    with parameters.naming({"limit": "--limit"}):
+    with terminal.naming({"limit": "--limit"}):
         page = unseen.read(scheduler, limit=limit)
     if as_json:
         print_json_list(page.entries)
@@ -121,7 +121,7 @@ def _about_count(entry: InboxEntry) -> str:
 
 
 @click.command()
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def approvals(invocation: Invocation, as_json: bool) -> None:
     """List what waits for your approval, with its exact arguments.
@@ -165,7 +165,7 @@ def deny(invocation: Invocation, ref: str, reason: str | None) -> None:
     Examples:
       tickwork deny a-1f0c --reason "Keep last week's logs"
     """
-    reason = reason and parameters.readable(reason, "--reason")
+    reason = reason and terminal.readable(reason, "--reason")
     _print_decided(invocation.scheduler, invocation.scheduler.deny(ref, reason))
 
 

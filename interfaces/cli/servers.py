@@ -14,8 +14,7 @@ from ...common.stamps import now_ms
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.service import NO_SCHEDULER
 from ...scheduler.settings import access
-from .output import hint
-from .parameters import Invocation
+from .terminal import Invocation, hint
 
 SKILL = Path(__file__).parents[2] / "deploy" / "skill" / "SKILL.md"
 

@@ -16,8 +16,7 @@ from ...scheduler.settings.blocks import built_in_agents
 from ...scheduler.setup import agents, systemd
 from ...scheduler.setup.agents import Choice
 from ..wording import excerpt
-from .output import hint, printable
-from .parameters import Invocation, naming, readable
+from .terminal import Invocation, hint, naming, printable, readable
 
 _FLAGS = {
     "agents.default.provider": "--provider",

@@ -8,13 +8,12 @@ import click
 from ...common.limits import SPEND_DAYS_KEPT
 from ...common.text import dollars
 from ...scheduler.diagnostics.status import Leading, Overview, look, spending
-from ...scheduler.diagnostics.usage import Report
+from ...scheduler.diagnostics.usage import UsageReport
 from ...scheduler.schedules.schedules import short
 from ...scheduler.schedules.times import format_duration, format_local
 from ..wording import against_budget, cost_with_unpriced, excerpt, plus_unpriced, tally
-from . import parameters
-from .output import flat, hint, id_cell, print_json, print_table, wrapped
-from .parameters import Invocation
+from . import terminal
+from .terminal import Invocation, flat, hint, id_cell, print_json, print_table, wrapped
 
 _ROWS = 40
 _LABEL_CHARS = 50
@@ -22,7 +21,7 @@ _COLOURS = {"ok": "green", "advice": "yellow", "problem": "red"}
 
 
 @click.command()
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def status(invocation: Invocation, as_json: bool) -> None:
     """Show the leader, backlog, next slots and today's spend.
@@ -114,7 +113,7 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
         hint(f"\nThese agents are programs, whose spend Tickwork cannot see: {', '.join(report.unmetered_agents)}.")
 
 
-def _print_spent(report: Report) -> None:
+def _print_spent(report: UsageReport) -> None:
     cost, unpriced = sum(day.cost_usd for day in report.days), sum(day.unpriced_tokens for day in report.days)
     click.echo(f"\nSince {report.days[0].day}: {dollars(cost)}{plus_unpriced(unpriced)}")
     rows = [
@@ -136,7 +135,7 @@ def _print_spent(report: Report) -> None:
         click.echo(f"Tasks that have been pruned spent {dollars(pruned)} of this.")
 
 
-def _print_forecast(report: Report) -> None:
+def _print_forecast(report: UsageReport) -> None:
     bases = Counter(each.basis for each in report.forecast)
     gaps = " and ".join(f"{bases[basis]:,} {basis}" for basis in ("unpriced", "unknown") if bases[basis])
     total = f"about {dollars(report.forecast_usd)}" + (f", not counting {gaps}" if gaps else "")
@@ -155,7 +154,7 @@ def _print_forecast(report: Report) -> None:
     _print_first(("ID", "TASK", "SLOTS", "COST"), rows)
 
 
-def _print_waste(report: Report) -> None:
+def _print_waste(report: UsageReport) -> None:
     for each in report.waste[:_ROWS]:
         click.echo("\n" + wrapped(f"{excerpt(each.label, _LABEL_CHARS)}: {each.message} {each.fix}", "Waste  "))
         click.echo(wrapped(each.command.replace(each.id, id_cell(each.id)), " " * len("Waste  ")))
@@ -173,7 +172,7 @@ def _cost(usd: float | None, unpriced: bool) -> str:
 
 
 @click.command()
-@parameters.as_json
+@terminal.as_json
 @click.pass_context
 def doctor(ctx: click.Context, as_json: bool) -> None:
     """Look for problems, and give the fix for each.

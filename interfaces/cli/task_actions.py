@@ -14,24 +14,23 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.service import Standing
-from . import parameters, task_display
-from .output import error_lines, flat, hint, id_cell, print_json
-from .parameters import Invocation
+from . import task_display, terminal
 from .task_display import is_for_people, print_planned, print_task
+from .terminal import Invocation, error_lines, flat, hint, id_cell, print_json
 
 _CAUSE_CHARS = 500
 _CAUSE_LINES = 4
 
 
 @click.command()
-@parameters.optional_task_id
+@terminal.optional_task_id
 @click.option("--again", is_flag=True, help="If the task has ended, run a copy of it.")
 @click.option("--all-pending", is_flag=True, help="Run all that is due, retries included.")
-@parameters.in_session
-@parameters.in_group
+@terminal.in_session
+@terminal.in_group
 @click.option("--include-future", is_flag=True, help="Run each task for later once, too.")
 @click.option("--metrics-file", type=click.Path(dir_okay=False, readable=False), help="Write Prometheus metrics here.")
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bool, as_json: bool, **what: Any) -> None:
     """Run a task now, or all that are due, and wait.
@@ -55,7 +54,7 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
     if ref is not None:
         _run_one(scheduler, scheduler.get(ref), again, as_json)
         return
-    parameters.session_id(scheduler, what["session"])
+    terminal.session_id(scheduler, what["session"])
 
     def drain() -> Drain:
         with _progress_bar() as progress:
@@ -185,10 +184,10 @@ def _describe_progress(standing: Standing, per_second: float | None) -> str:
 
 
 @click.command()
-@parameters.task_id
+@terminal.task_id
 @click.argument("text")
 @click.option("--detach", is_flag=True, help="Only store the reply; do not wait for the answer.")
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def reply(invocation: Invocation, ref: str, text: str, detach: bool, as_json: bool) -> None:
     """Continue a task's conversation, with its agent, rights and limits.
@@ -198,7 +197,7 @@ def reply(invocation: Invocation, ref: str, text: str, detach: bool, as_json: bo
       tickwork task reply digest "Tell me more about the second one"
     """
     scheduler = invocation.scheduler
-    task = scheduler.reply(ref, parameters.readable(text, "The reply"))
+    task = scheduler.reply(ref, terminal.readable(text, "The reply"))
     if detach or not scheduler.runs_on_create():
         print_planned(scheduler, task, as_json)
     else:
@@ -206,9 +205,9 @@ def reply(invocation: Invocation, ref: str, text: str, detach: bool, as_json: bo
 
 
 @click.command()
-@parameters.optional_task_id
-@parameters.in_group
-@parameters.as_json
+@terminal.optional_task_id
+@terminal.in_group
+@terminal.as_json
 @click.pass_obj
 def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
     """Keep a task from firing. A running turn finishes.
@@ -218,7 +217,7 @@ def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: b
       tickwork task pause standup
       tickwork task pause --group batch
     """
-    name = parameters.id_or_group(ref, group)
+    name = terminal.id_or_group(ref, group)
     if group is None:
         print_task(invocation.scheduler, invocation.scheduler.pause(name), as_json)
     else:
@@ -226,9 +225,9 @@ def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: b
 
 
 @click.command()
-@parameters.optional_task_id
-@parameters.in_group
-@parameters.as_json
+@terminal.optional_task_id
+@terminal.in_group
+@terminal.as_json
 @click.pass_obj
 def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
     """Revive a paused, failed or blocked task, with fresh attempts.
@@ -238,7 +237,7 @@ def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: 
       tickwork task resume standup
       tickwork task resume --group batch
     """
-    name = parameters.id_or_group(ref, group)
+    name = terminal.id_or_group(ref, group)
     if group is None:
         print_planned(invocation.scheduler, invocation.scheduler.resume(name), as_json)
     else:
@@ -246,9 +245,9 @@ def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: 
 
 
 @click.command()
-@parameters.optional_task_id
-@parameters.in_group
-@parameters.as_json
+@terminal.optional_task_id
+@terminal.in_group
+@terminal.as_json
 @click.pass_obj
 def cancel(invocation: Invocation, ref: str | None, group: str | None, as_json: bool) -> None:
     """End a task and its followers for good, and stop its running turn.
@@ -258,7 +257,7 @@ def cancel(invocation: Invocation, ref: str | None, group: str | None, as_json: 
       tickwork task cancel standup
       tickwork task cancel --group batch
     """
-    name = parameters.id_or_group(ref, group)
+    name = terminal.id_or_group(ref, group)
     if group is None:
         print_task(invocation.scheduler, invocation.scheduler.cancel(name), as_json)
     else:
@@ -275,5 +274,5 @@ def prune(invocation: Invocation, older_than: str) -> None:
     Example:
       tickwork task prune --older-than 30d
     """
-    age = parameters.duration(older_than, "--older-than")
+    age = terminal.duration(older_than, "--older-than")
     print_json({"pruned": invocation.scheduler.prune(age)})

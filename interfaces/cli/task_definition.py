@@ -21,10 +21,19 @@ from ...scheduler.schedules import schedules, times
 from ...scheduler.service import REPLY_TOKENS
 from ...scheduler.settings import config
 from ...scheduler.validation import documents
-from . import parameters
-from .output import hint, print_json
-from .parameters import Invocation, complete_agents, complete_sessions, duration, naming, readable, split_commas
+from . import terminal
 from .task_display import print_planned
+from .terminal import (
+    Invocation,
+    complete_agents,
+    complete_sessions,
+    duration,
+    hint,
+    naming,
+    print_json,
+    readable,
+    split_commas,
+)
 
 Command = TypeVar("Command", bound=Callable[..., None])
 _NO_GRANTS = "none"
@@ -212,7 +221,7 @@ def _read_message(file: IO[bytes]) -> str:
 @click.option("--paused", is_flag=True, help="Store it paused, until `task resume`.")
 @click.option("--from", "file", type=click.File("rb"), metavar="FILE", help="CSV, TSV or JSON Lines; - is stdin.")
 @_options(_FILE_FLAGS)
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, as_json: bool, **flags: Any) -> None:
     """Create a task, or a file of them.
@@ -245,7 +254,7 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
             fields["schedule"] = schedule
         scheduler = invocation.scheduler
         if session is not None:
-            fields["sessionId"] = parameters.session_id(scheduler, session)
+            fields["sessionId"] = terminal.session_id(scheduler, session)
         if file is not None:
             _load(scheduler, file, fields, **how)
             return
@@ -292,13 +301,13 @@ def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None
 
 
 @click.command()
-@parameters.optional_task_id
-@parameters.in_group
+@terminal.optional_task_id
+@terminal.in_group
 @_options(_TASK_FLAGS)
 @_message_file
 @click.option("--max-total-usd", type=float, metavar="USD", help="With --group, a cap on what it may spend.")
 @click.option("--unset", multiple=True, metavar="FLAGS", help="Put these back to their defaults: notify,if,schedule.")
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json: bool, **flags: Any) -> None:
     """Change a task, or a group. What is not named stays as it is.
@@ -310,7 +319,7 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
       tickwork task edit standup --max-steps 10 --unset notify,check
       tickwork task edit --group batch --max-total-usd 20
     """
-    name = parameters.id_or_group(ref, group)
+    name = terminal.id_or_group(ref, group)
     flags[_MESSAGE] = _given_message(flags, None)
     with naming(_FLAG_OF_FIELD):
         scheduler, changes = invocation.scheduler, _changes(flags)
@@ -327,7 +336,7 @@ def _changes(flags: dict[str, Any]) -> dict[str, Any]:
     changes = _given_fields(flags) | _new_time(flags)
     if flags["max_total_usd"] is not None:
         changes[_CAP] = flags["max_total_usd"]
-    changes |= _defaults(parameters.split_commas(flags["unset"]), changes)
+    changes |= _defaults(terminal.split_commas(flags["unset"]), changes)
     if not changes:
         raise click.UsageError("Say what to change, such as --message TEXT or --cron EXPR.")
     return changes
@@ -365,7 +374,7 @@ def _has_live_parent(scheduler: Scheduler, task: Task) -> bool:
 @click.option("--except-holidays", metavar="PLACE", help="Mark the slots on its public holidays: US, DE-BE.")
 @click.option("--from", "start", default="now", metavar="TIME", help="Show slots after this time. Default: now.")
 @click.option("--count", type=int, default=5, show_default=True, metavar="N", help="How many slots.")
-@parameters.as_json
+@terminal.as_json
 @click.pass_obj
 def preview(invocation: Invocation, /, start: str, count: int, as_json: bool, **words: Any) -> None:
     """Put a schedule in words and show its next slots. Creates nothing.

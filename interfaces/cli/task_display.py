@@ -17,8 +17,9 @@ from ...scheduler.diagnostics.overview import LatestSlot
 from ...scheduler.schedules import schedules, zones
 from ...scheduler.schedules.times import format_duration, format_local
 from ..wording import excerpt, tally
-from . import parameters
-from .output import (
+from . import terminal
+from .terminal import (
+    Invocation,
     error_lines,
     flat,
     hint,
@@ -33,7 +34,6 @@ from .output import (
     time_cell,
     wrapped,
 )
-from .parameters import Invocation
 
 _ORDERS = "newest, oldest, name, next (by next run) or last (by last run)."
 _GROUP_STATUSES: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "completed", "cancelled")
@@ -50,10 +50,10 @@ _DEEPEST = 12
 @click.option("--search", default="", metavar="WORDS", help="Each must be in the name, message, group, key or id.")
 @click.option("--sort", type=click.Choice(listing.SORTS), default="newest", metavar="ORDER", help=_ORDERS)
 @click.option("--status", multiple=True, metavar="A,B", help=f"Only these of: {', '.join(STATUSES)}.")
-@parameters.in_session
-@parameters.in_group
-@parameters.limit
-@parameters.as_json
+@terminal.in_session
+@terminal.in_group
+@terminal.limit
+@terminal.as_json
 @click.pass_obj
 def list_tasks(invocation: Invocation, /, search: str, sort: str, limit: int, as_json: bool, **among: Any) -> None:
     """List tasks, newest first. The table has one row for each group.
@@ -65,9 +65,9 @@ def list_tasks(invocation: Invocation, /, search: str, sort: str, limit: int, as
       tickwork task list --status failed,blocked --json
     """
     scheduler = invocation.scheduler
-    parameters.session_id(scheduler, among["session"])
-    among["status"] = parameters.split_commas(among["status"])
-    with parameters.naming({"status": "--status", "limit": "--limit", "search": "--search"}):
+    terminal.session_id(scheduler, among["session"])
+    among["status"] = terminal.split_commas(among["status"])
+    with terminal.naming({"status": "--status", "limit": "--limit", "search": "--search"}):
         if as_json and not search and sort == "newest":
             stream = scheduler.stream_tasks(**among, limit=limit)
             print_json_list(stream.items)
@@ -133,8 +133,8 @@ def _row(task: Task, names: Mapping[str, str | None]) -> list[str]:
 
 
 @click.command()
-@parameters.task_id
-@parameters.as_json
+@terminal.task_id
+@terminal.as_json
 @click.pass_obj
 def show(invocation: Invocation, ref: str, as_json: bool) -> None:
     """Print a task, with its last reply or error. In a pipe, it is JSON.

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ...common.errors import BadInput
 from ...common.text import last_words
-from ...store import chains, groups, inserts, tasks
+from ...store import chains, groups, tasks
 from ...store.chains import Ending, Parent
 from ...store.database import Store
 from ...store.rows import Row
@@ -107,7 +107,7 @@ def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentSt
     """A member that was cancelled is left out, unless all were or the owner denied it."""
     if member := groups.live_member(store, group_id, tasks.seq_of(store, last_awaited)):
         return ParentState("live", awaits=tasks.id_of(store, member))
-    if inserts.loader_of(store, group_id):
+    if tasks.loader_of(store, group_id):
         return ParentState("live", awaits=group_id, look_again_ms=_LOADING_MS)
     counts = groups.counts(store, group_id)
     if not counts:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ...common.errors import TickworkError
 from ...common.limits import ERROR_CHARS
 from ...common.records import Record
-from ...store import holds, overview
+from ...store import overview, queue
 from ...workers import providers, secrets
 from ...workers.agents.python import locate
 from ...workers.agents.wires.wire import Credentials, credentials_of
@@ -236,7 +236,7 @@ class ServerChecks:
         store, settings = self._state.store, self._state.settings
         if settings.workers.ray_address:
             return []  # Only the nodes can tell what they reach.
-        held = {hold.agent for hold in holds.current(store)}
+        held = {hold.agent for hold in queue.holds(store)}
         models = (name for name, kind in settings.kinds.items() if kind.paced)
         return [name for name in models if name in held or overview.has_work(store, name)]
 

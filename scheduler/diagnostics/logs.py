@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...common.errors import BadInput, NotFound
 from ...common.records import Run, Step, Task
-from ...store import groups, runs, tasks, transcripts, views
+from ...store import groups, runs, sessions, tasks, views
 from ..schedules.times import format_local
 from ..service import Scheduler
 from . import overview
@@ -64,8 +64,8 @@ def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
         raise BadInput("That is not a cursor. Pass the one that the last read gave, or none.", "cursor")
     step, offset = map(int, position.groups())
     entries: list[Entry] = []
-    for found in transcripts.steps_and_output(store, task, seq, step, offset):
-        if not isinstance(found, transcripts.StoredOutput):
+    for found in sessions.steps_and_output(store, task, seq, step, offset):
+        if not isinstance(found, sessions.StoredOutput):
             step = found[0]
             entries.append(found[1])
             continue
@@ -78,7 +78,7 @@ def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
         offset = found.start + len(found.text)
     if current.outcome == "running":
         return RunLog(current, entries, f"{step}.{offset}")
-    if current.reply and not transcripts.shows_reply(store, task, seq):
+    if current.reply and not sessions.shows_reply(store, task, seq):
         entries.append(Printed("reply", f"{current.reply}\n"))
     return RunLog(current, entries, _END)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ...common import locks
 from ...store import outbox, overview, run_requests, tasks
-from ...store.holds import Hold
+from ...store.queue import Hold
 from ..lifecycle import waits
 from ..requests.run_request import RunRequest
 from ..schedules.times import format_duration

@@ -11,7 +11,7 @@ from ...store import overview, runs, tasks, usage, views
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
 from ..requests import actions, lookup, rights
-from ..requests.chains import FAILED, Part
+from ..requests.lookup import FAILED, Part
 from ..schedules import schedules
 from ..service import Scheduler
 from ..validation.spelling import quote

@@ -11,7 +11,7 @@ from ..pacing.status import LimiterStatus, current
 from ..service import Scheduler
 from ..state import State
 from . import obstacles
-from .usage import DaySpend, Report, report, spend_by_day
+from .usage import DaySpend, UsageReport, report, spend_by_day
 
 NEXT_SLOTS = 5
 _WAITS_SHOWN = 10
@@ -105,5 +105,5 @@ def look(scheduler: Scheduler) -> Overview:
     )
 
 
-def spending(scheduler: Scheduler, days: int) -> Report:
+def spending(scheduler: Scheduler, days: int) -> UsageReport:
     return report(scheduler.state, days)

@@ -75,7 +75,7 @@ class Waste(Record):
     command: str
 
 
-class Report(Record):
+class UsageReport(Record):
     """`unmetered_agents` are programs, which do not say what they spend."""
 
     budget_usd: float
@@ -103,14 +103,14 @@ def spend_by_day(state: State, days: int) -> list[DaySpend]:
     return [DaySpend(day, *found.get(day, ())) for day in wanted]
 
 
-def report(state: State, days: int) -> Report:
+def report(state: State, days: int) -> UsageReport:
     by_day = spend_by_day(state, days)
     by_task = [TaskSpend(*row) for row in usage.by_task(state.store, by_day[0].day)]
     for task in by_task:
         if task.unpriced_tokens and not task.cost_usd:
             task.cost_usd = None
     ahead = forecast(state)
-    return Report(
+    return UsageReport(
         budget_usd=state.settings.budget.daily_usd,
         today=by_day[-1],
         days=by_day,

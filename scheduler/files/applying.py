@@ -13,12 +13,11 @@ from msgspec.structs import replace
 from ...common.errors import BadInput, Conflict
 from ...common.records import At, Status
 from ...common.text import clean
-from ...store import keyed_tasks
+from ...store import keys
 from ...store.database import as_json
-from ...store.inserts import Draft
-from ...store.keyed_tasks import KeyedTask
-from ...store.keys import FILE_SCOPE
+from ...store.keys import FILE_SCOPE, KeyedTask
 from ...store.rows import read_options, read_schedule
+from ...store.tasks import Draft
 from ..requests import lookup, reconciler, rights
 from ..requests.admission import Admission
 from ..requests.reconciler import FINAL, Change, pair
@@ -77,14 +76,14 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
                 raise
         # As in an edit, a spending limit that cannot be enforced is refused only if the task does not have it yet.
         alone = _Listed(entry=entry, draft=admission.draft(replace(new, max_cost_usd=None, max_tokens=None)))
-        near = keyed_tasks.find(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
+        near = keys.keyed_tasks(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
         _pair([alone], near, scope, now)
         kept = lookup.view(state, alone.task.row.seq) if alone.task else None
         return Admission(state, _OWNER, now, ids | names).draft(new, kept=kept)
 
     def plan() -> list[Change]:
         listed = [_Listed(entry=entry, draft=draft) for entry, draft in zip(entries, drafts, strict=True)]
-        left = _pair(listed, keyed_tasks.find(state.store, scope, ids=ids, names=names), scope, now)
+        left = _pair(listed, keys.keyed_tasks(state.store, scope, ids=ids, names=names), scope, now)
         _link_parents(listed)
         for change in listed:
             with blaming(change.entry.where):

@@ -17,11 +17,11 @@ from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import CATEGORIES, At, Category, Count, Cron, Every, Message, Name, NewTask, Options, Trigger
 from ...common.stamps import TASK_ID
 from ...common.text import clean, cut
-from ...store import keyed_tasks
+from ...store import keys
 from ...store.database import as_json
-from ...store.inserts import Draft
 from ...store.rows import Row, is_caused
 from ...store.schema import APPLICATION_ID
+from ...store.tasks import Draft
 from ..lifecycle import transitions
 from ..requests import reconciler, rights
 from ..requests.admission import Admission
@@ -114,7 +114,7 @@ class _Importer:
     def take(self, part: list[dict[str, Any]], dry_run: bool) -> None:
         """Each part is one transaction. After an interruption, the same import brings the rest."""
         store, done, olds, drafts = self._state.store, self.done, dict[str, _Foreign](), list[Draft]()
-        find = partial(keyed_tasks.find, store, _SCOPE, ids=[str(columns["id"]) for columns in part])
+        find = partial(keys.keyed_tasks, store, _SCOPE, ids=[str(columns["id"]) for columns in part])
         known = {task.row.id for task in find()}
         live = {columns["id"] for columns in part if self._activate and columns["status"] in ("pending", "running")}
         for columns in (columns for columns in part if columns["id"] not in known):
@@ -133,13 +133,13 @@ class _Importer:
             return new + [Change(task=task, status="resumed") for task in waking]
 
         def add_past(changes: list[Change]) -> None:
-            fresh = [task.row for task in keyed_tasks.find(store, _SCOPE, ids=[c.draft.id for c in changes if c.draft])]
+            fresh = [task.row for task in keys.keyed_tasks(store, _SCOPE, ids=[c.draft.id for c in changes if c.draft])]
             with Writer(store, self._now) as writer:
                 for row in fresh:
                     writer.save(self._with_past(row, olds[row.id]))
             added = [olds[row.id] for row in fresh]
             past = [(o.created_at, o.updated_at or o.created_at, o.origin, o.trigger_source, o.id) for o in added]
-            keyed_tasks.set_past(store, past)
+            keys.set_past(store, past)
 
         store.make_way()
         changes = reconciler.reconcile(self._state, _OWNER, _SCOPE, plan, dry_run=dry_run, finish=add_past)

@@ -19,10 +19,10 @@ from ...common import limits
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Cron, NewTask
 from ...common.text import one_line
-from ...store import keyed_tasks
-from ...store.inserts import Draft
-from ...store.keyed_tasks import KeyedTask
+from ...store import keys
+from ...store.keys import KeyedTask
 from ...store.rows import Row, read_schedule
+from ...store.tasks import Draft
 from ..requests import reconciler, rights
 from ..requests.admission import Admission
 from ..requests.creation import key_of
@@ -160,7 +160,7 @@ def _plan(state: State, listed: list[_Line], file: str, activate: bool) -> list[
     An active task that may or may not have been dropped is "in doubt", and no new line is taken until it is settled.
     """
     lines = [replace(line, notes=[]) for line in listed]
-    stored = keyed_tasks.find(state.store, _SCOPE, names=filter(None, (line.job.name for line in lines)))
+    stored = keys.keyed_tasks(state.store, _SCOPE, names=filter(None, (line.job.name for line in lines)))
     imported = [task for task in stored if task.scope == _SCOPE]
     left = pair(lines, imported, lambda line: line.mark.job, lambda task: _LineKey.of(task).job)
     left = [task for task in left if task.row.status not in FINAL]

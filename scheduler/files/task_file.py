@@ -18,10 +18,10 @@ from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import At, Cron, Every, NewTask, Options, Schedule
 from ...common.stamps import TASK_ID
 from ...common.text import clean
-from ...store import keyed_tasks, views
-from ...store.inserts import Draft
-from ...store.keyed_tasks import KeyedTask
+from ...store import keys, views
+from ...store.keys import KeyedTask
 from ...store.rows import Row, read_options, read_schedule
+from ...store.tasks import Draft
 from ..requests.admission import DEFAULT_AGENT
 from ..schedules import cron, schedules, times
 from ..service import Scheduler
@@ -252,7 +252,7 @@ def render(words: dict[str, Any]) -> str:
 def export(scheduler: Scheduler) -> list[str]:
     """One table for each task, oldest first. Each has its id, so that applying it finds that very task."""
     state = scheduler.state
-    found = keyed_tasks.exportable(state.store)[::-1]
+    found = keys.exportable(state.store)[::-1]
     sharing = Counter(task.session_id for task in found)
     named = Counter(task.name for task in found)
     names = {task.row.id: task.name for task in found if task.name and named[task.name] == 1}

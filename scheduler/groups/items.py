@@ -15,8 +15,8 @@ from ...common.templates import ABSENT, Template, as_text, look_up
 from ...common.text import clean, cut, failed_items
 from ...store import groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
-from ...store.inserts import Draft, Source
 from ...store.rows import Row
+from ...store.tasks import Draft, Source
 from ...workers.protocol import Failure
 from ..lifecycle import derivation, inputs, notices, policies, transitions
 from ..lifecycle.inputs import UnusableInput

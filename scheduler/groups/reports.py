@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ...common.records import ENDED
 from ...common.text import cut, dollars
-from ...store import accounts, groups, inserts, outbox, tasks
+from ...store import accounts, groups, outbox, tasks
 from ...store.database import Store
 from ...store.groups import group_name, is_named_group
 from ..lifecycle import notices
@@ -17,7 +17,7 @@ def review(store: Store, changed: Iterable[str | None], now: int) -> None:
         return
     for group_id, channel, was_live in groups.with_channels(store, group_ids):
         live = groups.live_member(store, group_id, was_live, with_scheduled=False)
-        if live == was_live or (not live and inserts.loader_of(store, group_id)):
+        if live == was_live or (not live and tasks.loader_of(store, group_id)):
             continue
         groups.set_live_task(store, group_id, live)
         if was_live and not live and (report := _report(store, group_id, was_live)):

@@ -13,17 +13,16 @@ from ...common.errors import StoreError
 from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
-from ...store import accounts, queue, runs, sessions, tasks, threads, transcripts
+from ...store import accounts, queue, runs, sessions, tasks, threads
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
-from ...workers.kinds import Kind
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
+from ...workers.specs import Kind
 from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
-from ..pacing.endpoint import PacedEndpoint
+from ..pacing.limiter import PacedEndpoint
 from ..settings.blocks import Settings
-from .events import ActiveSession
-from .unit_of_work import UnitOfWork
+from .unit_of_work import ActiveSession, UnitOfWork
 
 _UNLIMITED = 2**31
 _LIGHT_GRANTS = {"read", "write", "tasks", "fetch"}
@@ -151,7 +150,7 @@ class Gates:
         work, writer, options = self._work, self._work.writer, row.options
         verdict = policies.choose_slot(row, work.now)
         # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
-        steps = transcripts.steps_of_turn(work.store, row.turn) if row.turn else ()
+        steps = sessions.steps_of_turn(work.store, row.turn) if row.turn else ()
         if verdict:
             writer.conclude(row, verdict)
             if verdict.outcome != "running":
@@ -369,7 +368,7 @@ class Claim:
         work.writer.open_run(run)
         go = Go(row.session, number, run.id, row.slot, attempt, plan.timeout_ms)
         if kind.history and not options.fresh:
-            go.history = transcripts.history(work.store, row.session, work.settings.agents[row.agent].history_chars)
+            go.history = sessions.history(work.store, row.session, work.settings.agents[row.agent].history_chars)
         if kind.resumes and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
             go.decision = approvals.decision_on_call(work.store, row, work.now)
@@ -379,7 +378,7 @@ class Claim:
             run.inputs = runs.keep_inputs(work.store, as_json(handed))
             go.parent_branch = "\n".join(branch.name for branch in inputs.branches(work.store, row)) or None
         if options.if_changed:
-            go.snapshot = transcripts.last_snapshot(work.store, row)
+            go.snapshot = sessions.last_snapshot(work.store, row)
         if options.worktree:
             go.name, go.branch = tasks.name_of(work.store, row.item_of or row.seq), threads.branch(work.store, row.seq)
             go.item_of = tasks.get(work.store, row.item_of).id if row.item_of else None

@@ -21,7 +21,7 @@ from ..log import Log
 from ..pacing import status
 from ..requests.run_request import LOOK_S, RunRequest
 from ..state import State
-from . import signals
+from . import loop
 from .loop import Leader
 
 if TYPE_CHECKING:
@@ -83,9 +83,9 @@ class _Foreground(Leader):
         return self._request.agents()
 
     def _begin(self, term: "Term", held: ExitStack) -> None:
-        stoppers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if not signals.ignored(each)]
-        held.enter_context(signals.handled(stoppers, self._on_signal))
-        held.enter_context(signals.stopping_between_writes())
+        stoppers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if not loop.is_ignored(each)]
+        held.enter_context(loop.handling_signals(stoppers, self._on_signal))
+        held.enter_context(loop.stopping_between_writes())
 
     def _before_tick(self, term: "Term") -> Reach:
         return Reach(requested=True, request=self._request.name)
@@ -164,7 +164,7 @@ def _metrics_in(path: str | Path | None, state: State) -> Iterator["Metrics | No
     if not path:
         yield None
         return
-    from .telemetry import new_metrics
+    from .term import new_metrics
 
     metrics = new_metrics(state)
     _write_metrics(metrics, path)

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...common import disk, limits, locks
+from ...common.disk import checkouts_directory, scratch_directory, session_directory
 from ...common.errors import StoreError, TickworkError
-from ...common.location import checkouts_directory, scratch_directory, session_directory
 from ...common.records import At
-from ...store import accounts, overview, parts, pruning, runs, tasks
+from ...store import accounts, database, overview, pruning, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
 from ..log import Log
@@ -33,7 +33,7 @@ _MOST_UNUSED_PAGES = 100_000
 def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
     """In parts, each of which fits on the disk and holds the write lock only briefly."""
     store, removed = state.store, 0
-    parts.checkpoint(store)
+    database.checkpoint(store)
     for number, part in enumerate(pruning.in_parts(store, candidates)):
         if number:
             store.make_way()
@@ -44,11 +44,11 @@ def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
         removed += count
         for session in sessions:
             shutil.rmtree(session_directory(state.directory, session), ignore_errors=True)
-        parts.checkpoint(store)
-        if parts.unused_pages(store) > _MOST_UNUSED_PAGES:
+        database.checkpoint(store)
+        if database.unused_pages(store) > _MOST_UNUSED_PAGES:
             store.make_way()
-            parts.give_back(store)
-    parts.give_back(store)
+            database.give_back(store)
+    database.give_back(store)
     return removed
 
 
@@ -58,7 +58,7 @@ def _shorten(store: Store, task: int, ended_by: int) -> None:
         with store.transaction():
             if not pruning.shorten(store, task, ended_by):
                 return
-        parts.checkpoint(store)
+        database.checkpoint(store)
         store.make_way()
 
 

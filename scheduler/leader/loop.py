@@ -4,13 +4,17 @@ A waiting command (foreground.py), a program's `serving()` (serving.py) and `ser
 they may lead, what they may start, and what they do between ticks.
 """
 
+import os
+import signal
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from ...common.installation import Changed, installed
+from ...store.database import writing_threads
 from ...store.queue import Reach
 from ..log import Log
 from ..state import State
@@ -18,6 +22,40 @@ from ..state import State
 if TYPE_CHECKING:
     from ...metrics.series import Metrics
     from .term import Term
+
+
+@contextmanager
+def handling_signals(signals: Iterable[signal.Signals], handler: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Only the main thread may have handlers; in any other this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        signals = ()
+    before = {each: signal.signal(each, lambda number, _: handler(signal.Signals(number))) for each in signals}
+    try:
+        yield
+    finally:
+        for each, previous in before.items():
+            signal.signal(each, previous)
+
+
+def is_ignored(number: signal.Signals) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN
+
+
+def stopping_between_writes() -> AbstractContextManager[None]:
+    """Put off Ctrl-Z until no transaction is open, since a stopped process would keep SQLite's one write lock."""
+
+    def stop(number: signal.Signals) -> None:
+        if writing_threads:
+            again = threading.Timer(0.001, os.kill, (os.getpid(), number))
+            again.daemon = True
+            again.start()
+        else:
+            ours = signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.signal(number, ours)
+
+    return handling_signals([signal.SIGTSTP] if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL else [], stop)
+
 
 # How long a turn has to obey its `Stop`, before its worker is killed.
 _KILL_AFTER_S = 3.0

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ...store.holds import Hold
+from ...store.queue import Hold
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import Called, Failure, Finished, Permit
-from ..pacing.endpoint import PacedEndpoint, PacedTurn, Pause
+from ..pacing.limiter import PacedEndpoint, PacedTurn, Pause
 from ..pacing.status import LimiterStatus
 from ..settings.blocks import Settings
 from .unit_of_work import UnitOfWork

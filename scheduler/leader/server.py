@@ -22,7 +22,7 @@ from ...common.locks import SERVE, Lock
 from ...store.queue import REQUESTED
 from ..log import Log
 from ..state import State
-from . import signals, telemetry
+from . import loop, term
 from .serving import WANTED, Serving
 from .term import Term
 
@@ -48,7 +48,7 @@ _STEP_DOWN = signal.SIGUSR1
 
 class Server(Serving):
     def __init__(self, state: State, answer: "Answer | None" = None) -> None:
-        self.metrics = telemetry.new_metrics(state, lambda: self.term.pool.usage() if self.term else (0, 0, 0.0))
+        self.metrics = term.new_metrics(state, lambda: self.term.pool.usage() if self.term else (0, 0, 0.0))
         super().__init__(state, Log(verbose=True, json=state.settings.log.format == "json"), answer, self.metrics)
         self._url = ""
         self._signals: list[signal.Signals] = []
@@ -70,7 +70,7 @@ class Server(Serving):
         with (
             closing(self.log),
             self._take_over() as lock,
-            signals.handled((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), self._on_signal),
+            loop.handling_signals((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), self._on_signal),
         ):
             with closing(self._upgrade), listener() as self._url:
                 lock.publish(self._url)
@@ -261,7 +261,7 @@ class _StandIn(Serving):
         with (
             closing(self.log),
             suppress(Changed),
-            signals.handled((signal.SIGTERM, _STEP_DOWN), self._on_signal),
+            loop.handling_signals((signal.SIGTERM, _STEP_DOWN), self._on_signal),
         ):
             self.lead()
 

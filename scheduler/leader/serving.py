@@ -12,7 +12,7 @@ from ...common.installation import installed
 from ...common.locks import SERVE, Lock
 from ...store.queue import EVERYTHING, REQUESTED, Reach
 from ..log import Log
-from ..settings import agreement, config
+from ..settings import config
 from ..state import State
 from . import housekeeping
 from .loop import Leader
@@ -43,7 +43,7 @@ class Serving(Leader):
         return EVERYTHING if tasks.enabled and tasks.scheduler_enabled else REQUESTED
 
     def _begin(self, term: Term, held: ExitStack) -> None:
-        term.lock.publish(agreement.digest(self.state.settings))
+        term.lock.publish(config.digest(self.state.settings))
         # Commands that are leading step down once they find us here.
         self.state.wake_leaders()
         held.callback(self._close_telegram)
@@ -72,7 +72,7 @@ class Serving(Leader):
         self.state.settings = settings
         self.log.lines.json = self.log.verbose and settings.log.format == "json"
         term.configure()
-        term.lock.publish(agreement.digest(settings))
+        term.lock.publish(config.digest(settings))
         self._listen_to_telegram()
         return True
 

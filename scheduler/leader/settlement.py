@@ -1,4 +1,4 @@
-"""Take in what workers and other processes have done since the last tick."""
+"""Take in what has happened since the last tick: what model calls used, the steps and ends of turns, and edits."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,27 +6,120 @@ from msgspec.structs import astuple, replace
 
 from ...common import limits
 from ...common.records import Step
+from ...store import accounts, queue, runs, sessions, tasks
 from ...store import approvals as stored_approvals
-from ...store import queue, runs, tasks, transcripts
+from ...store.accounts import Account, Charge
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import (
     Answer,
+    Called,
     Drop,
     Failure,
     Finished,
     Output,
     OutputStored,
+    Permit,
+    PermitRequest,
     Snapshot,
     Stepped,
     Stop,
     TaskToolCall,
 )
+from ..accounts.permits import Permits
 from ..lifecycle import approvals, notices, policies
 from ..lifecycle.policies import Verdict
-from . import funding
-from .events import ActiveSession, Ended
-from .unit_of_work import UnitOfWork
+from ..schedules.times import local_day
+from .unit_of_work import ActiveSession, Ended, Funded, UnitOfWork
+
+_LOOK_AGAIN_MS = 200
+
+
+def receive_calls(work: UnitOfWork, events: Sequence[Event]) -> None:
+    memory, used, answered = work.memory, [], []
+    for event in events:
+        if type(event) is PermitRequest and event.run in work.active:
+            memory.unfunded[event.run] = memory.requests[event.run] = event
+        elif type(event) is Called and (active := work.active.get(event.run)):
+            # A call that was refused as busy is made again, with the same money.
+            if (event.usage or not event.busy) and event.run in memory.reserved:
+                del memory.reserved[event.run]
+                accounts.unreserve(work.store, event.run)
+            if event.nominal_usd is not None:
+                runs.add_nominal(work.store, event.run, event.nominal_usd)
+            if usage := event.usage:
+                charge = Charge(usage.input_tokens, usage.output_tokens, usage.cost_usd, event.nominal_usd or 0)
+                used.append((active, charge))
+            if (event.within_plan or (usage and not event.lost)) and (request := memory.requests.get(event.run)):
+                answered.append((active.row, request, event))
+    _charge(work, used)
+    if answered:
+        _permits(work).learn(answered)
+
+
+def release_reservation(work: UnitOfWork, run: int) -> None:
+    """The run has ended, with no call in flight."""
+    if work.memory.requests.pop(run, None):
+        work.memory.unfunded.pop(run, None)
+        if work.memory.reserved.pop(run, None):
+            accounts.unreserve(work.store, run)
+
+
+def write_off(work: UnitOfWork, active: ActiveSession) -> None:
+    """The run's worker or leader is gone, so what was set aside for its call counts as spent."""
+    if most := accounts.unreserve(work.store, active.run.seq):
+        _charge(work, [(active, most)])
+        if most.nominal_usd:
+            runs.add_nominal(work.store, active.run.seq, most.nominal_usd)
+
+
+def fund(work: UnitOfWork) -> None:
+    """Weigh the calls that wait, backlog last. One that lacks only what is set aside for others goes on waiting."""
+    waiting = work.memory.unfunded
+    if not waiting:
+        return
+    permits, reserved = _permits(work), work.memory.reserved
+    for run in sorted(waiting, key=lambda run: work.active[run].row.backlog):
+        active = work.active[run]
+        match reserved.get(run) or permits.decide(active.row, waiting[run]):
+            case None:
+                work.wake_by(work.now + _LOOK_AGAIN_MS)  # The calls that it waits for may be another leader's.
+            case Permit() as permit:
+                if permit.most:
+                    reserved[run] = permit
+                work.funded.append(Funded(active, waiting.pop(run), permit))
+            case refusal:
+                del waiting[run]
+                failure = _stop_at(work, active.row, refusal) if isinstance(refusal, Account) else refusal
+                work.messages[active.run.worker].append(Permit(run, failure=failure))
+    work.ledger.save()
+
+
+def _permits(work: UnitOfWork) -> Permits:
+    return Permits(work.store, work.ledger, work.settings.agents, work.memory.lengths)
+
+
+def _stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
+    """A slot's limit ends the run. At any other the task waits: `Gates` parks it, or its agent is held."""
+    if spent.kind in ("cost", "tokens"):
+        return work.ledger.refusal(row, spent)
+    if spent.kind != "group" and not ((blocker := work.holds.blocker(row)) and blocker.waiting_for == "budget"):
+        work.holds.hold_for_limit(row.agent, tokens=spent.kind == "unpriced")
+    return Failure("budget", "The budget is spent. See `tickwork status`.", hold="budget")
+
+
+def _charge(work: UnitOfWork, used: Sequence[tuple[ActiveSession, Charge]]) -> None:
+    if not used:
+        return
+    # The ledger goes first, since it opens a slot's account with what the slot's runs have used so far.
+    payers = work.ledger.charge([(active.row, charge) for active, charge in used])
+    runs.add_usage(work.store, [(active.run.seq, charge.usage) for active, charge in used])
+    work.events.used += [(active.row.agent, charge.usage) for active, charge in used]
+    if any(active.row.recurring or active.row.item_of for active, _ in used):
+        oldest_kept = local_day(work.now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0]
+        for payer in payers:
+            accounts.forget_before(work.store, payer, oldest_kept)
+
 
 Tools = Callable[[Row, str, str], tuple[str, str | None]]
 """Takes a calling task, a `tasks.*` tool and its arguments. Gives the answer, and perhaps a warning for the owner."""
@@ -36,11 +129,11 @@ def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> Non
     """An answer is stored with what its call did, so a turn that dies before it hears it does not call twice."""
     for event in events:
         if type(event) is TaskToolCall and (active := work.active.get(event.run)):
-            text = transcripts.next_answer(work.store, active.row.turn)
+            text = sessions.next_answer(work.store, active.row.turn)
             if text is None:
                 text, warning = tools(active.row, event.tool, event.arguments)
                 work.active[event.run] = _with_warnings(work, active, [warning] if warning else [])
-                transcripts.note_next_answer(work.store, active.row.turn, text)
+                sessions.note_next_answer(work.store, active.row.turn, text)
             work.messages[active.run.worker].append(Answer(event.run, text))
 
 
@@ -76,21 +169,21 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
                     work.holds.answered(active.row.agent, probe=active.probe)
             else:
                 # A call begins, whose outcome a crash would leave unknown.
-                transcripts.note_next_answer(work.store, active.row.turn, None)
-                stored_approvals.use(work.store, active.row.seq, transcripts.last_step(work.store, active.row.turn))
+                sessions.note_next_answer(work.store, active.row.turn, None)
+                stored_approvals.use(work.store, active.row.seq, sessions.last_step(work.store, active.row.turn))
             work.messages[active.run.worker].append(Answer(event.run))
         elif type(event) is Output and (active := work.active.get(event.run)):
-            transcripts.add_output(work.store, active.row.seq, event.run, [astuple(piece) for piece in event.pieces])
+            sessions.add_output(work.store, active.row.seq, event.run, [astuple(piece) for piece in event.pieces])
             work.messages[active.run.worker].append(OutputStored(event.run))
         elif type(event) is Snapshot and (active := work.active.get(event.run)):
-            transcripts.add_snapshot(work.store, active.row, event.digest, event.text)
+            sessions.add_snapshot(work.store, active.row, event.digest, event.text)
         elif type(event) is Died:
             work.events.deaths.append(event)
             _after_death(work, event)
 
 
 def cut_off(work: UnitOfWork, active: ActiveSession, cause: str) -> None:
-    funding.write_off(work, active)
+    write_off(work, active)
     failure = Failure("crash", cause, source="tickwork")
     _close(
         work,
@@ -110,7 +203,7 @@ def _with_warnings(work: UnitOfWork, active: ActiveSession, warnings: Sequence[s
 
 def _with_steps(work: UnitOfWork, active: ActiveSession, steps: Sequence[Step]) -> ActiveSession:
     row, turn = active.row, active.row.turn or active.run.id
-    transcripts.add_steps(work.store, row.seq, active.run.seq, turn, steps)
+    sessions.add_steps(work.store, row.seq, active.run.seq, turn, steps)
     if row.turn and not row.interruptions:
         return active
     work.writer.save(row := replace(row, turn=turn, interruptions=0))
@@ -126,7 +219,7 @@ def _after_death(work: UnitOfWork, died: Died) -> None:
         isolation = "worker" if active.row.isolation == "none" else active.row.isolation
         suspect = replace(active, row=replace(active.row, isolation=isolation), rest=[])
         if not died.was_ready:
-            funding.release(work, active.run.seq)
+            release_reservation(work, active.run.seq)
             verdict = policies.requeue(active.row, "interrupted")
             work.writer.conclude(active.row, _start_over(verdict) if _is_outdated(work, active) else verdict)
             work.writer.erase_run(active.run)
@@ -136,13 +229,13 @@ def _after_death(work: UnitOfWork, died: Died) -> None:
         elif len(lost) > 1:
             cut_off(work, suspect, died.message)
         else:
-            funding.write_off(work, active)
+            write_off(work, active)
             failure = Failure("timeout" if died.reason == "stuck" else "crash", died.message, source="tickwork")
             _close(work, suspect, Finished(active.run.seq, active.run.started_at, work.now, "failed", failure=failure))
 
 
 def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
-    funding.release(work, turn.run)
+    release_reservation(work, turn.run)
     active = _with_warnings(work, _with_steps(work, active, turn.steps) if turn.steps else active, turn.warnings)
     row, run, now = active.row, active.run, work.now
     if turn.branch:

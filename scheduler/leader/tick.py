@@ -1,22 +1,29 @@
-"""One step of the leader: take in results, claim what is due, commit, and send. It never waits for a turn."""
+"""One step of the leader: take in results, recover from faults, claim what is due, commit, and send.
+
+A tick never waits for a turn.
+"""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Protocol
 
-from ...common.locks import Liveness
-from ...store import holds
+from msgspec.structs import replace
+
+from ...common.locks import SERVE, Liveness
+from ...store import queue, run_requests, runs, sessions, tasks
 from ...store.database import Store
-from ...store.queue import REQUESTED, Reach, ReadyQueue
+from ...store.queue import REQUESTED, Hold, Owned, Reach, ReadyQueue
 from ...workers.pool.pool import Event
-from ...workers.protocol import Down
+from ...workers.protocol import Down, Failure
+from ..lifecycle import notices, policies, transitions, waits
+from ..schedules.times import format_duration
 from ..settings.blocks import Settings
 from ..writer import Writer
-from . import funding, maintenance, settlement
+from . import settlement
 from .claims import Assigner, Capacity, Claim
-from .events import ActiveSession, Ended
 from .pacer import Pacer
-from .unit_of_work import Memory, UnitOfWork
+from .unit_of_work import ActiveSession, Ended, Memory, UnitOfWork
 
 _MAINTENANCE_MS = 1000
 _SOON_MS = 20
@@ -91,17 +98,17 @@ class Ticker:
         work = UnitOfWork(self._store, self._settings, now, self._name, self._memory)
 
         # Receive. Tools come before the look for changes, so that a task that one of them cancels is seen as cancelled.
-        funding.receive(work, self._inbox)
+        settlement.receive_calls(work, self._inbox)
         self._weigh_holds(work)
         settlement.answer_calls(work, self._inbox, self._tools)
         settlement.follow_changes(work)
 
         with work.writer:  # Settle
             settlement.settle(work, self._inbox)
-            elsewhere = maintenance.rescue_sessions(work, liveness, self._pool.reap)
+            elsewhere = rescue_sessions(work, liveness, self._pool.reap)
 
         with work.writer:  # Maintain
-            funding.fund(work)
+            settlement.fund(work)
             reach = reach if reach and self._maintain(work, reach, liveness) else None
 
         with work.writer:  # Claim
@@ -122,16 +129,16 @@ class Ticker:
 
     def _follow_clock(self, now: int, reach: Reach | None) -> None:
         if self._reconsider:
-            holds.reconsider(self._store, now)
+            queue.reconsider_holds(self._store, now)
         if self._reconfigured:
-            holds.reconsider_long_waits(self._store, now)
+            queue.reconsider_long_holds(self._store, now)
         if reach and (self._last_tick_at is None or now < self._last_tick_at):
             self._maintain_at = 0
             with Writer(self._store, now) as writer:
                 if self._last_tick_at:
-                    maintenance.step_back(writer, self._last_tick_at - now)
+                    step_back(writer, self._last_tick_at - now)
             with writer:
-                maintenance.leave_the_future(writer)
+                leave_the_future(writer)
 
     def _weigh_holds(self, work: UnitOfWork) -> None:
         if work.holds.all:
@@ -146,11 +153,11 @@ class Ticker:
         """False if nothing may start yet, because the run requests of dead callers are still being removed."""
         now = work.now
         work.holds.follow_pool(self._pool.problem)
-        maintenance.end_expired_waits(work)
+        end_expired_waits(work)
         if now < self._maintain_at:
             return True
-        stale = maintenance.forget_dead_requests(work, liveness)
-        more = maintenance.finish_dead_loads(work, liveness) or stale
+        stale = forget_dead_requests(work, liveness)
+        more = finish_dead_loads(work, liveness) or stale
         self._maintain_at = now if stale else now + (_SOON_MS if more else _MAINTENANCE_MS)
         if more:
             work.wake_by(now + _SOON_MS)
@@ -158,7 +165,7 @@ class Ticker:
 
     def _review(self, work: UnitOfWork, due: list[ReadyQueue]) -> None:
         now = work.now
-        maintenance.wake_for_next(work)
+        wake_for_next(work)
         if any(ready.capped for ready in due):
             work.holds.follow_turn_cap()
         if not work.holds.all:
@@ -169,9 +176,142 @@ class Ticker:
                     work.wake_by(at)
         # It reads the waiting tasks, so the ticks of a busy leader pass over it.
         if work.holds.changed or not 0 <= now - self._reviewed_at < _MAINTENANCE_MS:
-            more = maintenance.review_holds(work, due)
+            more = review_holds(work, due)
             self._reviewed_at = 0 if more else now
             if more:
                 work.wake_by(now + _SOON_MS)
         else:
             work.wake_by(self._reviewed_at + _MAINTENANCE_MS)
+
+
+_LOOK_AGAIN_MS = 1000
+_DYING_MS = 20
+
+
+def rescue_sessions(work: UnitOfWork, liveness: Callable[[str], Liveness], reap: Callable[[str], bool]) -> list[Owned]:
+    """Take back the sessions of dead leaders. Gives those that still take up room under other leaders."""
+    elsewhere, reaped = [], cache(reap)
+    for owned in queue.taken_by_others(work.store, work.leader):
+        owner = liveness(owned.owner)
+        if owner == "dead" and _rescue(work, owned, reaped):
+            continue
+        work.wake_by(work.now + (_DYING_MS if owner == "dead" else _LOOK_AGAIN_MS))
+        # The turns of a leader that Ctrl-Z has stopped do not count against the limits on concurrency.
+        if owner != "stopped":
+            elsewhere.append(owned)
+    return elsewhere
+
+
+def _rescue(work: UnitOfWork, owned: Owned, reap: Callable[[str], bool]) -> bool:
+    """Take back one session. False while the processes of its turn may still be alive."""
+    run = runs.open_in(work.store, owned.session)
+    if not run:
+        work.writer.release(owned.session)
+        return True
+    if not reap(run.worker):
+        return False
+    stored = tasks.get(work.store, run.task)
+    row = replace(stored, agent=run.agent)
+    active = ActiveSession(sessions.id_of(work.store, owned.session), row, run, [])
+    settlement.cut_off(work, active, "The scheduler that was running it ended.")
+    return True
+
+
+def forget_dead_requests(work: UnitOfWork, liveness: Callable[[str], Liveness]) -> bool:
+    """Withdraw the run requests of callers that have died. True if more are left for the next tick."""
+    more = False
+    for request in run_requests.requests(work.store):
+        # A caller withdraws its own request. Those of `serve` have no caller, so their finished part goes here.
+        if (dead := liveness(request) == "dead") or request == SERVE:
+            more |= work.writer.withdraw(request, only_done=not dead)
+    return more
+
+
+def finish_dead_loads(work: UnitOfWork, liveness: Callable[[str], Liveness]) -> bool:
+    """Insert the next part of a large load whose loader has died. True if more may be left."""
+    loader = next((loader for loader in tasks.loaders(work.store) if liveness(loader) == "dead"), None)
+    if part := loader and tasks.unstage(work.store, loader):
+        work.writer.insert(*part, accepted=True)
+    return bool(part)
+
+
+def step_back(writer: Writer, by: int) -> None:
+    """The clock went back `by` ms. Keep the remaining waits of retries and holds, and the order of ready tasks."""
+    store, now = writer.store, writer.now
+    writer.change(queue.retrying(store), lambda row: transitions.retry(row, max((row.due_at or 0) - by, 1)))
+    writer.change(queue.ready_after(store, now), lambda row: replace(row, position=now))
+    queue.shift_holds(store, by, now)
+
+
+def leave_the_future(writer: Writer) -> None:
+    """Repair times that lie in the future, in case the clock went back while no leader was running."""
+    store, now = writer.store, writer.now
+    # Backlog has no schedule, so it is due even if the time at which it was queued is still to come.
+    for ready in queue.ready_queues(store):
+        if ready.backlog:
+            writer.touch(queue.joined_after(store, ready, now))
+    # A task that last ran while the clock was far ahead would otherwise not fire until that date.
+    for row in tasks.ran_after(store, now + policies.WRONG_CLOCK_MS, made_by=now):
+        # One whose schedule cannot be read is set aside when it is due.
+        with suppress(Exception):
+            row = transitions.dequeue(replace(row, last_scheduled_at=None))
+            writer.save(transitions.resume(row, now, policies.next_future_slot(row, now)))
+
+
+REPORT_HOLD_AFTER_MS = 900_000
+_AT_ONCE = 1000
+
+
+def end_expired_waits(work: UnitOfWork) -> None:
+    for row in tasks.past_deadline(work.store, work.now, _AT_ONCE):
+        assert row.wait_kind
+        waits.WAITS[row.wait_kind].at_deadline(work.writer, row)
+
+
+def wake_for_next(work: UnitOfWork) -> None:
+    if (deadline := tasks.next_deadline(work.store)) is not None:
+        work.wake_by(deadline)
+
+
+def review_holds(work: UnitOfWork, due: list[ReadyQueue]) -> bool:
+    """Report holds that last, and fail the slots that have waited too long. True if there are more of those."""
+    more = False
+    for hold in work.holds.all.values():
+        held = [ready for ready in due if waits.covers(hold, ready)]
+        # A hold whose probe is due may be over, as after a night's sleep.
+        if hold.until > work.now or hold.reason == "pool":
+            _report(work, hold, held)
+            if not hold.daily and hold.reason != "pool":
+                more |= any([_expire(work, hold, ready) for ready in held])  # noqa: C419 (each queue has its turn)
+    return more
+
+
+def _report(work: UnitOfWork, hold: Hold, held: list[ReadyQueue]) -> None:
+    usage_limit = hold.announced and work.settings.kind_of(hold.agent).coding
+    if hold.daily:
+        key = f"{hold.reason} {hold.scope} {work.today.day}" + f" {hold.agent}" * (hold.reason == "token_cap")
+    elif max(work.now, hold.excused_until) - hold.since >= REPORT_HOLD_AFTER_MS or usage_limit:
+        key = f"hold {hold.agent} {hold.since}"
+    else:
+        return
+    channels = {channel for ready in held for channel in queue.channels_waiting(work.store, ready, work.now)}
+    notices.about_hold(work.store, channels, key, waits.describe(hold), work.now)
+
+
+def _expire(work: UnitOfWork, hold: Hold, ready: ReadyQueue) -> bool:
+    longest, now = work.settings.tasks.hold_ms, work.now
+    if now - max(hold.since, hold.excused_until) < longest:
+        return False
+    rows = queue.overdue(work.store, ready, since=now - longest, now=now, cause=hold.message, limit=_AT_ONCE)
+    failure = Failure("transport", f"It waited {format_duration(longest)} for its agent. {hold.message}")
+    for row in rows:
+        try:
+            verdict = policies.fail_unstarted(row, "failed", failure, now)
+        except Exception as error:
+            work.block(row, error)
+        else:
+            work.writer.conclude(row, verdict)
+    if rows:
+        # Tasks of other agents may have stood behind them.
+        work.wake_by(now)
+    return len(rows) == _AT_ONCE

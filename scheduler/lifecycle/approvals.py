@@ -6,7 +6,7 @@ import msgspec
 
 from ...common.records import ASK_RUN, Wait
 from ...common.stamps import new_id
-from ...store import approvals, transcripts
+from ...store import approvals, sessions
 from ...store.approvals import StoredApproval
 from ...store.database import Store, as_json
 from ...store.rows import Row
@@ -22,7 +22,7 @@ _SHOWN = ("workdir", "allow", "context", "if", "ifChanged", "setup", "check", "b
 
 def ask(store: Store, row: Row, question: Question, now: int, patience_ms: int) -> Wait:
     """Store a question, and send it to the task's channel. The task must be suspended on the wait in this commit."""
-    step = None if question.tool == ASK_RUN else transcripts.last_step(store, row.turn)
+    step = None if question.tool == ASK_RUN else sessions.last_step(store, row.turn)
     new = StoredApproval(new_id("a"), row.seq, step, now, now + patience_ms, question.tool, question.arguments)
     approvals.add(store, new)
     if row.status == "pending":
@@ -52,7 +52,7 @@ def ask_again(writer: Effects, row: Row) -> Row:
 
 def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
     """What the owner said of the call that a resumed turn would make first, if they were asked."""
-    step = transcripts.last_step(store, row.turn)
+    step = sessions.last_step(store, row.turn)
     if not step or not (asked := approvals.latest(store, row.seq, step)):
         return None
     question = Question(asked.tool, asked.arguments)

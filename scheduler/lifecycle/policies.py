@@ -11,9 +11,9 @@ from ...common.limits import DAY_MS
 from ...common.records import ENDED, RETRYABLE, Category, Cron, Every, Outcome, Status, Wait
 from ...common.text import one_line
 from ...store.database import Store
-from ...store.inserts import Draft, Source
 from ...store.rows import Row
 from ...store.runs import Passed, Reason
+from ...store.tasks import Draft, Source
 from ...workers.protocol import Failure, Finished
 from ..schedules import holidays
 from ..schedules.schedules import next_slot, slots_between

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...common.records import RETRYABLE, Status, Wait
-from ...store.inserts import Draft
 from ...store.rows import Phase, Row, is_caused
+from ...store.tasks import Draft
 
 HEAD = 0
 """The position of a task that has begun its slot, so that nothing in its session overtakes it."""

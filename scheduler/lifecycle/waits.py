@@ -9,10 +9,9 @@ from msgspec import Struct
 from ...common import locks
 from ...common.locks import SERVE
 from ...common.records import ENDED, WaitingFor, WaitKind
-from ...store import chains, groups, holds, queue, run_requests, runs, tasks, threads
+from ...store import chains, groups, queue, run_requests, runs, tasks, threads
 from ...store.groups import group_name
-from ...store.holds import EVERY_AGENT, Hold
-from ...store.queue import ReadyQueue
+from ...store.queue import EVERY_AGENT, Hold, ReadyQueue
 from ...store.rows import Row
 from ..accounts.ledger import Today
 from ..schedules.times import format_local
@@ -105,7 +104,7 @@ def binds(hold: Hold, today: Today) -> bool:
 
 def holds_in_force(state: State) -> list[Hold]:
     """For whoever is not the tick. While `serve` runs, its limits count, and not this process's."""
-    if not (stored := holds.current(state.store)):
+    if not (stored := queue.holds(state.store)):
         return []
     now, serving = state.clock(), state.alive(locks.SERVE)
     probed, today = serving or bool(locks.leaders(state.directory)), Today(state.store, state.settings.budget, now)

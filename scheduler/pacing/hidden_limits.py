@@ -3,8 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from .calls import Calls, PacedCall
-from .known_limits import MINUTE_MS, SLACK_MS
+from .calls import MINUTE_MS, SLACK_MS, Calls, PacedCall
 
 _SAMPLE = 32
 _IN_A_ROW = 6

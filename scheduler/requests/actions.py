@@ -12,7 +12,7 @@ from ...common.limits import MIB
 from ...common.locks import SERVE
 from ...common.records import ENDED, Approval
 from ...common.text import clean, one_line
-from ...store import approvals, chains, holds, parts, queue, runs, sessions, tasks
+from ...store import approvals, chains, database, queue, runs, sessions, tasks
 from ...store.database import Store
 from ...store.rows import Row
 from ..chains import parents
@@ -31,7 +31,9 @@ _PART_BYTES = 4 * MIB
 def apply(state: State, caller: Caller, seqs: Sequence[int], change: Change) -> int:
     """Gives the number of these tasks that still exist."""
     count = 0
-    for number, part in enumerate(parts.by_size(state.store, "tasks", parts.TASK_SIZE, seqs, lambda: _PART_BYTES)):
+    for number, part in enumerate(
+        database.by_size(state.store, "tasks", database.TASK_SIZE, seqs, lambda: _PART_BYTES)
+    ):
         if number:
             state.store.make_way()
         with writing(state.store, state.clock) as writer:
@@ -107,7 +109,7 @@ def _make_follower_due(state: State, caller: Caller, row: Row, writer: Writer) -
 
 def run_now(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     due = make_due(state, caller, row, writer)
-    holds.reconsider_long_waits(state.store, writer.now)
+    queue.reconsider_long_holds(state.store, writer.now)
     return row if due is row else hurry(state, caller, due, writer)
 
 

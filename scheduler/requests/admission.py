@@ -18,7 +18,7 @@ from ...common.templates import Template, words_around
 from ...common.text import clean
 from ...store import groups, sessions, tasks
 from ...store.database import as_json
-from ...store.inserts import Draft
+from ...store.tasks import Draft
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
 from ...workers.specs import Agent, missing_program, no_price

@@ -10,8 +10,8 @@ from msgspec import Meta
 from ...common.errors import BadInput
 from ...common.records import Options, Record
 from ...store.database import as_json
-from ...store.inserts import Draft
 from ...store.rows import read_options
+from ...store.tasks import Draft
 from ...workers.providers import BYTES_PER_TOKEN
 from ...workers.specs import Agent, no_price
 from ..accounts.ledger import GROUP_CAP

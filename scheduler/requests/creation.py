@@ -15,8 +15,8 @@ from ...common.templates import Template
 from ...common.text import clean
 from ...store import keys, tasks, views
 from ...store.database import as_json
-from ...store.inserts import Draft, Source
 from ...store.rows import Row
+from ...store.tasks import Draft, Source
 from ..lifecycle import derivation
 from ..lifecycle.derivation import Derived
 from ..schedules.times import format_local

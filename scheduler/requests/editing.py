@@ -11,8 +11,8 @@ from ...common.errors import BadInput, Conflict
 from ...common.records import Cron, NewTask, Schedule, Task
 from ...common.templates import Spans
 from ...store import accounts, chains, groups, runs, sessions, tasks, views
-from ...store.inserts import Draft
 from ...store.rows import Row, read_options
+from ...store.tasks import Draft
 from ..lifecycle import policies, transitions
 from ..schedules import holidays, schedules
 from ..state import State

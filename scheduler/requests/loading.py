@@ -20,9 +20,9 @@ from ...common.locks import Lock
 from ...common.records import Name, NewTask
 from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
-from ...store import accounts, groups, inserts
+from ...store import accounts, groups, tasks
 from ...store.database import as_json
-from ...store.inserts import Draft, Source, Spool
+from ...store.tasks import Draft, Source, Spool
 from ..state import State
 from ..validation import documents, tables
 from ..validation.spelling import quote
@@ -202,7 +202,7 @@ def preview(state: State, caller: Caller, given: Load) -> costs.Preview:
 
 
 def finish_dead_loads(state: State) -> None:
-    for loader in inserts.loaders(state.store):
+    for loader in tasks.loaders(state.store):
         if not state.alive(loader):
             _insert_staged(state, loader)
 
@@ -211,11 +211,11 @@ def _insert_staged(state: State, loader: str, *, all_new: bool = False) -> None:
     while True:
         if state.settings.tasks.run_on_create:
             state.wake_leaders()
-        if loader not in inserts.loaders(state.store):
+        if loader not in tasks.loaders(state.store):
             return
         state.store.make_way()
         with writing(state.store, state.clock) as writer:
-            if part := inserts.unstage(state.store, loader):
+            if part := tasks.unstage(state.store, loader):
                 writer.insert(*part, all_new=all_new, accepted=True)
 
 
@@ -278,8 +278,8 @@ class _Loader:
 
     def new_drafts(self) -> Iterator[Draft]:
         """Those whose keys the group does not have. A key that it has must come with the same content."""
-        for part in chain([self._first], (inserts.unpack(body)[1] for body in self._spool.bodies())):
-            known = inserts.loaded_as(self._store, self._group_id, [draft.key or "" for draft in part])
+        for part in chain([self._first], (tasks.unpack(body)[1] for body in self._spool.bodies())):
+            known = tasks.loaded_as(self._store, self._group_id, [draft.key or "" for draft in part])
             for draft in part:
                 if draft.key not in known:
                     yield draft
@@ -289,14 +289,14 @@ class _Loader:
     def accept(self, loader: str) -> int:
         """Keys are compared without the write lock, so they are compared again if another load came in between."""
         store, group_id = self._store, self._group_id
-        while self.count or inserts.in_use(store, group_id):
-            while other := inserts.loader_of(store, group_id):
+        while self.count or tasks.group_in_use(store, group_id):
+            while other := tasks.loader_of(store, group_id):
                 _insert_staged(self._state, other)
-            last = inserts.last_seq(store)
+            last = tasks.last_seq(store)
             self.check_group()
-            created = sum(1 for _ in self.new_drafts()) if inserts.in_use(store, group_id) else self.count
+            created = sum(1 for _ in self.new_drafts()) if tasks.group_in_use(store, group_id) else self.count
             with writing(store, self._state.clock) as writer:
-                if not inserts.added_since(store, group_id, last) and not inserts.loader_of(store, group_id):
+                if not tasks.added_since(store, group_id, last) and not tasks.loader_of(store, group_id):
                     self._write(writer, loader, created)
                     return created
         return 0
@@ -305,7 +305,7 @@ class _Loader:
         """This commit accepts the whole load. If this process dies after it, the next leader inserts the rest."""
         if created:
             writer.insert(self._source, self._first, all_new=created == self.count)
-            inserts.stage(self._store, loader, self._group_id, self._spool.bodies())
+            tasks.stage(self._store, loader, self._group_id, self._spool.bodies())
         if self._load.max_total_usd:
             writer.cap_group(self._group_id, self._load.max_total_usd)
         if self._shared.notify:
@@ -337,7 +337,7 @@ class _Loader:
         # Random ids go into their index much faster in order.
         for draft, task_id in zip(part, sorted([draft.id for draft in part]), strict=True):
             draft.id = task_id
-        self._spool.add(lines, inserts.pack(self._source, part) if self._first else None)
+        self._spool.add(lines, tasks.pack(self._source, part) if self._first else None)
         self._first = self._first or part
         self.count += len(part)
         self._agents.update([draft.agent for draft in part])

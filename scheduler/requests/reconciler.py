@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput
 from ...common.records import ENDED, NewTask, Options
-from ...store import keyed_tasks, keys
-from ...store.inserts import Draft, Source
-from ...store.keyed_tasks import KeyedTask
+from ...store import keys
+from ...store.keys import KeyedTask
 from ...store.rows import Row, read_options
+from ...store.tasks import Draft, Source
 from ..lifecycle import transitions
 from ..state import State
 from ..writer import Writer, writing
@@ -151,7 +151,7 @@ def ensure(state: State, caller: Caller, new: NewTask) -> int:
         raise BadInput('`ensure` finds its task by a key. Give it one, such as key="daily-report".', "key")
     scope, draft = creation.scope_of(caller), Admission(state, caller, state.clock()).draft(new)
     with state.store.transaction():
-        task = next(iter(keyed_tasks.find(state.store, scope, key=draft.key)), None)
+        task = next(iter(keys.keyed_tasks(state.store, scope, key=draft.key)), None)
         if not task or task.row.status == "cancelled" or (task.row.status == "completed" and differs(task, draft)):
             seq, _ = creation.create(state, caller, new, while_live=True)
         elif new.session_id and new.session_id != task.session_id:

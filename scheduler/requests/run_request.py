@@ -9,16 +9,15 @@ from ...common.errors import Conflict, StoreError, Waiting
 from ...common.locks import SERVE, Lock
 from ...common.records import Drain
 from ...store import chains as stored_chains
-from ...store import holds, queue, run_requests, tasks
-from ...store.holds import Hold
-from ...store.queue import FOREVER
+from ...store import queue, run_requests, tasks
+from ...store.queue import FOREVER, Hold
 from ...store.rows import Row
 from ...store.run_requests import Bound
 from ..lifecycle import waits
-from ..settings import agreement
+from ..settings import config
 from ..state import State
 from ..writer import Writer, writing
-from . import actions, chains, loading
+from . import actions, loading, lookup
 from .rights import Caller
 
 HOLD_PATIENCE_MS = 5000
@@ -53,7 +52,7 @@ class RunRequest:
             for part in store.in_parts(bounds, run_requests.PART):
                 with writing(store, lambda: self._began) as writer:
                     writer.request(self.name, part, self._began if self._one_pass else FOREVER)
-                    holds.reconsider(store, self._began)
+                    queue.reconsider_holds(store, self._began)
                 state.wake_leaders()
             if stored_chains.exist(store) and not self._one_pass:
                 self._catch_up_with_chains()
@@ -171,7 +170,7 @@ class RunRequest:
 
 
 def select_task(state: State, caller: Caller, seq: int, change: actions.Change) -> Sequence[run_requests.Bound]:
-    agreement.require(
+    config.require_agreement(
         state.directory, state.settings, lambda: [row.agent for row in tasks.get_many(state.store, [seq])]
     )
     bounds = []
@@ -186,7 +185,7 @@ def select_task(state: State, caller: Caller, seq: int, change: actions.Change) 
     store = state.store
     for row in tasks.get_many(store, [seq]) if stored_chains.exist(store) else ():
         # What its chain starts later joins the request then.
-        bounds += run_requests.of_tasks(store, chains.members(store, row), state.clock())
+        bounds += run_requests.of_tasks(store, lookup.chain_members(store, row), state.clock())
         if not bounds and _is_between_slots(state, row):
             name = tasks.label(store, seq)
             cause = f"The chain of {name} is still on its last slot, and waits for a task that is not due."
@@ -214,7 +213,7 @@ def select_due(
         return []
     if scope.session == 0:
         note("There is no such session. `tickwork session list` shows them.")
-    agreement.require(state.directory, state.settings, lambda: run_requests.agents(state.store, scope))
+    config.require_agreement(state.directory, state.settings, lambda: run_requests.agents(state.store, scope))
     loading.finish_dead_loads(state)
     future = {} if later is None else run_requests.for_later(state.store, scope, state.clock())
 
@@ -232,5 +231,5 @@ def leave_to_serve(state: State, bounds: Sequence[run_requests.Bound]) -> None:
     """Leave the work to `serve`, with nobody waiting for it."""
     with writing(state.store, state.clock) as writer:
         writer.request(SERVE, bounds)
-        holds.reconsider(state.store, writer.now)
+        queue.reconsider_holds(state.store, writer.now)
     state.wake_leaders()

@@ -7,12 +7,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from ...common.records import DEFAULT_GRANTS, Count, Duration, Message, Name, Options, Record
-from ...workers.kinds import PYTHON, UNKNOWN, Kind
 from ...workers.specs import (
+    PYTHON,
+    UNKNOWN,
     Agent,
     ByAgent,
     Dollars,
     FetchSettings,
+    Kind,
     McpServer,
     Positive,
     SandboxSettings,

@@ -1,24 +1,26 @@
-"""Read and write the settings: `config.json`, and the environment variables that override it."""
+"""Find the state directory, read and write its settings, and tell when a command's differ from those of `serve`."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 from urllib.parse import urlsplit
 
-from ...common import disk
-from ...common.errors import BadInput
+import msgspec
+
+from ...common import disk, locks
+from ...common.disk import state_dir as state_dir
+from ...common.errors import BadInput, Conflict
 from ...common.limits import BODY_BYTES
-from ...common.location import state_dir as state_dir
 from ...workers import secrets
-from ...workers.kinds import BY_SETTING
 from ...workers.protocol import fits_frame
 from ...workers.providers import PROVIDERS
-from ...workers.specs import OUTPUT_LIMIT_PARAMS, Agent, with_functions
+from ...workers.specs import BY_SETTING, OUTPUT_LIMIT_PARAMS, Agent, with_functions
 from ..validation.documents import alternatives, base, convert, fields, is_struct, parse_json
 from ..validation.spelling import letters, nearest, quote
 from .blocks import Settings, TaskSettings, WorkerSettings, built_in_agents
@@ -396,3 +398,54 @@ def _check_url(key: str, url: str) -> None:
 
 def _broken(key: str, cause: str) -> BadInput:
     return BadInput(f"{key} {cause}.", key)
+
+
+_TURN_BLOCKS = ("agents", "budget", "fetch", "mcpServers", "sandbox", "tasks", "workers")
+# These take effect in the command itself, as it creates a task or decides whether to wait.
+_COMMANDS_OWN = (
+    "enabled",
+    "schedulerEnabled",
+    "schedulerTickMs",
+    "schedulerBatch",
+    "maxAttempts",
+    "runOnCreate",
+    "minIntervalMs",
+    "stopGraceMs",
+)
+
+
+def digest(settings: Settings) -> str:
+    """The settings that `serve` publishes for `require`. Each value is hashed, since some are secrets."""
+    return msgspec.json.encode(_hashes(settings)).decode()
+
+
+def require_agreement(state_dir: Path, settings: Settings, agents: Callable[[], Iterable[str]]) -> None:
+    """Refuse if this process's variables ask for other settings than `serve` would use for these agents' turns."""
+    if not settings.variables:
+        return
+    published = next(filter(None, (leader.published for leader in locks.leaders(state_dir))), None)
+    if not published or not locks.alive(state_dir, locks.SERVE):
+        return
+    theirs, ours = msgspec.json.decode(published, type=dict[str, str]), _hashes(settings)
+    differing = {
+        variable: keys
+        for variable, keys in settings.variables.items()
+        if ours.get(name := ".".join(keys[:3])) != theirs.get(name) and (keys[0] != "agents" or keys[1] in agents())
+    }
+    if differing:
+        raise Conflict(
+            f"`tickwork serve` runs this work with its own settings, which differ from {', '.join(differing)} here. "
+            f"Nothing was run. Set {', '.join('.'.join(keys) for keys in differing.values())} in "
+            f"{state_dir / 'config.json'}, where `serve` takes it up at once, or unset the variable."
+        )
+
+
+def _hashes(settings: Settings) -> dict[str, str]:
+    def leaves(value: object, keys: tuple[str, ...]) -> Iterable[tuple[str, str]]:
+        if isinstance(value, dict) and len(keys) < 3:
+            return [leaf for key, child in value.items() for leaf in leaves(child, (*keys, key))]
+        return [(".".join(keys), sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16])]
+
+    blocks = msgspec.to_builtins(settings)
+    blocks["tasks"] = {key: value for key, value in blocks["tasks"].items() if key not in _COMMANDS_OWN}
+    return dict(leaf for block in _TURN_BLOCKS for leaf in leaves(blocks[block], (block,)))

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from tickwork.common.errors import TickworkError
-from tickwork.interfaces.cli.parameters import Invocation
 from tickwork.interfaces.cli.setup import service
+from tickwork.interfaces.cli.terminal import Invocation
 from tickwork.scheduler.setup import systemd
 
 

@@ -7,8 +7,8 @@ import pytest
 from support.faults import reminder
 from support.servers import eventually
 from tickwork.common import limits, locks
+from tickwork.common.disk import session_directory
 from tickwork.common.errors import TickworkError
-from tickwork.common.location import session_directory
 from tickwork.common.stamps import now_ms
 from tickwork.scheduler import NewTask, Scheduler, webhooks
 from tickwork.scheduler.leader import housekeeping

@@ -15,7 +15,7 @@ from support.faults import fill_with_replies
 from support.servers import eventually
 from tickwork.common.arguments import ListArguments
 from tickwork.common.limits import MIB, REPLY_CHARS
-from tickwork.interfaces.cli import output
+from tickwork.interfaces.cli import terminal
 from tickwork.interfaces.cli.main import main
 from tickwork.interfaces.mcp import tools as mcp_tools
 from tickwork.interfaces.web import pages
@@ -103,9 +103,9 @@ def test_list_that_is_half_read_holds_no_transaction_and_passes_over_pruned_task
 @pytest.mark.parametrize("values", [[], [None], [{"a": [], "b": ["null\n", {}]}, [], "\x1b"]])
 @pytest.mark.parametrize("within", [lambda found: found, lambda found: {"id": "null", "no": None, "all": found}])
 def test_list_is_printed_as_it_would_be_whole(capsys, values, within):
-    output.print_json(within(values))
+    terminal.print_json(within(values))
     whole = capsys.readouterr().out
-    output.print_json_list(iter(values), within)
+    terminal.print_json_list(iter(values), within)
     assert capsys.readouterr().out == whole
 
 

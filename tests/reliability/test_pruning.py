@@ -11,19 +11,19 @@ from support.faults import fill_with_replies
 from tickwork.common.errors import StoreError
 from tickwork.common.limits import MIB
 from tickwork.scheduler.leader import housekeeping
-from tickwork.store import parts
+from tickwork.store import database
 
 REPLY = "word " * 4000
 
 
 @pytest.fixture
 def store(scheduler, monkeypatch):
-    monkeypatch.setattr(parts, "_PART_BYTES", MIB // 4)
+    monkeypatch.setattr(database, "_PART_BYTES", MIB // 4)
     return scheduler.state.store
 
 
 def stored_bytes(store):
-    return (store.value("PRAGMA page_count") - store.value("PRAGMA freelist_count")) * parts.PAGE_BYTES
+    return (store.value("PRAGMA page_count") - store.value("PRAGMA freelist_count")) * database.PAGE_BYTES
 
 
 @pytest.mark.parametrize("tasks, turns", [(100, 0), (10, 10), (1, 100)])
@@ -44,7 +44,7 @@ def test_very_large_prune_gives_space_back_as_it_goes(scheduler, store, monkeypa
     fill_with_replies(scheduler, 100, REPLY)
     monkeypatch.setattr(housekeeping, "_MOST_UNUSED_PAGES", 100)
     unused = []
-    monkeypatch.setattr(store, "make_way", lambda: unused.append(parts.unused_pages(store)))
+    monkeypatch.setattr(store, "make_way", lambda: unused.append(database.unused_pages(store)))
     assert scheduler.prune(0) == 100
     assert 0 < max(unused) < 200
     assert store.column("PRAGMA integrity_check") == ["ok"]
@@ -81,7 +81,7 @@ def test_task_that_is_resumed_meanwhile_stays_with_the_steps_that_it_goes_on_fro
 def test_reader_that_never_finishes_stops_pruning_before_the_log_grows(scheduler, store, monkeypatch):
     fill_with_replies(scheduler, 300, REPLY)
     store.all("PRAGMA wal_checkpoint(TRUNCATE)")
-    monkeypatch.setattr(parts, "_READER_PATIENCE_S", 0)
+    monkeypatch.setattr(database, "_READER_PATIENCE_S", 0)
     with closing(apsw.Connection(str(store.path))) as reader:
         reader.execute("BEGIN; SELECT count(*) FROM tasks").fetchall()
         with pytest.raises(StoreError, match="keeps reading"):

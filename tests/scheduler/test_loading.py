@@ -8,7 +8,7 @@ import pytest
 from tickwork.common.limits import MESSAGE_CHARS
 from tickwork.scheduler import BadInput, Scheduler
 from tickwork.scheduler.requests import loading
-from tickwork.store import inserts
+from tickwork.store import tasks
 
 REMIND = {"agent": "remind"}
 
@@ -81,7 +81,7 @@ def test_part_that_format_1_staged_is_inserted_before_keys_are_compared(schedule
     scheduler.state.store.all("INSERT INTO staged (loader, body) VALUES ('gone', ?)", [part])
     with pytest.raises(BadInput, match="key '1' already"):
         load(lines("new"))
-    assert (stored(scheduler), inserts.loaders(scheduler.state.store)) == ({"1": "old"}, [])
+    assert (stored(scheduler), tasks.loaders(scheduler.state.store)) == ({"1": "old"}, [])
 
 
 def test_key_that_repeats_a_position_far_back_is_refused(scheduler, load):

@@ -12,7 +12,7 @@ import pytest
 from tickwork.common.locks import LEADER_PREFIX, Lock
 from tickwork.scheduler import At, BadInput, Conflict, Cron, Drain, Every, NewTask, NotFound, Waiting
 from tickwork.scheduler.requests import loading
-from tickwork.store import inserts
+from tickwork.store import tasks
 
 
 def remind(message="hello", **fields):
@@ -142,7 +142,7 @@ def test_second_load_into_a_group_adds_only_new_keys(scheduler):
 def test_accepted_load_is_finished_though_its_loader_died(scheduler, monkeypatch):
     monkeypatch.setattr(loading, "PART_TASKS", 2)
     with monkeypatch.context() as dying, pytest.raises(SystemExit):
-        dying.setattr(inserts, "unstage", lambda *_: sys.exit())
+        dying.setattr(tasks, "unstage", lambda *_: sys.exit())
         scheduler.create_many((remind(str(n), session_id="s") for n in range(7)), group="g")
     assert scheduler.drain().completed == 7
     assert [run.reply for run in scheduler.runs().items] == list("6543210")

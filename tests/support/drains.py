@@ -13,7 +13,7 @@ from tickwork.common.records import Usage
 from tickwork.scheduler.pacing.calls import Tokens
 from tickwork.scheduler.pacing.limiter import Limiter
 from tickwork.workers.protocol import Failure
-from tickwork.workers.rate_headers import Quota
+from tickwork.workers.providers import Quota
 
 EPOCH = 1_800_000_000_000
 # A worker's guess at a call's input is this much more than the provider counts.

@@ -3,7 +3,7 @@ import random
 
 from tickwork.common import limits
 from tickwork.workers.secrets import Secrets
-from tickwork.workers.turn.output import RunOutput, Stream
+from tickwork.workers.turn.attempt import OutputStream, RunOutput
 
 # One begins another, and one ends as all of them begin.
 KEYS = {"OPENAI_API_KEY": "sk-4f9Zq81LmX", "GROQ_API_KEY": "sk-4f9Zq81LmX-and-7Tb2", "XAI_API_KEY": "sk-é77Qw01Zp3-sk"}
@@ -14,7 +14,7 @@ def test_stream_is_redacted_as_the_whole_text_is_wherever_it_is_cut(tmp_path):
     for _ in range(300):
         text = "".join(dice.choices([*KEYS.values(), "s", "sk-", " ", "\n", "é€"], k=12)) + "."
         data, shown = text.encode(), []
-        stream = Stream(secrets, shown.append)
+        stream = OutputStream(secrets, shown.append)
         while data:
             stream.feed(data[: (size := dice.randint(1, 30))])
             data = data[size:]

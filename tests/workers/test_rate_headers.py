@@ -8,7 +8,7 @@ import pytest
 from benchmarks.limits.provider import Provider, Scenario
 from benchmarks.limits.server import serving
 from tickwork.common.stamps import now_ms
-from tickwork.workers.rate_headers import Quota, read
+from tickwork.workers.providers import Quota, read_quotas
 
 NOW, MINUTE, DAY = 1_800_000_000_000, 60_000, 86_400_000
 
@@ -55,14 +55,14 @@ PROVIDERS = {
 @pytest.mark.parametrize("host", PROVIDERS)
 def test_each_providers_limits_are_read_and_can_travel(host):
     headers, expected = PROVIDERS[host]
-    sent = msgspec.msgpack.encode(read(headers, host, NOW))
+    sent = msgspec.msgpack.encode(read_quotas(headers, host, NOW))
     assert msgspec.msgpack.decode(sent, type=list[Quota]) == expected
 
 
 @pytest.mark.parametrize("junk", ["", "-1", "nan", "inf", "1e999", "9" * 400, "soon", "٣", "2027-13-45T00:00:00Z"])
 def test_what_cannot_be_read_is_left_out(junk):
-    assert read(trio("x-ratelimit-{}-tokens", junk, "5", "1s") | {"RateLimit-Policy": junk}, "host", NOW) == ()
-    assert read(trio("x-ratelimit-{}-tokens", "10", junk, junk), "host", NOW) == (Quota("tokens", 10),)
+    assert read_quotas(trio("x-ratelimit-{}-tokens", junk, "5", "1s") | {"RateLimit-Policy": junk}, "host", NOW) == ()
+    assert read_quotas(trio("x-ratelimit-{}-tokens", "10", junk, junk), "host", NOW) == (Quota("tokens", 10),)
 
 
 @pytest.mark.parametrize("path", ["chat/completions", "messages"])
@@ -77,5 +77,5 @@ def test_a_real_answer_and_a_real_refusal_carry_the_limit(path):
         post(f"http://{address}/v1/{path}", body)
     assert refusal.value.code == 429
     for headers in (answer.headers, refusal.value.headers):
-        quota = read(dict(headers), "127.0.0.1", now_ms())[0]
+        quota = read_quotas(dict(headers), "127.0.0.1", now_ms())[0]
         assert (quota.unit, quota.limit, quota.remaining) == ("requests", 1, 0) and 0 < quota.reset_ms <= 61_000

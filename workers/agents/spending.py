@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...common import limits
 from ...common.records import Usage
 from ...common.stamps import now_ms
-from .. import rate_headers
+from .. import providers
 from ..protocol import Called, Permit, PermitRequest
 from ..providers import BYTES_PER_TOKEN
 from ..specs import Agent
@@ -95,7 +95,7 @@ class Meter:
         else:
             called.lost = bool(refusal and refusal.failure.hold == "unreachable")
             called.usage = response.counts and self.priced(self._completed(response.counts, response))
-            called.quotas = rate_headers.read(response.headers, self._agent.host, now_ms())
+            called.quotas = providers.read_quotas(response.headers, self._agent.host, now_ms())
             self._note_refused_limit(response)
         if refusal and refusal.failure.hold == "busy":
             message = self._attempt.surroundings.storable(refusal.failure.message, limits.ERROR_CHARS)

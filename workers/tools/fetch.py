@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from ...common import limits
 from ...common.arguments import Arguments, about
-from ..turn.awaiting import imported
+from ..turn.children import imported
 from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script
 
 if TYPE_CHECKING:

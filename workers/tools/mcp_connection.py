@@ -22,7 +22,7 @@ from ...common import limits
 from ...common.text import one_line
 from ..specs import MCP_VARIABLE, McpServer
 from ..turn import children
-from ..turn.awaiting import despite_cancel, first_error
+from ..turn.children import despite_cancel, first_error
 from .tool import Refused, ToolContext, Unavailable, Unreachable
 
 MESSAGE_BYTES = 8 * limits.MIB

@@ -12,7 +12,7 @@ import msgspec
 from ...common import limits
 from ...common.arguments import Malformed, present
 from ...common.text import clean, cut
-from ..turn.awaiting import imported
+from ..turn.children import imported
 from .tool import NAME_CHARS, Refused, Tool, ToolContext, Unavailable, spelled
 from .workspace import Workspace
 

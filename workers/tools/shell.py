@@ -8,7 +8,7 @@ from ...common import limits
 from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK
 from ..turn import children
-from ..turn.output import Stream
+from ..turn.attempt import OutputStream
 from .tool import PAGE_CHARS, ToolContext, ToolResult, built_in
 from .workspace import Workspace
 
@@ -41,7 +41,7 @@ def _shortened(text: str, limit: int) -> str:
 async def _run(context: ToolContext, arguments: ShellArguments) -> ToolResult:
     space = await asyncio.to_thread(Workspace, context)
     stdout, stderr = _Ends(), _Ends()
-    out, err = Stream(context.secrets, stdout.write), Stream(context.secrets, stderr.write)
+    out, err = OutputStream(context.secrets, stdout.write), OutputStream(context.secrets, stderr.write)
     with closing(out), closing(err):
         ended = await children.run(
             children.sh(arguments.command),

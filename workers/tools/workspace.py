@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ...common.location import checkouts_directory, sessions_directory
+from ...common.disk import checkouts_directory, sessions_directory
 from . import credentials
 from .tool import Refused, ToolContext
 

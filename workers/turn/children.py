@@ -1,4 +1,4 @@
-"""Run a child process with bounded output, and leave nothing of it alive."""
+"""Run a child process or a thread for a turn, with bounded output, and leave nothing of it alive."""
 
 import asyncio
 import json
@@ -9,15 +9,59 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 from ...common.limits import TOOL_OUTPUT_CHARS
 from ...common.text import CUT_MARK, clean, cut
 from ..reaping import CHILD_MARK, held_mark, kill_command, signal_group
-from .awaiting import despite_cancel
 from .sandbox import Sandbox
+
+T = TypeVar("T")
+
+
+async def despite_cancel(future: asyncio.Future[Any]) -> None:
+    """Wait for the future's end, and only then pass on a cancellation."""
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+
+
+async def in_thread(function: Callable[..., T], *arguments: object) -> T:
+    """Unlike `asyncio.to_thread`, a cancellation waits for the function, which may be using the turn's files."""
+    await despite_cancel(future := asyncio.ensure_future(asyncio.to_thread(function, *arguments)))
+    return future.result()
+
+
+def first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+async def imported(name: str) -> ModuleType:
+    """Import a module on first use, in a thread, so that other turns go on meanwhile."""
+    future = _importing(name)
+    try:
+        return future.result() if future.done() else await asyncio.shield(future)
+    except Exception:
+        _importing.cache_clear()
+        raise
+
+
+@cache
+def _importing(name: str) -> asyncio.Future[ModuleType]:
+    return asyncio.get_running_loop().run_in_executor(None, import_module, name)
+
 
 _CHUNK = 256 * 1024
 

@@ -15,8 +15,7 @@ from ..protocol import Snapshot
 from ..specs import Agent
 from . import children
 from .attempt import Attempt, Failed, exit_failure, failed, last_words, paragraphs
-from .awaiting import imported, in_thread
-from .children import Exit, sh
+from .children import Exit, imported, in_thread, sh
 
 COMPARE_S = 5
 

@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from ...common import disk, limits
-from ...common.location import checkouts_directory, scratch_directory
+from ...common.disk import checkouts_directory, scratch_directory
 from ...common.records import is_sandboxed
 from ...common.text import cut, one_line
 from ..worktrees.checkout import Checkout
 from ..worktrees.repository import Repository, branch_name, slot_mark
 from .attempt import Attempt, Skipped, exit_failure, failed
-from .awaiting import in_thread
-from .children import sh
+from .children import in_thread, sh
 from .sandbox import Sandbox
 
 _SUBJECT_CHARS = 72

@@ -14,7 +14,7 @@ from tickwork.scheduler import Scheduler
 from tickwork.scheduler.diagnostics import overview
 from tickwork.scheduler.diagnostics.overview import STRETCH_MS, next_day
 from tickwork.scheduler.schedules import schedules
-from tickwork.store import holds, outbox
+from tickwork.store import outbox, queue
 
 LISTS = ["/", "/tasks", "/timeline", "/spend"]
 MARKUP = '"><script>alert(1)</script>'
@@ -77,7 +77,7 @@ def test_task_says_why_it_waits_and_what_became_of_its_report(visitor, scheduler
     task, state = scheduler.create({"userMessage": "hello"}), scheduler.state
     assert "Waiting. No scheduler is running" in visitor.get(f"/tasks/{task.id}").text
     until = state.clock() + DAY_MS
-    holds.put(state.store, holds.Hold("default", "all", "rate_limit", "it asked for a pause", 0, until, True))
+    queue.put_hold(state.store, queue.Hold("default", "all", "rate_limit", "it asked for a pause", 0, until, True))
     outbox.add(state.store, "telegram", "report", state.clock(), task=scheduler.find(task.id))
     assert re.search("The agent default is held until .*: it asked for a pause", visitor.get("/").text)
     assert "Waiting to go to telegram" in visitor.get(f"/tasks/{task.id}").text

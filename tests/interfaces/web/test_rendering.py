@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tickwork.interfaces.web import markdown, pages
-from tickwork.scheduler.requests.chains import Part
+from tickwork.scheduler.requests.lookup import Part
 
 
 @pytest.mark.parametrize(

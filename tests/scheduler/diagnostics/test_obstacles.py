@@ -5,7 +5,7 @@ from support.servers import eventually
 from tickwork.common import locks
 from tickwork.scheduler.diagnostics import obstacles, status
 from tickwork.scheduler.diagnostics.checks import Checked, ServerChecks
-from tickwork.store import holds
+from tickwork.store import queue
 
 
 @pytest.mark.parametrize("later", [{"when": "in 8 hours"}, {"after": ["first"]}], ids=str)
@@ -40,7 +40,7 @@ def test_outage_is_told_once_and_only_while_it_is_known_to_last(
 ):
     state, now = scheduler.state, scheduler.state.clock()
     monkeypatch.setattr(type(state), "alive", lambda *_: True)
-    holds.put(state.store, holds.Hold("default", "all", reason, "no luck", now - 100_000, now + probe_in_ms))
+    queue.put_hold(state.store, queue.Hold("default", "all", reason, "no luck", now - 100_000, now + probe_in_ms))
     servers = {"default": Checked(None if checked == "answers" else checked, now)} if checked else {}
     found = obstacles.current(scheduler, servers)
     assert len(found) == len(told)

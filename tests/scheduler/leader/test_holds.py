@@ -17,7 +17,7 @@ from support.simulated import (
     messages,
     spending,
 )
-from tickwork.store import holds
+from tickwork.store import queue
 
 DOWN = failing(UNREACHABLE)
 
@@ -168,7 +168,7 @@ def test_tasks_wait_uncharged_while_no_worker_can_start(rig):
     rig.create()
     rig.pool.problem = "No worker can be started."
     assert rig.live(DAY) == []
-    assert [hold.message for hold in holds.current(rig.store)] == ["No worker can be started."]
+    assert [hold.message for hold in queue.holds(rig.store)] == ["No worker can be started."]
     rig.pool.problem = None
     assert [turn.go.attempt for turn in rig.settle()] == [1]
 

@@ -20,7 +20,7 @@ from tickwork.common.locks import SERVE, Lock
 from tickwork.common.records import Drain, Usage
 from tickwork.scheduler.requests import run_request
 from tickwork.scheduler.writer import writing
-from tickwork.store import holds, run_requests
+from tickwork.store import queue, run_requests
 from tickwork.store.queue import REQUESTED
 
 
@@ -207,7 +207,7 @@ def test_commands_share_what_is_spent_and_each_keeps_its_own_limit(rig):
         for _ in range(2):
             assert not flight.may_call(1)
             assert rig.tick(poorer) == []
-        assert [hold.reason for hold in holds.current(rig.store)] == ["budget"]
+        assert [hold.reason for hold in queue.holds(rig.store)] == ["budget"]
         assert not rich.poll()
         (flight,) = rig.tick(richer)
         flight.may_call(1)

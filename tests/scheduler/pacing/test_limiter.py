@@ -4,7 +4,7 @@ import pytest
 
 from tickwork.scheduler.pacing.calls import Tokens
 from tickwork.scheduler.pacing.limiter import Limiter, Outage
-from tickwork.workers.rate_headers import Quota
+from tickwork.workers.providers import Quota
 
 NOW, HOUR = 1_800_000_000_000, 3_600_000
 

@@ -9,7 +9,7 @@ from support.bot_api import BLOCKED, DOWN, OWNER, TOKEN
 from support.model_server import drop, reply, tool_call
 from support.servers import eventually
 from tickwork.scheduler import Waiting
-from tickwork.scheduler.leader import maintenance
+from tickwork.scheduler.leader import tick
 from tickwork.scheduler.requests import run_request
 
 
@@ -63,7 +63,7 @@ def test_hold_of_15_minutes_sends_one_report(scheduler, configure, bot, model, m
     monkeypatch.setattr(run_request, "HOLD_PATIENCE_MS", 0)
     model.stop()
     scheduler.create_many({"userMessage": "Work", "notify": "telegram"} for _ in range(2))
-    for age, reports in ((0, 0), (maintenance.REPORT_HOLD_AFTER_MS, 1), (0, 1)):
+    for age, reports in ((0, 0), (tick.REPORT_HOLD_AFTER_MS, 1), (0, 1)):
         scheduler.state.store.all("UPDATE holds SET since = since - ?", [age])
         with pytest.raises(Waiting):
             scheduler.drain()

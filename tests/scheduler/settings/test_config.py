@@ -10,7 +10,7 @@ from tickwork.common.limits import BODY_BYTES
 from tickwork.scheduler.settings import config
 from tickwork.scheduler.settings.blocks import DEFAULT_URL, Settings
 from tickwork.scheduler.validation.documents import fields, is_struct
-from tickwork.workers.kinds import CLAUDE, CODEX, MODEL, PYTHON, REMIND, SHELL
+from tickwork.workers.specs import CLAUDE, CODEX, MODEL, PYTHON, REMIND, SHELL
 
 URL = "http://models.invalid/v1"
 SECRET = "sk-very-secret"

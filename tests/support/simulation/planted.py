@@ -9,10 +9,10 @@ from tickwork.common.records import DEFAULT_GRANTS
 from tickwork.scheduler.accounts import ledger
 from tickwork.scheduler.chains import parents
 from tickwork.scheduler.groups import items
-from tickwork.scheduler.leader import funding, maintenance
+from tickwork.scheduler.leader import settlement, tick
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions
-from tickwork.store import accounts, groups, queue, runs, tasks, threads, transcripts
+from tickwork.store import accounts, groups, queue, runs, sessions, tasks, threads
 from tickwork.store import approvals as stored_approvals
 from tickwork.store.accounts import Charge
 from tickwork.store.queue import Reach
@@ -64,12 +64,12 @@ def counts_one_too_few(record):
     )
 
 
-@fault(maintenance, "_rescue", "overlap|outcome")
+@fault(tick, "_rescue", "overlap|outcome")
 def does_not_wait_for_the_dead(rescue):
     return lambda *arguments: rescue(*arguments[:-1], lambda _: True)
 
 
-@fault(transcripts, "steps_of_turn", "steps")
+@fault(sessions, "steps_of_turn", "steps")
 def forgets_the_last_step(read):
     return lambda *arguments: read(*arguments)[:-1]
 
@@ -154,7 +154,7 @@ def does_not_wait_for_a_reply(revised):
 # Money
 
 
-@fault(funding, "write_off", "bounds")
+@fault(settlement, "write_off", "bounds")
 def forgets_lost_calls(_write_off):
     return lambda work, active: accounts.unreserve(work.store, active.run.seq)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from ....common import disk, limits
-from ....common.location import scratch_directory
+from ....common.disk import scratch_directory
 from ....common.records import Step, ToolCall, Usage
 from ....common.text import one_line
 from ...specs import Agent
@@ -17,9 +17,9 @@ from ...tools.tool import ToolContext
 from ...tools.toolbox import Toolbox
 from ...turn import guards
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
-from ...turn.awaiting import despite_cancel, in_thread
+from ...turn.children import despite_cancel, in_thread
 from ...turn.sandbox import check_workdir
-from .. import history, prompt
+from .. import prompt
 from . import bridge
 from .metering import Tally, added
 from .program import Brake, Launch, Program, Progress, find, run_program
@@ -48,7 +48,7 @@ def _instructions(attempt: Attempt, agent: Agent) -> str:
 def _opening_prompt(attempt: Attempt, agent: Agent, message: str) -> str:
     """It never starts with the message, since Claude Code takes a leading slash for a command."""
     ends = [(turn[0], turn[-1]) for turn in attempt.go.history if turn]
-    earlier = [f"{step.role.title()}: {step.content}" for step in history.fit(ends, agent.history_chars)]
+    earlier = [f"{step.role.title()}: {step.content}" for step in prompt.fit_history(ends, agent.history_chars)]
     heading = "Earlier turns of this session, which are over:" if earlier else ""
     return paragraphs(heading, *earlier, f"Your task:\n{message}")
 

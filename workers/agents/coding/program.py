@@ -23,9 +23,9 @@ from ...secrets import Secrets
 from ...specs import Agent, missing_program
 from ...turn import children
 from ...turn.attempt import Failed, failed
-from ...turn.awaiting import despite_cancel
+from ...turn.children import despite_cancel
 from ...turn.sandbox import Sandbox
-from ..wires import refusals
+from ..wires import wire
 from ..wires.wire import Counts
 
 _ASK_S = 60
@@ -143,7 +143,7 @@ class Program(ABC):
             fix = f"Check its account, or sign in with `{self.sign_in}`."
             return Failure("auth", f"{self.title} said: {said.rstrip('.')}. {fix}", hold="refused")
         if status:
-            return refusals.read(f"The server of {self.title}", status, {}, said, "").failure
+            return wire.read(f"The server of {self.title}", status, {}, said, "").failure
         return Failure(category, f"{self.title} said: {said}")
 
     def unreachable(self, said: str) -> Failure:

@@ -12,7 +12,7 @@ from ....common.records import TASK_FAILED, Step
 from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent, shown_url
-from . import answers, network, refusals
+from . import network, wire
 from .network import NoAnswer, Received
 from .wire import Credentials, Refusal, Request, Response
 
@@ -61,8 +61,8 @@ class _Server:
     async def learn_context(self, credentials: Credentials) -> None:
         """Ollama chooses the context's size when it loads the model, and tells it only while the model is loaded."""
         with suppress(NoAnswer):
-            loaded = answers.parse((await self.request(None, credentials)).body).get("models")
-            for entry in map(answers.as_object, loaded if isinstance(loaded, list) else ()):
+            loaded = wire.parse((await self.request(None, credentials)).body).get("models")
+            for entry in map(wire.as_object, loaded if isinstance(loaded, list) else ()):
                 size = entry.get("context_length")
                 if str(entry.get("name")).lower() in (self._model, f"{self._model}:latest") and isinstance(size, int):
                     self.ollama_context = size or self.ollama_context
@@ -81,7 +81,7 @@ class _Server:
         messages = [system, {"role": "user", "content": mark + " a" * room}, *rest]
         trial = body | {"messages": messages, "max_tokens": 1, "_debug_render_only": True}
         received = await self.request(trial, credentials)
-        rendered = answers.as_object(answers.parse(received.body).get("_debug_info")).get("rendered_template")
+        rendered = wire.as_object(wire.parse(received.body).get("_debug_info")).get("rendered_template")
         return mark in rendered if isinstance(rendered, str) else size / _BYTES_PER_TOKEN + room <= context
 
 
@@ -105,7 +105,7 @@ class CompatibleWire:
             if not await server.fits(body, credentials):
                 return Response(self._overflow())
             received = await server.request(body, credentials)
-            document = answers.read_body(received.body)
+            document = wire.read_body(received.body)
             response = self._response(received, document, body, output_limit)
             response = response._replace(headers=received.headers, received_bytes=len(received.body))
             if document and document.get("system_fingerprint") == "fp_ollama":
@@ -114,7 +114,7 @@ class CompatibleWire:
                     return response._replace(outcome=self._overflow())
         except NoAnswer as error:
             return error.response
-        return refusals.with_cut(response, output_limit)
+        return wire.with_cut(response, output_limit)
 
     def _body(self, request: Request, output_limit: int | None) -> dict[str, Any]:
         body = {"model": self.author} if self.author else {}
@@ -154,22 +154,22 @@ class CompatibleWire:
         self, received: Received, document: dict[str, Any] | None, body: dict[str, Any], output_limit: int | None
     ) -> Response:
         if document is None:
-            return refusals.broke_off(self.who, "its stream has no end.")
-        error = answers.error_in(document)
+            return wire.broke_off(self.who, "its stream has no end.")
+        error = wire.error_in(document)
         accepted = received.status < 300 and not error
         billed = document.get("usage") or document.get("usageMetadata") or (accepted and document.get("choices"))
-        counts = answers.counts(document, received.headers, self._agent.tier) if billed else None
+        counts = wire.counts(document, received.headers, self._agent.tier) if billed else None
         if not accepted:
             return Response(self._refusal(received, error, body, output_limit), counts=counts)
         try:
-            return Response(answers.completion(document), counts=counts)
-        except answers.Garbled as how:
-            return refusals.garbled(self.who, f"{how}: {one_line(received.body[:1000], 300)}")._replace(counts=counts)
+            return Response(wire.completion(document), counts=counts)
+        except wire.Garbled as how:
+            return wire.garbled(self.who, f"{how}: {one_line(received.body[:1000], 300)}")._replace(counts=counts)
 
     def _refusal(self, received: Received, error: Any, body: dict[str, Any], limit: int | None) -> Refusal:
         status, headers, text = received
-        optional = refusals.droppable(self._agent, limit, schema_sent="response_format" in body)
-        refusal = refusals.read(self.who, status, headers, error, text, optional)
+        optional = wire.droppable(self._agent, limit, schema_sent="response_format" in body)
+        refusal = wire.read(self.who, status, headers, error, text, optional)
         said, server = refusal.failure.message.lower(), self._server
         if "max_tokens" in body and "use 'max_completion_tokens'" in said:
             server.limit_name = "max_completion_tokens"

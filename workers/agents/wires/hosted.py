@@ -39,7 +39,7 @@ from ....common.text import one_line
 from ...protocol import Failure
 from ...providers import Provider
 from ...specs import Agent, shown_url
-from . import answers, network, refusals
+from . import network, wire
 from .network import NoAnswer, Received
 from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Remedy, Request, Response
 
@@ -231,7 +231,7 @@ def _counts(response: ModelResponse, asked_tier: str | None) -> Counts:
         usage.cache_write_tokens,
         usage.cache_write_1h_tokens,
         float(usage.cost or 0) if reported else None,
-        answers.served_tier(response.provider_details or {}, asked_tier),
+        wire.served_tier(response.provider_details or {}, asked_tier),
     )
 
 
@@ -273,16 +273,14 @@ class HostedWire:
         except Exception as error:
             if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
                 return no_answer.response
-            refused = self._refused(
-                error, seen.received, refusals.droppable(self._agent, output_limit, schema_sent=native)
-            )
+            refused = self._refused(error, seen.received, wire.droppable(self._agent, output_limit, schema_sent=native))
             if (
                 self._provider.sign_in
                 and isinstance(refused.outcome, Refusal)
                 and refused.outcome.failure.hold == "refused"
             ):
                 _making.cache_clear()  # The next call signs in afresh. An SDK reads its files of credentials only once.
-            return refusals.with_cut(self._completed(refused, seen.received), output_limit)
+            return wire.with_cut(self._completed(refused, seen.received), output_limit)
         # The library records Anthropic's speed only when it is fast.
         asked_tier = None if self._provider.library_name == "anthropic" else self._agent.tier
         return self._completed(Response(_completion(answer), counts=_counts(answer, asked_tier)), seen.received)
@@ -290,7 +288,7 @@ class HostedWire:
     def _completed(self, response: Response, received: Received) -> Response:
         """Add what the library does not pass on: the headers, the size, and any usage that it failed to read."""
         if not (response.counts and response.counts.known):
-            in_body = answers.counts(answers.parse(received.body), received.headers, self._agent.tier)
+            in_body = wire.counts(wire.parse(received.body), received.headers, self._agent.tier)
             response = response._replace(counts=in_body) if in_body.known else response
         return response._replace(headers=received.headers, received_bytes=len(received.body))
 
@@ -321,13 +319,13 @@ class HostedWire:
         """What the error means. It has `counts` if the call may have been paid for."""
         who, causes = self.who, list(_causes(error))
         cause = one_line(str(causes[-1]) or type(causes[-1]).__name__, 1000)
-        if (said := answers.error_in(answers.parse(seen.body))) or seen.status >= 300:
-            return Response(refusals.read(who, seen.status, seen.headers, said, seen.body, optional))
+        if (said := wire.error_in(wire.parse(seen.body))) or seen.status >= 300:
+            return Response(wire.read(who, seen.status, seen.headers, said, seen.body, optional))
         if isinstance(error, exceptions.ModelHTTPError):
             # The error came inside a stream, or through an SDK that takes no client of ours.
             body, headers = json.dumps(error.body, default=str), seen.headers or error.headers or {}
-            said = answers.error_in(answers.parse(body)) or error.body
-            refusal = refusals.read(who, error.status_code, headers, said, body, optional)
+            said = wire.error_in(wire.parse(body)) or error.body
+            refusal = wire.read(who, error.status_code, headers, said, body, optional)
             return Response(refusal, counts=Counts() if seen.status else None)
         kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
         if kinds & _NOT_SIGNED_IN or "Could not find credentials" in cause:
@@ -336,17 +334,17 @@ class HostedWire:
         # An SDK that uses our client opens its own connections only to sign in, so the call was not made yet.
         broken = kinds & {"TransportError", "ModelConnectionError"}
         if kinds & _NEVER_CONNECTED or (broken and self._provider.http and not seen.status):
-            return refusals.unreachable(who, "nothing listens there" if "ConnectionRefusedError" in kinds else cause)
+            return wire.unreachable(who, "nothing listens there" if "ConnectionRefusedError" in kinds else cause)
         if broken:
-            return refusals.broke_off(who, cause)
+            return wire.broke_off(who, cause)
         if seen.status or isinstance(error, exceptions.UnexpectedModelBehavior) or "ParserError" in kinds:
-            return refusals.garbled(who, f"gave no usable answer: {one_line(str(error) or cause, 1000)}")
+            return wire.garbled(who, f"gave no usable answer: {one_line(str(error) or cause, 1000)}")
         if "NoRegionError" in kinds:
             return Response(Refusal(Failure("tool", f"{who} needs a region. Set AWS_REGION in secrets.env.")))
         failure = Failure("tool", f"{who} cannot be asked: {str(error).rstrip('.')}. Check the agent's settings.")
         if "drop_schema" in optional:
             return Response(Refusal(failure, "drop_schema"))
-        return Response(Refusal(failure, "drop_tools" if refusals.rejects_tools(str(error).lower()) else None))
+        return Response(Refusal(failure, "drop_tools" if wire.rejects_tools(str(error).lower()) else None))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -12,7 +12,7 @@ from yarl import URL
 
 from ....common import limits
 from ...specs import on_loopback
-from . import refusals
+from . import wire
 from .wire import Response
 
 CONNECT_S = 15
@@ -49,18 +49,18 @@ async def request(who: str, method: str, url: URL, headers: Mapping[str, str], b
                 received += chunk
                 if len(received) > limits.MODEL_ANSWER_BYTES:
                     response.close()
-                    oversize = refusals.garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
+                    oversize = wire.garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
                     raise NoAnswer(oversize._replace(headers=response.headers))
             return Received(response.status, response.headers, received.decode("utf-8-sig", "replace"))
     except aiohttp.ClientHttpProxyError as error:
-        raise NoAnswer(refusals.unreachable(who, f"the proxy answered {error.status}")) from None
+        raise NoAnswer(wire.unreachable(who, f"the proxy answered {error.status}")) from None
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         reason = getattr(error, "os_error", "no connection in time")
         cause = "nothing listens there" if isinstance(reason, ConnectionRefusedError) else str(reason)
-        raise NoAnswer(refusals.unreachable(who, cause or "no connection")) from None
+        raise NoAnswer(wire.unreachable(who, cause or "no connection")) from None
     except (aiohttp.ClientError, OSError) as error:
         cause = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-        raise NoAnswer(refusals.broke_off(who, cause or type(error).__name__)) from None
+        raise NoAnswer(wire.broke_off(who, cause or type(error).__name__)) from None
 
 
 @cache

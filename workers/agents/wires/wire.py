@@ -1,11 +1,18 @@
-"""What the tool loop gives to a wire, and what it gets back."""
+"""What the loop gives to a wire and gets back, and how both wires read a server's answers and refusals."""
 
-from collections.abc import Mapping, Sequence
+import json
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
+from ....common import limits
 from ....common.records import Step, ToolCall
+from ....common.stamps import now_ms
+from ....common.text import one_line
+from ... import providers
 from ...protocol import Failure
 from ...secrets import Secrets
 from ...specs import HEADER_VARIABLE, Agent
@@ -132,3 +139,293 @@ def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
     variable = agent.key_variable
     sign_in = tuple((name, secrets.get(name)) for name in agent.sign_in_names)
     return Credentials(value_of(variable) if variable else None, headers, sign_in)
+
+
+_BUSY = (429, 502, 503, 504, 529)
+_NO_CREDIT = re.compile(
+    r"insufficient_quota|credit balance|insufficient[ _](credits|balance|funds)|billing_hard_limit"
+    r"|specified (\w+ )?api usage limit|spend(ing)?[ _](cap|limit)|blocked_api_access|budget has been exceeded"
+)
+_BAD_KEY = re.compile(
+    r"api[ _-]?key[ _](is )?(not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key"
+    r"|security token.{0,30} is (invalid|expired)"
+)
+_BAD_SAMPLE = re.compile(r"tool_use_failed|json_validate_failed|output_parse_failed|error parsing tool call")
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|prompt is too long|input is too long|maximum prompt length"
+    r"|input token count.{0,40}exceeds|request[ _]too[ _]large"
+)
+_NO_TOOLS = re.compile(
+    r"(not support|unsupported|unrecognized|unknown (field|param)).{0,40}\b(tools?|function calling)\b"
+    r"|\b(tools?|function calling)\b.{0,60}(not supported|not enabled|requires --)"
+    r"|no endpoints found that support tool"
+)
+_LIMIT_NAME = re.compile(r"max_?(completion_?|output_?|new_)?tokens|maximum tokens you requested|in the completion\)")
+# OpenAI and Groq report an answer that their output limit ended as an error.
+_LIMIT_REACHED = re.compile(r"output limit was reached|max completion tokens reached")
+_NO_SCHEMA = re.compile("schema|response_format|grammar")
+
+
+def read(
+    who: str, status: int, headers: Mapping[str, str], error: Any, body: str, optional: Collection[Remedy] = ()
+) -> Refusal:
+    """`error` is the body's error field. `optional` says whether the request had a schema or a limit to drop."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    said = str(fields.get("message") or body.strip() or "no reason given")
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
+        said += f" ({metadata['raw']})"
+    if 300 <= status < 400:
+        said = f"a redirect to {headers.get('location')}, which is not followed"
+    elif status < 300:
+        code = str(fields.get("code"))
+        status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
+    said = one_line(said, limits.ERROR_CHARS - 500)
+    words = f"{fields.get('type')} {fields.get('code')} {said}"[: limits.ERROR_CHARS].lower()
+    failure, fix, remedy = _classify(status, words, providers.wait_ms(status, headers, body, now_ms()), optional)
+    failure.message = f"{who} answered {status}: {said.rstrip('.')}. {fix}".rstrip()
+    return Refusal(failure, remedy, status)
+
+
+def _classify(
+    status: int, words: str, wait_ms: int | None, optional: Collection[Remedy]
+) -> tuple[Failure, str, Remedy | None]:
+    # OpenRouter's 402 with Retry-After only means that too much is in flight.
+    if (status == 402 and wait_ms is None) or _NO_CREDIT.search(words):
+        return Failure("auth", "", hold="refused"), "Add credit to the account, or raise its limit.", None
+    if status in (401, 407) or (status < 500 and _BAD_KEY.search(words)):
+        return Failure("auth", "", hold="refused"), "Check the key, or set it again with `tickwork init`.", None
+    # No wait helps one request that is larger than a whole minute's allowance.
+    if status == 429 and "request too large" in words:
+        return Failure("tool", ""), "Shorten the turn, or lower the agent's maxOutputTokens.", "shrink"
+    if status in _BUSY or wait_ms is not None:
+        return Failure("transport", "", wait_ms, hold="busy"), "", None
+    if status == 403 and "flagged" not in words:
+        return Failure("auth", ""), "Check what the key may do, or set another with `tickwork init`.", None
+    if _BAD_SAMPLE.search(words):
+        return Failure("model", ""), "", None
+    failure = Failure("transport" if status in (408, 409) or status >= 500 else "tool", "")
+    if "drop_limit" in optional and status in (400, 422) and _LIMIT_NAME.search(words):
+        return failure, "", "drop_limit"
+    if status == 413 or _TOO_LONG.search(words):
+        fix = "The turn does not fit the model's context even with no history. Shorten it, or enlarge the context."
+        return failure, fix if status < 500 else "", "shrink"
+    # Servers refuse a schema in too many wordings to list, and one more refused call costs nothing.
+    if "drop_schema" in optional and (status in (400, 422) or _NO_SCHEMA.search(words)):
+        return failure, "", "drop_schema"
+    if rejects_tools(words):
+        return failure, "", "drop_tools"
+    if status == 404 or 300 <= status < 400:
+        return failure, "Check the agent's url and model, or run `tickwork init`.", None
+    return failure, "", None
+
+
+def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> list[Remedy]:
+    """The optional parts of a request. An output limit is one only if Tickwork chose it."""
+    parts: dict[Remedy, bool] = {
+        "drop_schema": schema_sent,
+        "drop_limit": output_limit not in (None, agent.output_limit),
+    }
+    return [remedy for remedy, sent in parts.items() if sent]
+
+
+def with_cut(response: Response, output_limit: int | None) -> Response:
+    """Turn an error that only says that the answer reached its limit into a cut answer, which was paid for."""
+    refusal = response.outcome
+    if not (isinstance(refusal, Refusal) and refusal.status == 400 and _LIMIT_REACHED.search(refusal.failure.message)):
+        return response
+    counts = response.counts or Counts(output=output_limit)
+    return response._replace(outcome=Completion("", (), "length", None), counts=counts)
+
+
+def rejects_tools(words: str) -> bool:
+    return _NO_TOOLS.search(words) is not None
+
+
+def unreachable(who: str, cause: str) -> Response:
+    fix = "Start it, or choose another with `tickwork init`."
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        fix = "If you trust its certificate, name the issuer's file in SSL_CERT_FILE, or for bedrock in AWS_CA_BUNDLE."
+    return Response(Refusal(Failure("transport", f"{who} cannot be reached ({cause}). {fix}", hold="unreachable")))
+
+
+def broke_off(who: str, cause: str) -> Response:
+    """The call may have been paid for, like a `garbled` one."""
+    return Response(Refusal(Failure("transport", f"{who} broke off: {cause}")), counts=Counts())
+
+
+def garbled(who: str, how: str) -> Response:
+    return Response(Refusal(Failure("model", f"{who} {how}")), counts=Counts())
+
+
+# Providers require the reasoning behind a tool call to be sent back with its result.
+_REASONING = ("reasoning_content", "reasoning_details")
+_STREAM_START = re.compile(r"\s*(data:|event:|:)")
+
+
+class Garbled(Exception):
+    """The body is not a usable answer. The message says how."""
+
+
+def parse(body: str) -> dict[str, Any]:
+    """The body as a JSON object, or an empty one. Unlike msgspec, `json` takes the lone surrogates that models emit."""
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    # Google's endpoint wraps an error in a list.
+    return first(document) if isinstance(document, list) else as_object(document)
+
+
+def error_in(document: dict[str, Any]) -> Any:
+    """OpenRouter answers 200 before its provider does, so an error can stand beside the choices or inside one."""
+    return document.get("error") or first(document.get("choices")).get("error")
+
+
+def counts(document: dict[str, Any], headers: Mapping[str, str], asked_tier: str | None) -> Counts:
+    """It knows the other APIs' names too, since a call is billed even if its answer is not in the expected form."""
+    usage = as_object(document.get("usage") or document.get("usageMetadata"))
+
+    def count(*names: str) -> int | None:
+        return next((amount for name in names if (amount := _count(usage.get(name))) is not None), None)
+
+    details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    read = _count(details.get("cached_tokens")) or count("prompt_cache_hit_tokens", "cache_read_input_tokens") or 0
+    written = _count(details.get("cache_write_tokens")) or count("cache_creation_input_tokens") or 0
+    # Some servers fill in zeros where they did not count, and no prompt is empty.
+    prompt = count("prompt_tokens", "input_tokens", "promptTokenCount") or None
+    if prompt and "input_tokens" in usage and not details and "prompt_tokens" not in usage:
+        prompt += read + written  # Anthropic's count leaves out the cache.
+    output = count("completion_tokens", "output_tokens", "candidatesTokenCount")
+    if prompt is None:
+        output = output or None
+    elif total := count("total_tokens", "totalTokenCount"):
+        # Some leave reasoning out of the completion's count, and bill it all the same.
+        output = max(output or 0, total - prompt)
+    cost = _amount(usage.get("cost"))
+    if cost is not None and usage.get("is_byok"):
+        cost += _amount(as_object(usage.get("cost_details")).get("upstream_inference_cost")) or 0
+    tier = served_tier(usage | document, asked_tier)
+    return Counts(prompt, output, read, written, cost_usd=_cost_in(headers) if cost is None else cost, tier=tier)
+
+
+def served_tier(fields: Mapping[str, Any], asked: str | None) -> str | None:
+    """If the server names no tier, assume the one asked for, unless that would be a discount."""
+    if named := [fields[name] for name in ("service_tier", "speed", "traffic_type") if fields.get(name)]:
+        return providers.tier_in(*named)
+    return None if asked == "flex" else asked
+
+
+def _cost_in(headers: Mapping[str, str]) -> float | None:
+    """What a LiteLLM gateway says that the call cost. A zero may only mean that it knows no price."""
+    try:
+        return _amount(float(headers.get("x-litellm-response-cost", ""))) or None
+    except ValueError:
+        return None
+
+
+def completion(document: dict[str, Any]) -> Completion:
+    """Its `echo` holds, as JSON text, the fields to send back: under "" the message's, under an id that call's."""
+    choice = first(document.get("choices"))
+    message = choice.get("message")
+    if not isinstance(message, dict):
+        raise Garbled("sent something that is not a chat completion")
+    if message.get("refusal"):
+        raise Garbled(f"gave no answer ({one_line(str(message['refusal']), 300)})")
+    ending, model = choice.get("finish_reason"), document.get("model")
+    ended = Completion("", (), str(ending) if ending else None, model if isinstance(model, str) else None)
+    if ended.cut:
+        return ended  # What there is of it may be half a tool call.
+    listed = message.get("tool_calls") or []
+    if not isinstance(listed, list):
+        raise Garbled("sent tool calls that are not a list")
+    calls, echo = [], {}
+    for entry in map(as_object, listed):
+        calls.append(call := _call(entry))
+        if call.id and (fields := _as_json(entry, ("extra_content",))):
+            echo[call.id] = fields
+    if calls and (fields := _as_json(message, _REASONING)):
+        echo[""] = fields
+    text = _text(message.get("content"))
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    blank = not text.strip() and (message.get("content") != "" or bool(thought))
+    return ended._replace(text=text, calls=tuple(calls), echo=echo, blank=blank)
+
+
+def _text(content: object) -> str:
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") for part in map(as_object, content) if part.get("type") == "text")
+    if not isinstance(content, str | None):
+        raise Garbled("sent content that is not text")
+    return content or ""
+
+
+def _call(entry: dict[str, Any]) -> ToolCall:
+    function = as_object(entry.get("function"))
+    name, arguments, call_id = function.get("name"), function.get("arguments") or "{}", entry.get("id")
+    if not name or not isinstance(name, str):
+        raise Garbled("sent a tool call with no name")
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return ToolCall(call_id if isinstance(call_id, str) else "", name, text)
+
+
+def _as_json(holder: dict[str, Any], names: tuple[str, ...]) -> dict[str, str]:
+    return {name: json.dumps(holder[name]) for name in names if holder.get(name) is not None}
+
+
+def as_object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def first(value: object) -> dict[str, Any]:
+    return as_object(value[0]) if isinstance(value, list) and value else {}
+
+
+def _amount(value: object) -> float | None:
+    sane = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 10**9
+    return float(value) if sane else None  # type: ignore[arg-type]
+
+
+def _count(value: object) -> int | None:
+    amount = _amount(value)
+    return None if amount is None else math.ceil(amount)
+
+
+def read_body(body: str) -> dict[str, Any] | None:
+    """Some gateways stream even when told not to. A stream is put together, or is None if it stops before its end."""
+    if not _STREAM_START.match(body):
+        return parse(body)
+    document: dict[str, Any] = {}
+    texts: dict[str, list[str]] = {"content": [], "reasoning_content": [], "refusal": []}
+    calls: dict[str, dict[str, Any]] = {}
+    ending, done = None, False
+    for data in re.findall(r"^data: ?([^\r\n]*)", body, re.MULTILINE):
+        done = done or data == "[DONE]"
+        chunk = parse(data)
+        if error_in(chunk):
+            return document | chunk
+        document |= {name: chunk[name] for name in ("model", "usage", "service_tier") if chunk.get(name)}
+        choice = first(chunk.get("choices"))
+        ending = choice.get("finish_reason") or ending
+        delta = as_object(choice.get("delta"))
+        for name, pieces in texts.items():
+            if isinstance(delta.get(name), str):
+                pieces.append(delta[name])
+        if isinstance(delta.get("tool_calls"), list):
+            for piece in map(as_object, delta["tool_calls"]):
+                _add_to_call(calls, piece)
+    if not ending and not done:
+        return None
+    for call in calls.values():
+        call["function"]["arguments"] = "".join(call["function"]["arguments"])
+    message = {name: "".join(pieces) for name, pieces in texts.items() if pieces}
+    return document | {"choices": [{"finish_reason": ending, "message": {**message, "tool_calls": [*calls.values()]}}]}
+
+
+def _add_to_call(calls: dict[str, dict[str, Any]], piece: dict[str, Any]) -> None:
+    call = calls.setdefault(str(piece.get("index", piece.get("id"))), {"function": {"arguments": []}})
+    call |= {name: piece[name] for name in ("id", "extra_content") if piece.get(name)}
+    function = as_object(piece.get("function"))
+    if function.get("name"):
+        call["function"]["name"] = function["name"]
+    if isinstance(function.get("arguments"), str):
+        call["function"]["arguments"].append(function["arguments"])

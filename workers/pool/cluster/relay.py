@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ....common.location import state_dir
+from ....common.disk import state_dir
 from ... import reaping
 from ..local import LocalWorker
 from .keeper import Keeper
