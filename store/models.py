@@ -161,24 +161,6 @@ class Accounts(Model):
         primary_key = CompositeKey("owner", "kind", "slot", "after_run")
 
 
-class Reservations(Model):
-    run = IntegerField(primary_key=True)
-    accounts = TextField()
-    input_tokens = IntegerField()
-    output_tokens = IntegerField()
-    cost_usd = FloatField(null=True)
-    nominal_usd = FloatField()
-
-
-class ObservedPrices(Model):
-    agent = TextField(primary_key=True)
-    pricing = TextField()
-    input = FloatField()
-    output = FloatField()
-    per_call = FloatField()
-    billed = IntegerField()
-
-
 class Transcripts(Model):
     seq = IntegerField(primary_key=True)
     session = IntegerField()

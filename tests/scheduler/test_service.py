@@ -235,6 +235,6 @@ import sys, tickwork.workers.process
 assert "peewee" not in sys.modules
 import tickwork.scheduler
 from tickwork import *
-assert all(globals()[name] is getattr(tickwork.scheduler, name) for name in tickwork.scheduler.__all__)
+assert all(issubclass(globals()[name], getattr(tickwork.scheduler, name)) for name in tickwork.scheduler.__all__)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

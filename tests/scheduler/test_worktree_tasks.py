@@ -201,7 +201,7 @@ def test_the_base_stays_the_branch_that_was_current_at_creation(deployment, sche
         ({"base": "mian"}, "--base, such as main"),
         ({"worktree": False, "setup": "true"}, "Add --worktree"),
         ({"agent": "default", "allow": ("net",)}, "Add sandbox"),
-        ({"agent": "codex", "max_cost_usd": 3}, "--timeout"),
+        ({"agent": "codex", "max_tokens": 3000}, "--timeout"),
     ],
 )
 def test_what_cannot_work_is_refused_at_creation(scheduler, create, fields, fix):
