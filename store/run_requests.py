@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ..common.records import Drain
+from ..common.records import Drain, WaitKind
 from .database import Store, as_json
 from .queue import FOREVER
 from .rows import Row
@@ -173,10 +173,11 @@ def cost(store: Store, request: str, since: Mark) -> float:
     )
 
 
-def parked(store: Store, scope: Scope) -> tuple[int | None, int]:
-    """One of the tasks in the scope that wait at their group's cap, and how many do."""
-    waiting = "tasks INDEXED BY tasks_waits WHERE " + scope.where("wait_kind = 'budget' AND phase = 'waiting'")
-    first, count = store.all(f"SELECT min(seq), count(*) FROM {waiting}", scope.parameters(0))[0]
+def parked(store: Store, scope: Scope, kinds: Sequence[WaitKind]) -> tuple[int | None, int]:
+    """One of the tasks in the scope that have left the queue for a wait of these kinds, and how many have."""
+    waiting = scope.where("wait_kind IN (SELECT value FROM json_each(:kinds)) AND phase = 'waiting'")
+    query = f"SELECT min(seq), count(*) FROM tasks INDEXED BY tasks_waits WHERE {waiting}"
+    first, count = store.all(query, scope.parameters(0) | {"kinds": as_json(kinds)})[0]
     return first, count
 
 

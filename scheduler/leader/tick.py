@@ -28,6 +28,8 @@ from .unit_of_work import ActiveSession, Ended, Memory, UnitOfWork
 _MAINTENANCE_MS = 1000
 _SOON_MS = 20
 _SLEEP_MS = 60_000
+# Half of the default number of turns in flight, so that the workers run one half while the leader stores the other.
+_EVENTS_PER_TICK = 512
 
 
 class WorkerPool(Assigner, Protocol):
@@ -57,7 +59,9 @@ class Ticker:
         self._name = name
         self._liveness = liveness
         self._tools = tools
+        self._arrived: list[Event] = []
         self._inbox: list[Event] = []
+        """The events that the next tick takes in. They stay here until it has committed."""
         self._last_served: dict[str, int] = {}
         self._last_tick_at: int | None = None
         self._maintain_at = 0
@@ -76,7 +80,10 @@ class Ticker:
 
     def tick(self, now: int, reach: Reach | None) -> UnitOfWork:
         """With no `reach` it starts nothing. If it raises, nothing was stored or sent, and no result is lost."""
-        self._inbox += (events := self._pool.receive())
+        self._arrived += self._pool.receive()
+        room = _EVENTS_PER_TICK - len(self._inbox)
+        events, self._arrived = self._arrived[:room], self._arrived[room:]
+        self._inbox += events
         self.pacer.receive(events, now)
         try:
             with self._store.transaction():
@@ -87,6 +94,8 @@ class Ticker:
         # Commit before sending: a turn that the store has not heard of could run twice after a crash.
         self._memory, self._inbox, self._last_tick_at = work.memory, [], now
         self._reconsider = self._reconfigured = False
+        if self._arrived:
+            work.wake_by(now)
         self.pacer.permit(work)
         self._pool.send(work.messages)
         return work

@@ -23,6 +23,8 @@ from .rights import Caller
 HOLD_PATIENCE_MS = 5000
 BUSY_PATIENCE_MS = 300_000
 LOOK_S = 0.2
+# A follower joins a request when its parent ends. Tasks in any other wait have to be looked for.
+_PARKING = [kind for kind in waits.WAITS if kind != "task"]
 
 
 class RunRequest:
@@ -86,8 +88,7 @@ class RunRequest:
         if session is None and self._cursor and stored_chains.exist(store):
             session = run_requests.first_open(store, self.name, 0)  # A chain may have gone back to an earlier one.
         if session is None:
-            self._require_none_parked()
-            return True
+            return not self._awaits_parked()
         self._cursor = session
         if time.monotonic() - self._looked_at < LOOK_S:
             return False
@@ -118,7 +119,7 @@ class RunRequest:
 
     def remaining(self) -> int:
         store = self.state.store
-        return run_requests.remaining(store, self.name) + run_requests.parked(store, self._scope)[1]
+        return run_requests.remaining(store, self.name) + run_requests.parked(store, self._scope, _PARKING)[1]
 
     def cost_usd(self) -> float:
         return run_requests.cost(self.state.store, self.name, self._mark)
@@ -127,15 +128,18 @@ class RunRequest:
         count = self.remaining()
         return "1 task is still queued." if count == 1 else f"{count:,} tasks are still queued."
 
-    def _require_none_parked(self) -> None:
-        """Tasks that wait outside the queue are not done, though no session has them at its head."""
+    def _awaits_parked(self) -> bool:
+        """Tasks that wait outside the queue are not done. Raises `Waiting` if they are not worth waiting for."""
         store = self.state.store
-        first, _ = run_requests.parked(store, self._scope)
-        if first and (blocker := waits.blocker(tasks.get(store, first), ())):
+        first, _ = run_requests.parked(store, self._scope, _PARKING)
+        if first and (blocker := waits.blocker(parked := tasks.get(store, first), ())):
+            if self._awaits(parked):
+                return True
             raise Waiting(f"{blocker.sentence}\n{self.still_queued()}")
         for row in tasks.get_many(store, [self._scope.task or 0]):
             if row.wait_kind == "task" and (not row.chain_root or stored_chains.open_slot(store, row.chain_root)):
                 raise Waiting(f"{waits.about_chain(self.state, row)} Nothing before it is due.")
+        return False
 
     def _blocked(self) -> bool:
         """True if one pass has nothing left but tasks that wait for a busy server."""
