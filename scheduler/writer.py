@@ -137,7 +137,14 @@ class Writer:
 
     def wake(self, kind: WaitKind, keys: Iterable[str]) -> None:
         self._write_rows()
-        self.change(tasks.waiting_on(self.store, kind, keys), lambda row: transitions.wake(row, self.now))
+        for part in tasks.parts(tasks.waiting_on(self.store, kind, keys)):
+            self.end_waits(tasks.get_many(self.store, part))
+            self._write_rows()
+
+    def end_waits(self, rows: Sequence[Row]) -> None:
+        """They go to the back of their queues, so a run request that wanted them must now reach that far."""
+        run_requests.pass_on(self.store, [(row, row.seq) for row in rows if row.phase == "waiting"], self.now)
+        self._rows += [transitions.wake(row, self.now) for row in rows]
 
     def cap_group(self, group_id: str, max_total_usd: float | None) -> None:
         """Tasks that wait at the old cap are weighed against the new one when they come to run."""

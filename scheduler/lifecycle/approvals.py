@@ -37,7 +37,7 @@ def after_deadline(writer: Effects, row: Row) -> None:
     """The approval has expired, or the task's next slot has come while it waits."""
     asked = approvals.get(writer.store, row.wait_key or "")
     if asked.expires_at <= writer.now:
-        writer.save(transitions.wake(row, writer.now))
+        writer.end_waits([row])
         return
     cause = f"Its slots are skipped while it waits for an approval: tickwork approve {asked.id}"
     notices.about_skips(writer.store, [row], f"behind {asked.id}", cause, writer.now)

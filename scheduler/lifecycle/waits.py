@@ -16,7 +16,7 @@ from ...store.rows import Row
 from ..accounts.ledger import Today
 from ..schedules.times import format_local
 from ..state import State
-from . import approvals, transitions
+from . import approvals
 from .policies import BREAKER, Effects
 
 
@@ -30,7 +30,7 @@ class WaitRule(Struct, frozen=True, kw_only=True):
     ended_by: Literal["scheduler", "owner"]
     awaited: Literal["always", "under_serve", "never"]
     """When a command such as `task run` waits for its end. Otherwise it prints the sentence and exits."""
-    at_deadline: Callable[[Effects, Row], None] = lambda writer, row: writer.save(transitions.wake(row, writer.now))
+    at_deadline: Callable[[Effects, Row], None] = lambda writer, row: writer.end_waits([row])
 
 
 WAITS: dict[WaitKind, WaitRule] = {
