@@ -143,7 +143,7 @@ def _open(store: Store, row: Row, account: Account) -> None:
     store.all(
         """DELETE FROM accounts WHERE kind = ? AND owner = ? AND json_array(kind, owner, slot, after_run) NOT IN (
             SELECT value FROM tasks, json_each(accounts) WHERE payer = ? AND +status != 'cancelled')""",
-        [account.kind, account.owner, row.payer or row.seq],
+        [account.kind, account.owner, payer(store, row)],
     )
     # The slot may have had attempts before an edit gave it this limit.
     used = runs.spent_on(store, row) or Usage()

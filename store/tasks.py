@@ -88,8 +88,8 @@ def redefine(store: Store, row: Row, name: str | None, defaulted: str | None) ->
     )
     store.all(
         """UPDATE tasks SET revision = ?, agent = ?, message = ?, outside = ?, options = ?, schedule = ?, anchor = ?,
-        name = ?, defaulted = ? WHERE seq = ?""",
-        [*_definition(row), name, defaulted, row.seq],
+        name = ?, defaulted = ?, turn = ? WHERE seq = ?""",
+        [*_definition(row), name, defaulted, row.turn, row.seq],
     )
 
 

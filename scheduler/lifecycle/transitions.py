@@ -87,7 +87,7 @@ def suspend(row: Row, until: Wait) -> Row:
 def park(row: Row, until: Wait) -> Row:
     """Make a queued task wait. It gives up its place in the queue, unless it has begun its slot."""
     _require_queued(row, "wait")
-    return suspend(row, until) if row.begun else wait(row, until)
+    return suspend(row, until) if row.begun or row.status != "pending" else wait(row, until)
 
 
 def wake(row: Row, now: int) -> Row:
