@@ -85,7 +85,7 @@ def suspend(row: Row, until: Wait) -> Row:
 
 
 def park(row: Row, until: Wait) -> Row:
-    """Make a queued task wait. It gives up its place in the queue, unless it has begun its slot."""
+    """Make a queued task wait. It keeps its place only if it has begun, or is paused and was run by hand."""
     _require_queued(row, "wait")
     return suspend(row, until) if row.begun or row.status != "pending" else wait(row, until)
 
