@@ -16,7 +16,9 @@ import psutil
 from .servers import eventually
 
 HOSTS = {"head": "10.77.0.1", "a": "10.77.0.2", "b": "10.77.0.3"}
-ADDRESS = f"{HOSTS['head']}:6379"
+# Ray refuses a head whose address any process of the machine uses, even in another namespace, as a parallel test does.
+_PORT = 6379 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+ADDRESS = f"{HOSTS['head']}:{_PORT}"
 LEASE_MS = 8000
 _CLONE_NEWNET = 0x40000000
 
@@ -142,7 +144,7 @@ class RayCluster:
         # Tickwork uses neither the process that forwards logs nor the autoscaler, and both are costly to start.
         ray += ["--include-log-monitor=false", "--no-monitor"]
         if node == "head":
-            ray += ["--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self.root}"]
+            ray += ["--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self.root}"]
         else:
             ray += [f"--address={ADDRESS}", f"--num-cpus={self._cpus}", f'--resources={{"on-{node}": 100}}']
         apart = 'hostname "node-$NODE" && mount --bind "$1" "$HOME" && shift && exec "$@"'
