@@ -241,6 +241,8 @@ class Chains:
                 writer.save(self._cancelled(row))
             elif (idle := transitions.wait_for_next_slot(row)) != row:
                 writer.save(idle)
+            else:
+                writer.touch([row.session])  # A run request may have been passed on to it.
         elif row.status != "pending":
             if slot is not None:
                 self._sit_out(row := _with_slot(row, slot, backlog=False))
