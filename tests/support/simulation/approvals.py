@@ -140,6 +140,7 @@ class Approvals(Feature):
         require(under_way or self.world[Chains].ruling(task) == "run", "early", task, "was asked about")
         require((arguments["agent"], arguments["message"]) == shown[:2], "approval", task, "was shown as", arguments)
         require(not self.world[Threads].live_replies(task), "approval", task, "was asked about before a reply")
+        require(under_way or not self.world[Chains].is_busy(task), "overlap", task, "asked while its chain was busy")
         self.model.admit(task, self.now)
         self._of_slot[task.slot] = approval = Approval(self.now + self._patience, shown=shown, arguments=arguments)
         self.model.suspend(task, approval)
@@ -205,7 +206,10 @@ class Approvals(Feature):
 
     def heard(self, run, event):
         if type(event) is Stepped and not event.steps:
-            run.notes["call"].state = "used"
+            # An edit that came after the turn had started does not reach it.
+            call = run.notes["call"]
+            require(call.state in ("approved", "void"), "approval", run.task, "began a call that is", call.state)
+            call.state = "used"
         elif type(event) is Finished and event.question and not run.task.outdated:
             step = (event.steps or run.flight.go.steps)[-1].content
             self._of_call[step] = run.notes["wait"] = Approval(self.now + self._patience)

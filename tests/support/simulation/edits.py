@@ -34,7 +34,7 @@ class Edits(Feature):
     def _changes(self, task):
         pick, text = self.pick, f"edit {self.pick.getrandbits(32)}"
         changes = [
-            {"userMessage": text + " {{item}}" * ("each" in task.options)},
+            {"userMessage": task.message if self.chance(0.2) else text + " {{item}}" * ("each" in task.options)},
             {"agent": pick.choice([agent for agent in (*AGENTS, "coder", "coder") if agent != task.agent])},
             {"env": {pick.choice(("TARGET", "TARGET", "REGION")): text}},
             {"worktree": None if "worktree" in task.options else True},

@@ -148,8 +148,6 @@ class Items(Feature):
                 self.model.end_slot(task, "skipped", self.now)
             else:
                 task.reply = json.dumps([item.reply for item in items], separators=(",", ":"))
-                result = self.scheduler.get(task.id).result
-                require(result == task.reply, "result", task, "has", result, "and not", task.reply)
                 self.model.end_slot(task, "completed", self.now)
         return bool(done)
 

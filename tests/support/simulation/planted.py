@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tickwork.common.records import DEFAULT_GRANTS
-from tickwork.scheduler.accounts import ledger
+from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
 from tickwork.scheduler.groups import items
 from tickwork.scheduler.leader import settlement, tick
@@ -167,6 +167,11 @@ def overlooks_what_is_set_aside(_reserved):
 @fault(ledger.Ledger, "reserve", "limit", "drain")
 def sets_aside_the_cost_of_a_usual_call(reserve):
     return lambda self, run, charged, most: reserve(self, run, charged, Charge(200, 200, most.cost_usd and 0.0036))
+
+
+@fault(permits, "BYTES_PER_TOKEN", "limit", "drain")
+def trusts_the_estimate_of_the_input(_bytes_per_token):
+    return 1
 
 
 @fault(accounts, "shared", "limit", "drain")

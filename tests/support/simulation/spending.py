@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from support.simulated import at
 from support.simulation import tasks
 from support.simulation.agents import MODELS, Agents
 from support.simulation.chains import choose_list, follow
@@ -59,14 +60,16 @@ class Spending(Feature):
     def __init__(self, world):
         super().__init__(world)
         budget = world.settings["budget"]
-        budget["dailyUsd"] = self.pick.choice((0.2, 0.5, 25))
-        budget["dailyUnpricedTokens"] = self.pick.choice((30_000, 10_000_000))
+        budget["dailyUsd"] = self.pick.choice((0.2, 1, 25))
+        budget["dailyUnpricedTokens"] = self.pick.choice((30_000, 200_000, 10_000_000))
         self._days = defaultdict(lambda: Limit("the day", True, lambda: budget["dailyUsd"]))
         self._unpriced = defaultdict(lambda: Limit("unpriced tokens", False, lambda: budget["dailyUnpricedTokens"]))
         self._of_group = {}
         self._of_slot = {}
         self._inherited = {}
         self._reserved = {}
+        self._heavy = set()
+        """Groups in which every call is of the largest size."""
 
     def day_is_spent(self, agent):
         return any(limit.is_spent(_BACKLOG_SHARE) for limit in self._daily(agent))
@@ -120,14 +123,18 @@ class Spending(Feature):
         world, agent = self.world, self.pick.choice(("priced", "priced", "priced", "other"))
         if not tasks.has_room(world):
             return
-        group = world[Groups].new(self.pick.choice((None, 0.3, 0.6)) if agent == "priced" else None)
+        group = world[Groups].new(self.pick.choice((None, 0.3, 0.6, 1)) if agent == "priced" else None)
         parent, members = self.chance(0.6) and choose_list(world), []
-        options = {"ask": ["shell"]} if self.chance(0.25) else {}
+        options, urgent = {"ask": ["shell"]} if self.chance(0.25) else {}, self.chance(0.5)
         for _ in range(2 if parent else 8):
             members.append(task := tasks.plain_task(world, agent, **options))
             if parent:
                 follow(task, [parent], "success")
                 make_each(task)
+            elif urgent:
+                task.next, task.schedule = self.now, at(self.now)
+        if self.chance(0.4):
+            self._heavy.add(group)
         world[Groups].load(group, members)
         world.step(world[Agents].busy_spell)
 
@@ -153,12 +160,13 @@ class Spending(Feature):
         if run.agent not in MODELS:
             return False
         flight, priced = run.flight, run.agent == "priced"
-        tokens, wanted = run.notes.setdefault("sizes", (self.pick.choice(_SIZES), self.pick.choice(_SIZES)))
+        heavy = any(cause.group in self._heavy for cause in run.task.causes())
+        tokens, wanted = run.notes.setdefault("sizes", self.pick.choices(_SIZES[-1:] if heavy else _SIZES, k=2))
         billing = {"billing": "priced", "price": Price(_INPUT_USD, _OUTPUT_USD)} if priced else {}
         if not flight.may_call(tokens=tokens, cut_at=run.notes.pop("cut at", 0), **billing):
             return True
         limit = flight.permit.output_limit
-        used_in, used_out = tokens * self.pick.choice((1, 3)), min(wanted, limit or wanted)
+        used_in, used_out = tokens * (3 if heavy else self.pick.choice((1, 3))), min(wanted, limit or wanted)
         usage = Usage(used_in, used_out, (used_in * _INPUT_USD + used_out * _OUTPUT_USD) / 1e6 if priced else None)
         self._bill(run, usage)
         if self.chance(0.02):
@@ -221,7 +229,7 @@ class Spending(Feature):
     def held_back(self, task):
         if task.slot.wait or self.world.stored.tasks[task.id].wait != "budget":
             return False
-        require(any(limit.is_spent() for limit in self._of_groups(task)), "idle", task, "waits for money")
+        self._check_wait(task)
         if task.slot.begun:
             self.model.suspend(task, AtCap())
         else:
@@ -229,6 +237,11 @@ class Spending(Feature):
             task.park()
         self.tally["waits at a group's cap"] += 1
         return True
+
+    def _check_wait(self, task):
+        spent = [cause.group for cause in task.causes() if cause.group and self._of_group[cause.group].is_spent()]
+        require(spent, "idle", task, "waits for money that is there")
+        require(spent[0].members, "lost", task, "waits at the cap of", spent[0], "which was pruned")
 
     def explains(self, task, outcome, category):
         return (outcome, category) == ("blocked", "budget") and any(each.is_spent() for each in self._of_run(task))
@@ -238,7 +251,7 @@ class Spending(Feature):
         for task in self.model.tasks.values():
             if (slot := task.current) and type(slot.wait) is AtCap:
                 if self.world.stored.tasks[task.id].wait == "budget":
-                    require(any(limit.is_spent() for limit in self._of_groups(task)), "idle", task, "waits for money")
+                    self._check_wait(task)
                     continue
                 slot.wait, woken = None, True
                 if task.parked:

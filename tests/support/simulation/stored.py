@@ -12,6 +12,7 @@ _COLUMNS = {
     "next": "scheduled_for",
     "kind": "iif(item_of, 'item', iif(schedule IS NULL, 'unscheduled', 'scheduled'))",
     "attempts": "attempts",
+    "reply": "result",
     "slot": "slot",
     "place": "position",
     "wait": "wait_kind",

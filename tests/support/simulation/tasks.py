@@ -169,6 +169,7 @@ class Tasks(Feature):
             task = tasks[row.id]
             require(row.status == task.status, "status", task, "is stored as", row.status)
             require((row.place is None) == (task.slot is None), "status", task, "is queued or not as in", row)
+            require(row.reply == task.reply, "result", task, "has", row.reply, "and not", task.reply)
             if task.slot:
                 require(row.next == task.next, "slots", task, "has the next slot", row.next)
                 require(row.attempts == task.slot.attempts, "bounds", task, "was charged", row.attempts)
