@@ -101,8 +101,7 @@ class Task:
     """Of the error that ended that slot."""
     rescheduled: bool = False
     running: bool = False
-    outdated: bool = False
-    """Its message or agent changed during the run in flight."""
+    started_as: tuple = ()
     last_ran: int = 0
     owed_until: int = 0
     streak: int = 0
@@ -127,6 +126,11 @@ class Task:
     @property
     def recurs(self):
         return bool(self.period or self.root)
+
+    @property
+    def outdated(self):
+        """Its message or agent is no longer that of its latest turn."""
+        return (self.message, self.agent) != self.started_as
 
     @property
     def asks_first(self):
@@ -297,7 +301,7 @@ class Model:
         if (message, agent, options) == (task.message, task.agent, task.options):
             return
         if (message, agent) != (task.message, task.agent):
-            task.message, task.agent, task.outdated = message, agent, task.running
+            task.message, task.agent = message, agent
             if not task.running and (slot := task.current or task.shelved):
                 slot.steps = []
         task.options = options
@@ -395,7 +399,7 @@ class Model:
         require(at == slot.at, "slots", task, "started slot", at)
         require(attempt == slot.attempts + 1 <= task.max_attempts, "bounds", task, "started attempt", attempt)
         require(steps == slot.steps, "steps", task, "resumed from", steps)
-        task.running = True
+        task.running, task.started_as = True, (task.message, task.agent)
 
     def skip(self, task, outcome, count, ended, now):
         """The slot `ended` did not run. `count` are on record, with any that passed before or behind it."""
@@ -418,7 +422,7 @@ class Model:
         if turn.how == "suspended" and task.outdated:
             turn.how = "stopped"
         if task.outdated:
-            slot.steps, task.outdated = [], False
+            slot.steps = []
         unrepeatable = task.options.get("noRepeat") and agent == "program"
         if task.status == "cancelled" and turn.how != "replied":
             task.slot = None
