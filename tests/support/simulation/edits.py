@@ -41,7 +41,7 @@ class Edits(Feature):
         ]
         limits = [("maxTokens", (900, 9000)), ("maxSteps", (12, 40))] * (task.agent != "program")
         limits += [("maxCostUsd", (0.03, 0.3))] * (task.agent == "priced")
-        if limits and task.kind != "follow-up":
+        if limits:
             name, values = pick.choice(limits)
             # Taking away a limit that equals the default would change nothing.
             unset = [None] * (task.options.get(name, 25) != 25)

@@ -108,7 +108,13 @@ class Faults(Feature):
     def ticked(self, leader, started):
         for run in self.world.runs.values():
             if run.leader is leader and run.flight in leader.pool.flights:
-                require(run.flight.stopped == (run.task.status == "cancelled"), "stopped", run.task, "and its turn")
+                # What a tick itself cancels, the next one stops.
+                must, may = run.notes.get("cancelled", False), run.task.status == "cancelled"
+                require(must <= run.flight.stopped <= may, "stopped", run.task, "and its turn")
+
+    def check(self):
+        for run in self.world.runs.values():
+            run.notes["cancelled"] = run.task.status == "cancelled"
 
     def calm(self):
         self.world.unreaped.clear()

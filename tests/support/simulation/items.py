@@ -105,7 +105,8 @@ class Items(Feature):
                 require(item.status != "pending" and not item.running, "lost", item, "was removed")
                 del self.model.tasks[item.id]
             else:
-                require(item.running, "growth", task, "keeps", item)
+                needed = item.running or any(item in each.causes() for each in self.model.live())
+                require(needed, "growth", task, "keeps", item)
 
     def _live(self, task):
         return [item for item in self._items.get(task, {}).values() if item.status not in ENDED]

@@ -12,7 +12,7 @@ from support.simulation.chains import choose_list, follow
 from support.simulation.feature import Feature, move
 from support.simulation.groups import Groups
 from support.simulation.items import make_each
-from support.simulation.model import DAY, Wait, require
+from support.simulation.model import DAY, Task, Wait, require
 from tickwork.common.records import Usage
 from tickwork.workers.protocol import Called, Permit, Price
 
@@ -42,6 +42,7 @@ class Limit:
     name: str
     in_dollars: bool
     read_cap: Callable[[], float | None]
+    task: Task | None = None
     calls: list[Call] = field(default_factory=list)
     booked: float = 0
 
@@ -87,7 +88,7 @@ class Spending(Feature):
         limits = self._of_slot.setdefault((task, option), {})
         slot = task.current.at if task.recurs and task.current else repr(task.schedule)
         if slot not in limits:
-            limits[slot] = Limit(_FLAGS[option], option == "maxCostUsd", lambda: task.options.get(option))
+            limits[slot] = Limit(_FLAGS[option], option == "maxCostUsd", lambda: task.options.get(option), task)
             limits[slot].booked = max(limit.booked for limit in limits.values())
         return limits[slot]
 
@@ -107,7 +108,13 @@ class Spending(Feature):
 
     def slot_ended(self, task, at, outcome):
         for option in _FLAGS:
-            self._of_slot.pop((task, option), None)
+            if (limits := self._of_slot.pop((task, option), None)) and outcome not in ("completed", "failed", "blocked"):
+                self._of_slot[task, option] = {"ended with no run": max(limits.values(), key=lambda each: each.booked)}
+
+    def resumed(self, task):
+        """A limit goes with its task, which is kept only while something that it caused is live."""
+        kept = [each for each in self._inherited.get(task, ()) if each.task.id in self.model.tasks]
+        self._inherited[task] = kept
 
     # Moves
 
