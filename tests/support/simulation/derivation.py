@@ -75,10 +75,12 @@ class Derivation(Feature):
             options |= {name: value for name, value in _OWNERS_ONLY.items() if self.chance(0.3)}
 
     @move(2)
-    def reply(self, source=None):
+    def reply(self, source=None, scheduler=None):
         if source := source or (tasks.has_room(self.world) and self.world.choose("pending", *ENDED)):
             task = self._derive(source, "reply", session=source.session)
-            self.world.add(task, self.scheduler.reply(source.id, task.message).id)
+            self.world.add(task, (scheduler or self.scheduler).reply(source.id, task.message).id)
+            return task
+        return None
 
     @move(1)
     def copy(self):

@@ -3,17 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from support.simulated import at
 from support.simulation import tasks
 from support.simulation.agents import MODELS, Agents
 from support.simulation.chains import choose_list, follow
+from support.simulation.derivation import Derivation
 from support.simulation.feature import Feature, move
 from support.simulation.groups import Groups
 from support.simulation.items import make_each
 from support.simulation.model import DAY, Task, Wait, require
+from tickwork.common.errors import Forbidden
 from tickwork.common.records import Usage
+from tickwork.scheduler import Scheduler
+from tickwork.scheduler.requests.rights import Caller
 from tickwork.workers.protocol import Called, Permit, Price
 
 _INPUT_USD, _OUTPUT_USD = 3, 15
@@ -68,6 +73,8 @@ class Spending(Feature):
         self._of_group = {}
         self._of_slot = {}
         self._inherited = {}
+        self._of_only_run = {}
+        """The limits of each one-shot that has ended once, and has never been edited."""
         self._reserved = {}
         self._heavy = set()
         """Groups in which every call is of the largest size."""
@@ -107,9 +114,21 @@ class Spending(Feature):
             self._inherited[task] = [limit for limit in self._of_run(task.source) if limit.cap]
 
     def slot_ended(self, task, at, outcome):
+        first = (
+            task not in self._of_only_run and not task.recurs and not task.rescheduled and "each" not in task.options
+        )
+        limits = [limit for limit in self._of_run(task) if limit.cap]
+        self._of_only_run[task] = limits if first and all(limit.calls for limit in limits) else []
         for option in _FLAGS:
-            if (limits := self._of_slot.pop((task, option), None)) and outcome not in ("completed", "failed", "blocked"):
+            if (limits := self._of_slot.pop((task, option), None)) and outcome not in (
+                "completed",
+                "failed",
+                "blocked",
+            ):
                 self._of_slot[task, option] = {"ended with no run": max(limits.values(), key=lambda each: each.booked)}
+
+    def edited(self, task):
+        self._of_only_run[task] = []
 
     def resumed(self, task):
         """A limit goes with its task, which is kept only while something that it caused is live."""
@@ -144,6 +163,17 @@ class Spending(Feature):
             self._heavy.add(group)
         world[Groups].load(group, members)
         world.step(world[Agents].busy_spell)
+
+    @move(1)
+    def reply_over_http(self):
+        """Unlike the owner's, such a reply gets only what the run that it answers has left of its limits."""
+        world = self.world
+        if source := tasks.has_room(world) and world.choose("completed", "blocked", where=self._of_only_run.get):
+            client = Scheduler.on(world.rig.state, Caller(origin="http", workdir=str(world.directory)))
+            with suppress(Forbidden):
+                reply = world[Derivation].reply(source, client)
+                self._inherited[reply] = self._of_only_run[source]
+                self.tally["replies that are not the owner's"] += 1
 
     @move(0.5)
     def change_cap(self):
