@@ -151,7 +151,8 @@ class Spending(Feature):
             return
         group = world[Groups].new(self.pick.choice((None, 0.3, 0.6, 1)) if agent == "priced" else None)
         parent, members = self.chance(0.6) and choose_list(world), []
-        options, urgent = {"ask": ["shell"]} if self.chance(0.25) else {}, self.chance(0.5)
+        limit = {"maxCostUsd": 0.3} if agent == "priced" else {"maxTokens": 50_000}
+        options, urgent = self.pick.choice(({}, {}, limit, {"ask": ["shell"]})), self.chance(0.5)
         for _ in range(2 if parent else 8):
             members.append(task := tasks.plain_task(world, agent, **options))
             if parent:
