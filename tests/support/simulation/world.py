@@ -103,8 +103,8 @@ class World:
     def __getitem__(self, kind):
         return self.features[kind]
 
-    def run(self, steps, favoured=()):
-        """The moves that are `favoured`, by name, come more often."""
+    def run(self, count, favoured=()):
+        """Make this many moves. Those that are `favoured`, by name, come more often."""
         methods = [getattr(each, name) for each in self.features.values() for name in vars(type(each))]
         moves = [method for method in methods if hasattr(method, "weight")]
         # Each seed leans its own way, as an even mix would never build a long outage or a deep queue.
@@ -112,13 +112,13 @@ class World:
         began = self.rig.now
         with self._scripted(), self.rig.scheduler:
             try:
-                for move in self.pick.choices(moves, weights, k=steps):
+                for move in self.pick.choices(moves, weights, k=count):
                     self.step(move)
                 self._calm_down()
             finally:
                 self.tell("close")
                 self.stored.close()
-        self.tally.update(steps=steps, days=(self.rig.now - began) / DAY)
+        self.tally.update(moves=count, days=(self.rig.now - began) / DAY)
 
     def step(self, move, *arguments):
         self.trail.append([self.rig.now, move.__name__])
@@ -152,7 +152,7 @@ class World:
         task.id, task.number = task_id, self.stored.tasks[task_id].number
         task.session = task.session or f"of {task.name}"
         self.model.add(task, self.rig.now)
-        self.tally[f"tasks made as a {task.kind}"] += 1
+        self.tally[f"tasks of the kind {task.kind}"] += 1
         self.note(task.describe())
 
     def new_name(self):
@@ -253,10 +253,11 @@ class World:
         self[Tasks].follow_records()
         heads = self.model.heads().values()
         started = [self._start(leader, flight) for flight in flights]
+        failures = self.stored.ended_with_no_turn(first_run)
         for task in heads:
-            if task.slot and not task.running:
+            if task.slot and not task.running and task.id not in [task_id for task_id, *_ in failures]:
                 self.ask("held_back", task)
-        for task_id, at, outcome, category in self.stored.ended_with_no_turn(first_run):
+        for task_id, at, outcome, category in failures:
             self.settle()
             task = self.model.tasks[task_id]
             require(task.slot and self.ask("explains", task, outcome, category), "slots", task, outcome, category)
