@@ -11,7 +11,13 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 ENDED = ("completed", "failed", "blocked", "cancelled")
 RETRYABLE = ("transport", "model", "timeout", "crash")
-_STATUSES = {"skipped": "completed", "left behind": "blocked", "denied": "cancelled", "lapsed": "failed"}
+_STATUSES = {
+    "skipped": "completed",
+    "left behind": "blocked",
+    "denied": "cancelled",
+    "lapsed": "failed",
+    "too late": "failed",
+}
 """What a one-shot becomes after a slot with this outcome."""
 
 
@@ -343,7 +349,7 @@ class Model:
                 "was missed",
             )
             last_ran = task.last_ran
-            self.end_slot(task, "failed", now, "timeout")
+            self.end_slot(task, "too late", now, "timeout")
             task.last_ran = last_ran
             return
         if slot and slot.starts_over and not slot.extra:

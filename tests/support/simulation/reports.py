@@ -7,7 +7,7 @@ from collections import Counter
 from support.simulation.feature import Feature
 from support.simulation.model import require
 
-_WORDS = {"left behind": "skipped", "lapsed": "failed"}
+_WORDS = {"left behind": "skipped", "lapsed": "failed", "too late": "failed"}
 
 
 class Reports(Feature):

@@ -268,7 +268,7 @@ class Spending(Feature):
         if task.slot.wait or self.world.stored.tasks[task.id].wait != "budget":
             return False
         self._check_wait(task)
-        if task.slot.begun:
+        if task.slot.begun or task.status == "paused":
             self.model.suspend(task, AtCap())
         else:
             task.slot.wait = AtCap()
