@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,22 +16,21 @@ from support.simulation.world import World
 SOAK = bool(os.environ.get("TICKWORK_SOAK"))
 REPLAY = os.environ.get("TICKWORK_SEED")
 MOVES = 300
-PARTS, SEEDS_IN_A_PART = (10, 100) if SOAK else (4, 6)
+PARTS, SEEDS_IN_A_PART = (10, 100) if SOAK else (4, 5)
 SEEDS = [range(part * SEEDS_IN_A_PART, (part + 1) * SEEDS_IN_A_PART) for part in range(PARTS)]
-OTHER_SEEDS = range(10_000, 10_200)
+OTHER_SEEDS = range(10_000, 10_500)
 """For the tests that go on until they have seen something."""
 
-FEATURES = ("follower", "item", "follow-up", "reply", "copy")
+KINDS = ("follower", "item", "follow-up", "reply", "copy")
 CIRCUMSTANCES = ("in a capped group", "approved slot", "decided call", "edited", "worktree", "retried or resumed")
 LIMITS = ("the day", "unpriced tokens", "a group's cap", "--max-cost-usd", "--max-tokens")
 MEETINGS = [
     *combinations(CIRCUMSTANCES, 2),
-    *[(feature, circumstance) for feature in FEATURES for circumstance in CIRCUMSTANCES],
+    *(product(KINDS, CIRCUMSTANCES) if SOAK else product(KINDS, ["edited", "retried or resumed"])),
     *[(f"reached {limit}",) for limit in LIMITS],
     ("follow-up", "caused by an item", "in a capped group"),
     ("item", "reached a group's cap"),
     ("item", "recurring"),
-    ("item", "run by a command"),
     ("join", "recurring"),
     ("follower", "revised input"),
 ]

@@ -130,7 +130,8 @@ class Approvals(Feature):
         if stored.wait == "approval":
             self._ask(task, self.scheduler.approval(stored.wait_key), earlier)
             return True
-        return task.parents and stored.place is None and self.skipped(task, 1)
+        has_ended = stored.place is None or (task.root and stored.slot != task.slot.at)
+        return task.parents and has_ended and self.skipped(task, 1)
 
     def _ask(self, task, asked, earlier):
         shown, arguments = self._would_run(task), asked.arguments

@@ -36,6 +36,7 @@ class Chains(Feature):
         self.endings = {}
         """How each ended that slot. None while it has not."""
         self._failures = {}
+        self._missed = {}
 
     def below(self, parent):
         return [task for task in self.model.tasks.values() if parent in task.parents]
@@ -157,15 +158,30 @@ class Chains(Feature):
             self.endings[task] = self.endings[task] or ending
             if outcome in ("completed", "failed", "blocked"):
                 self._failures[task] = 0 if outcome == "completed" else self._failures.get(task, 0) + 1
-        # A root's slot that was not allowed to start starts nothing further down.
-        elif task.period and outcome not in ("busy", "denied", "lapsed") and not self.is_busy(task):
-            for part in [
-                each for each in self.model.tasks.values() if each.root is task and each.status != "cancelled"
-            ]:
-                self.slots[task], self.endings[task] = at, ending
-                self.slots[part], self.endings[part], part.parked = at, None, Slot(at, 0)
+        elif not task.period or outcome in ("busy", "denied", "lapsed"):
+            return  # A root's slot that was not allowed to start starts nothing further down.
+        elif not self.is_busy(task):
+            self._begin_slot(task, at, ending)
+        elif outcome == "missed":
+            self._missed[task] = at
+
+    def _parts(self, root):
+        return [task for task in self.model.tasks.values() if task.root is root and task.status != "cancelled"]
+
+    def _begin_slot(self, root, at, ending):
+        for part in self._parts(root):
+            self.slots[root], self.endings[root] = at, ending
+            self.slots[part], self.endings[part], part.parked = at, None, Slot(at, 0)
+
+    def ticked(self, leader, started):
+        self._missed.clear()
 
     def settle(self):
+        # A slot that is missed in the very tick in which the last one ends may go down the chain or not.
+        for root, at in list(self._missed.items()):
+            stored = self.world.stored.tasks
+            if not self.is_busy(root) and any(stored[part.id].slot == at for part in self._parts(root)):
+                self._begin_slot(root, self._missed.pop(root), "failure")
         followers = [task for task in self.model.tasks.values() if task.parents and not task.running]
         return sum(map(self._settle, followers))
 
