@@ -58,7 +58,9 @@ def simulate(tmp_path, monkeypatch):
 def test_promises_hold_in_every_history(simulate, seeds):
     tally = Counter()
     for seed in seeds:
-        tally.update(simulate(seed).tally)
+        tally.update((world := simulate(seed)).tally)
+        for wanted in MEETINGS:
+            tally[f"turns: {', '.join(wanted)}"] += sum(n for traits, n in world.met.items() if traits >= set(wanted))
     print("", *(f"{count:>12,.0f} {what}" for what, count in sorted(tally.items())), sep="\n")
 
 

@@ -159,17 +159,17 @@ def forgets_lost_calls(_write_off):
     return lambda work, active: accounts.unreserve(work.store, active.run.seq)
 
 
-@fault(accounts, "reserved", "limit", "drain")
+@fault(accounts, "reserved", "limit", "rush")
 def overlooks_what_is_set_aside(_reserved):
     return lambda _: []
 
 
-@fault(ledger.Ledger, "reserve", "limit", "drain")
+@fault(ledger.Ledger, "reserve", "limit", "rush")
 def sets_aside_the_cost_of_a_usual_call(reserve):
     return lambda self, run, charged, most: reserve(self, run, charged, Charge(200, 200, most.cost_usd and 0.0036))
 
 
-@fault(permits, "BYTES_PER_TOKEN", "limit", "drain")
+@fault(permits, "BYTES_PER_TOKEN", "limit", "rush")
 def trusts_the_estimate_of_the_input(_bytes_per_token):
     return 1
 

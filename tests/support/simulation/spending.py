@@ -143,27 +143,34 @@ class Spending(Feature):
         if task.agent in MODELS and self.chance(0.2):
             task.options["maxTokens"] = self.pick.choice((500, 20_000))
 
-    @move(1.2)
+    @move(1)
     def drain(self):
         """Rows or items that are alike, so that many calls are in flight as a limit comes near."""
         world, agent = self.world, self.pick.choice(("priced", "priced", "priced", "other"))
         if not tasks.has_room(world):
             return
-        group = world[Groups].new(self.pick.choice((None, 0.3, 0.6, 1)) if agent == "priced" else None)
-        parent, members = self.chance(0.6) and choose_list(world), []
         limit = {"maxCostUsd": 0.3} if agent == "priced" else {"maxTokens": 50_000}
-        options, urgent = self.pick.choice(({}, {}, limit, {"ask": ["shell"]})), self.chance(0.5)
-        for _ in range(2 if parent else 8):
-            members.append(task := tasks.plain_task(world, agent, **options))
-            if parent:
-                follow(task, [parent], "success")
-                make_each(task)
-            elif urgent:
-                task.next, task.schedule = self.now, at(self.now)
-        if self.chance(0.4):
-            self._heavy.add(group)
-        world[Groups].load(group, members)
+        options, parent = self.pick.choice(({}, {}, limit, {"ask": ["shell"]})), self.chance(0.7) and choose_list(world)
+        members = [tasks.plain_task(world, agent, **options) for _ in range(2 if parent else 8)]
+        for task in members if parent else ():
+            follow(task, [parent], "success")
+            make_each(task)
+        world[Groups].load(
+            world[Groups].new(self.pick.choice((None, 0.2, 0.5)) if agent == "priced" else None), members
+        )
         world.step(world[Agents].busy_spell)
+
+    @move(0.4)
+    def rush(self):
+        """The worst case: every call is of the largest size, and has a time, so it is not held back as backlog is."""
+        world = self.world
+        if tasks.has_room(world):
+            members = [tasks.plain_task(world, "priced") for _ in range(8)]
+            for task in members:
+                task.next, task.schedule = self.now, at(self.now)
+            self._heavy.add(group := world[Groups].new(self.pick.choice((0.8, 1))))
+            world[Groups].load(group, members)
+            world.step(world[Agents].busy_spell)
 
     @move(1)
     def reply_over_http(self):
@@ -234,8 +241,7 @@ class Spending(Feature):
             last = max(limit.amount(each.usage) for each in limit.calls if each.heard_at > call.permitted_at)
             require(total - last <= cap + _ROUNDING, "limit", f"{run.task} took {limit.name} to {total:g} of {cap:g}")
             if total - limit.amount(usage) < cap <= total:
-                self.tally[f"limits reached: {limit.name}"] += 1
-                self.world.met[run.notes["traits"] | {f"reached {limit.name}"}] += 1
+                self.world.add_trait(run, f"reached {limit.name}")
 
     # What the leader has on record
 

@@ -155,6 +155,11 @@ class World:
         self.tally[f"tasks of the kind {task.kind}"] += 1
         self.note(task.describe())
 
+    def add_trait(self, run, trait):
+        self.met[run.notes["traits"]] -= 1
+        run.notes["traits"] |= {trait}
+        self.met[run.notes["traits"]] += 1
+
     def new_name(self):
         self.tally["tasks"] += 1
         return f"t{self.tally['tasks']}"
@@ -279,6 +284,7 @@ class World:
         self.tell("started", run)
         run.notes["traits"] = frozenset(trait for each in self._listening("traits") for trait in each(task))
         self.met[run.notes["traits"]] += 1
+        self.tally["runs"] += 1
         return run
 
     def _calm_down(self):
