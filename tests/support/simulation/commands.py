@@ -103,13 +103,13 @@ class Commands(Feature):
         command.leader = None
 
     def settle(self):
-        """A command follows a chain, so the store may add to what it wants of a session that has a part of one."""
+        """A command follows a chain, and a task that waited at a cap. So it may want more of a session with either."""
         stored = self.world.stored
         self._known = [command for command in self._known if command.request.name in stored.requests]
         if not self._known:
             return
         tasks = self.model.tasks.values()
-        chained = {task for task in tasks if task.parents or task.kind == "item"}
+        chained = {task for task in tasks if task.parents or task.kind == "item" or any(c.group for c in task.causes())}
         chained |= {
             each for task in chained for parent in task.parents for each in getattr(parent, "members", [parent])
         }
