@@ -1,6 +1,7 @@
 """The shape of a feature of the simulation: its moves, and the moments at which it applies its rules and checks.
 
-To add one, write a subclass in a file of its own, and list it in `world.FEATURES`.
+To add one, write a subclass in a file of its own, and list it in `world.FEATURES`. Give it `traits`, and name in the
+test what they must meet. Add a fault to `planted.py` for each check. `groups.py` is a short example.
 """
 
 
