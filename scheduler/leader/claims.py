@@ -122,6 +122,7 @@ class Admitted(Struct, gc=False):
 class Gates:
     def __init__(self, work: UnitOfWork) -> None:
         self._work = work
+        self._spent: dict[tuple[object, ...], accounts.Account | None] = {}
 
     def admit(self, row: Row, *, deleted: bool) -> Admitted | None:
         """None if the row does not start. `deleted` says that its session is."""
@@ -132,8 +133,10 @@ class Gates:
             cause = f"session_not_found: {sessions.id_of(work.store, row.session)}"
             work.writer.fail_unstarted(row, "blocked", Failure("session", cause))
             return None
-        shared = work.ledger.shared_by(row) if row.group_id or row.payer else ()
-        if shared and (spent := work.ledger.first_spent(shared, backlog=row.backlog)):
+        # Nothing is charged while tasks are claimed, so one answer serves all members of a group.
+        if (sharing := (row.group_id, row.payer and row.seq, row.backlog)) not in self._spent:
+            self._spent[sharing] = work.ledger.first_spent(work.ledger.shared_by(row), backlog=row.backlog)
+        if spent := self._spent[sharing]:
             self._stop_at_limit(row, spent)
             return None
         try:
@@ -148,7 +151,7 @@ class Gates:
 
     def _admit(self, row: Row) -> Admitted | None:
         work, writer, options = self._work, self._work.writer, row.options
-        verdict = policies.choose_slot(row, work.now)
+        verdict = policies.choose_slot(row, work.now) if row.schedule_json else None
         # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
         steps = sessions.steps_of_turn(work.store, row.turn) if row.turn else ()
         if verdict:
@@ -156,12 +159,11 @@ class Gates:
             if verdict.outcome != "running":
                 return None
             row = verdict.row
-        if (row.has_recurring_schedule or options.after) and not writer.chains.may_start(row):
+        if (options.after or row.has_recurring_schedule) and not writer.chains.may_start(row):
             return None
         handed = inputs.of(work.store, row) if options.after or row.item_of else ()
-        if ASK_RUN in (options.ask or ()) and not approvals.may_start(
-            writer, row, handed, work.settings.tasks.approval_ms
-        ):
+        asks = options.ask and ASK_RUN in options.ask
+        if asks and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms):
             return None
         if options.each:
             writer.chains.fan_out(row)
@@ -397,8 +399,10 @@ class Claim:
 
 def _turn(row: Row) -> TurnSpec:
     turn = TurnSpec(row.id, row.agent, row.message, row.options, row.trigger, digest=row.digest)
-    if schedule := row.schedule:
+    if row.schedule_json:
+        schedule = row.schedule
         turn.scheduled, turn.last_success_at = True, row.last_success_at
         turn.tz = schedule.tz if isinstance(schedule, Cron) else None
-    turn.outside = row.outside
+    if row.outside_json:
+        turn.outside = row.outside
     return turn

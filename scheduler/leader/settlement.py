@@ -236,7 +236,10 @@ def _after_death(work: UnitOfWork, died: Died) -> None:
 
 def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     release_reservation(work, turn.run)
-    active = _with_warnings(work, _with_steps(work, active, turn.steps) if turn.steps else active, turn.warnings)
+    if turn.steps:
+        active = _with_steps(work, active, turn.steps)
+    if turn.warnings or active.warnings:
+        active = _with_warnings(work, active, turn.warnings)
     row, run, now = active.row, active.run, work.now
     if turn.branch:
         runs.set_branch(work.store, row.seq, run.slot, *turn.branch)

@@ -55,9 +55,9 @@ def backoff(settings: TaskSettings, retry: int) -> int:
 
 
 def choose_slot(row: Row, now: int) -> Verdict | None:
-    """Choose which slot a due task runs. None means the current one, and the outcome `running` a later one."""
+    """Choose which slot a scheduled task runs. None means the current one, and the outcome `running` a later one."""
     starts_over = row.phase == "interrupted" and not row.turn
-    if row.schedule is None or row.manual or (row.begun and not starts_over):
+    if row.manual or (row.begun and not starts_over):
         return None
     options = row.options
     if options.except_holidays and not starts_over and (holiday := _on_holiday(row, options.except_holidays, now)):
@@ -220,7 +220,7 @@ def end_slot(
         row = with_error(row, failure)
     if row.status == "cancelled":
         return Verdict(transitions.dequeue(row), outcome, failure)
-    if row.recurring and row.last_slot:
+    if row.last_slot and row.recurring:
         return Verdict(transitions.end(row, "cancelled", now), outcome, failure)
     if row.chain_root:
         if outcome != "skipped":
@@ -235,7 +235,9 @@ def end_slot(
         # It was given a new time while it ran.
         return Verdict(transitions.schedule(row, row.scheduled_for, now), outcome, failure)
     status: Status = "failed" if outcome == "failed" else "blocked" if outcome == "blocked" else "completed"
-    return Verdict(transitions.end(replace(row, last_scheduled_at=row.scheduled_for), status, now), outcome, failure)
+    if row.last_scheduled_at != row.scheduled_for:
+        row = replace(row, last_scheduled_at=row.scheduled_for)
+    return Verdict(transitions.end(row, status, now), outcome, failure)
 
 
 def leave_behind(row: Row, cause: str, now: int) -> Verdict:
