@@ -235,7 +235,9 @@ class Pool:
             else:
                 self._grow()
         handicap = math.inf if urgent else _BOOT_HANDICAP
-        return min(self._usable(), key=lambda member: (member.lagging, member.load + (0 if member.ready else handicap)))
+        return min(
+            self._usable(), key=lambda each: (each.lagging, _rounded(each.load) + (0 if each.ready else handicap))
+        )
 
     def _grow(self) -> None:
         if len(self._shared()) < self._sizes.count:
@@ -414,6 +416,15 @@ class _Pins:
         self.await_worker |= provisional
         if len(self._pins) > PINS_KEPT:
             self._pins.popitem(last=False)
+
+
+def _rounded(load: int) -> int:
+    """Loads within an eighth of each other count as equal, and those below 16 are exact.
+
+    Neighbouring sessions then go to one worker and finish together, so each commit writes fewer pages.
+    """
+    step = 1 << max(load.bit_length() - 4, 0)
+    return load - load % step
 
 
 def _excuse(member: "_Member", events: list[FromTurn]) -> list[FromTurn]:
