@@ -266,6 +266,11 @@ def items_slot(store: Store, task: int) -> int | None:
     return slot
 
 
+def has_items(store: Store, each: Row) -> bool:
+    """Whether the task's current slot has made its items."""
+    return items_slot(store, each.seq) == each.slot
+
+
 def unfinished(store: Store, task: int) -> dict[int, str]:
     """The key of each item that has not completed, by its number."""
     return dict(store.all(f"SELECT seq, key FROM tasks WHERE {_CURRENT} AND +status != 'completed'", [task]))

@@ -86,7 +86,7 @@ class Chains:
         # A turn that has begun goes on if its steps hold its input, or if it handles a failure whose task was resumed.
         goes_on = row.begun and (row.turn or row.options.on in ("failure", "any"))
         # An --each that has made its items has no more need of its parent.
-        goes_on = goes_on or (row.options.each and groups.items_slot(store, row.seq) == row.slot)
+        goes_on = goes_on or (row.options.each and groups.has_items(store, row))
         if goes_on or not row.options.after or parents.rule(store, row, slot).action == "run":
             return True
         if row.begun:
@@ -136,7 +136,7 @@ class Chains:
             return
         name = tasks.label(store, row.seq)
         cause = f"It was paused in mid-slot. To finish the slot, resume {name} and run it before the next one."
-        if groups.items_slot(store, row.seq) == row.slot:
+        if groups.has_items(store, row):
             each.break_off(writer, row, cause)
         else:
             writer.record(row, Passed("skipped", row.slot, 1, cause, "dependency"))

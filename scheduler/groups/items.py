@@ -106,7 +106,7 @@ def fan_out(writer: Effects, row: Row) -> bool:
     False if the slot has ended instead. Otherwise, call `await_items` once the writer has written its rows.
     """
     store, now = writer.store, writer.now
-    if groups.items_slot(store, row.seq) != row.slot:
+    if not groups.has_items(store, row):
         groups.retire_items(store, row)
         pruning.remove_retired_items(store, row.seq)
     try:

@@ -6,7 +6,7 @@ import msgspec
 
 from ...common.records import ASK_RUN, Wait
 from ...common.stamps import new_id
-from ...store import approvals, sessions
+from ...store import approvals, groups, sessions
 from ...store.approvals import StoredApproval
 from ...store.database import Store, as_json
 from ...store.rows import Row
@@ -88,6 +88,9 @@ def _about_slot(store: Store, row: Row, handed: Sequence[Input]) -> str:
     options = msgspec.to_builtins(row.options)
     shown = {name: options.get(name) for name in _SHOWN}
     shown |= {"env": list(row.options.env or ()), "input": [each.text for each in handed]}
+    if row.options.each and groups.has_items(store, row):
+        # A resumed --each goes on with the items that it has, whatever its parent has said since.
+        shown["input"] = [as_json(groups.item_values(store, row.seq))]
     branches = inputs.branches(store, row)
     shown["branch"] = "\n".join(branch.name for branch in branches)
     shown["commit"] = "\n".join(branch.commit for branch in branches if branch.commit)

@@ -139,6 +139,21 @@ def test_each_that_was_resumed_restarts_its_items_once_a_reply_to_its_parent_has
     assert messages(rig.settle()) == ["Read a"] and rig.task(each).status == "completed"
 
 
+def test_each_that_was_resumed_shows_the_items_that_it_keeps_though_a_reply_has_revised_the_list(rig):
+    parent = rig.create("list")
+    each = rig.create("Delete {{item}}", after=[parent], each=True, ask=["run"])
+    rig.settle(saying("old"))
+    rig.scheduler.approve(pending(rig).id)
+    rig.settle(failing("tool"))
+    rig.scheduler.reply(parent, "Not that one.")
+    rig.settle(saying("new"))
+    rig.scheduler.resume(each)
+    approval = pending(rig)
+    assert approval.arguments["input"] == ['["old"]']
+    rig.scheduler.approve(approval.id)
+    assert messages(rig.settle()) == ["Delete old"]
+
+
 def test_cancel_of_a_recurring_task_whose_slot_was_denied_reaches_its_followers(rig):
     asking = rig.create(after=[rig.create("root", every(HOUR))], ask=["run"])
     last = rig.create(after=[asking])
