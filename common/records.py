@@ -137,6 +137,8 @@ class Options(Record, kw_only=True, omit_defaults=True):
     after: Annotated[tuple[Command, ...], Meta(max_length=limits.PARENTS)] | None = None
     on: Literal["success", "failure", "any"] | None = None
     each: bool = False
+    fallback: Name | None = None
+    by: Name | None = None
 
     @property
     def grants(self) -> tuple[str, ...]:

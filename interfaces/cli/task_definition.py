@@ -70,7 +70,9 @@ FLAGS = (
     Flag("--on", "on", "OUTCOME", "With --after: success (the default), failure or any."),
     Flag("--each", "each", None, "With --after: run once for each item of the reply, as {{item}}."),
     Flag("--name", "name", "NAME", "A name that commands take in place of the id."),
-    Flag("--agent", "agent", "NAME", "default, remind, shell, claude, codex, or one from the settings."),
+    Flag("--agent", "agent", "NAME", "remind, shell, claude, codex, PROVIDER:MODEL, or one from the settings."),
+    Flag("--fallback", "fallback", "AGENT", "Who takes over during the agent's outage or usage limit."),
+    Flag("--by", "by", "WHEN", "When the result is needed, such as 08:00 or 6h. Calls then go at half price."),
     Flag("--context", "context", "JSON", "An object that the agent sees at each run."),
     Flag("--notify", "notify", "CHANNEL", "Report each run to telegram, or to a channel from the settings."),
     Flag("--notify-on", "notifyOn", "WHEN", "always, or failure: only failures, missed slots, warnings, recoveries."),
@@ -135,7 +137,7 @@ _UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
 def _options(flags: Sequence[Flag]) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for flag in reversed(flags):
-            complete = complete_agents if flag.field == "agent" else None
+            complete = complete_agents if flag.field in ("agent", "fallback") else None
             how: dict[str, Any] = {"metavar": flag.metavar, "help": flag.help, "shell_complete": complete}
             command = click.option(flag.name, _variable(flag), **how, **_SETTINGS.get(flag.metavar, {}))(command)
         return command

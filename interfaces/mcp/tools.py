@@ -76,6 +76,8 @@ class Definition(Arguments, kw_only=True):
     ] = None
     context: Annotated[dict[str, Any] | None, about("Data that is shown to the agent at each run.")] = None
     agent: Annotated[str | None, about("remind sends the prompt itself, with no model. Default: a model.")] = None
+    fallback: Annotated[str | None, about("The agent that takes over while that one is unavailable.")] = None
+    by: Annotated[str | None, about("When the result is needed (08:00, 6h), if it can wait for half price.")] = None
     allow: Annotated[list[str] | None, about("The grants that it needs, such as read, fetch or write.")] = None
     ask: Annotated[
         list[str] | None, about("Grants whose every use the user must approve, or run to approve each run.")

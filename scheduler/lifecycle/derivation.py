@@ -30,6 +30,7 @@ DROPPED_BY: dict[str, tuple[Derived, ...]] = {
     "schema": _OTHER_WORK,
     "fresh": _OTHER_WORK,
     "notify_on": _OTHER_WORK,
+    "by": _OTHER_WORK,
     # A model cannot give a task a command or a value, even one that its own task has.
     "setup": ("follow-up",),
     "env": ("follow-up",),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container, Sequence, Set
+from functools import lru_cache
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from ...common import limits
 from ...common.errors import BadInput, Forbidden, NotFound
-from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, NewTask, Options, Schedule, Task, is_sandboxed
+from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, Cron, NewTask, Options, Schedule, Task, is_sandboxed
 from ...common.stamps import new_id
 from ...common.templates import Template, words_around
 from ...common.text import clean
@@ -22,7 +23,7 @@ from ...store.tasks import Draft
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
 from ...workers.specs import Agent, missing_program, no_price
-from ..schedules import holidays, schedules
+from ..schedules import holidays, schedules, times
 from ..state import State
 from ..validation.spelling import quote
 from . import costs, lookup, rights, shell_quoting
@@ -90,6 +91,8 @@ class Admission:
         elif new.except_holidays and (new.after or not _had_slots(kept)):
             cause = "Holidays skip the slots of a schedule, and this task has none."
             raise BadInput(f"{cause} Give it one; in a chain, set them on the first task.", "exceptHolidays")
+        if new.by and not (kept and new.by == kept.by):
+            _check_deadline(new.by, schedule, max(slot or 0, self._now))
         key = None if new.key is None else clean(str(new.key))
         name = new.name and clean(new.name)
         message = clean(new.user_message)
@@ -225,6 +228,22 @@ class Admission:
 
 def _had_slots(kept: Options | None) -> bool:
     return isinstance(kept, Task) and bool(kept.schedule or kept.except_holidays)
+
+
+@lru_cache(maxsize=1)
+def _deadline(by: str, start: int, tz: str | None) -> int:
+    """A file's rows share theirs."""
+    return times.deadline(by, start, tz)
+
+
+def _check_deadline(by: str, schedule: Schedule | None, start: int) -> None:
+    tz = schedule.tz if isinstance(schedule, Cron) else None
+    if (due := _deadline(by, start, tz)) <= start:
+        cause = f"The deadline {times.format_local(due, tz)} is not after the start, {times.format_local(start, tz)}."
+        raise BadInput(f"{cause} Give a later time, or a duration such as 6h.", "by")
+    if schedule and not isinstance(schedule, At) and times.deadline(by, due + limits.DAY_MS, tz) <= due:
+        cause = f"{quote(by)} is one date, and a recurring task needs a deadline for each slot."
+        raise BadInput(f"{cause} Give a time such as 08:00, or a duration such as 6h.", "by")
 
 
 def _check_schema(schema: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Instants and durations, from text and to text. Both are counted in milliseconds."""
 
 import re
+from contextlib import suppress
 from datetime import datetime, time, timedelta
 from typing import Literal
 
@@ -102,6 +103,18 @@ def parse_duration(text: str, param: str = "duration") -> int:
     if ms > AHEAD_MS:
         raise BadInput(f"{quote(text)} is more than 10 years. Pass a shorter duration.", param)
     return ms
+
+
+def deadline(by: str, start: int, tz: str | None = None) -> int:
+    """When `--by` falls for a slot at `start`: a duration after it, or a time as it would be read then."""
+    if re.fullmatch(r"\d\d?", typed := by.strip(), re.ASCII):
+        raise BadInput(f"{typed} could be a time or a duration. Write {typed}:00 or {typed}h.", "by")
+    with suppress(BadInput):
+        return start + parse_duration(typed.removeprefix("in "))
+    try:
+        return parse_instant(typed, tz, start, past="any")
+    except BadInput as error:
+        raise BadInput(f"{error} --by also takes a duration, such as 6h.", "by") from None
 
 
 def format_duration(ms: int, *, exact: bool = False) -> str:

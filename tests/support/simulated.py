@@ -325,10 +325,10 @@ class Rig:
         with mock.patch.object(self.store.db, "commit", side_effect=apsw.IOError("disk I/O error")):
             yield
 
-    def create(self, message="work", schedule=None, *, session=None, by=None, **fields):
+    def create(self, message="work", schedule=None, *, session=None, caller=None, **fields):
         """Gives the task's id."""
         new = {"userMessage": message, "schedule": schedule, "sessionId": session, **fields}
-        return (by or self.scheduler).create(new).id
+        return (caller or self.scheduler).create(new).id
 
     def ask_to_run(self, task):
         return self.scheduler.ask_to_run(self.scheduler.find(task))

@@ -106,7 +106,7 @@ def test_two_files_cannot_fight_over_a_name_but_may_hand_a_task_over(rig, apply,
 
 
 def test_name_never_selects_a_task_of_a_caller_with_fewer_rights(rig, apply):
-    theirs = rig.create("theirs", every(HOUR), name="hourly", by=rig.webhook)
+    theirs = rig.create("theirs", every(HOUR), name="hourly", caller=rig.webhook)
     assert apply(HOURLY) == ["create"]
     assert rig.task(theirs).user_message == "theirs"
 
@@ -200,7 +200,7 @@ def varied_tasks(rig):
     rig.create("twin\r\none", cron("0 9 * * *"), name="twin", session="shared", context={"a": {"b": [1]}})
     rig.create('twin """\ntwo', at(START + HOUR + 1), name="twin", session="shared", agent="program", **{"if": "true"})
     rig.create("overdue", at(START - DAY), notify="telegram", agent="priced", maxCostUsd=0.5)
-    rig.create("remote", every(HOUR), by=rig.webhook)
+    rig.create("remote", every(HOUR), caller=rig.webhook)
     rig.scheduler.create_many([{"userMessage": "grouped", "schedule": every(DAY)}], group="g")
     rig.scheduler.pause(rig.create("resting", every(HOUR)))
 

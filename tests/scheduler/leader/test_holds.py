@@ -214,7 +214,7 @@ def test_raised_budget_frees_held_turns_at_once(rig):
 def test_caused_turns_stop_at_their_daily_cap_and_the_owners_go_on(rig):
     rig.configure(budget={"dailyCausedTurns": 3})
     for _ in range(5):
-        rig.create("caused", by=rig.webhook, notify="telegram")
+        rig.create("caused", caller=rig.webhook, notify="telegram")
     assert len(rig.live(HOUR)) == 3
     rig.create("the owner's")
     assert messages(rig.live(15 * HOUR - 1)) == ["the owner's"]
@@ -225,7 +225,7 @@ def test_caused_turns_stop_at_their_daily_cap_and_the_owners_go_on(rig):
 @pytest.mark.parametrize("cut", ["worker", "leader"])
 def test_caused_turn_that_is_cut_off_counts_against_the_cap(rig, cut):
     rig.configure(budget={"dailyCausedTurns": 1})
-    rig.create(by=rig.webhook)
+    rig.create(caller=rig.webhook)
     (flight,) = rig.tick()
     rig.pool.kill(flight.worker) if cut == "worker" else rig.restart()
     assert rig.live(HOUR) == []
@@ -233,8 +233,8 @@ def test_caused_turn_that_is_cut_off_counts_against_the_cap(rig, cut):
 
 def test_cap_counts_the_caused_turns_that_an_earlier_leader_still_runs(rig):
     rig.configure(budget={"dailyCausedTurns": 1})
-    rig.create(by=rig.webhook)
-    rig.create(by=rig.webhook)
+    rig.create(caller=rig.webhook)
+    rig.create(caller=rig.webhook)
     rig.tick()
     rig.lead()
     assert rig.tick() == []

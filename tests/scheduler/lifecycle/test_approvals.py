@@ -175,9 +175,9 @@ def test_question_that_cannot_be_asked_is_refused(rig, fields, cause):
 def test_grant_that_is_asked_for_counts_as_a_grant_and_cannot_be_dropped_by_others(rig):
     http = Scheduler.on(rig.state, Caller(origin="http"))
     with pytest.raises(Forbidden, match="shell"):
-        rig.create(ask=["shell"], by=http)
+        rig.create(ask=["shell"], caller=http)
     with pytest.raises(Forbidden, match="approval"):
-        http.edit(rig.create(ask=["run"], by=http), {"ask": None})
+        http.edit(rig.create(ask=["run"], caller=http), {"ask": None})
 
 
 def test_reply_continues_the_session_with_the_tasks_rights_and_limits(rig):

@@ -293,7 +293,7 @@ def test_chain_that_makes_no_sense_is_refused_with_the_cause_and_nothing_changes
 def test_follower_has_its_own_rights_and_a_turn_cannot_cancel_one_with_more(rig):
     parent = add(rig, "parent", schedule=at(START + DAY), session="s")
     add(rig, "strong", "parent", allow=["shell"])
-    weak = rig.create(after=["strong"], by=Scheduler.on(rig.state, Caller(origin="http")))
+    weak = rig.create(after=["strong"], caller=Scheduler.on(rig.state, Caller(origin="http")))
     assert rig.task(weak).allow == ("read", "tasks")
     turn = tasks.get(rig.store, rig.scheduler.find(rig.create(session="s")))
     answer, _ = task_tools.answer(rig.state, turn, "tasks.cancel", f'{{"taskId": "{parent}"}}')
@@ -305,7 +305,7 @@ def test_turn_cannot_come_after_what_it_could_not_read(rig):
     turn = Caller(origin="agent", trigger="agent", parent=tasks.get(rig.store, rig.scheduler.find(rig.create())))
     for ref in (add(rig, "private"), "group:g"):
         with pytest.raises((BadInput, Forbidden)):
-            rig.create(after=[ref], by=Scheduler.on(rig.state, turn))
+            rig.create(after=[ref], caller=Scheduler.on(rig.state, turn))
 
 
 def test_command_with_no_serve_follows_its_own_chain_and_no_other(rig):

@@ -37,6 +37,8 @@ VALUES = {
     "exceptHolidays": "US",
     "on": "success",
     "each": True,
+    "fallback": "other",
+    "by": "6h",
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.
 TABLE = """
@@ -68,6 +70,8 @@ exceptHolidays  .     -          -      -
 after           -     -          -      +
 on              -     -          -      +
 each            -     -          -      +
+fallback        +     +          +      +
+by              +     -          -      +
 """
 KINDS, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 
