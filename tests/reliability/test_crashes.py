@@ -88,13 +88,13 @@ def test_judge_finds_each_kind_of_breach(log, breaches):
 
 
 ENDINGS = """
-SELECT status, count(*) FILTER (WHERE outcome = 'completed'), count(r.seq), last_error
+SELECT status, count(*) FILTER (WHERE outcome = 'completed'), t.message, last_error
 FROM tasks t LEFT JOIN runs r ON task = t.seq GROUP BY t.seq
 """
-
-
-def cut_off_too_often(status, completions, runs, error):
-    return (status, completions) == ("failed", 0) and runs >= 10 and "interrupted 10 times" in error
+CUT_OFF_TOO_OFTEN = """
+SELECT count(*) FROM runs r JOIN tasks t ON task = t.seq WHERE last_error LIKE 'The turn was interrupted 10 times%'
+GROUP BY task
+"""
 
 
 @pytest.mark.parametrize("leading", LEADING if SOAK else ["serve"])
@@ -107,13 +107,16 @@ def test_crashes_lose_no_item_start_no_join_early_and_run_only_approved_calls_on
     rig = ChainRig(deployment, scheduler, command, copies=copies, seed=SEED)
     inflict_faults(rig, [kind for kind in KINDS if kind != "writer"])
 
-    judge, store = ChainJudge(rig.log.read_text()), scheduler.state.store
+    # Ten crashes can hit one turn before its next step. That is the stated limit, and it stops the turn's chain.
+    store = scheduler.state.store
+    unfinished = [ending for ending in store.all(ENDINGS) if ending[:2] != ("completed", 1)]
+    assert [ending for ending in unfinished if ending[1] or "interrupted 10 times" not in ending[3]] == []
+    assert all(runs >= 10 for runs in store.column(CUT_OFF_TOO_OFTEN))
+    stopped = {message.split()[2] for _, _, message, _ in unfinished if message.startswith('echo "join')}
+    judge = ChainJudge(rig.log.read_text(), stopped)
     print(dict(judge.counts))
     assert judge.breaches == []
     assert judge.counts["call"] and judge.counts["join"]
-    endings = store.all(ENDINGS)
-    # On a busy machine ten crashes can hit one turn before its next step, which is the stated limit.
-    assert [ending for ending in endings if ending[:2] != ("completed", 1) and not cut_off_too_often(*ending)] == []
     eventually(lambda: not survivors(deployment), "every process to end")
 
 

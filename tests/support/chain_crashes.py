@@ -56,7 +56,8 @@ class ChainRig(Rig):
 
 
 class ChainJudge:
-    def __init__(self, log):
+    def __init__(self, log, stopped=frozenset()):
+        """`stopped` has the chains that ended in a recorded failure before their join."""
         self.breaches = []
         self.counts = Counter()
         self._offered, self._joined = set(), set()
@@ -66,7 +67,9 @@ class ChainJudge:
             self.counts[line.split()[0]] += 1
             if breach := self._read(*line.split()):
                 self.breaches.append(f"{breach}: {line}")
-        self.breaches += [f"lost: chain {chain} never joined" for chain in sorted(self._offered - self._joined)]
+        self.breaches += [
+            f"lost: chain {chain} never joined" for chain in sorted(self._offered - self._joined - stopped)
+        ]
 
     def _read(self, *words):
         match words:
