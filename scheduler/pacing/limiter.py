@@ -141,6 +141,11 @@ class Limiter:
         pace = min([*paces, self._hidden.per_ms or math.inf])
         return in_flight + math.ceil(min(2 + pace * _SPARE_MS, max(_SPARE_TURNS, in_flight)))
 
+    def known_pace(self, tokens: int) -> float | None:
+        """Calls of this size in a millisecond, by the lowest limit that is stated, announced or found, if any is."""
+        paces = [known.calls_per_ms(self._estimate(tokens, None)) for known in self._known]
+        return min(filter(None, [*paces, self._hidden.per_ms]), default=None)
+
     def status(self, now: int) -> Pace:
         now = self._clock.read(now)
         return Pace(self._calls.accepted_per_ms(now, 5000) * 1000, len(self._calls.in_flight), *self._limiting(now))

@@ -38,6 +38,12 @@ def test_a_leader_that_wakes_late_still_starts_a_hundred_calls_in_a_second():
     assert 100 <= started <= 130
 
 
+def test_the_known_pace_is_that_of_the_lowest_limit_for_calls_of_that_size():
+    limiter = Limiter(requests_per_minute=600, tokens_per_minute=600_000)
+    assert (limiter.known_pace(10), limiter.known_pace(9744)) == (0.01, 0.001)
+    assert Limiter().known_pace(10) is None
+
+
 def test_sleep_saves_up_no_burst():
     limiter = Limiter(requests_per_minute=60)
     limiter.lost(limiter.start(NOW))
