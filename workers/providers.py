@@ -20,6 +20,8 @@ REPORTS_COST = "openrouter.ai"
 """The host that is known to give each call's cost."""
 TIERS = ("priority", "flex", "ultrafast", "fast")
 """The levels of service that have prices of their own. Anthropic's fast mode is `fast`."""
+BATCH_TIER = "batch"
+"""The tier of a call that went through a provider's batch API. No request asks for it by name."""
 
 
 class Provider(Struct, frozen=True):
@@ -44,6 +46,8 @@ class Provider(Struct, frozen=True):
     """The variables by which a cloud's SDK signs in. None of them is required, as it has files of its own too."""
     free: bool = False
     """It runs models on the owner's own machines."""
+    batches: bool = False
+    """Tickwork can use its batch API, which takes half the price."""
 
     def base(self, url: str | None) -> str | None:
         """The address for the SDK. Users often include the path that the SDK adds, or part of it, so strip that."""
@@ -61,8 +65,8 @@ class Provider(Struct, frozen=True):
 
 
 OFFERED = {
-    "openai": Provider("openai", "OPENAI_API_KEY", "https://api.openai.com/v1"),
-    "anthropic": Provider("anthropic", "ANTHROPIC_API_KEY", "https://api.anthropic.com", "/v1"),
+    "openai": Provider("openai", "OPENAI_API_KEY", "https://api.openai.com/v1", batches=True),
+    "anthropic": Provider("anthropic", "ANTHROPIC_API_KEY", "https://api.anthropic.com", "/v1", batches=True),
     "openrouter": Provider("openrouter", "OPENROUTER_API_KEY", "https://openrouter.ai/api/v1"),
     "gemini": Provider("google", "GEMINI_API_KEY", "https://generativelanguage.googleapis.com", "/v1beta/openai"),
     "groq": Provider("groq", "GROQ_API_KEY", "https://api.groq.com", "/openai/v1", http="httpx"),

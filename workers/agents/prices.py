@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from ..protocol import Price
-from ..providers import TIERS
+from ..providers import BATCH_TIER, TIERS
 from ..specs import Agent
 from .wires.wire import Counts
 
@@ -45,6 +45,11 @@ class Rate(Struct, frozen=True):
         )
         return millionths / 1e6 + self.per_call
 
+    def halved(self) -> "Rate":
+        parts = (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h)
+        input, output, read, written, for_an_hour = (part / 2 for part in parts)
+        return Rate(input, output, read, written, for_an_hour, self.per_call, self.above, BATCH_TIER)
+
     @property
     def free(self) -> bool:
         return not (self.input or self.output or self.per_call)
@@ -60,8 +65,12 @@ def rate_for(rates: Rates, input_tokens: int, tier: str | None = None) -> Rate:
 
 
 def dearest(rates: Rates, most_input: int, tier: str | None) -> Price:
-    """Any of the input may be written to the cache, and a call that asks for a `tier` may get the standard one."""
-    possible = [rate for rate in rates if most_input > rate.above and rate.tier in (tier, None)]
+    """Any of the input may be written to the cache, and a call that asks for a `tier` may get the standard one.
+
+    A call in a batch never does.
+    """
+    tiers = (tier,) if tier == BATCH_TIER and any(rate.tier == tier for rate in rates) else (tier, None)
+    possible = [rate for rate in rates if most_input > rate.above and rate.tier in tiers]
     return Price(
         max(max(rate.input, rate.cache_write) for rate in possible),
         max(rate.output for rate in possible),
@@ -77,6 +86,14 @@ def listing(agent: Agent) -> tuple[str, str] | None:
 
 
 def of_agent(agent: Agent, listed: Rates) -> Rates:
+    """A batch API takes half for every model, though the list does not say so of each."""
+    rates = _stated_or_listed(agent, listed)
+    if agent.known_provider and agent.known_provider.batches and all(rate.tier != BATCH_TIER for rate in rates):
+        return rates + tuple(rate.halved() for rate in rates if rate.tier is None)
+    return rates
+
+
+def _stated_or_listed(agent: Agent, listed: Rates) -> Rates:
     """The owner's prices come first. With those, cached tokens keep their `listed` proportion to plain input."""
     if not agent.stated_prices:
         return listed
@@ -130,14 +147,14 @@ def published(url: str | None, model: str) -> Rates:
         )
 
     def of_tier(tier: str | None) -> Rates:
-        now, context = datetime.now(UTC), {"service_tier": tier, "speed": tier} if tier else None
+        now, context = datetime.now(UTC), dict.fromkeys(("service_tier", "speed", "processing"), tier) if tier else None
         hourly = (rates(found.model.get_prices(now + timedelta(hours=hour), context), tier) for hour in range(25))
         return max(hourly, key=lambda each: each[0].input + each[0].output if each else -1)
 
     # Another host's tiers say nothing of this one's.
     variants = found.model.price_variants if found.model in found.provider.models else None
     listed = {word for variant in variants or () for word in variant.when.values()}
-    return tuple(rate for tier in (None, *TIERS) if not tier or tier in listed for rate in of_tier(tier))
+    return tuple(rate for tier in (None, *TIERS, BATCH_TIER) if not tier or tier in listed for rate in of_tier(tier))
 
 
 def main() -> None:
