@@ -23,25 +23,42 @@ from ..lifecycle.inputs import UnusableInput
 from ..lifecycle.policies import Effects
 
 _FENCE = re.compile(r"^ {0,3}(```|~~~)[^\n]*+\n(.*?)^ {0,3}\1", re.MULTILINE | re.DOTALL)
+# A line starts the array, or a sentence of three words or more that ends in a colon.
+_ARRAY_START = re.compile(r"\A(?:[^\s\[{]++ ){2,}[^\s\[{]++(?<=:) (?=\[)|^[ \t]*+(?=\[)", re.MULTILINE)
+_ARRAY_END = re.compile(r".*\](?=\.?[ \t\r]*$)", re.MULTILINE | re.DOTALL)
+_SPREAD_JSON = re.compile(r"""^[\[{][ \t\r]*\n(?:[ \t]|["{\[])""", re.MULTILINE)
 
 
 def split(reply: str) -> list[object]:
-    """A JSON array, in a code fence or not, or else the lines that are not empty."""
+    """A JSON array, alone, in a code fence or among sentences; or else the lines that are not empty."""
     text = reply.removeprefix("\ufeff").strip()
     if text == NO_REPLY:
         return []
     fenced = [found[2].strip() for found in islice(_FENCE.finditer(text), 2)] if text[:1] != "[" else []
     only_block = fenced if len(fenced) == 1 else []
-    for candidate in (text, *only_block):
+    for candidate in (text, *only_block) if only_block else (_without_prose(text),):
         if candidate.startswith("["):
             with suppress(msgspec.DecodeError):
                 return _within_limit(_array(candidate))
             _refuse_broken_array(candidate)
         elif candidate.startswith("{") and "\n" in candidate and isinstance(_with_fields(candidate), dict):
             raise UnusableInput("The reply is one JSON object, not a list. Have that task reply with an array.")
+    if _SPREAD_JSON.search(text):
+        raise UnusableInput("The reply has JSON among its lines, but not as one array. Give that task a --schema.")
     # A reply that is one code block means the lines in it.
     lines = only_block[0] if only_block and _FENCE.fullmatch(text) else text
     return _within_limit([line.strip() for line in re.split("[\r\n]", lines) if line.strip()])
+
+
+def _without_prose(text: str) -> str:
+    """Only the array, if the text is one with words around it. A list of lines may also have one such as `[1]`."""
+    if not ((start := _ARRAY_START.search(text)) and (end := _ARRAY_END.match(text, start.end()))):
+        return text
+    array, before, after = end[0], text[: start.end()], text[end.end() :]
+    others = [line.rstrip("*_ \t") for line in f"{before}\n{after}".splitlines() if line.strip()]
+    is_lead_in = len(others) == 1 and " " in before.strip()
+    is_prose = is_lead_in or all(line.endswith((":", ".", "!", "?")) for line in others)
+    return array if ("\n" in array or is_prose) and isinstance(_with_fields(array), list) else text
 
 
 def _array(text: str) -> list[object]:
