@@ -193,7 +193,7 @@ Source = Literal["agent", "guard", "tool", "request", "tickwork"]
 
 class Failure(Struct, gc=False):
     """Why a turn has no reply. `hold` is set where the turn could not go on through no fault of its own:
-    the server takes no connection, is too busy, or refuses the key or the account; or the day's budget is spent.
+    the server takes no connection, is too busy or refuses the key; or the account's quota or the day's budget is spent.
 
     `source` says what failed. Only the agent's own failures say anything about the agent's health.
     """
@@ -201,7 +201,7 @@ class Failure(Struct, gc=False):
     category: Category
     message: str
     retry_after_ms: int | None = None
-    hold: Literal["unreachable", "busy", "refused", "budget"] | None = None
+    hold: Literal["unreachable", "busy", "refused", "quota", "budget"] | None = None
     source: Source = "agent"
 
 

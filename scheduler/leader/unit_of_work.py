@@ -168,13 +168,13 @@ class CurrentHolds:
     def _hold_for_failure(self, agent: str, failure: Failure, probe: bool) -> None:
         self.strikes[agent] += 1
         hold = self.all.get((agent, "all"))
-        at_once = failure.hold in ("unreachable", "busy")
+        at_once = failure.hold in ("unreachable", "busy", "quota")
         if failure.retry_after_ms is not None:
             self._announce(agent, failure.message, failure.retry_after_ms)
         elif hold and (hold.daily or not probe or (hold.announced and hold.until > self._now)):
             return
         elif hold or at_once or self.strikes[agent] >= FAILURES_IN_A_ROW:
-            reason: HoldReason = "busy" if failure.hold == "busy" else "unreachable" if at_once else "failing"
+            reason: HoldReason = failure.hold if failure.hold in ("busy", "unreachable") else "failing"
             self._probe_later(agent, reason, failure.message)
 
     def _announce(self, agent: str, message: str, wait_ms: int) -> None:
