@@ -258,32 +258,41 @@ class HostedWire:
             raise
 
     async def send(self, request: Request, credentials: Credentials, output_limit: int | None) -> Response:
-        _current_call.set(seen := _HttpCall(self.who, credentials.headers))
-        native = False
+        seen, native = self._begin_call(credentials.headers), False
         try:
             model = await self._model(credentials)
-            native = _can_enforce(model, request.schema)
+            messages, settings, parameters = self._converted(model, request, credentials, output_limit)
+            native = parameters.output_mode == "native"
             answer = await model_request(
-                model,
-                _messages(request.steps),
-                model_settings=self._settings(model, request, credentials, output_limit),
-                model_request_parameters=_parameters(request, native),
-                instrument=False,
+                model, messages, model_settings=settings, model_request_parameters=parameters, instrument=False
             )
         except Exception as error:
-            if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
-                return no_answer.response
-            refused = self._refused(error, seen.received, wire.droppable(self._agent, output_limit, schema_sent=native))
-            if (
-                self._provider.sign_in
-                and isinstance(refused.outcome, Refusal)
-                and refused.outcome.failure.hold == "refused"
-            ):
-                _making.cache_clear()  # The next call signs in afresh. An SDK reads its files of credentials only once.
-            return wire.with_cut(self._completed(refused, seen.received), output_limit)
+            return self._failed(error, seen.received, output_limit, schema_sent=native)
+        return self._answered(answer, seen.received)
+
+    def _begin_call(self, headers: Mapping[str, str]) -> _HttpCall:
+        _current_call.set(seen := _HttpCall(self.who, headers))
+        return seen
+
+    def _converted(
+        self, model: Model, request: Request, credentials: Credentials, output_limit: int | None
+    ) -> tuple[list[ModelMessage], ModelSettings, ModelRequestParameters]:
+        parameters = _parameters(request, _can_enforce(model, request.schema))
+        return _messages(request.steps), self._settings(model, request, credentials, output_limit), parameters
+
+    def _answered(self, answer: ModelResponse, received: Received) -> Response:
         # The library records Anthropic's speed only when it is fast.
         asked_tier = None if self._provider.library_name == "anthropic" else self._agent.tier
-        return self._completed(Response(_completion(answer), counts=_counts(answer, asked_tier)), seen.received)
+        return self._completed(Response(_completion(answer), counts=_counts(answer, asked_tier)), received)
+
+    def _failed(self, error: Exception, received: Received, output_limit: int | None, *, schema_sent: bool) -> Response:
+        if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
+            return no_answer.response
+        refused = self._refused(error, received, wire.droppable(self._agent, output_limit, schema_sent=schema_sent))
+        outcome = refused.outcome
+        if self._provider.sign_in and isinstance(outcome, Refusal) and outcome.failure.hold == "refused":
+            _making.cache_clear()  # The next call signs in afresh. An SDK reads its files of credentials only once.
+        return wire.with_cut(self._completed(refused, received), output_limit)
 
     def _completed(self, response: Response, received: Received) -> Response:
         """Add what the library does not pass on: the headers, the size, and any usage that it failed to read."""

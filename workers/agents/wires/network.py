@@ -2,7 +2,8 @@
 
 import socket
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -39,19 +40,32 @@ class NoAnswer(Exception):
 
 
 async def request(who: str, method: str, url: URL, headers: Mapping[str, str], body: bytes | None) -> Received:
-    """Raises `NoAnswer`, which names the model as `who`. No redirect is followed, as it would take the key along."""
+    """Raises `NoAnswer`, which names the model as `who`."""
+    async with opened(who, method, url, headers, body) as response:
+        return await whole(who, response)
+
+
+async def whole(who: str, response: aiohttp.ClientResponse) -> Received:
+    received = bytearray()
+    while chunk := await response.content.readany():
+        received += chunk
+        if len(received) > limits.MODEL_ANSWER_BYTES:
+            response.close()
+            oversize = wire.garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
+            raise NoAnswer(oversize._replace(headers=response.headers))
+    return Received(response.status, response.headers, received.decode("utf-8-sig", "replace"))
+
+
+@asynccontextmanager
+async def opened(
+    who: str, method: str, url: URL, headers: Mapping[str, str], body: bytes | None
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """The response, with its body yet to be read. No redirect is followed, as it would take the key along."""
     try:
         async with _session().request(
             method, url, data=body, headers=headers, proxy=_proxy_for(url.origin()), allow_redirects=False
         ) as response:
-            received = bytearray()
-            while chunk := await response.content.readany():
-                received += chunk
-                if len(received) > limits.MODEL_ANSWER_BYTES:
-                    response.close()
-                    oversize = wire.garbled(who, f"sent over {limits.MODEL_ANSWER_BYTES // limits.MIB} MiB.")
-                    raise NoAnswer(oversize._replace(headers=response.headers))
-            return Received(response.status, response.headers, received.decode("utf-8-sig", "replace"))
+            yield response
     except aiohttp.ClientHttpProxyError as error:
         raise NoAnswer(wire.unreachable(who, f"the proxy answered {error.status}")) from None
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
