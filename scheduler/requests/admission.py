@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...common import limits
+from ...common import limits, shell_quoting
 from ...common.errors import BadInput, Forbidden, NotFound
 from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, Cron, NewTask, Options, Schedule, Task, is_sandboxed
 from ...common.stamps import new_id
@@ -26,7 +26,7 @@ from ...workers.specs import Agent, missing_program, no_price
 from ..schedules import holidays, schedules, times
 from ..state import State
 from ..validation.spelling import quote
-from . import costs, lookup, rights, shell_quoting
+from . import costs, lookup, rights
 from .rights import Caller
 
 DEFAULT_AGENT = "default"
@@ -98,7 +98,7 @@ class Admission:
         message = clean(new.user_message)
         if (outside or new.each) and self._settings.kinds[agent].runs_message:
             words = Template(message, "item").words if new.each else words_around(message, outside)
-            shell_quoting.require_expanded(tuple(words))
+            shell_quoting.require_safe(words)
         options_json, may, defaulted = checked
         draft = Draft(
             new_id("t"), key, new.session_id, name, agent, message, options_json, may, schedule_json, slot, anchor

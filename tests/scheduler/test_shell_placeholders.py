@@ -41,6 +41,81 @@ def test_placeholder_that_would_give_the_name_of_its_variable_is_refused(schedul
         each(scheduler, script)
 
 
+@pytest.mark.parametrize(
+    ("script", "safe_form"),
+    [
+        ('sh -c "echo {{item}}"', "sh -c 'echo"),
+        ("sh -c 'echo '{{item}}", "sh -c 'echo"),
+        ("cd /; sudo -u me /bin/bash -eo pipefail -lc \\\n  \"echo '{{item}}'\"", "sh -c 'echo"),
+        ('find . -exec "$SHELL" -c "ls {{item}}" \\;', "sh -c 'echo"),
+        ('flock -w 5 /tmp/lock -c "echo {{item}}"', "sh -c 'echo"),
+        ('su - me -c "echo {{item}}"', "sh -c 'echo"),
+        ('trap "rm {{item}}" EXIT', "sh -c 'echo"),
+        ('sh -c "$(echo "{{item}}")"', "sh -c 'echo"),
+        ("""sh -c 'sh -c "echo {{item}}"'""", "sh -c 'echo"),
+        ('if true; then eval echo "{{item}}"; fi', "Write the command itself"),
+        ("""eval 'echo "{{item}}"'""", "Write the command itself"),
+        ('echo "$(eval "{{item}}")"', "Write the command itself"),
+        ('timeout 9 ssh -i key host ls "{{item}}"', "standard input"),
+        ('[[ "{{item}}" -gt 3 ]]', "expr"),
+        ("if [[ -n a && 3 -eq {{item}} ]]; then :; fi", "expr"),
+        ("""bash -c '[[ "{{item}}" -gt 3 ]]'""", "expr"),
+        ('echo "$(( (1 * (2 + 3)) + {{item}} ))"', "expr"),
+        ("(( {{item}} > 3 ))", "expr"),
+        ('let "n = {{item}}"', "expr"),
+        ('declare -i n="{{item}}"', "expr"),
+        ('echo "${list[{{item}}]}"', "expr"),
+        ('echo "${text:0:{{item}}}"', "expr"),
+        ("cat <<EOF\n$(( {{item}} ))\nEOF", "expr"),
+        ("""python3 -c "print('{{item}}')" """, "sys.argv"),
+        ('perl -pi -e "s/a/{{item}}/" file', "sys.argv"),
+        ('awk -F, "/{{item}}/" file', "awk -v"),
+        ('echo "echo {{item}}" |\n  sh', "as an argument"),
+        ("bash <<EOF\necho {{item}}\nEOF", "as an argument"),
+        ("cat <<EOF | ssh host\necho {{item}}\nEOF", "as an argument"),
+        ("python3 - <<EOF\nprint('{{item}}')\nEOF", "as an argument"),
+        ('bash <<< "echo {{item}}"', "as an argument"),
+        ("(" * 5000 + "{{item}}", "Put it in a file"),
+    ],
+    ids=lambda text: text[:50],
+)
+def test_placeholder_whose_value_would_run_as_code_is_refused_with_the_safe_form(scheduler, script, safe_form):
+    with pytest.raises(BadInput, match=safe_form):
+        each(scheduler, script)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'sh ./convert.sh "{{item}}"',
+        'bash -e ./convert.sh -c "{{item}}"',
+        'flock lock grep -c "{{item}}" file',
+        'python3 main.py eval "{{item}}"',
+        'python3 -m tool -c "{{item}}"',
+        'eval "$(ssh-agent)"; echo "{{item}}"',
+        'ssh -i "{{item}}" "{{item}}" uptime < "{{item}}" 2> "{{item}}"',
+        """echo "{{item}}" | ssh host 'read -r name; echo "$name"'""",
+        'echo "{{item}}" | grep sh | python3 -m json.tool',
+        'echo "{{item}}" || sh',
+        '[[ -d a ]] && ls -lt "{{item}}"',
+        '[[ "{{item}}" == a* && $(wc -l < "{{item}}") -gt 3 ]]',
+        'echo "$(( $(wc -c < "{{item}}") / 2 )) ${name:-{{item}}} ({{item}})"',
+        'awk -f program.awk "{{item}}"',
+        """perl -ne 'print' "{{item}}" """,
+    ],
+)
+def test_placeholder_that_is_only_an_argument_is_taken(scheduler, script):
+    assert each(scheduler, script).status == "pending"
+
+
+def test_stored_task_whose_value_would_run_as_code_fails_before_it_does(scheduler, deployment):
+    task = each(scheduler, 'echo "{{item}}"', "echo '$(touch ran)'")
+    with scheduler.state.store.transaction():
+        scheduler.state.store.all("UPDATE tasks SET message = ? WHERE id = ?", ['sh -c "echo {{item}}"', task.id])
+    assert "would run as code" in scheduler.run(task.id).last_error
+    assert not (deployment.home / "ran").exists()
+
+
 def test_placeholder_that_is_accepted_gives_its_value_as_text(scheduler, deployment):
     scripts = [
         """echo "{{item}}" """,
@@ -51,7 +126,12 @@ def test_placeholder_that_is_accepted_gives_its_value_as_text(scheduler, deploym
         "cat <<-EOF | tail -n 1\n\tit's\n\t{{item}}\n\tEOF\n: 'a'",
         """/bin/sh -e -c 'echo "{{item}}"'""",
         """flock -w 5 /dev/null -c 'echo "{{item}}"'""",
-        """eval 'echo "{{item}}"'""",
+        """sh -c 'echo "$1"' sh "{{item}}" """,
+        """bash -o pipefail -c '[[ -n "{{item}}" && 4 -gt 3 ]] && echo "{{item}}"'""",
+        """awk -v item="{{item}}" 'BEGIN {print item}'""",
+        """python3 -c 'import sys; print(sys.argv[1])' "{{item}}" """,
+        """[ "{{item}}" -gt 3 ] 2>/dev/null || echo "{{item}}" """,
+        """echo "{{item}}" | sh -c 'read -r item; echo "$item"'""",
         """sh <<'EOF'\necho "{{item}}"\nEOF""",
     ]
     task = each(scheduler, "\n".join(scripts))

@@ -7,7 +7,8 @@ from collections import defaultdict
 import msgspec
 from msgspec.structs import replace
 
-from ...common import functions, limits
+from ...common import functions, limits, shell_quoting
+from ...common.templates import words_around
 from ..specs import Agent
 from ..turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ..turn.children import Exit, module_argv, sh
@@ -47,6 +48,8 @@ async def shell(attempt: Attempt, agent: Agent, objection: str) -> str:
         values[name] = value
         return f"${{{name}}}"
 
+    # An older release may have stored the task, and took commands that this one refuses.
+    shell_quoting.require_safe(words_around(attempt.turn.message, attempt.turn.outside))
     script = replace_spans(attempt.turn, by_reference)
     # As in a crontab, only a SHELL that the task sets itself chooses the shell.
     argv = (chosen, "-c", script) if (chosen := attempt.env.get("SHELL")) else sh(script)

@@ -1,0 +1,243 @@
+"""Refuse a placeholder that a shell would not expand, or whose value would run as code.
+
+A placeholder runs as a variable, such as `${TICKWORK_VALUE_1}`. In single quotes that gives the variable's name. In a
+word that is itself a script, as after `sh -c` or `eval`, the value is read a second time, as code.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from .errors import BadInput
+
+# These stand for placeholders in a script and in its words. No stored text has a NUL or a lone surrogate.
+_VALUE = "\0"
+_UNEXPANDED = "\ud800"
+_OUTPUT = "\ud801"
+"""What a command that was given a value has printed, as in `$(echo "{{name}}")`."""
+
+_IN_TEXT = r"""(?P<escaped> \\. ) | (?P<arithmetic> \$\( (?=\() | \$\[ ) | \$\( | \$\0 | ` """
+_TEXT_TOKEN = re.compile(rf"{_IN_TEXT} | .", re.VERBOSE | re.DOTALL)
+_CODE_TOKEN = re.compile(
+    rf"""{_IN_TEXT} | (?P<bare_arithmetic> \( (?=\() ) | [<>]?\(
+    | (?P<comment> (?<![^\s;&|(]) \#[^\n]* )
+    | (?P<literal> '[^']*' | \$'(?:\\.|[^'\\])*' )
+    | <<< | <<-?[ \t]*(?P<quote>['"\\]?)(?P<last_line>[A-Za-z_][\w.-]*)['"]?
+    | (?P<redirection> (?: (?<!\S)\d | & )? [<>][<>&|]? )
+    | (?P<separator> && | \|\| | \|& | [;&|)\n] ) | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_LINE_END = re.compile(r"(?<!\\)\n|\Z")
+_SUBSTITUTIONS = {"$(": ")", "<(": ")", ">(": ")", "(": ")", "`": "`"}
+
+# These patterns read the words of one command, each followed by a space.
+_START = r"^ (?: (?: \w+=\S* | if|then|elif|else|while|until|do | [!{] | time|command|builtin|exec ) [ ] )*+"
+_WRAPPED = rf"""{_START} (?: (?:\S*/)?
+    (?: sudo|doas|env|nice|ionice|nohup|setsid|stdbuf|timeout|flock|xargs|sshpass|docker|podman|kubectl|uv )
+    [ ] (?:\S+[ ])*? )? (?:\S*/)?"""
+_SHELL = r"(?: (?:a|ba|da|k|z)?sh | \$\{?SHELL\}? )"
+_SSH = r"ssh [ ] (?: -\w*[BbcDEeFIiJLlmOopQRSWw] [ ] \S+[ ] | -\S+[ ] )*+ \S+[ ]"
+_FLAGS = r"(?: (?: [-+]\w*[oO] [ ] \w+ | [-+]\S* ) [ ] )*"
+_BEFORE_A_SCRIPT = re.compile(
+    rf"""(?: (?<![^ /]) {_SHELL} [ ] (?={_FLAGS} -[a-zA-Z]*c) {_FLAGS}
+    | (?<![^ /]) flock [ ] (?: -\S+[ ] | [\d.]+[ ] )* (?:\S+[ ])? (?:-c|--command) [ ]
+    | {_WRAPPED} (?:su|runuser|sg|script|nix-shell) [ ] (?: (?!--[ ]) \S+[ ] )* (?:-[a-z]*c|--command|--run) [ ]
+    | {_START} trap [ ] ) $""",
+    re.VERBOSE,
+)
+_BEFORE_A_PROGRAM = re.compile(
+    rf"""(?<![^ /]) (?: python[\d.]* [ ] {_FLAGS} -[A-Za-z]*c [ ]
+    | (?:perl|ruby|lua|osascript|Rscript) [ ] (?:-\S+[ ])* -\w*[eE] [ ]
+    | node [ ] {_FLAGS} (?:-[ep]+|--eval|--print) [ ] | php [ ] {_FLAGS} -r [ ]
+    | [gmn]?awk [ ] (?: -[Fv][ ]?\S+[ ] )* ) $""",
+    re.VERBOSE,
+)
+_JOINS_ITS_ARGUMENTS = re.compile(rf"{_START} eval[ ] | {_WRAPPED} (?: watch[ ] | {_SSH} )", re.VERBOSE)
+_BEFORE_ARITHMETIC = re.compile(
+    rf"""{_START} (?: let[ ] | (?:declare|typeset|local) [ ] -\w*i
+    | \[\[ [ ] (?:\S+[ ])* -(?:eq|ne|[lg][te]|v) [ ] $ )""",
+    re.VERBOSE,
+)
+_COMPARISON = re.compile("-(eq|ne|[lg][te])")
+_INDEX_OR_OFFSET = re.compile(r"\$\{[#!]?\w+(\[[^]]*|(\[[^]]*\])?:(?![-=?+])[^}]*)\0|^\w+\[[^]]*\0[^]]*\]\+?=")
+_READS_A_SCRIPT = re.compile(rf"{_WRAPPED} {_SHELL} [ ] (?: {_FLAGS} $ | {_FLAGS} -\w*s[ ] )", re.VERBOSE)
+_READS_A_PROGRAM = re.compile(
+    rf"""{_WRAPPED} (?: (?:python[\d.]*|perl|ruby|node|php) [ ] (?:-[a-zA-Z][ ])* (?:$|-[ ])
+    | at[ ] | {_SSH} (?: {_SHELL} (?:[ ]|_)(?:-s[ ].*)? )? $ )""",
+    re.VERBOSE,
+)
+
+_NOT_EXPANDED = "A placeholder stands for a variable, which the shell does not expand"
+_RUNS = "A placeholder's value would run as code"
+_IN_A_SCRIPT = f"""{_RUNS} in the script of another shell. Put that in single quotes: sh -c 'echo "{{{{name}}}}"'"""
+_IN_A_PROGRAM = (
+    f"{_RUNS} in the text of a program. Pass it as an argument: "
+    """python3 -c 'import sys; print(sys.argv[1])' "{{name}}", or awk -v name="{{name}}" '{print name}'"""
+)
+_IN_A_COMMAND_LINE = (
+    f"""{_RUNS} after eval, watch or ssh. Write the command itself, or send the value on standard input: """
+    """echo "{{name}}" | ssh HOST 'read -r name; echo "$name"'"""
+)
+_ON_STANDARD_INPUT = f'{_RUNS} in a script on standard input. Pass it as an argument: sh ./script "{{{{name}}}}"'
+_IN_ARITHMETIC = f'{_RUNS} in the shell\'s arithmetic. Write [ "{{{{name}}}}" -gt 3 ], or expr "{{{{name}}}}" + 1'
+
+
+class _Unsafe(Exception):
+    pass
+
+
+def require_safe(words: Sequence[str], field: str = "userMessage") -> None:
+    """`words` are the parts of a command between its placeholders."""
+    if words[1:] and (cause := _fault(_VALUE.join(words))):
+        raise BadInput(cause, field)
+
+
+@lru_cache(maxsize=64)
+def _fault(script: str) -> str | None:
+    try:
+        _Reader(script).code()
+    except _Unsafe as error:
+        return str(error)
+    except RecursionError:
+        return "The command nests too deep to check its placeholders. Put it in a file, and pass them as arguments."
+    return None
+
+
+class _Command:
+    """The words of a simple command, without their quotes. `stdin` is the text that is sent to it."""
+
+    def __init__(self, stdin: str = "") -> None:
+        self.words: list[str] = []
+        self.files: list[str] = []
+        self.stdin = [stdin]
+
+    def has_value(self) -> bool:
+        return _has_value("".join((*self.words, *self.files, *self.stdin)))
+
+    def is_open_test(self) -> bool:
+        """Between `[[` and `]]`, && and || do not end the command."""
+        return "[[" in self.words and "]]" not in self.words
+
+    def check(self) -> None:
+        before = ""
+        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
+            if _has_value(word) or _UNEXPANDED in word:
+                _check_word(before, word, following)
+            before += (re.sub(r"\s", "_", word) or "_") + " "
+        stdin = "".join(self.stdin)
+        if _has_value(stdin) and (_READS_A_SCRIPT.match(before) or _READS_A_PROGRAM.match(before)):
+            raise _Unsafe(_ON_STANDARD_INPUT)
+        if _UNEXPANDED in stdin and _READS_A_SCRIPT.match(before):
+            _check_inner_script(stdin)
+        elif _UNEXPANDED in stdin:
+            raise _Unsafe(f"{_NOT_EXPANDED} in single quotes, or after <<'EOF'. Write <<EOF, with no quotes.")
+        for file in self.files:
+            _check_word("", file, "")
+
+
+def _has_value(text: str) -> bool:
+    return _VALUE in text or _OUTPUT in text
+
+
+def _check_word(before: str, word: str, following: str) -> None:
+    if _JOINS_ITS_ARGUMENTS.match(before):
+        raise _Unsafe(_IN_A_COMMAND_LINE)
+    if _BEFORE_A_SCRIPT.search(before):
+        if _has_value(word):
+            raise _Unsafe(_IN_A_SCRIPT)
+        _check_inner_script(word)
+    elif _UNEXPANDED in word:
+        fix = 'Use double quotes, "{{name}}", and pass it to a quoted script as an argument.'
+        raise _Unsafe(f"{_NOT_EXPANDED} in single quotes. {fix}")
+    elif _BEFORE_A_PROGRAM.search(before):
+        raise _Unsafe(_IN_A_PROGRAM)
+    elif _VALUE in word and (
+        _BEFORE_ARITHMETIC.match(before)
+        or _INDEX_OR_OFFSET.search(word)
+        or (_COMPARISON.fullmatch(following) and "[[" in before.split())
+    ):
+        raise _Unsafe(_IN_ARITHMETIC)
+
+
+def _check_inner_script(script: str) -> None:
+    """The inner shell inherits the variable, and expands it."""
+    _Reader(script.replace(_UNEXPANDED, _VALUE)).code()
+
+
+class _Reader:
+    def __init__(self, script: str) -> None:
+        self._script = script
+        self._position = 0
+
+    def _next(self, tokens: re.Pattern[str], closer: str) -> re.Match[str] | None:
+        """None at the closer, or at the end of the script."""
+        if found := tokens.match(self._script, self._position):
+            self._position = found.end()
+        return found if found and found[0] != closer else None
+
+    def code(self, closer: str = "") -> bool:
+        """Check each command up to the closer. True if one of them was given a value."""
+        commands = [command := _Command()]
+        word: str | None = None
+        goes_to = command.words
+        while found := self._next(_CODE_TOKEN, closer):
+            token, kind = found[0], found.lastgroup
+            if kind == "comment" or token == "\\\n":
+                continue
+            if not (token.isspace() or token == "<<<" or kind in ("separator", "redirection", "last_line")):
+                word = (word or "") + self._part_of_word(found)
+                continue
+            if word is not None:
+                goes_to.append(word)
+                word, goes_to = None, command.words
+            if kind == "last_line":
+                command.stdin.append(self._document(found["last_line"], quoted=bool(found["quote"])))
+            elif kind == "redirection" or token == "<<<":
+                goes_to = command.files if kind else command.stdin
+            elif kind == "separator" and (command.words or token != "\n") and not command.is_open_test():
+                piped = token in ("|", "|&") and command.has_value()
+                commands.append(command := _Command(_OUTPUT * piped))
+                goes_to = command.words
+        if word is not None:
+            goes_to.append(word)
+        for command in commands:
+            command.check()
+        return any(command.has_value() for command in commands)
+
+    def _part_of_word(self, found: re.Match[str]) -> str:
+        token = found[0]
+        if found.lastgroup == "literal":
+            return token.removeprefix("$")[1:-1].replace(_VALUE, _UNEXPANDED)
+        if token == '"':
+            return self.text('"')
+        if token in (f"\\{_VALUE}", f"${_VALUE}"):
+            raise _Unsafe(f"{_NOT_EXPANDED} right after {token[0]}. Write \\{token[0]} for that sign, or take it out.")
+        if found.lastgroup in ("arithmetic", "bare_arithmetic"):
+            if _VALUE in self.text("]" if token == "$[" else ")"):
+                raise _Unsafe(_IN_ARITHMETIC)
+            return ""
+        if token in _SUBSTITUTIONS:
+            return _OUTPUT * self.code(_SUBSTITUTIONS[token])
+        return token[-1]
+
+    def text(self, closer: str = "") -> str:
+        """What stands in double quotes, in a here-document, or in the brackets of arithmetic."""
+        parts = []
+        while found := self._next(_TEXT_TOKEN, closer):
+            if found[0] == "(" and closer == ")":
+                parts.append(self.text(")"))
+            else:
+                parts.append(found[0] if found[0] in '"(' else self._part_of_word(found))
+        if _INDEX_OR_OFFSET.search(text := "".join(parts)) and not closer:
+            raise _Unsafe(_IN_ARITHMETIC)
+        return text
+
+    def _document(self, last_line: str, *, quoted: bool) -> str:
+        """Take a here-document, which starts on the next line, out of the script."""
+        script = self._script
+        start = _LINE_END.search(script, self._position)
+        assert start
+        end = re.compile(rf"^\t*{re.escape(last_line)}$|\Z", re.MULTILINE).search(script, start.end())
+        assert end
+        self._script, body = script[: start.end()] + script[end.end() :], script[start.end() : end.start()]
+        return body.replace(_VALUE, _UNEXPANDED) if quoted else _Reader(body).text()
