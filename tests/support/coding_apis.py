@@ -38,8 +38,8 @@ class Messages:
     def usage_limit(self, resets_at):
         return self.error(429, "rate_limit_error", "Rate limited", _plan_used_up(resets_at))
 
-    def error(self, code, kind, message, headers=None):
-        body = {"type": "error", "error": {"type": kind, "message": message}}
+    def error(self, code, kind, message, headers=None, **fields):
+        body = {"type": "error", "error": {"type": kind, "message": message, **fields}}
         return status(code, body, {"x-should-retry": "false", **(headers or {})})
 
     def results(self, request):
@@ -90,6 +90,13 @@ class Responses:
 
     def error(self, code, kind, message):
         return status(code, {"error": {"type": kind, "code": kind, "message": message}})
+
+    def fail(self, code, message):
+        """An error inside a stream that has begun."""
+        return events({"type": "response.failed", "response": {"id": "r", "error": {"code": code, "message": message}}})
+
+    def workspace_limit(self, kind):
+        return status(429, {"error": {"type": "usage_limit_reached"}}, {"x-codex-rate-limit-reached-type": kind})
 
     def results(self, request):
         return [_text(item["output"]) for item in request["input"] if item.get("type", "").endswith("call_output")]

@@ -142,7 +142,7 @@ def call(name, arguments=None, **more):
     return Say(calls=((name, arguments or {}),), **more)
 
 
-def refuse(code, message, headers=None, **fields):
+def refuse(code, message, headers=None, /, **fields):
     def send(handler):
         error = {"message": message, "type": "error", **fields}
         if dialect(handler.asked) == "gemini":

@@ -94,9 +94,9 @@ def test_failure_gets_its_category_and_keeps_its_cause(ask, server, answer, cate
     ("answer", "category", "hold", "cause"),
     [
         (status(401, f"Incorrect API key provided: {KEY}"), "auth", "refused", "provided: [redacted]"),
-        (status(400, "Your credit balance is too low"), "auth", "refused", "Add credit"),
-        (status(402, "Payment required"), "auth", "refused", "Add credit"),
-        (error(200, code=402, message="No money"), "auth", "refused", "No money"),
+        (status(400, "Your credit balance is too low"), "auth", "quota", "Add credit"),
+        (status(402, "Payment required"), "auth", "quota", "Add credit"),
+        (error(200, code=402, message="No money"), "auth", "quota", "No money"),
         (status(402, "Too much in flight", {"Retry-After": "1"}), "transport", "busy", "in flight"),
         (error(200, code=429, message="Up", metadata={"raw": "is busy"}), "transport", "busy", "Up (is busy)"),
         (status(504, b"<html>Timed out</html>"), "transport", "busy", "Timed out"),

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+from datetime import UTC, datetime, timedelta
 from importlib.util import find_spec
+from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
@@ -220,11 +222,25 @@ def test_model_that_is_bound_to_a_schema_can_still_give_up(ask, server, provider
 
 RETRY_INFO = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "37s"}]
 USED_UP = {"X-RateLimit-Limit": "50", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "7200"}
+
+
+def quota(period):
+    violation = {"quotaId": f"GenerateRequests{period}PerProjectPerModel-FreeTier"}
+    return [{"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [violation]}, *RETRY_INFO]
+
+
 REFUSALS = {
     "bad key": (refuse(401, f"Wrong: {KEY}"), "auth", "refused", None),
     "bad key as 400": (refuse(400, "API key not valid. Please pass a valid API key."), "auth", "refused", None),
-    "spend cap": (refuse(400, "You have reached your specified API usage limits."), "auth", "refused", None),
-    "no credit": (refuse(429, "Quota exceeded", type="insufficient_quota"), "auth", "refused", None),
+    "spend cap": (refuse(400, "You have reached your specified API usage limits."), "auth", "quota", None),
+    "no credit": (refuse(429, "Quota exceeded", type="insufficient_quota"), "auth", "quota", None),
+    "no balance": (refuse(429, "Top up", {"Retry-After": "1"}, type="credit_balance_exhausted"), "auth", "quota", None),
+    "payment": (refuse(402, "Payment required"), "auth", "quota", None),
+    "payment, later": (refuse(402, "Too much in flight", {"Retry-After": "2"}), "transport", "busy", 2000),
+    "spend cap, header": (refuse(429, "Spend limit hit", {"Retry-After": "7200"}), "auth", "quota", 7_200_000),
+    "not in the plan": (refuse(429, "Exceeded, limit: 0", details=quota("PerDay")), "auth", "quota", None),
+    "minute's quota": (refuse(429, "Exceeded", details=quota("PerMinute")), "transport", "busy", 37_000),
+    "flex is full": (refuse(498, "Flex tier capacity exceeded"), "transport", "busy", None),
     "forbidden": (refuse(403, "Not for you"), "auth", None, None),
     "rate": (refuse(429, "Slow down"), "transport", "busy", None),
     "rate, header": (refuse(429, "Slow down", {"Retry-After": "120"}), "transport", "busy", 120_000),
@@ -256,6 +272,33 @@ def test_refusal_is_classified_alike_and_no_sdk_tries_again(ask, server, case):
     assert len(server.requests) == 1 and KEY not in failure.message
 
 
+def end_of_hold(ask, refusal, zone):
+    failure = ask(refusal).failure
+    assert failure.hold == "quota" and "raise its limit" in failure.message
+    # The wait counts from the refusal, a moment ago.
+    return (datetime.now(UTC) + timedelta(milliseconds=failure.retry_after_ms)).astimezone(ZoneInfo(zone))
+
+
+@pytest.mark.parametrize("provider", [None, "gemini"])
+def test_spent_daily_quota_is_held_until_midnight_pacific_time(ask):
+    end = end_of_hold(ask, refuse(429, "Exceeded", details=quota("PerDay")), "America/Los_Angeles")
+    assert f"{end:%H:%M}" == "00:00" and end - datetime.now(UTC) < timedelta(hours=25)
+
+
+@pytest.mark.parametrize("provider", [None, "anthropic"])
+def test_spend_limit_is_held_until_the_day_that_it_names_or_the_next_month(ask):
+    own = refuse(400, "You have reached your specified API usage limits. You will regain access on 2099-03-01.")
+    assert f"{end_of_hold(ask, own, 'UTC'):%F %H:%M}" == "2099-03-01 00:00"
+    end = end_of_hold(ask, refuse(429, "No more", details={"error_code": "enforced_spend_limit_reached"}), "UTC")
+    assert f"{end:%d %H:%M}" == "01 00:00" and end - datetime.now(UTC) < timedelta(days=32)
+
+
+def test_spent_quota_that_only_the_library_knows_by_its_code_is_held(worker, server):
+    server.script = [refuse(429, "Please recharge", code="1113")]
+    worker.configure(model=Agent(provider="zai", url=server.url, model="glm-5", api_key_env="MODEL_KEY"))
+    assert worker.run("model", "hello").failure.hold == "quota"
+
+
 @every_wire
 def test_unreachable_server_holds_the_turn_at_no_cost(ask, server):
     server.stop()
@@ -283,9 +326,14 @@ def test_call_that_hangs_meets_the_time_limit_and_is_counted(ask):
     assert outcome.failure.category == "timeout" and outcome.usage.input_tokens > 100
 
 
-@main_wires
+@pytest.mark.parametrize("provider", [*MAIN, "groq"])
 @pytest.mark.parametrize(
-    "refusal", [refuse(400, "prompt is too long"), refuse(429, "Request too large on tokens per min: Limit 30000")]
+    "refusal",
+    [
+        refuse(400, "prompt is too long"),
+        refuse(429, "Request too large on tokens per min: Limit 30000"),
+        refuse(413, "Request too large on tokens per minute: Limit 6000, Requested 6294", {"Retry-After": "3"}),
+    ],
 )
 def test_request_that_is_too_large_is_shrunk_with_a_warning(ask, server, refusal):
     history = tuple((Step("user", f"question {n}"), Step("assistant", "x" * 1000)) for n in range(4))

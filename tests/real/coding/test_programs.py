@@ -137,7 +137,6 @@ def test_a_conversation_that_the_program_has_lost_starts_again(site):
     ("refusal", "category"),
     [
         ((401, "authentication_error", "Bad key"), "auth"),
-        ((429, "insufficient_quota", "Your credit balance is too low"), "auth"),
         ((400, "invalid_request_error", "No such thing"), "tool"),
     ],
 )

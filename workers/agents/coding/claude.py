@@ -167,7 +167,9 @@ class Claude(Program):
         status = event.get("api_error_status")
         if self._resets_at and status in (429, None) and event["subtype"] not in _LIMITS:
             progress.failure = self.usage_limit(said, self._resets_at)
-        elif self._error in ("authentication_failed", "billing_error"):
+        elif self._error == "billing_error":
+            progress.failure = self.spent_quota(said)
+        elif self._error == "authentication_failed":
             progress.failure = self.failure(said, "auth")
         elif self._error == "server_error" and not status:
             progress.failure = self.unreachable(said)

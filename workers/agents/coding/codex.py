@@ -17,7 +17,7 @@ from ...protocol import Failure
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.sandbox import Sandbox
-from ..wires.wire import Counts
+from ..wires.wire import QUOTA_SPENT, Counts
 from .program import Allowance, Launch, Program, Progress, path_outside, text_of
 
 # The owner's config.toml is ignored, since it can trust a project, start servers and widen the sandbox.
@@ -185,7 +185,11 @@ class Codex(Program):
             return self.failure(said, status=int(status[1]))
         if "usage limit" in words:
             return self.usage_limit(said, reset_time(said, datetime.now()))
-        if re.search("quota exceeded|missing environment variable|sign in again|log in again|upgrade to", words):
+        if QUOTA_SPENT.search(words) or "quota exceeded" in words:
+            return self.spent_quota(said)
+        if re.search("rate[ _]limit|too many requests", words):
+            return self.failure(said, status=429)
+        if re.search("missing environment variable|sign in again|log in again|upgrade to", words):
             return self.failure(said, "auth")
         if re.search("high demand|at capacity|overloaded", words):
             return self.failure(said, status=503)

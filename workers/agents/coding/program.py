@@ -143,8 +143,13 @@ class Program(ABC):
             fix = f"Check its account, or sign in with `{self.sign_in}`."
             return Failure("auth", f"{self.title} said: {said.rstrip('.')}. {fix}", hold="refused")
         if status:
-            return wire.read(f"The server of {self.title}", status, {}, said, "").failure
+            return wire.read(f"The server of {self.title}", status, {}, said, said).failure
         return Failure(category, f"{self.title} said: {said}")
+
+    def spent_quota(self, said: str) -> Failure:
+        failure, fix = wire.spent_quota(said.lower())
+        failure.message = f"{self.title} said: {said.rstrip('.')}. {fix}"
+        return failure
 
     def unreachable(self, said: str) -> Failure:
         return Failure("transport", f"{self.title} said: {said}", hold="unreachable")

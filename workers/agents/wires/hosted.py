@@ -41,7 +41,7 @@ from ...providers import Provider
 from ...specs import Agent, shown_url
 from . import network, wire
 from .network import NoAnswer, Received
-from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Refusal, Remedy, Request, Response
+from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Droppable, Refusal, Request, Response
 
 _GIVE_UP = ToolDefinition(
     name=GIVE_UP_TOOL,
@@ -324,17 +324,18 @@ class HostedWire:
             settings["max_retries"] = 0
         return cast(ModelSettings, settings)
 
-    def _refused(self, error: Exception, seen: Received, optional: list[Remedy]) -> Response:
+    def _refused(self, error: Exception, seen: Received, optional: Droppable) -> Response:
         """What the error means. It has `counts` if the call may have been paid for."""
         who, causes = self.who, list(_causes(error))
         cause = one_line(str(causes[-1]) or type(causes[-1]).__name__, 1000)
+        spent = isinstance(error, exceptions.ModelQuotaExceededError)
         if (said := wire.error_in(wire.parse(seen.body))) or seen.status >= 300:
-            return Response(wire.read(who, seen.status, seen.headers, said, seen.body, optional))
+            return Response(wire.read(who, seen.status, seen.headers, said, seen.body, optional, spent=spent))
         if isinstance(error, exceptions.ModelHTTPError):
             # The error came inside a stream, or through an SDK that takes no client of ours.
             body, headers = json.dumps(error.body, default=str), seen.headers or error.headers or {}
             said = wire.error_in(wire.parse(body)) or error.body
-            refusal = wire.read(who, error.status_code, headers, said, body, optional)
+            refusal = wire.read(who, error.status_code, headers, said, body, optional, spent=spent)
             return Response(refusal, counts=Counts() if seen.status else None)
         kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
         if kinds & _NOT_SIGNED_IN or "Could not find credentials" in cause:
@@ -351,7 +352,7 @@ class HostedWire:
         if "NoRegionError" in kinds:
             return Response(Refusal(Failure("tool", f"{who} needs a region. Set AWS_REGION in secrets.env.")))
         failure = Failure("tool", f"{who} cannot be asked: {str(error).rstrip('.')}. Check the agent's settings.")
-        if "drop_schema" in optional:
+        if optional.schema:
             return Response(Refusal(failure, "drop_schema"))
         return Response(Refusal(failure, "drop_tools" if wire.rejects_tools(str(error).lower()) else None))
 

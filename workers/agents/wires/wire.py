@@ -3,8 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, Protocol
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -141,11 +144,16 @@ def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
     return Credentials(value_of(variable) if variable else None, headers, sign_in)
 
 
-_BUSY = (429, 502, 503, 504, 529)
-_NO_CREDIT = re.compile(
-    r"insufficient_quota|credit balance|insufficient[ _](credits|balance|funds)|billing_hard_limit"
-    r"|specified (\w+ )?api usage limit|spend(ing)?[ _](cap|limit)|blocked_api_access|budget has been exceeded"
+# Groq answers 498 when its flex tier is full.
+_BUSY = (429, 498, 502, 503, 504, 529)
+_DAILY_QUOTA = re.compile(r"quotaid\W+\w*perday")
+QUOTA_SPENT = re.compile(
+    r"insufficient[ _](quota|credits|balance|funds)|credit[ _]balance|out of credits|no credits remaining"
+    r"|billing_(hard_limit|not_active|error)|exceeded_current_quota|blocked_api_access|budget has been exceeded"
+    rf"|api usage limit|usage_limit_(reached|exceeded)|spend(ing)?[ _](cap|limit)|{_DAILY_QUOTA.pattern}"
 )
+_REGAINED = re.compile(r"regain access on (\d{4}-\d\d-\d\d)(?: at (\d\d:\d\d) utc)?")
+_ALLOWANCE = re.compile(r"limit:? (\d{1,12}), requested:? ~?(\d{1,12})")
 _BAD_KEY = re.compile(
     r"api[ _-]?key[ _](is )?(not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key"
     r"|security token.{0,30} is (invalid|expired)"
@@ -166,10 +174,28 @@ _LIMIT_REACHED = re.compile(r"output limit was reached|max completion tokens rea
 _NO_SCHEMA = re.compile("schema|response_format|grammar")
 
 
+class Droppable(NamedTuple):
+    """The optional parts of a request. An output limit is one only if Tickwork chose it."""
+
+    schema: bool = False
+    output_limit: int | None = None
+
+
+def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> Droppable:
+    return Droppable(schema_sent, None if output_limit == agent.output_limit else output_limit)
+
+
 def read(
-    who: str, status: int, headers: Mapping[str, str], error: Any, body: str, optional: Collection[Remedy] = ()
+    who: str,
+    status: int,
+    headers: Mapping[str, str],
+    error: Any,
+    body: str,
+    optional: Droppable = Droppable(),  # noqa: B008 (a tuple)
+    *,
+    spent: bool = False,
 ) -> Refusal:
-    """`error` is the body's error field. `optional` says whether the request had a schema or a limit to drop."""
+    """`error` is the body's error field. `spent` says that the provider's library took it for a spent quota."""
     fields = error if isinstance(error, dict) else {"message": error}
     said = str(fields.get("message") or body.strip() or "no reason given")
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
@@ -181,51 +207,73 @@ def read(
         status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     said = one_line(said, limits.ERROR_CHARS - 500)
     words = f"{fields.get('type')} {fields.get('code')} {said}"[: limits.ERROR_CHARS].lower()
-    failure, fix, remedy = _classify(status, words, providers.wait_ms(status, headers, body, now_ms()), optional)
+    wait_ms, remedy = providers.wait_ms(status, headers, body, now_ms()), None
+    detailed = f"{words} {fields.get('details')}".lower()
+    # OpenRouter's 402 with Retry-After only means that too much is in flight.
+    if QUOTA_SPENT.search(detailed) or (wait_ms is None if status == 402 else spent):
+        failure, fix = spent_quota(detailed, wait_ms)
+    else:
+        failure, fix, remedy = _classify(status, words, wait_ms, optional)
     failure.message = f"{who} answered {status}: {said.rstrip('.')}. {fix}".rstrip()
     return Refusal(failure, remedy, status)
 
 
-def _classify(
-    status: int, words: str, wait_ms: int | None, optional: Collection[Remedy]
-) -> tuple[Failure, str, Remedy | None]:
-    # OpenRouter's 402 with Retry-After only means that too much is in flight.
-    if (status == 402 and wait_ms is None) or _NO_CREDIT.search(words):
-        return Failure("auth", "", hold="refused"), "Add credit to the account, or raise its limit.", None
+def spent_quota(words: str, wait_ms: int | None = None) -> tuple[Failure, str]:
+    """The failure, with the quota's end if that is known, and the fix. `words` are the server's, in lower case."""
+    now, fix = now_ms(), "Add credit to the account, or raise its limit."
+    if end := _quota_end(words, now):
+        wait_ms = math.ceil(end.timestamp() * 1000) - now
+    # Providers name a wait of seconds beside a spent quota too, and that is not its end.
+    if not wait_ms or wait_ms <= (0 if end else 60_000):
+        return Failure("auth", "", hold="quota"), fix
+    return Failure("auth", "", wait_ms, hold="quota"), f"{fix} Then `tickwork task run ID` ends the wait early."
+
+
+def _quota_end(words: str, now: int) -> datetime | None:
+    """Gemini's days end at midnight Pacific time, and Anthropic's months at midnight UTC."""
+    if found := _REGAINED.search(words):
+        with suppress(ValueError):
+            return datetime.fromisoformat(f"{found[1]} {found[2] or '00:00'}Z")
+    # A limit of 0 is that of a model which the account's plan lacks.
+    if _DAILY_QUOTA.search(words) and "limit: 0" not in words:
+        tomorrow = datetime.fromtimestamp(now / 1000, ZoneInfo("America/Los_Angeles")) + timedelta(days=1)
+        return tomorrow.replace(hour=0, minute=0, second=0, microsecond=0)
+    if "enforced_spend_limit_reached" in words:
+        today = datetime.fromtimestamp(now / 1000, UTC)
+        return datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
+    return None
+
+
+def _classify(status: int, words: str, wait_ms: int | None, optional: Droppable) -> tuple[Failure, str, Remedy | None]:
     if status in (401, 407) or (status < 500 and _BAD_KEY.search(words)):
         return Failure("auth", "", hold="refused"), "Check the key, or set it again with `tickwork init`.", None
     # No wait helps one request that is larger than a whole minute's allowance.
-    if status == 429 and "request too large" in words:
-        return Failure("tool", ""), "Shorten the turn, or lower the agent's maxOutputTokens.", "shrink"
-    if status in _BUSY or wait_ms is not None:
+    if status == 413 or (status == 429 and "request too large" in words):
+        # Some count the output limit as part of the request, which may fit without it.
+        found, limit = _ALLOWANCE.search(words), optional.output_limit
+        fits = found and limit and 0 < int(found[2]) - limit < int(found[1])
+        fix = "Shorten the turn, or lower the agent's maxOutputTokens."
+        return Failure("tool", ""), fix, "drop_limit" if fits else "shrink"
+    if status in _BUSY or (wait_ms is not None and not _TOO_LONG.search(words)):
         return Failure("transport", "", wait_ms, hold="busy"), "", None
     if status == 403 and "flagged" not in words:
         return Failure("auth", ""), "Check what the key may do, or set another with `tickwork init`.", None
     if _BAD_SAMPLE.search(words):
         return Failure("model", ""), "", None
     failure = Failure("transport" if status in (408, 409) or status >= 500 else "tool", "")
-    if "drop_limit" in optional and status in (400, 422) and _LIMIT_NAME.search(words):
+    if optional.output_limit and status in (400, 422) and _LIMIT_NAME.search(words):
         return failure, "", "drop_limit"
-    if status == 413 or _TOO_LONG.search(words):
+    if _TOO_LONG.search(words):
         fix = "The turn does not fit the model's context even with no history. Shorten it, or enlarge the context."
         return failure, fix if status < 500 else "", "shrink"
     # Servers refuse a schema in too many wordings to list, and one more refused call costs nothing.
-    if "drop_schema" in optional and (status in (400, 422) or _NO_SCHEMA.search(words)):
+    if optional.schema and (status in (400, 422) or _NO_SCHEMA.search(words)):
         return failure, "", "drop_schema"
     if rejects_tools(words):
         return failure, "", "drop_tools"
     if status == 404 or 300 <= status < 400:
         return failure, "Check the agent's url and model, or run `tickwork init`.", None
     return failure, "", None
-
-
-def droppable(agent: Agent, output_limit: int | None, *, schema_sent: bool) -> list[Remedy]:
-    """The optional parts of a request. An output limit is one only if Tickwork chose it."""
-    parts: dict[Remedy, bool] = {
-        "drop_schema": schema_sent,
-        "drop_limit": output_limit not in (None, agent.output_limit),
-    }
-    return [remedy for remedy, sent in parts.items() if sent]
 
 
 def with_cut(response: Response, output_limit: int | None) -> Response:
