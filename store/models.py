@@ -116,6 +116,7 @@ class Sessions(Model):
     ready_at = IntegerField(null=True)
     owner = TextField(null=True)
     changed = IntegerField()
+    fallbacks = TextField(null=True)
 
 
 class Runs(Model):

@@ -14,19 +14,21 @@ from .models import Holds
 from .rows import SELECT, Isolation, Row
 
 FOREVER = 2**62
+NAMES_FALLBACK = "?"
 
 # If several run requests cover a task, pick the one that ends earliest in the queue. On a tie, pick the newest.
 _REQUESTER = """coalesce((SELECT r.request FROM run_requests r WHERE r.session = t.session
     AND (r.position, r.task) >= (t.position, t.seq) AND r.due_by >= coalesce(t.due_at, 0)
     ORDER BY r.position, r.task, r.request DESC LIMIT 1), '')"""
-_KEY = "agent, backlog, capped, isolation, requester"
+_KEY = "agent, backlog, capped, isolation, requester, fallbacks"
 # Backlog is ready from the moment that its session joined the queue, so that sessions take turns.
 _POINT_AT_HEAD = f"""({_KEY}, ready_at) = (
-    SELECT t.agent, t.backlog, t.capped, t.isolation, {_REQUESTER}, iif(t.phase = 'suspended', NULL,
+    SELECT t.agent, t.backlog, t.capped, t.isolation, {_REQUESTER},
+        iif(instr(t.options, '"fallback":'), '{NAMES_FALLBACK}', ''), iif(t.phase = 'suspended', NULL,
         max(coalesce(t.due_at, 0), t.backlog * min(coalesce(sessions.ready_at, :now), :now)))
     FROM tasks t WHERE t.session = sessions.seq AND t.position IS NOT NULL ORDER BY t.position, t.seq LIMIT 1)"""
 _THESE = "seq IN (SELECT value FROM json_each(:sessions))"
-IN_QUEUE = "(s.agent, s.backlog, s.capped, s.isolation, s.requester) = (?1, ?2, ?3, ?4, ?5)"
+IN_QUEUE = "(s.agent, s.backlog, s.capped, s.isolation, s.requester, s.fallbacks) = (?1, ?2, ?3, ?4, ?5, ?6)"
 """A condition on the sessions `s`, whose parameters are a `ReadyQueue.key`."""
 
 
@@ -41,11 +43,15 @@ class ReadyQueue(Struct, gc=False):
     capped: bool
     isolation: Isolation
     requester: str
+    fallbacks: str
+    """Who may take over, once a leader has noted that. Until then, `NAMES_FALLBACK` if the tasks name one, or ''."""
     ready_at: int
+    held: str | None = None
+    """Set on a copy that is offered to a fallback, which is then its `agent`. This is the tasks' own."""
 
     @property
     def key(self) -> tuple[object, ...]:
-        return astuple(self)[:-1]
+        return self.held or self.agent, self.backlog, self.capped, self.isolation, self.requester, self.fallbacks
 
 
 class Taken(Struct, gc=False):
@@ -82,10 +88,10 @@ def release(store: Store, sessions: Sequence[int], now: int) -> None:
 def ready_queues(store: Store) -> list[ReadyQueue]:
     """Costs one index look-up for each queue, however long it is."""
     found: list[ReadyQueue] = []
-    key: tuple[object, ...] = ("", -1, -1, "", "")
+    key: tuple[object, ...] = ("", -1, -1, "", "", "")
     while rows := store.all(
         f"""SELECT {_KEY}, ready_at FROM sessions WHERE ready_at IS NOT NULL
-        AND ({_KEY}, ready_at) > (?, ?, ?, ?, ?, {FOREVER}) ORDER BY {_KEY}, ready_at LIMIT 1""",
+        AND ({_KEY}, ready_at) > (?, ?, ?, ?, ?, ?, {FOREVER}) ORDER BY {_KEY}, ready_at LIMIT 1""",
         key,
     ):
         found.append(ReadyQueue(*rows[0]))
@@ -101,15 +107,16 @@ def take(
     taken = {
         seq: Taken(seq, session_id, bool(deleted), [])
         for seq, session_id, deleted in store.all(
-            f"SELECT seq, id, deleted FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?6 ORDER BY ready_at"
-            " LIMIT ?7 + 0 OFFSET ?8 + 0",
+            f"SELECT seq, id, deleted FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?7 ORDER BY ready_at"
+            " LIMIT ?8 + 0 OFFSET ?9 + 0",
             [*queue.key, now, sessions, skip],
         )
     }
     parameters = {"sessions": as_json(list(taken)), "owner": owner, "now": now, "tasks": tasks}
     store.all(
-        f"UPDATE sessions SET owner = :owner, ready_at = NULL, created_at = coalesce(created_at, :now) WHERE {_THESE}",
-        parameters,
+        f"""UPDATE sessions SET owner = :owner, agent = :agent, ready_at = NULL,
+            created_at = coalesce(created_at, :now) WHERE {_THESE}""",
+        parameters | {"agent": queue.agent},
     )
     for values in store.all(
         f"""SELECT {SELECT} FROM json_each(:sessions) s CROSS JOIN tasks t ON t.seq IN (
@@ -125,8 +132,21 @@ def take(
     return list(taken.values())
 
 
+def due_heads(store: Store, queue: ReadyQueue, now: int, limit: int) -> list[Row]:
+    """The first task of each of a queue's first ready sessions."""
+    query = f"""SELECT {SELECT} FROM sessions s CROSS JOIN tasks t ON t.seq = (
+            SELECT seq FROM tasks WHERE session = s.seq AND position IS NOT NULL ORDER BY position, seq LIMIT 1)
+        WHERE {IN_QUEUE} AND s.ready_at <= ?7 ORDER BY s.ready_at LIMIT ?8 + 0"""
+    return [Row(*values) for values in store.all(query, [*queue.key, now, limit])]
+
+
+def note_fallbacks(store: Store, noted: Sequence[tuple[str, int]]) -> None:
+    """Each is a `ReadyQueue.fallbacks` and a session. It lasts until the session is next pointed at its head."""
+    store.each("UPDATE sessions SET fallbacks = ? WHERE seq = ?", noted)
+
+
 def count_due(store: Store, queue: ReadyQueue, now: int, most: int) -> int:
-    query = f"SELECT count(*) FROM (SELECT 1 FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?6 LIMIT ?7)"
+    query = f"SELECT count(*) FROM (SELECT 1 FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?7 LIMIT ?8)"
     return int(store.value(query, [*queue.key, now, most]))
 
 
@@ -155,17 +175,17 @@ def overdue(store: Store, queue: ReadyQueue, *, since: int, now: int, cause: str
         Row(*values)
         for values in store.all(
             f"""SELECT {SELECT} FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {IN_QUEUE} AND s.ready_at <= ?6
-                AND t.position <= ?7 AND t.slot <= ?7 AND coalesce(t.due_at, 0) <= ?6 AND t.agent = ?1
-                AND (t.anchor IS NOT NULL OR t.updated_at <= ?7 OR t.created_at <= ?7 AND t.last_error = ?8)
-            LIMIT ?9""",
+            WHERE {IN_QUEUE} AND s.ready_at <= ?7
+                AND t.position <= ?8 AND t.slot <= ?8 AND coalesce(t.due_at, 0) <= ?7 AND t.agent = ?1
+                AND (t.anchor IS NOT NULL OR t.updated_at <= ?8 OR t.created_at <= ?8 AND t.last_error = ?9)
+            LIMIT ?10""",
             [*queue.key, now, since, cause, limit],
         )
     ]
 
 
 def joined_after(store: Store, queue: ReadyQueue, now: int) -> list[int]:
-    return store.column(f"SELECT seq FROM sessions s WHERE {IN_QUEUE} AND ready_at > ?6", [*queue.key, now])
+    return store.column(f"SELECT seq FROM sessions s WHERE {IN_QUEUE} AND ready_at > ?7", [*queue.key, now])
 
 
 def ready_after(store: Store, now: int, sessions: Iterable[int] | None = None) -> list[int]:
@@ -194,7 +214,7 @@ def channels_waiting(store: Store, queue: ReadyQueue, now: int) -> list[str]:
     return store.column(
         f"""SELECT DISTINCT json_extract(options, '$.notify') AS channel FROM (
             SELECT t.options FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {IN_QUEUE} AND s.ready_at <= ?6 AND t.position <= ?6 LIMIT 5000)
+            WHERE {IN_QUEUE} AND s.ready_at <= ?7 AND t.position <= ?7 LIMIT 5000)
         WHERE json_valid(options) AND channel IS NOT NULL""",
         [*queue.key, now],
     )
@@ -246,6 +266,10 @@ class Hold(Struct, frozen=True):
     def busy(self) -> bool:
         """The server answers, and only asks for a wait."""
         return self.reason in ("busy", "rate_limit")
+
+    def is_overdue(self, now: int, longest_ms: int) -> bool:
+        """Whether it has lasted so long that the slots which wait for it fail."""
+        return not self.daily and self.reason != "pool" and now - max(self.since, self.excused_until) >= longest_ms
 
     @property
     def daily(self) -> bool:

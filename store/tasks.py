@@ -98,6 +98,12 @@ def defaulted(store: Store, seq: int) -> list[str]:
     return (store.value("SELECT defaulted FROM tasks WHERE seq = ?", [seq]) or "").split()
 
 
+def made_through_api(store: Store, seq: int) -> bool:
+    """Whether `api.allow` bound whoever made it. A webhook's task is the owner's, since the settings define it."""
+    query = "SELECT origin IN ('http', 'mcp') AND trigger_source != 'webhook' FROM tasks WHERE seq = ?"
+    return bool(store.value(query, [seq]))
+
+
 def ran_after(store: Store, slot: int, *, made_by: int) -> list[Row]:
     """Idle recurring tasks that have run for a later slot than this, on schedules set by `made_by`."""
     return select(

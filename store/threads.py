@@ -63,12 +63,14 @@ def branch(store: Store, task: int) -> str | None:
     return next((earlier.branch for earlier in _before(store, task) if earlier.branch), None)
 
 
-def conversation(store: Store, task: int) -> str | None:
-    """The coding agent's id of the conversation that a reply resumes."""
-    query = """SELECT body ->> '$.extra.conversation' AS id FROM steps WHERE task = ?1 AND json_valid(body)
-        AND run IN (SELECT seq FROM runs WHERE task = ?1 AND slot = ?2) AND id NOT NULL ORDER BY seq DESC LIMIT 1"""
-    found = (store.value(query, [earlier.task, earlier.slot]) for earlier in _before(store, task))
-    return next(filter(None, found), None)
+def conversation(store: Store, task: int, program: str | None) -> str | None:
+    """The id of the conversation that a reply resumes. None if it is another program's, as after a takeover."""
+    query = """SELECT body ->> '$.extra.conversation' AS id, body ->> '$.extra.program' FROM steps
+        WHERE task = ?1 AND json_valid(body) AND run IN (SELECT seq FROM runs WHERE task = ?1 AND slot = ?2)
+        AND id NOT NULL ORDER BY seq DESC LIMIT 1"""
+    found = (row for earlier in _before(store, task) for row in store.all(query, [earlier.task, earlier.slot]))
+    conversation, whose = next(found, (None, None))
+    return conversation if whose in (None, program) else None
 
 
 def _before(store: Store, task: int) -> Iterator[_Earlier]:

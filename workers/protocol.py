@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ..common.records import Category, Options, Step, Trigger, Usage
 from .providers import Quota
-from .specs import Agent, FetchSettings, McpServer, SandboxSettings, with_functions
+from .specs import Agent, FetchSettings, McpServer, SandboxSettings, with_implied
 
 WORKER_MARK = "TICKWORK_WORKER"
 """In the environment of a worker and of all that it starts, so that a later leader can tell them from strangers."""
@@ -34,7 +34,7 @@ class Setup(Message):
     sandbox: SandboxSettings = msgspec.field(default_factory=SandboxSettings)
 
     def __post_init__(self) -> None:
-        self.agents = with_functions(self.agents)
+        self.agents = with_implied(self.agents)
 
 
 class TurnSpec(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -142,6 +142,14 @@ class Secrets:
         wider._included, wider._stamps = (*self._included, *values), None
         return wider
 
+    def with_key(self, name: str | None) -> "Secrets":
+        """A copy that also takes this variable for a model's key, though no setting names it."""
+        if not name or name in self._model_keys:
+            return self
+        wider = copy.copy(self)
+        wider._model_keys, wider._stamps = self._model_keys | {name}, None
+        return wider
+
     def get(self, name: str) -> str | None:
         if value := self._environ.get(name, "").strip():
             return value

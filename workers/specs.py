@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ..common import functions
-from ..common.records import Record
+from ..common.records import Name, Record
 from . import providers
 
 
@@ -53,6 +53,11 @@ class Kind(Struct, frozen=True, kw_only=True):
     def coding(self) -> bool:
         """It is a vendor's program, whose turns are long and heavy."""
         return self.package is not None
+
+    @property
+    def can_fall_back(self) -> bool:
+        """It goes on from stored steps, so it can hand a turn over, and take one over."""
+        return self.resumes
 
     @property
     def built_in(self) -> bool:
@@ -97,6 +102,7 @@ HEADER_VARIABLE = re.compile(r"\$\{(\w+)\}")
 MCP_VARIABLE = re.compile(
     r"\$\{(?:env:)?(?P<braced>input:[\w.-]+|\w+)(?::-(?P<default>[^}]*))?\}|(?<!\S)\$(?P<bare>[A-Z_][A-Z0-9_]+)(?!\S)"
 )
+_MODEL = re.compile(r"[!-~]+")
 OUTPUT_LIMIT_PARAMS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CODING_PROGRAMS = [name for name, kind in BY_NAME.items() if kind.coding]
 if TYPE_CHECKING:
@@ -124,6 +130,7 @@ class Agent(Record, kw_only=True):
     python: str | None = None
     cli: _Cli | None = None
     args: tuple[str, ...] = ()
+    fallback: Name | None = None
     max_concurrent: Positive | None = None
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
@@ -203,6 +210,11 @@ class Agent(Record, kw_only=True):
         return not self.stated_prices and self_hosted(self.address) and not self.keyed
 
     @property
+    def free(self) -> bool:
+        """Whether it is a model whose calls certainly cost nothing."""
+        return self.kind().paced and (self.unpriced or self.stated_prices == (0, 0))
+
+    @property
     def keyed(self) -> bool:
         """Whether its calls are made on an account. A coding program or a cloud's SDK has a sign-in of its own."""
         provider = self.known_provider
@@ -217,20 +229,31 @@ class Agent(Record, kw_only=True):
         return f"{shown_url(self.address or '')} {self.model} {self.input_usd_per_mtok} {self.output_usd_per_mtok}"
 
 
-class ByAgent(dict[str, T]):
-    """A value for each agent's name. It lists the agents of the settings, and also answers for any function's name."""
+@lru_cache(maxsize=256)
+def implied(name: str) -> Agent | None:
+    """The agent that a name alone describes: a Python function, or PROVIDER:MODEL."""
+    if target := functions.target_of(name):
+        return Agent(python=target)
+    provider, _, model = name.partition(":")
+    return (
+        Agent(provider=provider, model=model) if provider in providers.PROVIDERS and _MODEL.fullmatch(model) else None
+    )
 
-    def __init__(self, listed: Mapping[str, T], of_function: Callable[[str], T]) -> None:
+
+class ByAgent(dict[str, T]):
+    """A value for each agent's name. It lists the agents of the settings, and also answers for `implied` ones."""
+
+    def __init__(self, listed: Mapping[str, T], of_implied: Callable[[Agent], T]) -> None:
         super().__init__(listed)
-        self._of_function = of_function
+        self._of_implied = of_implied
 
     def __missing__(self, name: str) -> T:
-        if target := functions.target_of(name):
-            return self._of_function(target)
+        if agent := implied(name):
+            return self._of_implied(agent)
         raise KeyError(name)
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or (isinstance(name, str) and bool(functions.target_of(name)))
+        return super().__contains__(name) or (isinstance(name, str) and bool(implied(name)))
 
     def get(self, name: str, default: Any = None, /) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -241,8 +264,8 @@ def named_agents() -> dict[str, Agent]:
     return {name: Agent(cli=name) if kind.coding else Agent() for name, kind in BY_NAME.items()}
 
 
-def with_functions(agents: Mapping[str, Agent]) -> dict[str, Agent]:
-    return ByAgent(agents, lambda target: Agent(python=target))
+def with_implied(agents: Mapping[str, Agent]) -> dict[str, Agent]:
+    return ByAgent(agents, lambda agent: agent)
 
 
 def no_price(agent: str, limit: str = "--max-cost-usd") -> str:

@@ -237,7 +237,7 @@ class ServerChecks:
         if settings.workers.ray_address:
             return []  # Only the nodes can tell what they reach.
         held = {hold.agent for hold in queue.holds(store)}
-        models = (name for name, kind in settings.kinds.items() if kind.paced)
+        models = (name for name in dict.fromkeys([*settings.agents, *held]) if settings.kind_of(name).paced)
         return [name for name in models if name in held or overview.has_work(store, name)]
 
     def _recent(self, name: str, now: int) -> Checked | None:

@@ -1,18 +1,20 @@
 """Choose what starts now: count the free room, make the last checks on each task, and open its run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...common import limits
 from ...common.errors import StoreError
 from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
+from ...common.text import one_line
 from ...store import accounts, queue, runs, sessions, tasks, threads
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
@@ -21,7 +23,9 @@ from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ...workers.specs import Kind
 from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
+from ..requests import abilities
 from ..settings.blocks import Settings
+from .takeover import Takeovers
 from .unit_of_work import ActiveSession, UnitOfWork
 
 _UNLIMITED = 2**31
@@ -39,11 +43,11 @@ class Capacity:
     """`elsewhere` are the turns that other leaders have in flight."""
 
     def __init__(
-        self, work: UnitOfWork, pool: Room, endpoints: Mapping[str, PacedEndpoint], elsewhere: Sequence[Owned]
+        self, work: UnitOfWork, pool: Room, endpoint: Callable[[str], PacedEndpoint | None], elsewhere: Sequence[Owned]
     ) -> None:
         self._work = work
         self._pool = pool
-        self._endpoints = endpoints
+        self._endpoint = cache(endpoint)
         self._started: Counter[PacedEndpoint | None] = Counter()
         self.in_flight: Counter[str] = Counter()
         self._spawning: Counter[str] = Counter()
@@ -65,7 +69,7 @@ class Capacity:
         # What a queue's tasks will do is not known before they are read, so an agent is judged by those in flight.
         if self._spawning[task.agent] or not work.settings.kind_of(task.agent).confined:
             room = min(room, work.settings.workers.most_spawning_turns - self._spawning.total())
-        if endpoint := self._endpoints.get(task.agent):
+        if endpoint := self._endpoint(task.agent):
             room = min(room, endpoint.room(work.now, backlog=task.backlog) - self._started[endpoint])
         if task.capped:
             room = min(room, work.today.capped_turns_left - self._capped)
@@ -79,7 +83,7 @@ class Capacity:
 
     def count(self, task: Row | ReadyQueue, *, probe: bool = False, spawns: bool = False) -> None:
         self.free -= 1
-        self._started[self._endpoints.get(task.agent)] += 1
+        self._started[self._endpoint(task.agent)] += 1
         self._add(1, task.agent, task.capped, task.isolation, probe, spawns)
 
     def _add(self, turns: int, agent: str, capped: bool, isolation: Isolation, probe: bool, spawns: bool) -> None:
@@ -111,12 +115,18 @@ def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
     return _Plan(kind, options, options.timeout_ms or settings.timeout_ms(kind), bool(spawns))
 
 
+class Takeover(NamedTuple):
+    own_agent: str
+    warning: str
+
+
 class Admitted(Struct, gc=False):
     """A row to run, the steps that earlier attempts at its slot committed, and what it is handed."""
 
     row: Row
     steps: tuple[Step, ...]
     inputs: tuple[Input, ...]
+    takeover: Takeover | None = None
 
 
 class Gates:
@@ -214,11 +224,14 @@ class Claim:
         self._session_id_of = cache(partial(sessions.id_of_task, work.store))
         self._plan = cache(partial(_plan, work.settings))
         self._admit = Gates(work).admit
+        self._takeovers = Takeovers(work)
 
     def start_turns(self) -> None:
         """Tasks that someone awaits go first, then sessions that are part-way through a batch, then backlog."""
         work = self._work
-        due = [each for each in queue.ready_queues(work.store) if each.ready_at <= work.now and self._competes(each)]
+        if work.holds.all:
+            self._takeovers.sort(list(filter(self._reach.covers, queue.ready_queues(work.store))))
+        due = [each for each in self._queues() if each.ready_at <= work.now and self._competes(each)]
         due = self._choose_probes(due) if work.holds.all else due
         self._serve([each for each in due if not each.backlog])
         self._go_on(work.between_turns)
@@ -226,15 +239,25 @@ class Claim:
         self._serve([each for each in due if each.backlog])
 
     def plan_next(self) -> list[ReadyQueue]:
-        """Call this once the claims are written. Sets the next wake, and gives this leader's queues that are due."""
+        """Call this once the claims are written. Sets the next wake, and gives the due queues that may be stuck."""
         work, capacity = self._work, self._capacity
-        ours = [each for each in queue.ready_queues(work.store) if self._reach.covers(each)]
+        ours = list(filter(self._reach.covers, self._queues()))
         for each in ours:
             if each.ready_at > work.now or capacity.room(each) > 0:
                 work.wake_by(each.ready_at)
         if capacity.more_next_tick and not capacity.free:
             work.wake_by(work.now)
-        return [each for each in ours if each.ready_at <= work.now]
+        due = [each for each in ours if each.ready_at <= work.now]
+        if not work.holds.all:
+            return due
+        if any(not each.held and self._takeovers.is_unsorted(each) for each in due):
+            work.wake_by(work.now)
+        return [each for each in due if each.held or not self._takeovers.has_hope(each)]
+
+    def _queues(self) -> list[ReadyQueue]:
+        """Those of a held agent are there again for each fallback that may serve them."""
+        own = queue.ready_queues(self._work.store)
+        return own + [offer for each in own for offer in self._takeovers.offers(each)] if self._work.holds.all else own
 
     def _choose_probes(self, due: list[ReadyQueue]) -> list[ReadyQueue]:
         """Each probe of a held agent is another task, so that one which is always refused cannot keep up the hold."""
@@ -260,7 +283,12 @@ class Claim:
         work, capacity, last_served = self._work, self._capacity, self._last_served
         while queues and capacity.free > 0:
             queues.sort(
-                key=lambda each: (capacity.in_flight[each.agent], last_served.get(each.agent, 0), each.ready_at)
+                key=lambda each: (
+                    not work.holds.blocker(each),  # A probe goes first, or a fallback could take its only task.
+                    capacity.in_flight[each.agent],
+                    last_served.get(each.agent, 0),
+                    each.ready_at,
+                )
             )
             ready = queues.pop(0)
             ours, isolated = self._reach.covers(ready), ready.isolation != "none"
@@ -279,34 +307,48 @@ class Claim:
                 work.leader,
                 work.now,
                 sessions=share,
-                tasks=1 if isolated else BATCH,
+                tasks=1 if isolated or ready.held else BATCH,
                 requested=self._reach.requested,
                 skip=self._skip.pop(ready.agent, 0),
             )
             free = capacity.free
             for session in taken:
-                self._begin(session)
+                self._begin(session, ready.agent if ready.held else None)
             # Slots that end without a turn take no room, so they would otherwise keep this tick going without end.
             if len(taken) == share == free - capacity.free:
                 ready.ready_at = work.now
                 queues.append(ready)
 
-    def _begin(self, session: Taken) -> None:
-        work = self._work
-        turns = self._batch(session.rows)
-        if (
-            not turns
-            or self._lacks_room(session.rows[0])
-            or not (admitted := self._admit(session.rows[0], deleted=session.deleted))
+    def _begin(self, session: Taken, fallback: str | None) -> None:
+        work, turns = self._work, self._batch(session.rows)
+        if not (turns and self._may_run(session.rows[0], fallback)) or not (
+            admitted := self._admit(session.rows[0], deleted=session.deleted)
         ):
             work.writer.release(session.session)
             return
+        if fallback:
+            self._hand_over(admitted, turns[0], fallback)
         worker, pid = self._assign(admitted.row)
         # An item runs in a session of its own only so that it can run beside the others.
         owner = admitted.row.item_of
         session_id = self._session_id_of(owner) if owner else session.session_id
         work.messages[worker].append(Batch(session.session, session_id, turns))
         self._start(session_id, admitted, session.rows[1 : len(turns)], 0, worker, pid)
+
+    def _may_run(self, row: Row, fallback: str | None) -> bool:
+        """What was noted of a task's fallbacks may be out of date, as when its group has since got a cap."""
+        if fallback:
+            return fallback in self._takeovers.able(row) and not self._lacks_room(replace(row, agent=fallback))
+        return not self._lacks_room(row)
+
+    def _hand_over(self, admitted: Admitted, turn: TurnSpec, fallback: str) -> None:
+        """The stored task keeps its agent. Only the row of this run has the fallback's name."""
+        work, row = self._work, admitted.row
+        blocker = work.holds.blocker(row)
+        assert blocker
+        warning = one_line(f"{fallback} took over from {row.agent}. {blocker.sentence}", limits.WARNING_CHARS)
+        turn.agent, turn.options = fallback, abilities.options_under(work.store, work.settings, row, fallback)
+        admitted.row, admitted.takeover = replace(row, agent=fallback), Takeover(row.agent, warning)
 
     def _lacks_room(self, row: Row) -> bool:
         """Room was counted for its whole queue, before it was known that this task starts processes."""
@@ -385,13 +427,15 @@ class Claim:
             go.name, go.branch = tasks.name_of(work.store, row.item_of or row.seq), threads.branch(work.store, row.seq)
             go.item_of = tasks.get(work.store, row.item_of).id if row.item_of else None
         if kind.coding and not steps:
-            go.conversation = threads.conversation(work.store, row.seq)
+            go.conversation = threads.conversation(work.store, row.seq, kind.name)
         work.messages[worker].append(go)
 
         probe = work.holds.blocker(row) is not None
         active = ActiveSession(session_id, row, run, rest, ran_ms, probe, spawns=plan.spawns)
         if row.turn and (inherited := runs.warnings_before(work.store, row)):
             active = replace(active, warnings=tuple(inherited))
+        if takeover := admitted.takeover:
+            active = replace(active, own_agent=takeover.own_agent, warnings=(*active.warnings, takeover.warning))
         work.active[number] = active
         work.events.started.append(active)
         self._capacity.count(row, probe=probe, spawns=active.spawns)

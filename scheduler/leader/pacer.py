@@ -25,12 +25,15 @@ class Pacer:
         self._shared: dict[object, PacedEndpoint] = {}
         self._retired: set[PacedEndpoint] = set()
         self._turns: dict[int, tuple[PacedEndpoint, PacedTurn]] = {}
+        self._implied: list[str] = []
+        """The agents named PROVIDER:MODEL that it has met."""
 
     def configure(self, settings: Settings) -> None:
         """A limiter keeps what it has learnt, unless its stated limits change. Of those, the lowest count."""
+        self._settings = settings
         sharing: dict[object, list[str]] = defaultdict(list)
-        for name, agent in settings.agents.items():
-            if agent.kind().paced:
+        for name in dict.fromkeys([*settings.agents, *self._implied]):
+            if (agent := settings.agents[name]).kind().paced:
                 server = agent.address.rstrip("/") if agent.address else agent.provider
                 sharing[server, agent.key_variable, agent.model].append(name)
         before, self._shared, self.endpoints = self._shared, {}, {}
@@ -44,6 +47,12 @@ class Pacer:
             )
             self.endpoints |= dict.fromkeys(names, self._shared[key])
         self._retired |= set(before.values()).difference(self._shared.values())
+
+    def endpoint(self, agent: str) -> PacedEndpoint | None:
+        if agent not in self.endpoints and self._settings.kind_of(agent).paced:
+            self._implied.append(agent)
+            self.configure(self._settings)
+        return self.endpoints.get(agent)
 
     def receive(self, events: Sequence[Event], now: int) -> None:
         if not self._turns:

@@ -29,6 +29,7 @@ from ...workers.protocol import (
 from ..accounts.permits import Permits
 from ..lifecycle import approvals, notices, policies
 from ..lifecycle.policies import Verdict
+from ..requests import abilities
 from ..schedules.times import local_day
 from .unit_of_work import ActiveSession, Ended, Funded, UnitOfWork
 
@@ -131,7 +132,8 @@ def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> Non
         if type(event) is TaskToolCall and (active := work.active.get(event.run)):
             text = sessions.next_answer(work.store, active.row.turn)
             if text is None:
-                text, warning = tools(active.row, event.tool, event.arguments)
+                caller = replace(active.row, agent=active.own_agent or active.row.agent)
+                text, warning = tools(caller, event.tool, event.arguments)
                 work.active[event.run] = _with_warnings(work, active, [warning] if warning else [])
                 sessions.note_next_answer(work.store, active.row.turn, text)
             work.messages[active.run.worker].append(Answer(event.run, text))
@@ -158,7 +160,10 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
             work.holds.after_turn(active.row.agent, event, probe=active.probe)
             if event.failure and event.failure.hold == "refused" and not work.holds.is_held(active.row.agent):
                 # The first few tasks to meet a bad key are blocked, so that it is noticed. The rest wait.
-                event = replace(event, failure=replace(event.failure, hold=None))
+                if active.own_agent or abilities.able_fallbacks(work.store, work.settings, active.row):
+                    work.holds.hold_at_once(active.row.agent, event.failure)  # The takeover's warning will tell.
+                else:
+                    event = replace(event, failure=replace(event.failure, hold=None))
             _close(work, active, event)
         elif type(event) is Stepped and (active := work.active.get(event.run)):
             work.active[event.run] = active = _with_warnings(work, active, event.warnings)

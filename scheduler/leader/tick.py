@@ -121,7 +121,7 @@ class Ticker:
             reach = reach if reach and self._maintain(work, reach, liveness) else None
 
         with work.writer:  # Claim
-            capacity = Capacity(work, self._pool, self.pacer.endpoints, elsewhere)
+            capacity = Capacity(work, self._pool, self.pacer.endpoint, elsewhere)
             claim = reach and Claim(work, self._pool, reach, capacity, liveness, self._last_served)
             if claim:
                 claim.start_turns()
@@ -180,7 +180,8 @@ class Ticker:
         if not work.holds.all:
             return
         for hold in work.holds.all.values():
-            for at in (hold.until, max(hold.since, hold.excused_until) + self._settings.tasks.hold_ms):
+            overdue_at = max(hold.since, hold.excused_until) + self._settings.tasks.hold_ms
+            for at in (hold.until, hold.since + waits.TAKEOVER_MS, overdue_at):
                 if at > now:
                     work.wake_by(at)
         # It reads the waiting tasks, so the ticks of a busy leader pass over it.
@@ -290,8 +291,9 @@ def review_holds(work: UnitOfWork, due: list[ReadyQueue]) -> bool:
         # A hold whose probe is due may be over, as after a night's sleep.
         if hold.until > work.now or hold.reason == "pool":
             _report(work, hold, held)
-            if not hold.daily and hold.reason != "pool":
-                more |= any([_expire(work, hold, ready) for ready in held])  # noqa: C419 (each queue has its turn)
+            if hold.is_overdue(work.now, work.settings.tasks.hold_ms):
+                # A queue fails only for its own agent's hold, never for a fallback's.
+                more |= any([_expire(work, hold, ready) for ready in held if not ready.held])  # noqa: C419 (no early end)
     return more
 
 
@@ -309,8 +311,6 @@ def _report(work: UnitOfWork, hold: Hold, held: list[ReadyQueue]) -> None:
 
 def _expire(work: UnitOfWork, hold: Hold, ready: ReadyQueue) -> bool:
     longest, now = work.settings.tasks.hold_ms, work.now
-    if now - max(hold.since, hold.excused_until) < longest:
-        return False
     rows = queue.overdue(work.store, ready, since=now - longest, now=now, cause=hold.message, limit=_AT_ONCE)
     failure = Failure("transport", f"It waited {format_duration(longest)} for its agent. {hold.message}")
     for row in rows:

@@ -43,6 +43,8 @@ class ActiveSession(Struct, frozen=True, gc=False):
     spawns: bool = False
     """The turn may start processes."""
     warnings: tuple[str, ...] = ()
+    own_agent: str | None = None
+    """Set if a fallback has taken over, whose name is then the `agent` of `row`."""
 
 
 class Ended(Struct, gc=False):
@@ -134,6 +136,9 @@ class CurrentHolds:
             self._hold_for_failure(agent, failure, probe)
         elif failure.category not in ("timeout", "crash"):
             self.answered(agent, probe=probe)
+
+    def hold_at_once(self, agent: str, failure: Failure) -> None:
+        self._probe_later(agent, "failing", failure.message)
 
     def is_held(self, agent: str) -> bool:
         return (hold := self.all.get((agent, "all"))) is not None and not hold.daily

@@ -1,10 +1,11 @@
 """What keeps a task from going on, until when, and how to say so. The tick, commands and pages all ask here."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...common import locks
 from ...common.locks import SERVE
@@ -15,6 +16,7 @@ from ...store.queue import EVERY_AGENT, Hold, ReadyQueue
 from ...store.rows import Row
 from ..accounts.ledger import Today
 from ..schedules.times import format_local
+from ..settings.blocks import Settings
 from ..state import State
 from . import approvals
 from .policies import BREAKER, Effects
@@ -86,6 +88,37 @@ def blocker(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> Blocker | None:
 
 def covers(hold: Hold, task: Row | ReadyQueue) -> bool:
     return hold.agent in (task.agent, EVERY_AGENT) and (hold.scope == "all" or bool(getattr(task, hold.scope)))
+
+
+TAKEOVER_MS = 60_000
+
+
+def takeover_at(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> float:
+    """When a fallback may take the task over. A hold on every agent is no cause for that."""
+    times = [
+        hold.since
+        if hold.reason == "unreachable" or (hold.announced and hold.until > hold.since + TAKEOVER_MS)
+        else hold.since + TAKEOVER_MS
+        for hold in in_force
+        if hold.agent == task.agent and covers(hold, task)
+    ]
+    return min(times, default=math.inf)
+
+
+def takers(
+    task: Row | ReadyQueue, fallbacks: Iterable[str], in_force: Collection[Hold], settings: Settings, now: int
+) -> list[str]:
+    """The task's `fallbacks` that may run it now. All but the last are held themselves, so they only get probes."""
+    found: list[str] = []
+    only_free = False
+    for name in fallbacks:
+        if takeover_at(task, in_force) > now:
+            break
+        only_free |= any(hold.daily and covers(hold, task) for hold in in_force)
+        if not only_free or settings.agents[name].free:
+            found.append(name)
+            task = replace(task, agent=name)
+    return found
 
 
 def has_ended(hold: Hold, now: int, *, probed: bool) -> bool:

@@ -22,11 +22,11 @@ from ...store.database import as_json
 from ...store.tasks import Draft
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
-from ...workers.specs import Agent, missing_program, no_price
+from ...workers.specs import Agent
 from ..schedules import holidays, schedules, times
 from ..state import State
 from ..validation.spelling import quote
-from . import costs, lookup, rights
+from . import abilities, costs, lookup, rights
 from .rights import Caller
 
 DEFAULT_AGENT = "default"
@@ -129,17 +129,16 @@ class Admission:
         """Check the options, and fill in their defaults in place."""
         settings, caller = self._settings, self._caller
         if agent not in settings.agents:
-            known = ", ".join(rights.agents_open_to(caller, settings))
-            raise BadInput(f"There is no agent named {quote(agent)}. The agents are: {known}.", "agent")
+            raise BadInput(settings.no_such_agent(agent, rights.agents_open_to(caller, settings)), "agent")
         options.max_attempts = options.max_attempts or settings.tasks.max_attempts
         kind = settings.kinds[agent]
-        options.max_steps = options.max_steps or (None if kind.coding else MAX_STEPS)
         if options.allow is None and options.worktree and kind.tools:
             options.allow = WORKTREE_GRANTS
         options.allow = self._grants(agent, options.allow)
         if options.ask is not None:
             options.ask = tuple(dict.fromkeys(options.ask)) or None
-            self._require_known(_check_ask(self._state, agent, options.ask or ()), "ask")
+            abilities.require_asks(settings, agent, options)
+            self._require_known(tuple(each for each in options.ask or () if each != ASK_RUN), "ask")
         if options.after is not None or options.each or options.on:
             options.after = _resolve_parents(self._state, caller, options, self._listed or kept.after or ())
         if not options.workdir:
@@ -147,6 +146,9 @@ class Admission:
         elif options.workdir != kept.workdir:
             options.workdir = self._directory(options.workdir)
         rights.require(caller, settings, rights.rights_of(agent, options), _REFUSAL)
+        if options.fallback:
+            self._check_fallback(agent, options)
+        options.max_steps = options.max_steps or (None if kind.coding else MAX_STEPS)
         if options.notify and options.notify != kept.notify:
             check_channel(self._state, options.notify)
         if options.context and len(as_json(options.context).encode()) > limits.CONTEXT_BYTES:
@@ -160,32 +162,20 @@ class Admission:
         if options.except_holidays and options.except_holidays != kept.except_holidays:
             options.except_holidays = holidays.resolve(options.except_holidays)
         if not (isinstance(kept, Task) and (agent, _limits_of(options)) == (kept.agent, _limits_of(kept))):
-            self._check_spend_limits(agent, options)
+            abilities.require_limits(settings, agent, options, self._lacks_price)
         if options.schema is not None and as_json(options.schema) != as_json(kept.schema):
             _check_schema(options.schema)
         _check_workplace(self._state, agent, options)
 
-    def _check_spend_limits(self, agent: str, options: Options) -> None:
-        """A limit that is taken and never kept would be worse than none."""
-        kind = self._settings.kinds[agent]
-        if not kind.run_limits:
-            for flag, field, limit in (
-                ("--max-tokens", "maxTokens", options.max_tokens),
-                ("--max-steps", "maxSteps", options.max_steps),
-            ):
-                if limit:
-                    cause = f"{flag} cannot be kept, because the agent {agent} takes no such limit."
-                    raise BadInput(f"{cause} Leave the limit out, or bound the turn with --timeout.", field)
-        if kind.cost == "metered":
-            if options.max_cost_usd and self._lacks_price(self._settings.agents[agent]):
-                raise BadInput(no_price(agent), "maxCostUsd")
-        elif not kind.confined and (options.max_cost_usd or options.max_tokens):
-            flag, field = ("--max-cost-usd", "maxCostUsd") if options.max_cost_usd else ("--max-tokens", "maxTokens")
-            raise BadInput(
-                f"{flag} cannot be kept, because the agent {agent} is a program, and what it spends is not seen. "
-                "Leave the limit out, or bound the turn with --timeout.",
-                field,
-            )
+    def _check_fallback(self, agent: str, options: Options) -> None:
+        """Call this before the default limit on steps is filled in, which binds no coding agent."""
+        settings, name = self._settings, options.fallback or ""
+        if fault := settings.fault_in_fallbacks(agent, name):
+            raise BadInput(fault, "fallback")
+        try:
+            abilities.require_all(settings, name, options, self._lacks_price)
+        except BadInput as error:
+            raise BadInput(f"{name} cannot be this task's fallback. {error}", "fallback") from None
 
     def _lacks_price(self, agent: Agent) -> bool:
         """The list of prices is too heavy to load in `serve`. For its callers, the run is refused before any call."""
@@ -317,14 +307,6 @@ def _check_each(options: Options, after: tuple[str, ...]) -> None:
             raise BadInput("{{item}} is filled in only in the message. --if gets the item on standard input.", field)
 
 
-def _check_ask(state: State, agent: str, asked: tuple[str, ...]) -> tuple[str, ...]:
-    """Gives those that are grants. Only the built-in loop can stop before a call and go on later."""
-    grants, kind = tuple(each for each in asked if each != ASK_RUN), state.settings.kinds[agent]
-    if grants and (kind.coding or not kind.tools):
-        raise BadInput(f"The agent {agent} cannot ask about single calls. Use --ask run, to approve each slot.", "ask")
-    return grants
-
-
 def _check_workplace(state: State, agent: str, options: Options) -> None:
     """Also fills in the default base."""
     grants = options.grants
@@ -337,11 +319,7 @@ def _check_workplace(state: State, agent: str, options: Options) -> None:
         if options.worktree:
             raise BadInput("--worktree cannot be used on a Ray pool: the repository is on one machine.", "worktree")
         return  # Only the nodes can tell what they have.
-    if (kind := state.settings.kinds[agent]).coding and kind.name:
-        from shutil import which
-
-        if not which(kind.name):
-            raise BadInput(missing_program(kind.name), "agent")
+    abilities.require_installed(state.settings, agent)
     if options.worktree:
         options.base = _base(options)
     if is_sandboxed(grants):

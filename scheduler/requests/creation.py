@@ -14,7 +14,7 @@ from ...common.records import ENDED, NewTask, Task
 from ...common.templates import Template
 from ...common.text import clean
 from ...store import keys, tasks, views
-from ...store.database import as_json
+from ...store.database import Store, as_json
 from ...store.rows import Row
 from ...store.tasks import Draft, Source
 from ..lifecycle import derivation
@@ -79,9 +79,11 @@ def create(
     return row.seq, True
 
 
-def derived(source: Row, kind: Derived, message: str, **own: Any) -> NewTask:
+def derived(store: Store, source: Row, kind: Derived, message: str, **own: Any) -> NewTask:
     """A task with the source's agent and all that its kind inherits. `own` has its session, its time and the like."""
     options = derivation.options_for(kind, source.options)
+    if "maxSteps" in tasks.defaulted(store, source.item_of or source.seq):
+        options.max_steps = None  # It stays a default, which a fallback need not keep.
     return NewTask(user_message=message, agent=source.agent, **own, **asdict(options))
 
 

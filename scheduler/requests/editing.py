@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...common.errors import BadInput, Conflict
 from ...common.records import Cron, NewTask, Schedule, Task
 from ...common.templates import Spans
-from ...store import accounts, chains, groups, runs, sessions, tasks, views
+from ...store import chains, groups, runs, sessions, tasks, views
 from ...store.rows import Row, read_options
 from ...store.tasks import Draft
 from ..lifecycle import policies, transitions
@@ -18,7 +18,7 @@ from ..schedules import holidays, schedules
 from ..state import State
 from ..validation import documents
 from ..writer import Writer
-from . import actions, admission, costs, rights
+from . import abilities, actions, admission, costs, rights
 from .admission import DEFAULT_AGENT, Admission
 from .rights import Caller
 
@@ -70,10 +70,9 @@ def edit(
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
     rights.require_asks_kept(caller, task, options, refusal)
-    if draft.agent != row.agent and any(
-        accounts.cap_of(state.store, a.owner) for a in accounts.shared(state.store, row)
-    ):
-        costs.require_known(state.settings, [draft.agent])
+    added = {draft.agent, options.fallback} - {row.agent, task.fallback}
+    if added and abilities.is_capped(state.store, row):
+        costs.require_known(state.settings, filter(None, added))
     edited = redefine(writer, row, draft, with_schedule=not _TIMING.isdisjoint(changes))
     if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
         # Whoever gives a task a new time wants it to run then.
@@ -110,7 +109,8 @@ def _to_refill(state: State, task: Task, changes: Mapping[str, Any], defaulted: 
     """The options that go back to their defaults, because what those depend on changes. What the user set stays."""
     stored = msgspec.to_builtins(task)
     changed = {name for name, value in changes.items() if (value or None) != (stored.get(name) or None)}
-    refill = [name for name in defaulted if admission.DEFAULT_DEPENDS_ON[name] in changed]
+    # The default of maxSteps is a constant, and must not pass for a limit that a fallback has to keep.
+    refill = [name for name in defaulted if admission.DEFAULT_DEPENDS_ON[name] in changed or name == "maxSteps"]
     if "worktree" in changed:
         refill += ["base", "setup"]
     if "agent" in changed:

@@ -22,6 +22,7 @@ from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
 from ...store import accounts, groups, tasks
 from ...store.database import as_json
+from ...store.rows import read_options
 from ...store.tasks import Draft, Source, Spool
 from ..state import State
 from ..validation import documents, tables
@@ -340,7 +341,8 @@ class _Loader:
         self._spool.add(lines, tasks.pack(self._source, part) if self._first else None)
         self._first = self._first or part
         self.count += len(part)
-        self._agents.update([draft.agent for draft in part])
+        for agent, options in {(draft.agent, draft.options_json) for draft in part}:
+            self._agents.update(filter(None, (agent, read_options(options).fallback)))
 
     def _repeated(self, key: str, earlier: int, number: int) -> BadInput:
         cause = f"{self._load.noun.lower()} {earlier} has the key {quote(key)} too. Keys must differ."

@@ -25,7 +25,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
         raise BadInput(f"{row.id} is a shell task, so a reply would be run as a command. Create a task instead.")
     if not caller.owner:
         rights.require_may_instruct(caller, state.settings, row, actions.rights_in_session(state, row), "replied to")
-    new = creation.derived(row, "reply", text, session_id=sessions.id_of(store, row.session), key=key)
+    new = creation.derived(store, row, "reply", text, session_id=sessions.id_of(store, row.session), key=key)
     new = documents.decode(documents.encode(new), NewTask)
     with writing(store, state.clock) as writer:
         made, is_new = creation.create(state, _with_rights_of(row, caller), new, replies_to=row)
@@ -65,7 +65,7 @@ def copy(state: State, caller: Caller, seq: int) -> int:
     began_own = lookup.is_generated(session_id) and not search.newest(
         store, search.Query(session=row.session, limit=1), seq
     )
-    new = creation.derived(row, "copy", row.message, session_id=None if began_own else session_id)
+    new = creation.derived(store, row, "copy", row.message, session_id=None if began_own else session_id)
     with store.transaction():
         made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)
         if any(account.kind == "group" for account in accounts.shared(store, row)):

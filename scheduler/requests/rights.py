@@ -52,13 +52,14 @@ def in_turn(parent: Row) -> Caller:
     return Caller(origin="agent", trigger="agent", workdir=options.workdir, grants=options.grants, parent=parent)
 
 
-class Rights(Struct, array_like=True):
+class Rights(Struct, array_like=True, omit_defaults=True):
     """What a task may do. `files` is the directory that its model can reach, if it can reach one."""
 
     agent: str
     grants: tuple[str, ...]
     commands: bool
     files: str | None
+    fallback: str | None = None
 
     def line(self) -> str:
         return as_json(self)
@@ -67,7 +68,8 @@ class Rights(Struct, array_like=True):
 def rights_of(agent: str, options: Options) -> Rights:
     grants = options.grants
     commands = bool(options.run_if or options.if_changed or options.check or options.setup or options.env)
-    return Rights(agent, tuple(sorted(grants)), commands, options.workdir if _FILE_GRANTS & set(grants) else None)
+    files = options.workdir if _FILE_GRANTS & set(grants) else None
+    return Rights(agent, tuple(sorted(grants)), commands, files, options.fallback)
 
 
 def grants_open_to(caller: Caller, settings: Settings) -> tuple[str, ...]:
@@ -78,10 +80,14 @@ def agents_open_to(caller: Caller, settings: Settings) -> tuple[str, ...]:
     if caller.owner:
         return tuple(settings.agents)
     if caller.parent:
-        return (caller.parent.agent,)
+        return tuple(filter(None, (caller.parent.agent, caller.parent.options.fallback)))
+    return agents_open_to_api(settings)
+
+
+def agents_open_to_api(settings: Settings) -> tuple[str, ...]:
     if settings.api.allow.agents is not None:
         return settings.api.allow.agents
-    return tuple(name for name, kind in settings.kinds.items() if kind.open_to_callers)
+    return tuple(name for name in settings.agents if _is_open(settings, name))
 
 
 def require(caller: Caller, settings: Settings, rights: Rights, refusal: str, *, files: bool = True) -> None:
@@ -89,8 +95,9 @@ def require(caller: Caller, settings: Settings, rights: Rights, refusal: str, *,
     if caller.owner:
         return
     source = "the task that is running" if caller.parent else "api.allow"
-    if rights.agent not in agents_open_to(caller, settings):
-        raise Forbidden(f"{refusal}: {source} does not give the agent {rights.agent}.", "agent")
+    for field, agent in (("agent", rights.agent), ("fallback", rights.fallback)):
+        if agent and agent not in agents_open_to(caller, settings):
+            raise Forbidden(f"{refusal}: {source} does not give the agent {agent}.", field)
     if extra := set(rights.grants) - set(grants_open_to(caller, settings)):
         raise Forbidden(f"{refusal}: {source} does not give the grant {min(extra)}.", "allow")
     if rights.commands:
@@ -175,13 +182,19 @@ def _refusal(row: Row, verb: str) -> str:
 def require_no_more_than(own: Row, other: Row, settings: Settings, refusal: str) -> None:
     """Refuse a turn of the task `own` if `other` may do anything that it may not."""
     ours, theirs = rights_of(own.agent, own.options), rights_of(other.agent, other.options)
+    agents = filter(None, (theirs.agent, theirs.fallback))
     if (
-        not (other.agent == own.agent or settings.kind_of(other.agent).open_to_callers)
+        not all(name in (own.agent, ours.fallback) or _is_open(settings, name) for name in agents)
         or not set(theirs.grants) <= set(ours.grants)
         or theirs.commands > ours.commands
         or theirs.files not in (None, ours.files)
     ):
         raise Forbidden(f"{refusal}: it has more rights than this task. Tell the owner in your reply instead.")
+
+
+def _is_open(settings: Settings, agent: str) -> bool:
+    """PROVIDER:MODEL can name any model on the owner's keys, so it is open only where `api.allow` lists it."""
+    return agent in tuple(settings.agents) and settings.kinds[agent].open_to_callers
 
 
 def require_directory(caller: Caller, workdir: str, refusal: str) -> None:

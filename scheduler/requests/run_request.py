@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
+from msgspec.structs import replace
+
 from ...common.errors import Conflict, StoreError, Waiting
 from ...common.locks import SERVE, Lock
 from ...common.records import Drain
@@ -17,7 +19,7 @@ from ..lifecycle import waits
 from ..settings import config
 from ..state import State
 from ..writer import Writer, writing
-from . import actions, loading, lookup
+from . import abilities, actions, loading, lookup
 from .rights import Caller
 
 HOLD_PATIENCE_MS = 5000
@@ -150,14 +152,22 @@ class RunRequest:
             return False
         found = []
         for head, running in run_requests.open_heads(state.store, self.name):
-            blocker = None if running else waits.blocker(tasks.get(state.store, head), in_force)
-            if not blocker or blocker.until <= now:
+            blocker = None if running else waits.blocker(row := tasks.get(state.store, head), in_force)
+            if not blocker or blocker.until <= now or self._has_fallback(row, in_force):
                 return False
             found.append(blocker)
         for blocker in found:
             if self._gives_up_on(blocker, now):
                 raise Waiting(f"{blocker.sentence}\n{self.still_queued()}")
         return self._one_pass and all(not isinstance(each.cause, Hold) or each.cause.busy for each in found)
+
+    def _has_fallback(self, row: Row, in_force: list[Hold]) -> bool:
+        """Whether an agent that the command would wait for takes the task over, now or once the holds have lasted."""
+        state, now = self.state, self.state.clock()
+        able = [] if row.wait_kind else abilities.able_fallbacks(state.store, state.settings, row)
+        takers = waits.takers(row, able, in_force, state.settings, now + waits.TAKEOVER_MS)
+        blockers = [waits.blocker(replace(row, agent=name), in_force) for name in takers]
+        return any(not each or not self._gives_up_on(each, now) for each in blockers)
 
     def _awaits(self, row: Row) -> bool:
         awaited = row.wait_kind and waits.WAITS[row.wait_kind].awaited

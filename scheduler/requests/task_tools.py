@@ -89,7 +89,14 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
     key = key_of(given, session_id or parent.id, parent.agent, parent.options.workdir, keyed)
     schedule = _timing(given, _zone(parent, given.tz), state.clock())
     new = derived(
-        parent, "follow-up", given.user_message, name=given.name, schedule=schedule, session_id=session_id, key=key
+        state.store,
+        parent,
+        "follow-up",
+        given.user_message,
+        name=given.name,
+        schedule=schedule,
+        session_id=session_id,
+        key=key,
     )
     if keys.find(state.store, _SCOPE, [key]).get(key) == parent.seq:
         if parent.has_recurring_schedule:

@@ -1,14 +1,15 @@
 """Every setting, with its default and its bounds."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
 from ...common.records import DEFAULT_GRANTS, Count, Duration, Message, Name, Options, Record
+from ...workers.providers import PROVIDERS
 from ...workers.specs import (
-    PYTHON,
     UNKNOWN,
     Agent,
     ByAgent,
@@ -20,8 +21,9 @@ from ...workers.specs import (
     SandboxSettings,
     named_agents,
     on_loopback,
-    with_functions,
+    with_implied,
 )
+from ..validation.spelling import nearest, quote
 
 DEFAULT_URL = "http://127.0.0.1:8080/v1"
 LOOPBACK_CONCURRENCY = 4
@@ -123,6 +125,11 @@ class LogSettings(Record, kw_only=True):
     messages: bool = False
 
 
+def other_providers(unknown: str) -> str:
+    guess = nearest(unknown, PROVIDERS)
+    return f"The nearest is {guess}" if guess else f"The providers are: {', '.join(sorted(PROVIDERS))}"
+
+
 def built_in_agents() -> dict[str, Agent]:
     return {"default": Agent(url=DEFAULT_URL)} | named_agents()
 
@@ -144,7 +151,7 @@ class Settings(Record, kw_only=True, dict=True):
     log: LogSettings = field(default_factory=LogSettings)
 
     def __post_init__(self) -> None:
-        self.agents = with_functions(self.agents)
+        self.agents = with_implied(self.agents)
 
     @cached_property
     def stamp(self) -> dict[str, tuple[int, int]]:
@@ -158,7 +165,7 @@ class Settings(Record, kw_only=True, dict=True):
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
-        return ByAgent({name: agent.kind(name) for name, agent in self.agents.items()}, lambda _: PYTHON)
+        return ByAgent({name: agent.kind(name) for name, agent in self.agents.items()}, Agent.kind)
 
     @cached_property
     def secret_names(self) -> tuple[str, ...]:
@@ -169,6 +176,33 @@ class Settings(Record, kw_only=True, dict=True):
             return self.kinds[agent]
         except KeyError:
             return UNKNOWN
+
+    def fallbacks(self, agent: str, first: str | None = None) -> list[str]:
+        """Who takes over from the agent, in order. `first` is a task's own choice. A cycle ends at a repeat."""
+        names = [agent]
+        while name := first or (names[-1] in self.agents and self.agents[names[-1]].fallback):
+            names, first = [*names, name], None
+            if name in names[:-1]:
+                break
+        return names[1:]
+
+    def fault_in_fallbacks(self, agent: str, first: str | None = None) -> str | None:
+        names = [agent, *self.fallbacks(agent, first)]
+        for name in names if names[1:] else ():
+            if name not in self.agents:
+                return self.no_such_agent(name, self.agents)
+            if not self.kinds[name].can_fall_back:
+                return f"Only models and coding agents have or are fallbacks, and {name} is neither."
+        return f"The fallbacks make a cycle: {' → '.join(names)}." if names[-1] in names[:-1] else None
+
+    @staticmethod
+    def no_such_agent(name: str, known: Iterable[str]) -> str:
+        provider, colon, _ = name.partition(":")
+        if not colon or provider == "python":
+            return f"There is no agent named {quote(name)}. The agents are: {', '.join(known)}."
+        if provider in PROVIDERS:
+            return f"{quote(name)} names no model. Write it like anthropic:claude-haiku-4-5, with no spaces."
+        return f"{quote(provider)} in {quote(name)} is not a provider. {other_providers(provider)}."
 
     def timeout_ms(self, kind: Kind) -> int:
         """The time limit of a task that sets none."""

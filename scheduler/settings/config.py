@@ -20,10 +20,10 @@ from ...common.limits import BODY_BYTES
 from ...workers import secrets
 from ...workers.protocol import fits_frame
 from ...workers.providers import PROVIDERS
-from ...workers.specs import BY_SETTING, OUTPUT_LIMIT_PARAMS, Agent, with_functions
+from ...workers.specs import BY_SETTING, OUTPUT_LIMIT_PARAMS, Agent, implied, with_implied
 from ..validation.documents import alternatives, base, convert, fields, is_struct, parse_json
 from ..validation.spelling import letters, nearest, quote
-from .blocks import Settings, TaskSettings, WorkerSettings, built_in_agents
+from .blocks import Settings, TaskSettings, WorkerSettings, built_in_agents, other_providers
 
 _Keys = tuple[str, ...]
 
@@ -288,11 +288,16 @@ def _as_text(value: object) -> object:
 
 def _complete(settings: Settings) -> Settings:
     """Add the built-in agents, and check the rules that span more than one key."""
-    settings.agents = with_functions(built_in_agents() | settings.agents)
+    settings.agents = with_implied(built_in_agents() | settings.agents)
     for name, agent in settings.agents.items():
         if (built_in := built_in_agents().get(name)) and all(getattr(agent, shape) is None for shape in _SHAPES):
             agent.url, agent.cli = built_in.url, built_in.cli
+        if (named := implied(name)) and named.provider and not agent.model:
+            agent.provider, agent.model = agent.provider or named.provider, named.model
         check_agent(name, agent)
+    for name in settings.agents:
+        if fault := settings.fault_in_fallbacks(name):
+            raise BadInput(f"agents.{name}.fallback cannot be used. {fault}", f"agents.{name}.fallback")
     for name, webhook in settings.webhooks.items():
         if webhook.session_mode == "named" and webhook.session_id is None:
             raise _broken(f"webhooks.{name}.sessionId", "is required when sessionMode is named")
@@ -359,9 +364,7 @@ def check_agent(name: str, agent: Agent) -> None:
 
 def check_provider(key: str, name: str) -> None:
     if name not in PROVIDERS:
-        guess = nearest(name, PROVIDERS)
-        fix = f"The nearest is {guess}" if guess else f"The providers are: {', '.join(sorted(PROVIDERS))}"
-        raise _broken(key, f"is {quote(name)}, which is not a provider. {fix}")
+        raise _broken(key, f"is {quote(name)}, which is not a provider. {other_providers(name)}")
 
 
 def _check_params(key: str, params: dict[str, Any]) -> None:

@@ -61,6 +61,12 @@ UPDATE runs SET reason = CASE error
 WHERE outcome = 'skipped';
 UPDATE runs SET agent = (SELECT agent FROM sessions WHERE seq = runs.session) WHERE outcome = 'running';
 
+-- Sessions wait in one queue only if the same agents may take over from theirs. See `ReadyQueue` in store/queue.py.
+ALTER TABLE sessions ADD COLUMN fallbacks TEXT DEFAULT '';
+DROP INDEX sessions_ready;
+CREATE INDEX sessions_ready ON sessions (agent, backlog, capped, isolation, requester, fallbacks, ready_at)
+    WHERE ready_at IS NOT NULL;
+
 -- Whoever stores a run that has ended adds it to the inbox, so that opening a run fires no trigger.
 DROP TRIGGER inbox_run_added;
 

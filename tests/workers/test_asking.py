@@ -5,7 +5,7 @@ import pytest
 from support.model_server import ModelServer, tool_call
 from support.worker_process import WorkerProcess
 from tickwork.common.records import Step, ToolCall
-from tickwork.workers.agents.model import OUTCOME_UNKNOWN
+from tickwork.workers.agents.prompt import OUTCOME_UNKNOWN
 from tickwork.workers.protocol import Decision, Input, Question
 from tickwork.workers.specs import Agent
 

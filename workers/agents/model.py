@@ -130,10 +130,6 @@ class Chat:
 
 
 _MALFORMED_IN_A_ROW = 3
-OUTCOME_UNKNOWN = (
-    "Outcome unknown: the run was interrupted during this call, which may or may not have taken effect. "
-    "It was not run again. Find out whether it did before you repeat it."
-)
 _ARGUMENTS_LOST = (
     "this call was not run. The run was interrupted, and the call's arguments held a secret, which is never "
     "stored. Make the call again."
@@ -185,7 +181,9 @@ class _Loop:
 
     async def run(self) -> str:
         attempt, steps = self._attempt, self._steps
-        reply = await guards.checked(attempt, self._reply, objected=sum(step.role == "user" for step in steps) > 1)
+        # A coding agent that had the turn before stored the message again when it began.
+        objected = any(step.role == "user" and "conversation" not in (step.extra or ()) for step in steps[1:])
+        reply = await guards.checked(attempt, self._reply, objected=objected)
         self._warn_of_last_calls()
         if len(steps) == len(attempt.unsent_steps) and steps[0].content == attempt.turn.message:
             attempt.unsent_steps.clear()  # The leader has the message and gets the reply, so no step adds anything.
@@ -199,7 +197,7 @@ class _Loop:
             if self._may_have_begun(calls[0]) and self._toolbox.changes(calls[0].name):
                 self._decision = None
                 attempt.warn(f"A call of {calls[0].name} was interrupted, and may or may not have taken effect.")
-                await self._commit(Step("tool", OUTCOME_UNKNOWN, tool_call_id=calls[0].id))
+                await self._commit(Step("tool", prompt.OUTCOME_UNKNOWN, tool_call_id=calls[0].id))
             await self._run_calls()
         while steps[-1].role != "assistant":
             limit = attempt.turn.options.max_steps

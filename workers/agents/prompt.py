@@ -145,6 +145,10 @@ def gave_up(reason: str) -> Failed:
 
 _CALL_ID_CHARS = 9  # the only length that Mistral takes
 _EMPTY_REPLY = "(no reply)"
+OUTCOME_UNKNOWN = (
+    "Outcome unknown: the run was interrupted during this call, which may or may not have taken effect. "
+    "It was not run again. Find out whether it did before you repeat it."
+)
 _NO_RESULT = "The turn ended before this call had a result."
 _LEAST_BUDGET = 200
 # Some servers name no reason, so None counts as well.

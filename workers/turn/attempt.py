@@ -36,6 +36,7 @@ from ..protocol import (
     Up,
 )
 from ..secrets import Secrets
+from ..specs import implied
 from . import children
 from .sandbox import Sandbox
 
@@ -169,6 +170,8 @@ class Attempt:
         self.env = settable(turn.options.env)
         if self.env:
             surroundings = surroundings._replace(secrets=surroundings.secrets.including(secrets_in(self.env)))
+        if named := implied(turn.agent):
+            surroundings = surroundings._replace(secrets=surroundings.secrets.with_key(named.key_variable))
         self.surroundings = surroundings
         self.setup = surroundings.setup
         self.secrets = surroundings.secrets

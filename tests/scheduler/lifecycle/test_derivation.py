@@ -37,7 +37,7 @@ VALUES = {
     "exceptHolidays": "US",
     "on": "success",
     "each": True,
-    "fallback": "other",
+    "fallback": "anthropic:claude-haiku-4-5",
     "by": "6h",
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.

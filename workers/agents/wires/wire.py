@@ -127,12 +127,11 @@ def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
     def value_of(name: str) -> str:
         value = secrets.get(name)
         if not value or not (value.isascii() and value.isprintable()):
-            from ...turn.attempt import failed  # It loads asyncio, which the look-up of prices does not need.
+            from ...turn.attempt import Failed  # It loads asyncio, which the look-up of prices does not need.
 
             fault = "holds a character that no key has" if value else "is not set"
-            raise failed(
-                "auth", f"{name} {fault}. Put the key in secrets.env in the state directory with `tickwork init`."
-            )
+            fix = "Put the key in secrets.env in the state directory with `tickwork init`."
+            raise Failed(Failure("auth", f"{name} {fault}. {fix}", hold="refused"))
         return value
 
     headers = {
