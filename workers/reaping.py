@@ -94,11 +94,28 @@ def kill_strays(state_dir: str, mark: str) -> bool:
     return not strays
 
 
-def kill_command(group: int, mark: str) -> None:
-    """Kill a command's process group, the processes that carry its mark, and their descendants. Waits for their end."""
+def left_a_daemon(pid: int, mark: str) -> bool:
+    """Whether a command that has ended left a process in another session. Only those with a later id are looked at."""
+    session = os.getsid(0)
+    # A lack of descriptors must not fail a command that has done its work.
+    with suppress(OSError):
+        import psutil
+
+        for later in (each for each in psutil.pids() if each > pid):
+            with suppress(psutil.Error, OSError):
+                if os.getsid(later) != session and psutil.Process(later).environ().get(CHILD_MARK) == mark:
+                    return True
+    return False
+
+
+def kill_command(group: int, mark: str) -> set[str]:
+    """Kill a command's process group, the processes that carry its mark, and their descendants.
+
+    Waits for their end, and gives their names.
+    """
     import psutil
 
-    worker_began, dying = psutil.Process().create_time(), list["Process"]()
+    worker_began, dying, names = psutil.Process().create_time(), list["Process"](), set[str]()
 
     def belongs(process: "Process") -> bool:
         if process.create_time() < worker_began:
@@ -106,7 +123,9 @@ def kill_command(group: int, mark: str) -> None:
         return process in dying or os.getpgid(process.pid) == group or process.environ().get(CHILD_MARK) == mark
 
     def kill_all() -> bool:
-        dying[:] = _kill(_find(belongs, descendants=True))
+        found = _find(belongs, descendants=True)
+        _where(lambda process: names.add(process.name()), found)
+        dying[:] = _kill(found)
         return not dying
 
     # While the group is frozen, no parent in it can exit and hide its children from the search.
@@ -115,6 +134,7 @@ def kill_command(group: int, mark: str) -> None:
         until_dead(kill_all)
     finally:
         signal_group(group, signal.SIGKILL)
+    return names
 
 
 def until_dead(kill: Callable[[], bool]) -> None:

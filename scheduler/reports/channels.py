@@ -39,7 +39,7 @@ class AppriseChannel:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=environment,
+            env={name: value.encode(errors="surrogateescape") for name, value in environment.items()},
             start_new_session=True,
         )
 

@@ -250,7 +250,8 @@ def try_turn(state_dir: Path, agent: Agent, key: str | None) -> Trial:
     )
     # Keys reach the worker through the environment, so that none is copied to a temporary file.
     before = dict(os.environ)
-    os.environ.update({} if agent.kind().coding else Secrets(state_dir).from_file())
+    if not agent.kind().coding:
+        os.environb.update({name.encode(): value.encode() for name, value in Secrets(state_dir).from_file().items()})
     if agent.api_key_env and key:
         os.environ[agent.api_key_env] = key
     try:

@@ -246,8 +246,8 @@ class _Loop:
             result = await self._result(call)
         except Malformed as error:
             fault, result = error, ToolResult.error(f"{error} Correct the arguments and call it again.")
-        if result.denial:
-            self._attempt.warn(result.denial)
+        if warning := result.denial or result.warning:
+            self._attempt.warn(warning)
         text = self._attempt.surroundings.storable(result.text, limits.TOOL_OUTPUT_CHARS)
         await self._commit(Step("tool", text, tool_call_id=call.id, outcome=result.outcome))
         return fault

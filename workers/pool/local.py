@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,7 +45,10 @@ class _Launch(popen_spawn_posix.Popen):  # type: ignore[misc]
             theirs.setblocking(True)  # whatever default timeout the program has set
             python, *arguments = spawn.get_command_line(pipe_handle=theirs.fileno())
             # Without -P, a `random.py` in the current directory would be imported.
-            child = subprocess.Popen([python, "-P", *arguments], pass_fds=[*self._fds, theirs.fileno()], env=env)
+            flags = ["-P"]
+            if sys.getfilesystemencoding() == "ascii":
+                flags.append("-Xutf8")  # Or no command, variable or file name of a turn could have an accent.
+            child = subprocess.Popen([python, *flags, *arguments], pass_fds=[*self._fds, theirs.fileno()], env=env)
             child.returncode = 0  # Or `subprocess` would collect the exit code, which multiprocess waits for.
             ours.sendall(pickles)
             self.pid, self.sentinel = child.pid, ours.detach()

@@ -56,12 +56,14 @@ async def _run(context: ToolContext, arguments: ShellArguments) -> ToolResult:
     status = (
         f"Killed at the limit of {arguments.timeout_seconds:g} s." if ended.timed_out else f"Exit code {ended.code}."
     )
+    if warning := ended.leftovers_warning():
+        status += f" {warning}"
     errors = stderr.within(PAGE_CHARS // 4)
     output = stdout.within(PAGE_CHARS - len(errors))
     text = "\n".join(part for part in (status, output, errors and f"Standard error:\n{errors}") if part)
     # Exit code 1 with nothing printed is how grep and test say "none".
     worked = not ended.timed_out and (ended.code == 0 or (ended.code == 1 and not output and not errors))
-    return ToolResult(text, "ok" if worked else "exit")
+    return ToolResult(text, "ok" if worked else "exit", warning=warning)
 
 
 TOOL = built_in("shell", "shell", "Run a command with sh in the working directory.", ShellArguments, _run, changes=True)

@@ -48,6 +48,7 @@ class ToolResult(NamedTuple):
     text: str
     outcome: ToolOutcome = "ok"
     denial: str | None = None
+    warning: str | None = None
 
     @classmethod
     def error(cls, cause: object, denial: str | None = None) -> Self:

@@ -324,6 +324,8 @@ class Attempt:
                 f"{argv[0]} cannot be run on {socket.gethostname()}: {error.strerror}. "
                 f"Give its full path, or add it to the {whose}'s PATH ({env.get('PATH', '')}).",
             ) from None
+        if warning := ended.leftovers_warning():
+            self.warn(warning)
         # Redact before anyone cuts the text, since half of a key would not be recognised.
         stdout, stderr = map(self.secrets.redact, (ended.stdout, ended.stderr))
         return ended._replace(stdout=stdout, stderr=stderr, stdout_end=out.ending)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...common.limits import TOOL_OUTPUT_CHARS
 from ...common.text import CUT_MARK, clean, cut
-from ..reaping import CHILD_MARK, held_mark, kill_command, signal_group
+from ..reaping import CHILD_MARK, held_mark, kill_command, left_a_daemon, signal_group
 from .sandbox import Sandbox
 
 T = TypeVar("T")
@@ -157,6 +157,16 @@ class Exit(NamedTuple):
     timed_out: bool
     stdout_end: str = ""
     """`stdout` is cut at a limit. A caller that has watched it to its end puts that here."""
+    left_behind: Collection[str] = ()
+    """The names of the processes that outlived it outside a sandbox, and were killed."""
+
+    def leftovers_warning(self) -> str | None:
+        if not self.left_behind:
+            return None
+        return (
+            f"A command left processes running, and they were killed: {', '.join(sorted(self.left_behind))}. "
+            "End it with `wait`, or start a daemon through systemd."
+        )
 
 
 async def run(
@@ -178,7 +188,7 @@ async def run(
     ends, the child's processes are dead by then. A `sandbox` has its own directory and variables, which replace
     `cwd` and `env`. `started` is given the child's process group.
     """
-    mark = os.urandom(8).hex()
+    mark, killed = os.urandom(8).hex(), set[str]()
     with ExitStack() as ours:
         with ExitStack() as theirs:
             feed = _InputPipe(stdin, ours, theirs)
@@ -209,13 +219,13 @@ async def run(
                 started(process.pid)
             ended, _ = await asyncio.wait([_in_own_thread(process.wait)], timeout=timeout_s)
         finally:
-            outputs = (out, err, lifeline)
-            if process.returncode is None or not all(pipe.drain() for pipe in outputs) or signal_group(process.pid, 0):
-                await despite_cancel(_in_own_thread(lambda: _kill(process, mark)))
+            over = process.returncode is not None and all(pipe.drain() for pipe in (out, err, lifeline))
+            if not over or signal_group(process.pid, 0) or left_a_daemon(process.pid, mark):
+                await despite_cancel(_in_own_thread(lambda: killed.update(_kill(process, mark))))
                 out.drain()
                 err.drain()
     code = -signal.SIGKILL if process.returncode is None else process.returncode
-    return Exit(code, out.text(), err.text(), timed_out=not ended)
+    return Exit(code, out.text(), err.text(), timed_out=not ended, left_behind=killed if ended and not sandbox else ())
 
 
 async def call(module: str, argument: object, *, env: Mapping[str, str] = {}, timeout_s: float | None = None) -> Exit:
@@ -240,7 +250,8 @@ def sh(command: str) -> tuple[str, ...]:
 def module_argv(module: str) -> list[str]:
     """The command that calls a module's `main` with this process's import path, and not the working directory's."""
     code = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {module} import main; main()"
-    return [sys.executable, "-P", "-c", code, *(entry or str(Path.cwd()) for entry in sys.path)]
+    flags = ["-P", "-Xutf8"] if sys.flags.utf8_mode else ["-P"]
+    return [sys.executable, *flags, "-c", code, *(entry or str(Path.cwd()) for entry in sys.path)]
 
 
 def _in_own_thread(function: Callable[[], object]) -> asyncio.Future[None]:
@@ -259,7 +270,8 @@ def _in_own_thread(function: Callable[[], object]) -> asyncio.Future[None]:
     return done
 
 
-def _kill(process: subprocess.Popen[bytes], mark: str) -> None:
-    kill_command(process.pid, mark)
+def _kill(process: subprocess.Popen[bytes], mark: str) -> set[str]:
+    names = kill_command(process.pid, mark)
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
+    return names
