@@ -34,6 +34,11 @@ def checkouts_directory(state_dir: str | Path) -> Path:
     return Path(state_dir, "worktrees")
 
 
+def histories_directory(state_dir: str | Path) -> Path:
+    """A cache with a folder for each repository, of the history that confined turns are shown."""
+    return Path(state_dir, "histories")
+
+
 def scratch_directory(state_dir: str | Path) -> Path:
     """It has the private folders of attempts in flight."""
     return Path(state_dir, "scratch")

@@ -250,3 +250,152 @@ def test_a_folder_in_use_cannot_be_held_by_another(folder):
         assert not second
     with disk.held_folder(folder, create=False) as later:
         assert later
+
+
+ALL_OBJECTS = "git cat-file --batch-all-objects --batch | tr -cd '[:print:]\\n'"
+
+
+def confined(folder, repo, *parents, base="main", branch=BRANCH):
+    checkout = begun(folder, repo.path, branch, base)
+    checkout.confine(folder.parent / "histories", Repository(repo.path).find(base), parents)
+    return checkout
+
+
+def test_a_confined_turn_sees_only_the_history_of_its_base_and_its_parents(repo, folder):
+    repo.git("tag", "--message=One", "v1")
+    repo.commit({"a.txt": "second\n"})
+    for branch in ("private", "parent"):
+        repo.git("switch", "--create", branch, "main")
+        repo.commit({"b.txt": f"on {branch}\n"})
+        repo.git("tag", "--message", f"of {branch}", f"{branch}-tag")
+    repo.git("switch", "main")
+    write(repo.path, {".env": "private stash\n"})
+    repo.git("stash", "--include-untracked")
+    write(repo.path, {".env": "private staging\n"})
+    repo.git("add", ".env")
+    repo.git("gc")
+    checkout = confined(folder, repo, "parent", "gone")
+    assert "private" not in sh(checkout, f"{ALL_OBJECTS}; git for-each-ref")
+    assert sh(checkout, "git fsck; git show main~:a.txt parent:b.txt; git describe --abbrev=0") == "a\non parent\nv1\n"
+    assert not any(path.is_relative_to(repo.path) for path in checkout.readable())
+    sh(checkout, "echo 1 > one")
+    assert checkout.save().diffstat == "1 file changed, 1 insertion(+)"
+
+
+def test_a_cached_history_serves_later_commits_and_no_other_branch(repo, tmp_path):
+    repo.commit({"large": os.urandom(20_000).hex()})
+    repo.git("branch", "public")
+    repo.commit({"b.txt": "private\n"})
+    confined(tmp_path / "first", repo)
+    (cached,) = tmp_path.glob("histories/*/*/*.pack")
+    repo.commit({"c.txt": "later\n"})
+    assert sh(confined(tmp_path / "second", repo), "git fsck; git show HEAD:c.txt") == "later\n"
+    assert cached.stat().st_nlink == 3
+    assert "private" not in sh(confined(tmp_path / "third", repo, base="public"), f"git fsck; {ALL_OBJECTS}")
+    for number in range(4):
+        repo.git("switch", "--orphan", f"root{number}")
+        repo.commit({"root": str(number)})
+        confined(tmp_path / f"root{number}", repo, base=f"root{number}")
+    assert len(list(tmp_path.glob("histories/*/*"))) == 3
+    assert sh(Checkout(tmp_path / "second"), "git fsck; git rev-list --count HEAD") == "4\n"
+
+
+def test_a_confined_turn_sees_no_stash_of_a_submodule(repo, tmp_path, folder):
+    repo.git("submodule", "add", Repo(tmp_path / "library", {"lib.txt": "lib\n"}).path, "lib")
+    repo.commit({})
+    write(repo.path, {"lib/lib.txt": "private\n"})
+    repo.git("-C", "lib", "stash")
+    seen = sh(confined(folder, repo), f"cd lib; git fsck; {ALL_OBJECTS}")
+    assert "lib\n" in seen
+    assert "private" not in seen
+
+
+@pytest.mark.parametrize(("how", "commits"), [("--depth=1", 1), ("--shared", 2), ("--filter=blob:none", 2)])
+def test_each_kind_of_clone_can_be_confined(repo, tmp_path, folder, how, commits):
+    repo.commit({"a.txt": "second\n"})
+    repo.git("config", "uploadpack.allowFilter", "true")
+    repo.git("clone", how, repo.path if how == "--shared" else repo.path.as_uri(), tmp_path / "clone")
+    checkout = confined(folder, Repo(tmp_path / "clone"))
+    assert sh(checkout, "git rev-list --count HEAD; git show HEAD:a.txt") == f"{commits}\nsecond\n"
+
+
+def test_a_repository_with_no_commit_shows_nothing_of_what_is_staged(tmp_path, folder):
+    repo = Repo(tmp_path / "empty")
+    write(repo.path, {".env": "private\n"})
+    repo.git("add", ".env")
+    assert sh(confined(folder, repo), ALL_OBJECTS) == ""
+
+
+def test_a_git_directory_of_another_name_reaches_the_branch_without_its_settings(repo, folder):
+    checkout = confined(folder, repo)
+    sh(checkout, "git init -q --bare --template= docs; git config --file docs/config core.fsmonitor 'touch ran'")
+    checkout.save()
+    assert [name for name in repo.files(BRANCH) if "config" in name] == ["docs/config.disabled"]
+    assert "docs/config" in checkout.warnings[0]
+
+
+@pytest.fixture
+def crypt(repo):
+    """Files under private/ are stored in base64, by a script of the repository."""
+    repo.git("config", "filter.crypt.clean", "sh encrypt.sh")
+    repo.git("config", "filter.crypt.smudge", "base64 -d")
+    repo.git("config", "filter.crypt.required", "true")
+    repo.git("branch", "old")
+    repo.commit({"encrypt.sh": "base64", ".gitattributes": "private/** filter=crypt\n", "private/old": "old\n"})
+    return repo
+
+
+@pytest.mark.parametrize(
+    "also",
+    [
+        "true",
+        "rm .gitattributes",
+        "echo '* -filter' > private/.gitattributes",
+        "echo cat > encrypt.sh",
+        "git add .; git commit -qm Mine",
+    ],
+)
+def test_a_new_file_goes_through_the_owners_filter_whatever_else_the_turn_does(crypt, folder, also):
+    checkout = begun(folder, crypt.path)
+    sh(checkout, f"echo plaintext > private/new; {also}")
+    checkout.save()
+    assert crypt.git("show", f"{BRANCH}:private/new") == "cGxhaW50ZXh0Cg=="
+    assert "plaintext" not in subprocess.getoutput(f"cd {crypt.path}; {ALL_OBJECTS}")
+    assert bool(checkout.warnings) == ("commit" in also)
+
+
+def test_a_filter_applies_while_the_owner_is_on_a_branch_that_does_not_name_it(crypt, folder):
+    crypt.git("config", "filter.crypt.clean", "base64")
+    crypt.git("switch", "old")
+    checkout = begun(folder, crypt.path)
+    sh(checkout, "echo plaintext > private/new")
+    checkout.save()
+    assert crypt.git("show", f"{BRANCH}:private/new") == "cGxhaW50ZXh0Cg=="
+
+
+def test_a_required_filter_applies_before_its_attributes_are_committed(crypt, folder):
+    checkout = begun(folder, crypt.path, base="old")
+    sh(checkout, "mkdir private; echo plaintext > private/new")
+    checkout.save()
+    assert crypt.git("show", f"{BRANCH}:private/new") == "cGxhaW50ZXh0Cg=="
+
+
+def test_a_moved_file_is_encrypted_once_and_a_changed_one_has_a_warning(crypt, folder):
+    checkout = begun(folder, crypt.path)
+    sh(checkout, "cp private/old private/copy; mv a.txt private/a; echo new > private/old; ln -s old private/link")
+    checkout.save()
+    crypt.git("switch", BRANCH)
+    assert [(crypt.path / "private" / name).read_text() for name in ("copy", "a", "link")] == ["old\n", "a\n", "new\n"]
+    (warning,) = checkout.warnings
+    assert "private/old" in warning
+
+
+@pytest.mark.parametrize("fault", [("filter.crypt.clean", "false"), ("--unset", "filter.crypt.clean")])
+@pytest.mark.parametrize("name", ["new", "old"])
+def test_a_file_whose_filter_fails_is_left_out_with_a_warning(crypt, folder, fault, name):
+    crypt.git("config", *fault)
+    checkout = begun(folder, crypt.path)
+    sh(checkout, f"echo plaintext > private/{name}; echo 1 > one")
+    checkout.save()
+    assert crypt.git("diff", "--name-only", "main", BRANCH) == "one"
+    assert f"private/{name} is not on the branch" in checkout.warnings[0]

@@ -116,7 +116,8 @@ def check_workdir(workdir: Path, state_dir: Path) -> None:
 class Sandbox:
     """The confinement of one turn's commands. Making one reads the disk, so do it in a thread.
 
-    `scratch` becomes their home and temporary directories. `read` lists more paths to show.
+    `scratch` becomes their home and temporary directories. `read` lists more paths to show, and `hide` folders
+    that must not show just because they lie in one of the system's.
     """
 
     def __init__(
@@ -127,7 +128,8 @@ class Sandbox:
         state_dir: Path,
         environ: Mapping[str, str],
         task_env: Mapping[str, str] = {},
-        read: Iterable[Path] = (),
+        read: Sequence[Path] = (),
+        hide: Iterable[Path] = (),
         net: bool = False,
     ) -> None:
         self._program = bubblewrap()
@@ -140,6 +142,7 @@ class Sandbox:
             for path in _tool_paths({**environ, **task_env}, home)
             if path.is_absolute() and not {path, path.resolve()} & private and path.resolve() != Path("/")
         ]
+        private |= {path for path in hide if path not in (*tools, *read)}
         if net:
             tools.append(Path("/etc/resolv.conf").resolve())
         # Mount nothing from inside the working directory: an earlier turn may have left a symbolic link there.

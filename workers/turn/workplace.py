@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ...common import disk, limits
-from ...common.disk import checkouts_directory, scratch_directory
+from ...common.disk import checkouts_directory, histories_directory, scratch_directory
 from ...common.records import is_sandboxed
 from ...common.text import cut, one_line
 from ..worktrees.checkout import Checkout
@@ -46,7 +46,7 @@ async def run(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
                 await in_thread(stack.enter_context, disk.held_folder(_folder(attempt)))
                 return await _in_checkout(attempt, work)
             scratch = stack.enter_context(disk.temporary_folder(scratch_directory(attempt.setup.state_dir)))
-            attempt.sandbox = await _sandbox(attempt, scratch / "sandbox", [])
+            attempt.sandbox = await _sandbox(attempt, scratch / "sandbox")
             return await work()
         finally:
             await in_thread(stack.close)
@@ -58,12 +58,27 @@ async def _in_checkout(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> 
     try:
         if not checkout.ready:
             await _prepare(attempt, checkout)
-        attempt.checkout = checkout
-        attempt.sandbox = await _sandbox(attempt, checkout.scratch, await in_thread(checkout.readable))
+        attempt.sandbox = await _enter(attempt, checkout)
         reply = await work()
         return reply
     finally:
         await in_thread(_finish, attempt, checkout, reply)
+
+
+async def _enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> Sandbox | None:
+    """Make the checkout the attempt's working directory, and give its sandbox if it has one."""
+    attempt.checkout = checkout
+    if _is_confined(attempt):
+        repository = await in_thread(Repository, Path(attempt.turn.options.workdir or ""))
+        base = await in_thread(repository.find, _base(attempt))
+        parents = (attempt.go.parent_branch or "").split()
+        await in_thread(checkout.confine, histories_directory(attempt.setup.state_dir), base, parents)
+    return await _sandbox(attempt, checkout.scratch, net=net)
+
+
+def _is_confined(attempt: Attempt) -> bool:
+    name = attempt.turn.agent
+    return attempt.setup.agents[name].kind(name).confined and "shell" not in attempt.turn.options.grants
 
 
 async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
@@ -73,8 +88,7 @@ async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
     branch = await _branch_of_reply(attempt, repository) or _branch(attempt)
     await in_thread(checkout.create, repository, _base(attempt), branch, subject)
     if command := turn.options.setup:
-        attempt.checkout = checkout
-        sandbox = await _sandbox(attempt, checkout.scratch, await in_thread(checkout.readable), net=True)
+        sandbox = await _enter(attempt, checkout, net=True)
         ended = await attempt.run(sh(command), source="--setup", sandbox=sandbox)
         if ended.code:
             raise exit_failure("The --setup command", ended, source="guard")
@@ -100,17 +114,18 @@ def _finish(attempt: Attempt, checkout: Checkout, reply: str | None) -> None:
         attempt.branch = checkout.save(cut(attempt.surroundings.storable(reply or "", limits.REPLY_CHARS), _BODY_CHARS))
         if (earlier := attempt.go.branch) and attempt.branch and attempt.branch[0].startswith(f"{earlier}-"):
             attempt.warn(f"You have {earlier} checked out or have moved it, so the work is on {attempt.branch[0]}.")
-        for path in checkout.unsaved():
-            attempt.warn(f"Files in the submodule {path} are not on the branch, as your checkout lacks that submodule.")
+        for warning in checkout.warnings:
+            attempt.warn(warning)
     if reply is not None or not checkout.ready:
         with suppress(OSError):  # The work is safe, and the leader tries again.
             checkout.remove()
 
 
-async def _sandbox(attempt: Attempt, scratch: Path, read: list[Path], *, net: bool = False) -> Sandbox | None:
-    grants = attempt.turn.options.grants
+async def _sandbox(attempt: Attempt, scratch: Path, *, net: bool = False) -> Sandbox | None:
+    grants, checkout = attempt.turn.options.grants, attempt.checkout
     if not is_sandboxed(grants):
         return None
+    read = [Path(path).expanduser() for path in attempt.setup.sandbox.read]
     sandbox = await in_thread(
         partial(
             Sandbox,
@@ -119,7 +134,8 @@ async def _sandbox(attempt: Attempt, scratch: Path, read: list[Path], *, net: bo
             state_dir=Path(attempt.setup.state_dir),
             environ=attempt.secrets.environment(tool=True),
             task_env=attempt.env,
-            read=[*read, *(Path(path).expanduser() for path in attempt.setup.sandbox.read)],
+            read=[*checkout.readable(), *read] if checkout else read,
+            hide=await in_thread(checkout.originals) if checkout else (),
             net=net or "net" in grants,
         )
     )

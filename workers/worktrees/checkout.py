@@ -6,8 +6,9 @@ Its folder records all that is needed to finish it, so after a crash any process
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,24 +16,28 @@ import msgspec
 from msgspec import Struct
 
 from ...common import disk
-from .repository import PLAIN_DIFF, Git, GitError, Repository, on_files
+from . import git_settings, history
+from .filters import Filters
+from .repository import GITLINK, PLAIN_DIFF, Git, GitError, Repository, on_files
 
 _IDENTITY = {"user.name": "Tickwork", "user.email": "tickwork@localhost"}
-_GITLINK = "160000"
 
 
 class _Tree:
-    """The checked-out files of one repository. `owner` is the owner's git directory.
+    """The checked-out files of one repository. `owner` is the owner's git directory, and `top` has their files.
 
     `home` holds the git directory that the turn sees, and our index, which no turn writes.
     """
 
-    def __init__(self, owner: Path, files: Path, home: Path) -> None:
+    def __init__(self, owner: Path, top: Path, files: Path, home: Path) -> None:
         self._owner = owner
+        self._top = top
         self._files = files
         self._own = home / "git"
         self._index = home / "index"
+        self._alternates = self._own / "objects/info/alternates"
         self.git = Git("--git-dir", owner)
+        self.warnings: list[str] = []
 
     def check_out(self, commit: str | None, branch: str) -> dict[str, str]:
         """Make the files those of the commit. Returns each submodule's path and commit."""
@@ -43,27 +48,57 @@ class _Tree:
         git = on_files(self._owner, self._files, self._index)
         git("read-tree", "--reset", "-u", commit)
         shutil.copy2(self._index, self._own / "index")
+        self._borrow_objects()
         Git("--git-dir", self._own)("update-ref", "HEAD", commit)
-        entries = (entry.split("\t", 1) for entry in git.names("ls-files", "--stage") if entry.startswith(_GITLINK))
+        entries = (entry.split("\t", 1) for entry in git.names("ls-files", "--stage") if entry.startswith(GITLINK))
         return {path: fields.split()[1] for fields, path in entries}
+
+    def confine(self, caches: Path, base: str | None, tips: Sequence[str]) -> None:
+        """Leave the turn's git directory only the history of these commits, with the branches and tags in it."""
+        tips = [base, *tips] if base else tips
+        if tips:
+            named = self._copy_refs(*(f"--merged={tip}" for tip in tips))
+            # The same commit has more history once a shallow clone is deepened.
+            shallow = self._own / "shallow"
+            key = sha256(self._borrow_objects() + (shallow.read_bytes() if shallow.exists() else b"")).hexdigest()
+            own = Git("--git-dir", self._own)
+            history.copy(own, self._own / "objects/pack", caches / key[:32], tips[0], [*tips, *named])
+        else:
+            (self._own / "packed-refs").unlink(missing_ok=True)
+        self._alternates.unlink(missing_ok=True)
 
     def changed(self, start: str | None) -> list[str]:
         with self._staging(start, start) as git:
             return [*_changes(git), *_untracked(git)]
+
+    def disarm_repositories(self, start: str | None, skip: Collection[str]) -> None:
+        """Git commits a git directory that is not named `.git`, and obeys it wherever the branch is checked out."""
+        with self._staging(start, start) as git:
+            paths = [*_changes(git), *self._new_files(git, skip)]
+        for folder in sorted({self._files / folder for path in paths for folder in Path(path).parents}):
+            if git_settings.is_git_directory(folder) and folder.resolve() == folder:
+                self.warnings += (
+                    git_settings.set_aside(path, self._files) for path in git_settings.unsafe_parts(folder)
+                )
 
     def commit(self, start: str | None, message: str, skip: Collection[str], links: Mapping[str, str]) -> str | None:
         """Commit the files, after any commits of the turn's own. `links` has the commits of submodules.
 
         Returns `start` if nothing has changed.
         """
-        head = self._head(start)
+        filters = Filters(self._owner, self._top, self._files, on_files(self._owner, self._files, self._index))
+        head = self._head(start, filters)
         with self._staging(start, head) as git:
             changes = {path: status for path, status in _changes(git).items() if path not in skip}
             _update(git, ["--force-remove"], [path for path, status in changes.items() if status == "D"])
             kept = [path for path, status in changes.items() if status != "D"]
-            _update(git, ["--add", "--remove", "--replace"], [*kept, *self._new_files(git, skip)])
+            paths = [*kept, *self._new_files(git, skip)]
+            filtered = filters.of(path for path in paths if _is_plain_file(self._files / path))
+            _update(git, ["--add", "--remove", "--replace"], [path for path in paths if path not in filtered])
+            for path, name in filtered.items():
+                self._add_filtered(git, filters, path, name, is_new=path not in changes)
             for path, commit in links.items():
-                git("update-index", "--add", "--replace", "--cacheinfo", _GITLINK, commit, path)
+                git("update-index", "--add", "--replace", "--cacheinfo", GITLINK, commit, path)
             tree = git("write-tree")
         if tree == self.git.tree_of(start):
             return start
@@ -72,20 +107,28 @@ class _Tree:
         author = Git("--git-dir", self._owner, *(word for pair in self._identity() for word in ("-c", "=".join(pair))))
         return author("commit-tree", "--no-gpg-sign", *(("-p", head) if head else ()), tree, stdin=message)
 
+    def _add_filtered(self, git: Git, filters: Filters, path: str, name: str, *, is_new: bool) -> None:
+        try:
+            blob = filters.clean(path, name)
+        except GitError as error:
+            self.warnings.append(f"{path} is not on the branch, as your git filter {name} was not applied: {error}")
+            return
+        mode = "100755" if (self._files / path).stat().st_mode & 0o100 else "100644"
+        git("update-index", "--add", "--replace", "--cacheinfo", mode, blob, path)
+        if not is_new and filters.alters_checkout(name):
+            self.warnings.append(f"The turn changed {path}, which it saw only as your git filter {name} stores it.")
+
     def _init(self, branch: str) -> None:
         self._own.parent.mkdir(parents=True, exist_ok=True)
-        hashes, objects, shallow, exclude = self.git(
+        hashes, shallow, exclude = self.git(
             *("rev-parse", "--show-object-format", "--path-format=absolute"),
-            *("--git-path", "objects", "--git-path", "shallow", "--git-path", "info/exclude"),
+            *("--git-path", "shallow", "--git-path", "info/exclude"),
         ).split("\n")
         Git(GIT_DEFAULT_REF_FORMAT="files")(
             *("init", "--template=", f"--object-format={hashes}", f"--initial-branch={branch}"),
             *("--separate-git-dir", self._own, self._files),
         )
-        (self._own / "objects/info/alternates").write_bytes(os.fsencode(f"{objects}\n"))
-        # Builds read tags for a version number, and agents compare with other branches.
-        refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
-        (self._own / "packed-refs").write_bytes(os.fsencode(refs and f"{refs}\n"))
+        self._copy_refs()
         (self._own / "info").mkdir()
         for source, name in ((shallow, "shallow"), (exclude, "info/exclude")):
             with suppress(FileNotFoundError):
@@ -93,17 +136,35 @@ class _Tree:
         for name, value in self._identity():
             Git()("config", "--file", self._own / "config", name, value)
 
+    def _borrow_objects(self) -> bytes:
+        """Let the turn's git directory read all of the owner's objects. Returns where they are."""
+        objects = os.fsencode(self.git("rev-parse", "--path-format=absolute", "--git-path", "objects", whole=True))
+        self._alternates.write_bytes(objects)
+        return objects
+
+    def _copy_refs(self, *only: str) -> list[str]:
+        """Builds read tags for a version number, and agents compare with other branches. Returns what they name."""
+        kinds = ("refs/heads", "refs/remotes", "refs/tags")
+        refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", *only, *kinds, whole=True)
+        (self._own / "packed-refs").write_bytes(os.fsencode(refs))
+        return [line.split()[0] for line in refs.split("\n") if line]
+
     def _identity(self) -> list[tuple[str, str]]:
         return [(name, self.git.maybe("config", name) or fallback) for name, fallback in _IDENTITY.items()]
 
-    def _head(self, start: str | None) -> str | None:
+    def _head(self, start: str | None, filters: Filters) -> str | None:
         """Only an unconfined turn can have committed. Its commits are copied to the owner's repository."""
         own = Git("--git-dir", self._own)
         head = own.commit_of("HEAD")
-        if head and head != start:
-            pack = own("pack-objects", "--revs", "--local", "--stdout", stdin=f"{head}\n", whole=True)
-            self.git("unpack-objects", stdin=pack)
-        return head or start
+        if not head or head == start:
+            return start
+        new = [head, f"^{start}"] if start else [head]
+        if filters.of(own.names("log", "--format=", "--name-only", "--no-renames", "--diff-filter=d", "-m", *new)):
+            self.warnings.append("The turn's own commits were made without your git filters, so they were squashed.")
+            return start
+        pack = own("pack-objects", "--revs", "--local", "--stdout", stdin="\n".join([*new, ""]), whole=True)
+        self.git("unpack-objects", stdin=pack)
+        return head
 
     @contextmanager
     def _staging(self, start: str | None, head: str | None) -> Iterator[Git]:
@@ -127,6 +188,10 @@ class _Tree:
                 return paths
             for path in nested:
                 disk.remove(self._files / path / ".git")
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _changes(git: Git) -> dict[str, str]:
@@ -160,6 +225,8 @@ class _Part(Struct):
     tip: str | None = None
     by_products: dict[str, int] = {}
     """What `--setup` and `--check` changed, with each file's time stamp then."""
+    top: str = "/"
+    """Where the owner has the repository's files."""
 
 
 class _Manifest(Struct):
@@ -170,6 +237,7 @@ class _Manifest(Struct):
     parts: list[_Part] = []
     absent: list[str] = []
     """Submodules that the owner's checkout lacks."""
+    confined: bool = False
 
 
 class Checkout:
@@ -180,6 +248,8 @@ class Checkout:
         self._file = self._folder / "checkout.json"
         self.ready = self._file.exists()
         """Whether a turn may have worked in it. Until then there is nothing to save."""
+        self.warnings: list[str] = []
+        """What the owner should know of the last save."""
         if self.ready:
             # Unlike msgspec, `json` carries file names that are not UTF-8.
             self._manifest = msgspec.convert(json.loads(self._file.read_text()), _Manifest)
@@ -198,10 +268,24 @@ class Checkout:
         return self._folder / "scratch"
 
     def readable(self) -> list[Path]:
-        """What git needs in a sandbox: the history, but not the owner's settings, which can hold tokens."""
-        objects = ("rev-parse", "--path-format=absolute", "--git-path", "objects")
-        borrowed = (Path(self._tree(part).git(*objects)) for part in self._manifest.parts)
-        return [self.top, self._folder / "repositories", *borrowed]
+        """What git needs in a sandbox, after `confine`."""
+        return [self.top, self._folder / "repositories"]
+
+    def originals(self) -> list[Path]:
+        """The owner's own files and git directory, which a sandbox must hide even in a folder that it shows."""
+        root = self._manifest.parts[0]
+        return [Path(root.top), Path(self._tree(root).git("rev-parse", "--path-format=absolute", "--git-common-dir"))]
+
+    def confine(self, caches: Path, base: str | None, branches: Sequence[str]) -> None:
+        """Show only the history of the checkout, of the commit `base` and of `branches`. Call it before each use."""
+        for part in self._manifest.parts:
+            tree, is_root = self._tree(part), part.path == "."
+            tips = [part.start, base if is_root else None]
+            tips += (tree.git.commit_of(f"refs/heads/{branch}") for branch in branches)
+            tree.confine(caches, self._manifest.base if is_root else part.start, list(filter(None, tips)))
+        self._manifest.confined = True
+        if self.ready:
+            self._store()
 
     def create(self, repository: Repository, base: str, branch: str, message: str) -> None:
         """Check out the base, in place of whatever an attempt left that was cut off before `begin`."""
@@ -262,6 +346,10 @@ class Checkout:
         disk.remove(self._folder)
 
     def _save(self, message: str) -> Saved | None:
+        self.warnings = [
+            f"Files in the submodule {path} are not on the branch, as your checkout lacks that submodule."
+            for path in self.unsaved()
+        ]
         commits: dict[str, str] = {}
         for part in reversed(self._present()):
             links = {
@@ -269,7 +357,11 @@ class Checkout:
                 for path in list(commits)
                 if Path(path).is_relative_to(part.path)
             }
-            commit = self._tree(part).commit(part.start, message, self._disowned(part), links)
+            tree = self._tree(part)
+            if self._manifest.confined:
+                tree.disarm_repositories(part.start, self._disowned(part))
+            commit = tree.commit(part.start, message, self._disowned(part), links)
+            self.warnings += tree.warnings
             if commit and commit != part.start:
                 commits[part.path] = commit
             self._publish(part, commit)
@@ -307,7 +399,7 @@ class Checkout:
         parts = self._manifest.parts
         part = next((part for part in parts if part.path == path), None)
         if not part:
-            parts.append(part := _Part(path, str(repository.git_dir), commit, branch))
+            parts.append(part := _Part(path, str(repository.git_dir), commit, branch, top=str(repository.top)))
         part.start = commit
         for name, linked in self._tree(part).check_out(commit, branch).items():
             if module := _submodule(repository.top / name, linked):
@@ -329,7 +421,7 @@ class Checkout:
 
     def _tree(self, part: _Part) -> _Tree:
         home = self._folder / "repositories" / str(self._manifest.parts.index(part))
-        return _Tree(Path(part.git_dir), self.top / part.path, home)
+        return _Tree(Path(part.git_dir), Path(part.top), self.top / part.path, home)
 
     def _store(self) -> None:
         disk.replace(self._file, json.dumps(msgspec.to_builtins(self._manifest)))

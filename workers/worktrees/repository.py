@@ -14,6 +14,7 @@ INERT = ("core.fsmonitor=", "core.hooksPath=/dev/null", "log.showSignature=false
 """Settings that turn off what would run. Filters have no such switch, so each is blanked by name."""
 PROGRAM_SETTINGS = r"^(filter\.|hook\..*\.event$)"
 EMPTY = "TICKWORK_EMPTY"
+GITLINK = "160000"
 PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "-O/dev/null")
 
 _INHERITED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
@@ -54,7 +55,8 @@ def environment(environ: Mapping[str, str]) -> dict[str, str]:
 class Git:
     """Git with fixed leading options. Text goes in and out as file names do, so any bytes survive."""
 
-    def __init__(self, *options: str | Path, **variables: str) -> None:
+    def __init__(self, *options: str | Path, timeout_s: float | None = None, **variables: str) -> None:
+        self._timeout_s = timeout_s
         self._options = [*(word for setting in _SETTINGS for word in ("-c", setting)), *map(str, options)]
         self._env = environment(os.environ) | variables
 
@@ -62,7 +64,11 @@ class Git:
         """The output, less its last line break unless it is wanted `whole`."""
         command = ["git", "--no-pager", "--literal-pathspecs", *self._options, *arguments]
         try:
-            ended = subprocess.run(command, cwd="/", env=self._env, input=os.fsencode(stdin), capture_output=True)
+            ended = subprocess.run(
+                command, cwd="/", env=self._env, input=os.fsencode(stdin), capture_output=True, timeout=self._timeout_s
+            )
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git {arguments[0]} was stopped after {self._timeout_s} s.", "worktree") from None
         except FileNotFoundError:
             raise GitError("A worktree needs git. Install it: sudo apt install git", "worktree") from None
         if ended.returncode:
@@ -137,9 +143,13 @@ class Repository:
         branch = self.git.maybe("symbolic-ref", "--quiet", "HEAD")
         return branch.removeprefix("refs/heads/") if branch else self.git("rev-parse", "HEAD")
 
+    def find(self, name: str) -> str | None:
+        """A branch comes before a tag of the same name."""
+        return self.git.commit_of(f"refs/heads/{name}") or self.git.commit_of(name)
+
     def commit(self, base: str) -> str | None:
-        """None for a repository with no commit yet. A branch comes before a tag of the same name."""
-        found = self.git.commit_of(f"refs/heads/{base}") or self.git.commit_of(base)
+        """None for a repository with no commit yet."""
+        found = self.find(base)
         if not found and base != self.current():
             raise BadInput(
                 f"The base {base!r} is not a branch, tag or commit of {self.top}. "

@@ -1,0 +1,53 @@
+"""Copy the history of some commits out of a repository, which also holds stashes, staged files and other branches.
+
+Most of it is packed once and kept in a cache, from which each checkout gets hard links.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...common import disk
+from .repository import Git
+
+_KEPT = 3
+"""Cached histories of one repository. Only bases that are not each other's ancestors need several."""
+_GROWTH = 0.25
+"""A cached history is made anew once a checkout has to pack this much beside it."""
+
+
+def copy(git: Git, packs: Path, cache: Path, base: str, tips: Iterable[str]) -> None:
+    """Put into `packs` all that `base` and `tips` lead to. `cache` is the repository's own, with a folder a commit."""
+    with disk.held_folder(cache):
+        disk.remove(draft := cache / "draft")
+        entries = sorted(cache.iterdir(), key=os.path.getmtime, reverse=True)
+        entry = next((each for each in entries if _is_ancestor(git, each.name, base)), None)
+        if not entry:
+            for old in entries[_KEPT - 1 :]:
+                _discard(old)
+            draft.mkdir()
+            _pack(git, draft, [base])
+            entry = draft.rename(cache / base)
+        entry.touch()
+        for file in entry.iterdir():
+            (packs / file.name).unlink(missing_ok=True)
+            (packs / file.name).hardlink_to(file)
+        added = _pack(git, packs, [base, *tips, f"^{entry.name}"])
+        if entry.name != base and added > _GROWTH * sum(file.stat().st_size for file in entry.glob("*.pack")):
+            _discard(entry)
+
+
+def _is_ancestor(git: Git, commit: str, of: str) -> bool:
+    return git.maybe("merge-base", "--is-ancestor", commit, of) is not None
+
+
+def _pack(git: Git, folder: Path, revisions: list[str]) -> int:
+    """Returns the bytes written. A partial clone lacks some objects, and they are not fetched."""
+    options = ("--revs", "--non-empty", "--missing=allow-any", "--window=0", "--delta-base-offset")
+    names = git("pack-objects", *options, folder / "pack", stdin="".join(f"{each}\n" for each in revisions)).split()
+    return sum((folder / f"pack-{name}.pack").stat().st_size for name in names)
+
+
+def _discard(entry: Path) -> None:
+    """Renamed first, so that a kill leaves no half of a history."""
+    disk.remove(entry.rename(entry.with_name("draft")))
