@@ -28,7 +28,7 @@ Category = Literal[
     "dependency",
 ]
 Trigger = Literal["user", "scheduler", "webhook", "agent"]
-WaitKind = Literal["task", "approval", "budget"]
+WaitKind = Literal["task", "approval", "budget", "batch"]
 WaitingFor = Literal[WaitKind, "agent"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)

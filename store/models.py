@@ -59,6 +59,7 @@ class Tasks(Model):
     defaulted = TextField(null=True)
     payer = IntegerField(null=True)
     accounts = TextField(null=True)
+    answered = IntegerField()
 
 
 class Keys(Model):
@@ -117,6 +118,7 @@ class Sessions(Model):
     owner = TextField(null=True)
     changed = IntegerField()
     fallbacks = TextField(null=True)
+    answered = IntegerField(null=True)
 
 
 class Runs(Model):
@@ -209,6 +211,7 @@ class Spend(Model):
     nominal_usd = FloatField()
     caused_turns = IntegerField()
     pruned_tasks = IntegerField()
+    saved_usd = FloatField()
 
     class Meta:
         primary_key = CompositeKey("task", "day", "agent", "pruned")

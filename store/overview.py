@@ -89,7 +89,7 @@ def backlog(store: Store, now: int) -> tuple[int, int | None]:
     slots = []
     for ready in queue.ready_queues(store):
         front = f"""FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {queue.IN_QUEUE} AND s.ready_at <= ?7 AND t.position <= ?7"""
+            WHERE {queue.IN_QUEUE} AND s.ready_at <= ?8 AND t.position <= ?8"""
         parameters = [*ready.key, now]
         slots += store.column(
             f"SELECT max(t.slot, coalesce(t.due_at, 0)) {front} ORDER BY s.ready_at LIMIT 1", parameters

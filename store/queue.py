@@ -20,15 +20,16 @@ NAMES_FALLBACK = "?"
 _REQUESTER = """coalesce((SELECT r.request FROM run_requests r WHERE r.session = t.session
     AND (r.position, r.task) >= (t.position, t.seq) AND r.due_by >= coalesce(t.due_at, 0)
     ORDER BY r.position, r.task, r.request DESC LIMIT 1), '')"""
-_KEY = "agent, backlog, capped, isolation, requester, fallbacks"
+_KEY = "agent, backlog, capped, isolation, answered, requester, fallbacks"
 # Backlog is ready from the moment that its session joined the queue, so that sessions take turns.
 _POINT_AT_HEAD = f"""({_KEY}, ready_at) = (
-    SELECT t.agent, t.backlog, t.capped, t.isolation, {_REQUESTER},
+    SELECT t.agent, t.backlog, t.capped, t.isolation, t.answered, {_REQUESTER},
         iif(instr(t.options, '"fallback":'), '{NAMES_FALLBACK}', ''), iif(t.phase = 'suspended', NULL,
         max(coalesce(t.due_at, 0), t.backlog * min(coalesce(sessions.ready_at, :now), :now)))
     FROM tasks t WHERE t.session = sessions.seq AND t.position IS NOT NULL ORDER BY t.position, t.seq LIMIT 1)"""
 _THESE = "seq IN (SELECT value FROM json_each(:sessions))"
-IN_QUEUE = "(s.agent, s.backlog, s.capped, s.isolation, s.requester, s.fallbacks) = (?1, ?2, ?3, ?4, ?5, ?6)"
+IN_QUEUE = """(s.agent, s.backlog, s.capped, s.isolation, s.answered, s.requester, s.fallbacks)
+    = (?1, ?2, ?3, ?4, ?5, ?6, ?7)"""
 """A condition on the sessions `s`, whose parameters are a `ReadyQueue.key`."""
 
 
@@ -42,6 +43,7 @@ class ReadyQueue(Struct, gc=False):
     backlog: bool
     capped: bool
     isolation: Isolation
+    answered: bool
     requester: str
     fallbacks: str
     """Who may take over, once a leader has noted that. Until then, `NAMES_FALLBACK` if the tasks name one, or ''."""
@@ -51,7 +53,7 @@ class ReadyQueue(Struct, gc=False):
 
     @property
     def key(self) -> tuple[object, ...]:
-        return self.held or self.agent, self.backlog, self.capped, self.isolation, self.requester, self.fallbacks
+        return self.held or self.agent, *astuple(self)[1:-2]
 
 
 class Taken(Struct, gc=False):
@@ -88,10 +90,10 @@ def release(store: Store, sessions: Sequence[int], now: int) -> None:
 def ready_queues(store: Store) -> list[ReadyQueue]:
     """Costs one index look-up for each queue, however long it is."""
     found: list[ReadyQueue] = []
-    key: tuple[object, ...] = ("", -1, -1, "", "", "")
+    key: tuple[object, ...] = ("", -1, -1, "", -1, "", "")
     while rows := store.all(
         f"""SELECT {_KEY}, ready_at FROM sessions WHERE ready_at IS NOT NULL
-        AND ({_KEY}, ready_at) > (?, ?, ?, ?, ?, ?, {FOREVER}) ORDER BY {_KEY}, ready_at LIMIT 1""",
+        AND ({_KEY}, ready_at) > (?, ?, ?, ?, ?, ?, ?, {FOREVER}) ORDER BY {_KEY}, ready_at LIMIT 1""",
         key,
     ):
         found.append(ReadyQueue(*rows[0]))
@@ -107,8 +109,8 @@ def take(
     taken = {
         seq: Taken(seq, session_id, bool(deleted), [])
         for seq, session_id, deleted in store.all(
-            f"SELECT seq, id, deleted FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?7 ORDER BY ready_at"
-            " LIMIT ?8 + 0 OFFSET ?9 + 0",
+            f"SELECT seq, id, deleted FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?8 ORDER BY ready_at"
+            " LIMIT ?9 + 0 OFFSET ?10 + 0",
             [*queue.key, now, sessions, skip],
         )
     }
@@ -136,7 +138,7 @@ def due_heads(store: Store, queue: ReadyQueue, now: int, limit: int) -> list[Row
     """The first task of each of a queue's first ready sessions."""
     query = f"""SELECT {SELECT} FROM sessions s CROSS JOIN tasks t ON t.seq = (
             SELECT seq FROM tasks WHERE session = s.seq AND position IS NOT NULL ORDER BY position, seq LIMIT 1)
-        WHERE {IN_QUEUE} AND s.ready_at <= ?7 ORDER BY s.ready_at LIMIT ?8 + 0"""
+        WHERE {IN_QUEUE} AND s.ready_at <= ?8 ORDER BY s.ready_at LIMIT ?9 + 0"""
     return [Row(*values) for values in store.all(query, [*queue.key, now, limit])]
 
 
@@ -146,7 +148,7 @@ def note_fallbacks(store: Store, noted: Sequence[tuple[str, int]]) -> None:
 
 
 def count_due(store: Store, queue: ReadyQueue, now: int, most: int) -> int:
-    query = f"SELECT count(*) FROM (SELECT 1 FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?7 LIMIT ?8)"
+    query = f"SELECT count(*) FROM (SELECT 1 FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?8 LIMIT ?9)"
     return int(store.value(query, [*queue.key, now, most]))
 
 
@@ -175,17 +177,17 @@ def overdue(store: Store, queue: ReadyQueue, *, since: int, now: int, cause: str
         Row(*values)
         for values in store.all(
             f"""SELECT {SELECT} FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {IN_QUEUE} AND s.ready_at <= ?7
-                AND t.position <= ?8 AND t.slot <= ?8 AND coalesce(t.due_at, 0) <= ?7 AND t.agent = ?1
-                AND (t.anchor IS NOT NULL OR t.updated_at <= ?8 OR t.created_at <= ?8 AND t.last_error = ?9)
-            LIMIT ?10""",
+            WHERE {IN_QUEUE} AND s.ready_at <= ?8
+                AND t.position <= ?9 AND t.slot <= ?9 AND coalesce(t.due_at, 0) <= ?8 AND t.agent = ?1
+                AND (t.anchor IS NOT NULL OR t.updated_at <= ?9 OR t.created_at <= ?9 AND t.last_error = ?10)
+            LIMIT ?11""",
             [*queue.key, now, since, cause, limit],
         )
     ]
 
 
 def joined_after(store: Store, queue: ReadyQueue, now: int) -> list[int]:
-    return store.column(f"SELECT seq FROM sessions s WHERE {IN_QUEUE} AND ready_at > ?7", [*queue.key, now])
+    return store.column(f"SELECT seq FROM sessions s WHERE {IN_QUEUE} AND ready_at > ?8", [*queue.key, now])
 
 
 def ready_after(store: Store, now: int, sessions: Iterable[int] | None = None) -> list[int]:
@@ -214,7 +216,7 @@ def channels_waiting(store: Store, queue: ReadyQueue, now: int) -> list[str]:
     return store.column(
         f"""SELECT DISTINCT json_extract(options, '$.notify') AS channel FROM (
             SELECT t.options FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {IN_QUEUE} AND s.ready_at <= ?7 AND t.position <= ?7 LIMIT 5000)
+            WHERE {IN_QUEUE} AND s.ready_at <= ?8 AND t.position <= ?8 LIMIT 5000)
         WHERE json_valid(options) AND channel IS NOT NULL""",
         [*queue.key, now],
     )

@@ -91,6 +91,8 @@ class Row(Struct, frozen=True, gc=False):
     last_error_category: Category | None
     last_error: str | None
     result: str | None
+    answered: bool
+    """It resumes with the answer that a provider's batch gave, so no hold or spent limit stops it."""
 
     @property
     def options(self) -> Options:

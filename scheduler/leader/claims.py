@@ -69,7 +69,7 @@ class Capacity:
         # What a queue's tasks will do is not known before they are read, so an agent is judged by those in flight.
         if self._spawning[task.agent] or not work.settings.kind_of(task.agent).confined:
             room = min(room, work.settings.workers.most_spawning_turns - self._spawning.total())
-        if endpoint := self._endpoint(task.agent):
+        if not task.answered and (endpoint := self._endpoint(task.agent)):
             room = min(room, endpoint.room(work.now, backlog=task.backlog) - self._started[endpoint])
         if task.capped:
             room = min(room, work.today.capped_turns_left - self._capped)
@@ -146,7 +146,7 @@ class Gates:
         # Nothing is charged while tasks are claimed, so one answer serves all members of a group.
         if (sharing := (row.group_id, row.payer and row.seq, row.backlog)) not in self._spent:
             self._spent[sharing] = work.ledger.first_spent(work.ledger.shared_by(row), backlog=row.backlog)
-        if spent := self._spent[sharing]:
+        if not row.answered and (spent := self._spent[sharing]):
             self._stop_at_limit(row, spent)
             return None
         try:
@@ -263,7 +263,7 @@ class Claim:
         """Each probe of a held agent is another task, so that one which is always refused cannot keep up the hold."""
         work = self._work
         for hold in work.holds.all.values():
-            held = [each for each in due if each.agent == hold.agent and self._reach.covers(each)]
+            held = [each for each in due if each.agent == hold.agent and not each.answered and self._reach.covers(each)]
             if not hold.daily and (able := [each for each in held if self._capacity.room(each) > 0]):
                 turn, number = divmod(hold.probes, len(able))
                 due = [each for each in due if each is able[number] or each not in able]

@@ -90,9 +90,9 @@ def park(row: Row, until: Wait) -> Row:
     return suspend(row, until) if row.begun or row.status != "pending" else wait(row, until)
 
 
-def wake(row: Row, now: int) -> Row:
+def wake(row: Row, now: int, *, answered: bool = False) -> Row:
     if row.phase == "suspended":
-        return _enter(row, "resuming", HEAD)
+        return replace(_enter(row, "resuming", HEAD), answered=answered)
     if row.phase == "waiting":
         early = row.scheduled_for == row.slot and row.slot > now
         return _enter(row, "scheduled", row.slot, row.slot) if early else _enter(row, "ready", now)
@@ -160,7 +160,16 @@ def edit(row: Row, draft: Draft, *, running: bool) -> Row:
 
 
 def _enter(row: Row, phase: Phase, position: int | None = None, due_at: int | None = None) -> Row:
-    return replace(row, phase=phase, position=position, due_at=due_at, wait_kind=None, wait_key=None, wait_until=None)
+    return replace(
+        row,
+        phase=phase,
+        position=position,
+        due_at=due_at,
+        wait_kind=None,
+        wait_key=None,
+        wait_until=None,
+        answered=False,
+    )
 
 
 def _waiting_for(until: Wait, row: Row) -> Row:

@@ -54,6 +54,12 @@ WAITS: dict[WaitKind, WaitRule] = {
         ended_by="owner",
         awaited="never",
     ),
+    "batch": WaitRule(
+        sentence="Its call goes to the agent {key} in a batch, at half price. `tickwork status` shows the time left.",
+        label="in a batch",
+        ended_by="scheduler",
+        awaited="always",
+    ),
 }
 ENDED_BY_OWNER = [kind for kind, rule in WAITS.items() if rule.ended_by == "owner"]
 
@@ -87,7 +93,8 @@ def blocker(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> Blocker | None:
 
 
 def covers(hold: Hold, task: Row | ReadyQueue) -> bool:
-    return hold.agent in (task.agent, EVERY_AGENT) and (hold.scope == "all" or bool(getattr(task, hold.scope)))
+    in_scope = hold.scope == "all" or bool(getattr(task, hold.scope))
+    return hold.agent in (task.agent, EVERY_AGENT) and in_scope and not task.answered
 
 
 TAKEOVER_MS = 60_000

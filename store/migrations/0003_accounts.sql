@@ -63,9 +63,6 @@ UPDATE runs SET agent = (SELECT agent FROM sessions WHERE seq = runs.session) WH
 
 -- Sessions wait in one queue only if the same agents may take over from theirs. See `ReadyQueue` in store/queue.py.
 ALTER TABLE sessions ADD COLUMN fallbacks TEXT DEFAULT '';
-DROP INDEX sessions_ready;
-CREATE INDEX sessions_ready ON sessions (agent, backlog, capped, isolation, requester, fallbacks, ready_at)
-    WHERE ready_at IS NOT NULL;
 
 -- Whoever stores a run that has ended adds it to the inbox, so that opening a run fires no trigger.
 DROP TRIGGER inbox_run_added;
@@ -212,3 +209,68 @@ CREATE TABLE observed_prices (
 INSERT INTO observed_prices SELECT agent, pricing, 0, 0, coalesce(cost_usd, 0), coalesce(cost_usd, 0) > 0
 FROM usual_calls;
 DROP TABLE usual_calls;
+
+-- ==== Provider batches ====
+
+-- A task that has its call's answer needs nothing more of its agent, so it queues apart, where no hold stops it.
+ALTER TABLE tasks ADD COLUMN answered INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sessions ADD COLUMN answered INTEGER DEFAULT 0;
+DROP INDEX sessions_ready;
+CREATE INDEX sessions_ready ON sessions (agent, backlog, capped, isolation, answered, requester, fallbacks, ready_at)
+    WHERE ready_at IS NOT NULL;
+
+-- The columns of these two are explained in store/batches.py.
+CREATE TABLE batches (
+    seq INTEGER PRIMARY KEY,
+    label TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    agent_json TEXT NOT NULL,
+    day TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    look_at INTEGER NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('sending', 'doubtful', 'open', 'collected')),
+    provider_id TEXT,
+    cancelled_at INTEGER,
+    hurried INTEGER NOT NULL,
+    owner TEXT,
+    worker TEXT,
+    error TEXT
+);
+
+CREATE TABLE batch_calls (
+    run INTEGER PRIMARY KEY,
+    task INTEGER NOT NULL,
+    turn TEXT NOT NULL,
+    step INTEGER NOT NULL,
+    revision INTEGER NOT NULL,
+    agent TEXT NOT NULL,
+    group_id TEXT,
+    deadline INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    tokens INTEGER NOT NULL,
+    permit_request BLOB NOT NULL,
+    state TEXT NOT NULL CHECK (state IN ('gathered', 'sent', 'answered', 'ordinary')),
+    batch INTEGER,
+    permit BLOB,
+    body BLOB,                           -- the request, and then the answer
+    CHECK ((state = 'sent') = (batch NOT NULL))
+);
+CREATE INDEX batch_calls_task ON batch_calls (task);
+CREATE INDEX batch_calls_batch ON batch_calls (batch) WHERE batch NOT NULL;
+CREATE INDEX batch_calls_gathered ON batch_calls (agent, group_id, deadline, created_at) WHERE state = 'gathered';
+CREATE INDEX batch_calls_unanswered ON batch_calls (agent, deadline, tokens, state) WHERE state != 'answered';
+
+-- The most that a batch's calls can take from each account.
+CREATE TABLE batch_reservations (
+    kind TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    slot INTEGER NOT NULL,
+    after_run INTEGER NOT NULL,
+    batch INTEGER NOT NULL,
+    amount REAL NOT NULL,
+    PRIMARY KEY (kind, owner, slot, after_run, batch)
+) WITHOUT ROWID;
+CREATE INDEX batch_reservations_batch ON batch_reservations (batch);
+
+ALTER TABLE spend ADD COLUMN saved_usd REAL NOT NULL DEFAULT 0;  -- by batches, in each day's totals
