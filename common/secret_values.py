@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
 _SHORTEST = 4
@@ -23,7 +23,10 @@ _SETTING_NAME = re.compile(
     r"|VERSION|LIMIT|SIZE|PREFIX|HEADER|SCOPES?|ENABLED|(PUBLIC|SORT|PRIMARY|PROJECT)_KEY)_$"
 )
 _PUBLIC_HEADER = re.compile(r"^_(ACCEPT|CONTENT)_|_(AGENT|REFERER|ORIGIN|TITLE|BETA|ORGANIZATION|PROJECT)_$")
-_TOKEN_FORMAT = re.compile(r"(sk|gh[pousr]|github_pat|glpat|xox[a-z]|hf)[-_].{8,}|[\da-f]{8}(-[\da-f]{4}){4}[\da-f]{8}")
+_TOKEN_FORMAT = re.compile(r"(sk|gh[pousr]|github_pat|glpat|xox[a-z]|hf)[-_].{8,}")
+_UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){4}[\da-f]{8}")
+# `git describe` puts a g before the hash.
+_HASH = re.compile(r"(?<![a-z\d])g?[\da-f]{7,}(?![a-z\d])", re.IGNORECASE)
 _PATH = re.compile(r"(?![A-Za-z\d+/=]{40,}$)(~|\.\.?|/[\w.@-]+)/[\w.@ /:~-]*")
 _HOST_OR_ADDRESS = re.compile(r"([\w.+-]+@)?[a-z\d.-]+\.[a-z]{2,12}(:\d+)?")
 _URL = re.compile(r"(?<![\w+.-])([\w+.-]+)://(?:([^\s/:@]*)(?::([^\s/]*))?@)?([^\s/?#]*)(\S*)")
@@ -60,26 +63,46 @@ def spellings(secret: str) -> set[str]:
     return {secret, *encoded, *escaped, *filter(_is_token, secret.splitlines())}
 
 
-def in_variable(name: str, value: str) -> Iterator[str]:
+def _is_token(value: str) -> bool:
+    """Whether it has a known format, or a long run that switches between digits, capitals and small letters."""
+    if "://" in value or re.search(r"\s", value) or _HOST_OR_ADDRESS.fullmatch(value):
+        return False
+    return bool(_TOKEN_FORMAT.fullmatch(value) or _UUID.fullmatch(value)) or any(
+        len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", run)) >= 6 or (len(run) >= 16 and re.search(r"\d\D|\D\d", run))
+        for run in re.findall(r"[A-Za-z0-9]{12,}", value)
+    )
+
+
+def _is_token_and_no_id(value: str) -> bool:
+    return _is_token(value if _TOKEN_FORMAT.fullmatch(value) else _HASH.sub("-", value))
+
+
+def in_task_variable(name: str, value: str) -> Iterator[str]:
+    """A task's `--env` often holds a commit or a UUID to work on, so such a value is a secret only by its name."""
+    return in_variable(name, value, _is_token_and_no_id)
+
+
+def in_variable(name: str, value: str, is_token: Callable[[str], bool] = _is_token) -> Iterator[str]:
     """The value if its name or its look says that it is a secret, and the secrets inside it."""
     words = _words(name)
-    yield from in_text(value)
+    yield from in_text(value, is_token)
     if _PATH.fullmatch(value):
         return
     if "://" in value and "WEBHOOK" in words:
         yield value
-    elif not _SETTING_NAME.search(words) and (_SECRET_NAME.search(words) or _is_token(value)):
+    elif not _SETTING_NAME.search(words) and (_SECRET_NAME.search(words) or is_token(value)):
         yield from named(name, value)
 
 
-def in_text(text: str) -> Iterator[str]:
+def in_text(text: str, is_token: Callable[[str], bool] = _is_token) -> Iterator[str]:
     """The passwords and tokens in URLs, and in pairs such as `password=…`."""
     for scheme, user, password, _, rest in _URL.findall(text):
         if password:
             # In postgres://postgres:postgres@host, or with a short password, only the pair can be hidden.
             common = password in (user, scheme) or not can_be_hidden(password)
             yield from [f"{user}:{password}"] if common else [password, unquote(password)]
-        yield from filter(_is_token, [user, *re.split(r"[/?#&=]", rest)])
+        yield from filter(_is_token, [user])
+        yield from filter(is_token, re.split(r"[/?#&=]", rest))
     for name, value in _PAIR.findall(text):
         if (
             _SECRET_NAME.search(words := _words(name))
@@ -148,13 +171,3 @@ def _expanded(text: str, variables: Mapping[str, str]) -> str:
 def _words(name: str) -> str:
     """`x-api-key` and `xApiKey` as `_X_API_KEY_`."""
     return "_" + re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]", "_", name).upper() + "_"
-
-
-def _is_token(value: str) -> bool:
-    """Whether it has a known format, or a long run that switches between digits, capitals and small letters."""
-    if "://" in value or re.search(r"\s", value) or _HOST_OR_ADDRESS.fullmatch(value):
-        return False
-    return _TOKEN_FORMAT.fullmatch(value) is not None or any(
-        len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", run)) >= 6 or (len(run) >= 16 and re.search(r"\d\D|\D\d", run))
-        for run in re.findall(r"[A-Za-z0-9]{12,}", value)
-    )

@@ -10,6 +10,8 @@ from .text import clean
 Spans = list[tuple[int, int]]
 """The start and end of each inserted value."""
 ABSENT = object()
+OUTSIDE_TAG = "outside-data"
+_FORGED_TAG = re.compile(rf"<(?=[\s/]*{OUTSIDE_TAG})", re.IGNORECASE)
 
 
 class Template:
@@ -40,6 +42,11 @@ def words_around(message: str, spans: Sequence[tuple[int, int]]) -> list[str]:
     """The `words` of the template that was filled in to give this message."""
     edges = [0, *(edge for span in spans for edge in span), len(message)]
     return [message[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def marked(text: str) -> str:
+    """Text from outside, as a model gets it."""
+    return f"<{OUTSIDE_TAG}>{_FORGED_TAG.sub('&lt;', text)}</{OUTSIDE_TAG}>"
 
 
 def look_up(value: object, keys: Sequence[str]) -> object:

@@ -186,6 +186,7 @@ class Said(Struct, gc=False):
     failed: bool
     gathered: bool
     text: str
+    redacted: bool
 
 
 # A recurring task keeps its last reply through later slots, so only `chain_slots` tells what one slot left.
@@ -194,6 +195,7 @@ _ENDING = """iif(coalesce(t.anchor, t.chain_root), iif(c.slot IS :slot, coalesce
     iif(t.status = 'completed', 'success', 'failure'))"""
 _TEXT = f"""coalesce(CASE {_ENDING} WHEN 'success' THEN t.result WHEN 'nothing' THEN NULL
     ELSE coalesce(c.cause, t.last_error) END, '')"""
+_REDACTED = "SELECT redacted FROM runs WHERE task = t.seq AND +outcome = 'completed' ORDER BY seq DESC LIMIT 1"
 _SAYING = """FROM tasks t LEFT JOIN chain_slots c ON c.task = t.seq WHERE t.id IN (SELECT value FROM json_each(:after))
     OR t.group_id IN (SELECT value FROM json_each(:after)) AND +t.status != 'cancelled'"""
 
@@ -207,7 +209,8 @@ def said(store: Store, after: Sequence[str], slot: int) -> list[Said]:
     """In the order of `after`, and of the members within a group."""
     found = store.all(
         f"""SELECT t.group_id, t.seq, t.id, coalesce(t.name, iif({sql_is_named_group("t.group_id")}, t.key, t.id)),
-            {_ENDING} IN ('failure', 'left_behind'), EXISTS (SELECT 1 FROM tasks WHERE item_of = t.seq), {_TEXT}
+            {_ENDING} IN ('failure', 'left_behind'), EXISTS (SELECT 1 FROM tasks WHERE item_of = t.seq), {_TEXT},
+            {_ENDING} = 'success' AND t.result NOT NULL AND coalesce(({_REDACTED}), FALSE)
         {_SAYING}""",
         {"after": as_json(after), "slot": slot},
     )

@@ -304,6 +304,10 @@ def items_cost(store: Store, task: int) -> float | None:
     return cost
 
 
+def any_item_redacted(store: Store, task: int) -> bool:
+    return bool(store.value(f"SELECT 1 FROM {_RUNS} AND +outcome = 'completed' AND redacted LIMIT 1", [task]))
+
+
 def item_warnings(store: Store, task: int) -> Iterator[str]:
     for stored in store.column(f"SELECT DISTINCT warnings FROM {_RUNS} AND +outcome = 'completed'", [task]):
         yield from runs.read_warnings(stored)

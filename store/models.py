@@ -151,6 +151,7 @@ class Runs(Model):
     agent = TextField(null=True)
     inputs = TextField(null=True)
     reason = TextField(null=True)
+    redacted = IntegerField(null=True)
 
 
 class Accounts(Model):

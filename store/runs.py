@@ -45,6 +45,7 @@ class Closed(Struct, gc=False):
     model: str | None = None
     message: str | None = None
     reason: Reason | None = None
+    redacted: bool = False
 
 
 class Passed(Struct, gc=False):
@@ -92,7 +93,8 @@ def start(store: Store, runs: Sequence[Open]) -> None:
 def close(store: Store, runs: Sequence[Closed]) -> None:
     store.each(
         "UPDATE OR FAIL runs SET outcome = ?2, started_at = ?3, finished_at = ?4, reply = ?5, error = ?6,"
-        " error_category = ?7, model = ?8, message = ?9, reason = ?10 WHERE seq = ?1 AND outcome = 'running'",
+        " error_category = ?7, model = ?8, message = ?9, reason = ?10, redacted = ?11"
+        " WHERE seq = ?1 AND outcome = 'running'",
         [astuple(run) for run in runs],
     )
 
@@ -282,8 +284,8 @@ def add_summary(store: Store, row: Row, run: Closed, used: Sequence[object], war
     """The one run of an --each task's slot. `used` has its items' tokens in and out, cost and nominal cost."""
     store.all(
         "INSERT INTO runs (seq, outcome, started_at, finished_at, reply, error, error_category, model, message, reason,"
-        " id, task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd, nominal_usd)"
-        f" VALUES ({', '.join('?' * 21)})",
+        " redacted, id, task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd,"
+        f" nominal_usd) VALUES ({', '.join('?' * 22)})",
         [
             *astuple(run),
             *(new_id("r"), row.seq, row.session, row.slot, row.attempts, row.revision),

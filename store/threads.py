@@ -22,6 +22,7 @@ class Revised(NamedTuple):
     live_reply: str | None
     text: str | None
     branch: Branch | None
+    redacted: bool
 
 
 def members(store: Store, task: int) -> list[int]:
@@ -45,12 +46,14 @@ def revised(store: Store, task: int) -> Revised:
         [replies],
     )
     later_runs = store.all(
-        """SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id FROM runs
+        """SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id, redacted FROM runs
         WHERE task IN (SELECT value FROM json_each(?)) AND +seq > ? ORDER BY +seq DESC""",
         [replies, latest_attempt(store, task)],
     )
-    text = next((reply for reply, _, _ in later_runs if (reply or "").strip() not in ("", NO_REPLY)), None)
-    return Revised(live, text, next((Branch(name, commit) for _, name, commit in later_runs if name), None))
+    said = ((reply, redacted) for reply, _, _, redacted in later_runs if (reply or "").strip() not in ("", NO_REPLY))
+    text, redacted = next(said, (None, False))
+    latest = next((Branch(name, commit) for _, name, commit, _ in later_runs if name), None)
+    return Revised(live, text, latest, bool(redacted))
 
 
 def replied_to(store: Store, task: int) -> int | None:

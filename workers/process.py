@@ -44,7 +44,7 @@ from .protocol import (
     Up,
     frame,
 )
-from .secrets import Secrets, is_own, marks_parent_agent
+from .secrets import REDACTED, Secrets, is_own, marks_parent_agent
 from .turn import guards
 from .turn.attempt import Attempt, Failed, Skipped, Surroundings, Suspended, failed
 from .turn.children import first_error, imported
@@ -174,7 +174,8 @@ class _Worker(asyncio.Protocol):
             # It has nothing to wait for. The reminders that arrive together share one look at the secrets.
             reply, now = _reply(self._surroundings, turn.message, refresh=self._secrets_stale), now_ms()
             self._secrets_stale = False
-            self._outbox.append(Finished(go.run, now, now, "replied", reply))
+            redacted = reply.count(REDACTED) > turn.message.count(REDACTED)
+            self._outbox.append(Finished(go.run, now, now, "replied", reply, redacted=redacted))
             return
         attempt = Attempt(self._surroundings, batch.session_id, turn, go)
         self._flights[go.run] = _Flight(attempt, self._turn_ended)
@@ -301,6 +302,7 @@ class _Flight:
             finished.end = "skipped"
         else:
             finished.end, finished.reply = "replied", _reply(attempt.surroundings, reply)
+            finished.redacted = attempt.was_redacted(finished.reply)
         attempt.output.finish(finished.reply)
         attempt.surroundings.send(finished)
         self._on_end(attempt.go.run)
@@ -329,7 +331,7 @@ async def _execute(attempt: Attempt) -> str | None:
         if spec.disabled and f"mcp:{server}" in attempt.turn.options.grants:
             attempt.warn(f"The MCP server {server} is disabled in the settings, so its tools were not offered.")
     resumed = kind.resumes and attempt.go.steps
-    if not resumed and not await guards.allow(attempt, show_changes=not kind.echoes):
+    if not resumed and not await guards.allow(attempt, kind):
         return None
     if attempt.guard_output:
         attempt.given_message = attempt.message()

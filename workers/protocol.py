@@ -290,6 +290,8 @@ class Finished(Message):
     """The name, diffstat and commit of the branch that has the slot's work so far."""
     skip_cause: str | None = None
     """Why the slot was skipped, if the owner should hear of it."""
+    redacted: bool = False
+    """A secret was taken out of the reply."""
 
 
 Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | OutputStored

@@ -17,6 +17,7 @@ from ..common.text import CUT_MARK
 FILE_NAME = "secrets.env"
 SETTINGS_FILE = "config.json"
 REDACTED = "[redacted]"
+KEEP_OUT = "Leave the secret out. If it is none, give it with --env, under a name such as BUILD_ID."
 # If text was cut in the middle of a secret, the part that is left is hidden when it is at least this long.
 _SHORTEST_START = 8
 
@@ -133,13 +134,14 @@ class Secrets:
         self._unreadable: BadInput | None = None
         self._hidden: list[str] = []
         self._included: tuple[str, ...] = ()
+        self.redacted: set[str] = set()
+        """Those that were taken out of some text. A copy from `including` adds to the same set."""
 
     def including(self, values: Collection[str]) -> "Secrets":
         """A copy that also hides these, which only one turn knows."""
-        if not values:
-            return self
         wider = copy.copy(self)
-        wider._included, wider._stamps = (*self._included, *values), None
+        if values:
+            wider._included, wider._stamps = (*self._included, *values), None
         return wider
 
     def with_key(self, name: str | None) -> "Secrets":
@@ -149,6 +151,15 @@ class Secrets:
         wider = copy.copy(self)
         wider._model_keys, wider._stamps = self._model_keys | {name}, None
         return wider
+
+    def for_turn(self, task_env: Mapping[str, str]) -> "Secrets":
+        """A copy that also hides the secrets of a task's `--env`, and has `redacted` none so far."""
+        from ..common.secret_values import in_task_variable
+
+        self.refresh()
+        own = self.including([secret for name, value in task_env.items() for secret in in_task_variable(name, value)])
+        own.redacted = set()
+        return own
 
     def get(self, name: str) -> str | None:
         if value := self._environ.get(name, "").strip():
@@ -168,7 +179,9 @@ class Secrets:
         if refresh:
             self.refresh()
         for value in self._hidden:
-            text = text.replace(value, REDACTED)
+            if value in text:
+                text = text.replace(value, REDACTED)
+                self.redacted.add(value)
         if CUT_MARK not in text:
             return text
         *cut, last = text.split(CUT_MARK)

@@ -183,6 +183,7 @@ def _gather(writer: Effects, stored: Row) -> None:
         verdict = policies.end_slot(row, "completed", None, now)
         told = replace(verdict, row=replace(verdict.row, result=_readable(replies)))
         run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
+        run.redacted = groups.any_item_redacted(store, row.seq)
     _add_run(store, row, run, used, warnings)
     writer.conclude(stored, verdict, report=False)
     notices.after_run(store, told, now, row.attempts, now - run.started_at, warnings)

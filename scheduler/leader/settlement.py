@@ -285,6 +285,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             turn.model,
             turn.message,
             "guard" if outcome == "skipped" and not turn.skip_cause else None,
+            turn.redacted,
         )
         work.writer.close_run(row, closed)
     if outcome == "completed" and not active.deleted:

@@ -1,4 +1,4 @@
-"""What a follower is handed: its parents' replies or errors, whole or not at all."""
+"""What a follower is handed: its parents' replies or errors, whole and unaltered, or not at all."""
 
 from contextlib import suppress
 
@@ -13,6 +13,7 @@ from ...store.database import Store
 from ...store.rows import Row
 from ...store.runs import Branch
 from ...workers.protocol import Input
+from ...workers.secrets import KEEP_OUT
 
 _OVERHEAD_BYTES = 64
 
@@ -35,9 +36,13 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
     revisions = revised(store, row)
     for each in said:
         if not each.failed and each.id in revisions and (text := revisions[each.id].text):
-            each.text, each.gathered = text, False
+            each.text, each.gathered, each.redacted = text, False, revisions[each.id].redacted
+        whose = f"an item of {each.label}" if each.gathered else each.label
+        if each.redacted:
+            raise UnusableInput(
+                f"A secret was redacted from the reply of {whose}, so it cannot be handed on. {KEEP_OUT}"
+            )
         if not each.failed and any(map(_was_cut, _replies(each))):
-            whose = f"an item of {each.label}" if each.gathered else each.label
             raise UnusableInput(
                 f"The reply of {whose} was cut at {limits.REPLY_CHARS:,} characters, so it cannot be handed on. "
                 "Have that task write to a file, and reply with the path."

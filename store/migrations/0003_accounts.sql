@@ -53,6 +53,7 @@ ALTER TABLE runs ADD COLUMN commit_id TEXT;    -- the tip of `branch` when the r
 ALTER TABLE runs ADD COLUMN agent TEXT;        -- null in older runs, whose agent is that of their revision
 ALTER TABLE runs ADD COLUMN inputs TEXT;       -- the digest of what a follower was handed
 ALTER TABLE runs ADD COLUMN reason TEXT;       -- why a slot did not run; see `Reason` in store/runs.py
+ALTER TABLE runs ADD COLUMN redacted INTEGER;  -- true if a secret was taken out of `reply`
 
 UPDATE runs SET reason = CASE error
     WHEN 'Its condition said that there was nothing to do.' THEN 'guard'

@@ -34,10 +34,12 @@ def test_agent_gets_the_new_text_and_what_changed(watch, deployment, configure, 
     (deployment.home / "job.py").write_text("def run(turn): return turn.message")
     model.script = lambda request: request.last
     configure(agents={"default": {"url": model.url}, "command": {"command": ["cat"]}, "python": {"python": "job:run"}})
-    run = watch(agent, "cat", fresh=True)
-    assert run("tea 3\nbun 2\n").reply.endswith("tea 3\nbun 2")
+    run, end = watch(agent, "cat", fresh=True), "</outside-data>" * (agent == "default")
+    assert run("tea 3\nbun 2\n").reply.endswith(f"tea 3\nbun 2{end}")
     assert run("tea 3\nbun 2\n").outcome == "skipped"
-    assert run("tea 4\nbun 2\n").reply.endswith(f"tea 4\nbun 2\n\n{CHANGED}@@ -1,2 +1,2 @@\n-tea 3\n+tea 4\n bun 2")
+    assert run("tea 4\nbun 2\n").reply.endswith(
+        f"tea 4\nbun 2\n\n{CHANGED}@@ -1,2 +1,2 @@\n-tea 3\n+tea 4\n bun 2{end}"
+    )
 
 
 def test_change_is_counted_from_the_last_success_and_two_texts_are_kept(watch, scheduler):
@@ -48,8 +50,8 @@ def test_change_is_counted_from_the_last_success_and_two_texts_are_kept(watch, s
     assert scheduler.state.store.value("SELECT count(*) FROM snapshots") == 2
 
 
-def test_change_past_the_text_that_is_shown_is_in_the_diff_and_one_past_all_bounds_is_admitted(watch):
-    run, shown, kept = watch("shell", "cat"), "x\n" * limits.TOOL_OUTPUT_CHARS, "x\n" * limits.SNAPSHOT_CHARS
+def test_change_late_in_a_long_text_is_in_the_diff_and_one_past_the_kept_text_is_admitted(watch):
+    run, shown, kept = watch("shell", "tail"), "x\n" * limits.TOOL_OUTPUT_CHARS, "x\n" * limits.SNAPSHOT_CHARS
     run(f"{shown}old")
     assert run(f"{shown}new").reply.endswith("-old\n+new")
     run(f"{kept}old")

@@ -100,7 +100,7 @@ def test_warnings_and_the_given_message_outlast_an_attempt(ask):
     assert "denied shell" in first.stepped[1].warnings[0]
     second = ask("done", run_if="echo other news", go={"steps": first.committed}).finished
     assert "files_read failed" in second.warnings[0]
-    assert first.finished.message == second.message == "go\n\nnews"
+    assert first.finished.message == second.message == "go\n\n<outside-data>news</outside-data>"
 
 
 def test_message_is_reported_only_where_a_guard_changed_it(worker):

@@ -103,7 +103,7 @@ def test_retry_after_a_dropped_connection_repeats_no_guard_step_or_tool(worker, 
     assert second.finished.digest == first.finished.digest is not None
     assert ((tmp_path / "mail").read_text(), (tmp_path / "guard").read_text()) == ("sent\n", "ran\n")
     assert server.requests[2].messages[1:] == server.requests[1].messages[1:]
-    assert server.requests[2].messages[1]["content"] == "send\n\nnews"
+    assert server.requests[2].messages[1]["content"] == "send\n\n<outside-data>news</outside-data>"
 
 
 def test_changing_call_in_flight_is_not_run_again_but_those_after_it_run(worker, model, tmp_path):

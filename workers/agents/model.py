@@ -14,7 +14,7 @@ from ..specs import Agent
 from ..tools.tool import ERROR_LABEL, ToolContext, ToolResult
 from ..tools.toolbox import Toolbox
 from ..turn import guards
-from ..turn.attempt import Attempt, Failed, Suspended, failed, paragraphs
+from ..turn.attempt import Attempt, Failed, Suspended, failed
 from ..turn.children import imported
 from . import prompt, spending
 from .spending import Meter
@@ -177,7 +177,9 @@ class _Loop:
         else:
             # The digest is stored with the message, because a resumed turn does not run its guards again.
             extra = {"digest": attempt.digest} if attempt.digest else None
-            self._add(Step("user", paragraphs(asked, attempt.guard_output), extra=extra))
+            self._add(Step("user", asked, extra=extra))
+            if attempt.guard_output:
+                attempt.given_message = asked
 
     async def run(self) -> str:
         attempt, steps = self._attempt, self._steps

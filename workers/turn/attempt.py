@@ -35,7 +35,7 @@ from ..protocol import (
     TurnSpec,
     Up,
 )
-from ..secrets import Secrets
+from ..secrets import REDACTED, Secrets
 from ..specs import implied
 from . import children
 from .sandbox import Sandbox
@@ -168,13 +168,11 @@ class Surroundings(NamedTuple):
 class Attempt:
     def __init__(self, surroundings: Surroundings, session_id: str, turn: TurnSpec, go: Go) -> None:
         self.env = settable(turn.options.env)
-        if self.env:
-            surroundings = surroundings._replace(secrets=surroundings.secrets.including(secrets_in(self.env)))
-        if named := implied(turn.agent):
-            surroundings = surroundings._replace(secrets=surroundings.secrets.with_key(named.key_variable))
-        self.surroundings = surroundings
         self.setup = surroundings.setup
-        self.secrets = surroundings.secrets
+        self.secrets = surroundings.secrets.for_turn(self.env)
+        if named := implied(turn.agent):
+            self.secrets = self.secrets.with_key(named.key_variable)
+        self.surroundings = surroundings._replace(secrets=self.secrets)
         self.session_id = session_id
         self.turn = turn
         self.go = go
@@ -241,6 +239,10 @@ class Attempt:
         """The task's message, with what the guards added."""
         return paragraphs(self.turn.message, self.guard_output, objection)
 
+    def was_redacted(self, reply: str) -> bool:
+        """The mark alone does not show that, since any text may quote it. An earlier attempt may have redacted too."""
+        return REDACTED in reply and bool(self.secrets.redacted or any(REDACTED in s.content for s in self.go.steps))
+
     def input_text(self) -> str:
         """The replies of the task's parents as a command's standard input, each with a line break after it."""
         return "".join(f"{each.text}\n" for each in self.go.inputs if each.text)
@@ -289,8 +291,12 @@ class Attempt:
         tap: Callable[[bytes], object] | None = None,
         sandbox: Sandbox | None = None,
         private_stdout: bool = False,
+        raw_stdout: bool = False,
     ) -> children.Exit:
-        """Run one of the owner's programs in the working directory. What it prints is logged under `source`."""
+        """Run one of the owner's programs in the working directory. What it prints is logged under `source`.
+
+        With `raw_stdout`, the caller gets standard output with its secrets.
+        """
         workdir = self.workdir()
         env = self.secrets.environment(tool=False) | self.variables() | self.env | (variables or {})
         env["PWD"] = str(workdir)
@@ -327,8 +333,8 @@ class Attempt:
         if warning := ended.leftovers_warning():
             self.warn(warning)
         # Redact before anyone cuts the text, since half of a key would not be recognised.
-        stdout, stderr = map(self.secrets.redact, (ended.stdout, ended.stderr))
-        return ended._replace(stdout=stdout, stderr=stderr, stdout_end=out.ending)
+        stdout = ended.stdout if raw_stdout else self.secrets.redact(ended.stdout)
+        return ended._replace(stdout=stdout, stderr=self.secrets.redact(ended.stderr), stdout_end=out.ending)
 
 
 def paragraphs(*texts: str) -> str:
@@ -364,9 +370,3 @@ def tz_variable(name: str) -> str:
 def settable(env: Mapping[str, str] | None) -> dict[str, str]:
     """A task's `env` without the TICKWORK_ variables, by some of which a turn's processes are found."""
     return {name: value for name, value in (env or {}).items() if not name.startswith("TICKWORK_")}
-
-
-def secrets_in(env: Mapping[str, str]) -> list[str]:
-    from ...common.secret_values import in_variable
-
-    return [secret for name, value in env.items() for secret in in_variable(name, value)]

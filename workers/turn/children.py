@@ -228,7 +228,14 @@ async def run(
     return Exit(code, out.text(), err.text(), timed_out=not ended, left_behind=killed if ended and not sandbox else ())
 
 
-async def call(module: str, argument: object, *, env: Mapping[str, str] = {}, timeout_s: float | None = None) -> Exit:
+async def call(
+    module: str,
+    argument: object,
+    *,
+    env: Mapping[str, str] = {},
+    timeout_s: float | None = None,
+    limit: int = TOOL_OUTPUT_CHARS,
+) -> Exit:
     """Run the `main` of one of our modules in a child, which reads `argument` as JSON from its standard input.
 
     For work that may have to be killed, or that needs a library too heavy to keep in the worker.
@@ -238,7 +245,7 @@ async def call(module: str, argument: object, *, env: Mapping[str, str] = {}, ti
         cwd=Path("/"),
         env={**env, "PYTHONIOENCODING": "utf-8"},
         stdin=json.dumps(argument).encode(),
-        limit=TOOL_OUTPUT_CHARS,
+        limit=limit,
         timeout_s=timeout_s,
     )
 

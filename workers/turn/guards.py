@@ -10,57 +10,85 @@ from itertools import islice
 from typing import Literal
 
 from ...common import limits
-from ...common.text import cut, exit_note
+from ...common.templates import marked
+from ...common.text import CUT_MARK, exit_note
 from ..protocol import Snapshot
-from ..specs import Agent
+from ..secrets import KEEP_OUT
+from ..specs import Agent, Kind
 from . import children
 from .attempt import Attempt, Failed, exit_failure, failed, last_words, paragraphs
 from .children import Exit, imported, in_thread, sh
 
 COMPARE_S = 5
+_NO_DIFF = "This differs from the output at the last successful run, but the difference cannot be shown."
 
 Reply = Callable[[str], Awaitable[str]]
 """Asks the agent once. It is given the check's objection to its last reply, or nothing the first time."""
 
 
-async def allow(attempt: Attempt, *, show_changes: bool) -> bool:
+async def allow(attempt: Attempt, kind: Kind) -> bool:
     """Whether the turn has anything to do. Leaves the guards' output and digest on the attempt."""
     options = attempt.turn.options
     if options.run_if:
-        ended = await attempt.run(
-            sh(options.run_if), source="--if", stdin=attempt.input_text(), limit=limits.TOOL_OUTPUT_CHARS
-        )
+        ended = await _run(attempt, kind, "--if", options.run_if)
         if ended.code == 1:
             return False
         if ended.code:
             raise _broken("--if", ended)
+        _require_usable(attempt, kind, "--if", ended.stdout)
         _show(attempt, ended.stdout)
-    return await _has_changed(attempt, options.if_changed, show=show_changes) if options.if_changed else True
+    return await _has_changed(attempt, kind, options.if_changed) if options.if_changed else True
 
 
-async def _has_changed(attempt: Attempt, command: str, *, show: bool) -> bool:
+def _most_chars(kind: Kind) -> int:
+    """A model's input is paid for."""
+    return limits.REPLY_CHARS if kind.tools else limits.INPUT_BYTES
+
+
+async def _run(
+    attempt: Attempt, kind: Kind, flag: str, command: str, tap: Callable[[bytes], object] | None = None
+) -> Exit:
+    """Keeps one character more than the agent can be given, to show if there were too many."""
+    stdin, limit = attempt.input_text(), _most_chars(kind) + 1
+    return await attempt.run(sh(command), source=flag, stdin=stdin, limit=limit, tap=tap, raw_stdout=True)
+
+
+def _require_usable(attempt: Attempt, kind: Kind, flag: str, output: str) -> None:
+    """An agent gets a guard's output as it was printed, or does not run."""
+    if len(output) > (most := _most_chars(kind)):
+        cause = f"The {flag} command printed more than {most:,} characters, which is the most that this agent is given."
+        raise failed("tool", f"{cause} Have it print less, or write to a file and print the path.", "guard")
+    # Any agent but `shell` and `remind` may send its message to a provider.
+    if not (kind.runs_message or kind.echoes) and attempt.secrets.found_in(output):
+        raise failed("tool", f"The {flag} command printed a secret, which no agent is given. {KEEP_OUT}", "guard")
+
+
+async def _has_changed(attempt: Attempt, kind: Kind, command: str) -> bool:
     digest, before = hashlib.sha256(), attempt.go.snapshot
-    ended = await attempt.run(
-        sh(command), source="--if-changed", stdin=attempt.input_text(), limit=limits.SNAPSHOT_CHARS, tap=digest.update
-    )
+    ended = await _run(attempt, kind, "--if-changed", command, digest.update)
     if ended.code:
         raise _broken("--if-changed", ended)
     attempt.digest = digest.hexdigest()
     changed = attempt.digest != attempt.turn.digest
-    if show and (changed or before is None):
-        attempt.surroundings.send(Snapshot(attempt.go.run, attempt.digest, ended.stdout))
-    if show and changed:
-        _show(attempt, cut(ended.stdout, limits.TOOL_OUTPUT_CHARS))
+    if kind.echoes:
+        return changed
+    snapshot = attempt.surroundings.storable(ended.stdout, limits.SNAPSHOT_CHARS)
+    if changed or before is None:
+        attempt.surroundings.send(Snapshot(attempt.go.run, attempt.digest, snapshot))
+    if changed:
+        _require_usable(attempt, kind, "--if-changed", ended.stdout)
+        _show(attempt, ended.stdout)
         if before is not None:
-            _show(attempt, await _describe_changes(before, ended.stdout))
+            comparable = snapshot == ended.stdout and not before.endswith(CUT_MARK)
+            _show(attempt, await _describe_changes(before, snapshot) if comparable else _NO_DIFF)
     return changed
 
 
 async def _describe_changes(before: str, now: str) -> str:
     """The time to compare can grow with the square of the lines, so a child does it, which can be killed."""
-    ended = await children.call(__name__, [before, now], timeout_s=COMPARE_S)
-    if ended.code or not ended.stdout:
-        return "This differs from the output at the last successful run, but the difference cannot be shown."
+    ended = await children.call(__name__, [before, now], timeout_s=COMPARE_S, limit=limits.SNAPSHOT_CHARS + 1)
+    if ended.code or not 0 < len(ended.stdout) <= limits.SNAPSHOT_CHARS:
+        return _NO_DIFF
     return f"What changed since the last successful run, as a unified diff:\n{ended.stdout}"
 
 
@@ -140,6 +168,8 @@ async def _passed(attempt: Attempt, answer: str) -> str:
         raise _broken("--check", ended)
     why = paragraphs(ended.stdout.strip(), ended.stderr.strip()) or "It printed nothing."
     said = last_words(paragraphs(ended.stdout_end.strip(), ended.stderr.strip())) or why
+    if attempt.setup.agents[attempt.turn.agent].kind(attempt.turn.agent).tools:
+        why = marked(why)
     raise _Objection(
         "check",
         f"Your reply failed its check {exit_note(ended.code)}. Correct it. The check said:\n{why}",

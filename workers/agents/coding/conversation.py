@@ -137,7 +137,9 @@ class _Conversation:
         self._inherited = Usage()
         """What the conversation had used before this turn. Only a reply continues an earlier turn's."""
         self._last_failed: str | None = None
-        self._message = paragraphs(prompt.message_for_model(attempt), attempt.guard_output)
+        self._message = prompt.message_for_model(attempt)
+        if attempt.guard_output:
+            attempt.given_message = self._message
         if self._steps:
             self._message = attempt.given_message = self._steps[0].content
             attempt.digest = (self._steps[0].extra or {}).get("digest")
