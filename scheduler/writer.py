@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..common.errors import BadInput
 from ..common.records import Outcome, WaitKind
-from ..store import accounts, chains, inbox, queue, run_requests, runs, sessions, tasks
+from ..store import accounts, batches, chains, inbox, queue, run_requests, runs, sessions, tasks
 from ..store.database import Store
 from ..store.rows import Row, read_options
 from ..store.tasks import Draft, Source
@@ -17,7 +17,7 @@ from ..workers.protocol import Failure
 from .chains import parents
 from .chains.progress import Chains
 from .groups import reports
-from .lifecycle import approvals, notices, policies, transitions
+from .lifecycle import approvals, deadlines, notices, policies, transitions
 from .lifecycle.policies import Verdict
 
 
@@ -80,6 +80,7 @@ class Writer:
 
     def edit(self, before: Row, after: Row, draft: Draft) -> Row:
         """Store the definition that `transitions.edit` has given a task. Gives the row to save."""
+        after = deadlines.after_edit(self.store, before, after, self.now)
         tasks.redefine(self.store, after, draft.name, draft.defaulted)
         return after if after.revision == before.revision else approvals.ask_again(self, after)
 
@@ -245,6 +246,9 @@ class Writer:
             tasks.save(self.store, rows, self.now)
             self._touched.update([row.session for row in rows])
             self._group_ids.update([row.group_id for row in rows])
+            if cancelled := [row.seq for row in rows if row.turn and row.status == "cancelled"]:
+                batches.drop_unless_sent(self.store, cancelled)
+                batches.look_again(self.store, cancelled)
             self.chains.after_saving(rows)
 
     def _follow_chains(self) -> None:

@@ -184,6 +184,12 @@ def add_spend(store: Store, day: str, used: Iterable[tuple[int, str, Charge]]) -
     )
 
 
+def add_saved(store: Store, day: str, agent: str, usd: float) -> None:
+    """Call this after `add_spend`."""
+    query = "UPDATE spend SET saved_usd = saved_usd + ? WHERE task = ? AND day = ? AND agent = ?"
+    store.all(query, [usd, TOTAL, day, agent])
+
+
 def count_caused_turn(store: Store, day: str, agent: str) -> None:
     store.all(
         """INSERT INTO spend (task, day, agent, caused_turns) VALUES (?, ?, ?, 1)
@@ -242,6 +248,25 @@ def reserved(store: Store) -> list[tuple[list[Account], Charge]]:
         FROM reservations GROUP BY accounts"""
     )
     return [(_decode_accounts(charged), Charge(*sums)) for charged, *sums in rows]
+
+
+def reserve_for_batch(store: Store, batch: int, reserved: Sequence[tuple[int, Sequence[Account], Charge]]) -> None:
+    """As `reserve`. It is summed for each account, so that no tick reads more for a larger batch."""
+    store.each(
+        "INSERT INTO batch_reservations VALUES (?, ?, ?, ?, ?, ?6) ON CONFLICT DO UPDATE SET amount = amount + ?6",
+        [(*account, batch, most.against(account.kind)) for _, charged, most in reserved for account in charged],
+    )
+
+
+def unreserve_batch(store: Store, batch: int) -> None:
+    store.all("DELETE FROM batch_reservations WHERE batch = ?", [batch])
+
+
+def in_batches(store: Store, account: Account, day: str) -> float:
+    """A batch counts against the daily limits of the day on which it was sent."""
+    query = """SELECT total(amount) FROM batch_reservations r CROSS JOIN batches b ON b.seq = r.batch
+        WHERE (kind, r.owner, slot, after_run) = (?, ?, ?, ?) AND (kind NOT IN ('day', 'unpriced') OR day = ?)"""
+    return float(store.value(query, [*account, day]))
 
 
 class Observed(Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from peewee import SQL, fn
 
-from . import database, groups, inbox, usage
+from . import batches, database, groups, inbox, usage
 from .database import Store, as_json, each_of
 from .keys import FILE_SCOPE
 from .models import (
@@ -39,6 +39,9 @@ _AWAITED = """WITH RECURSIVE awaited (parent) AS (
 # The ids of the tasks whose limits a live follow-up or reply draws on.
 _LIMITING = """SELECT value ->> 1 FROM tasks d INDEXED BY tasks_payer, json_each(d.accounts)
     WHERE d.payer NOT NULL AND d.completed_at IS NULL"""
+# A call in a provider's batch may yet be billed to its task, or to the --each task of its item.
+_IN_BATCHES = """SELECT value FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task,
+    json_each(json_array(t.seq, t.item_of)) WHERE c.batch NOT NULL AND t.completed_at NOT NULL AND value NOT NULL"""
 # An ended task stays while its turn is being stopped, and while tasks descend from it, as they are counted by it.
 # It also stays while a task file lists it, or the next `apply` would run it again; and while a task that comes after
 # it may still run. Items go with their task.
@@ -47,7 +50,7 @@ _PRUNABLE = f"""status IN ('completed', 'failed', 'blocked', 'cancelled') AND co
     AND NOT EXISTS (SELECT 1 FROM tasks i WHERE i.item_of = tasks.seq AND i.phase != 'idle')
     AND id NOT IN ({_AWAITED}) AND coalesce(group_id, '') NOT IN ({_AWAITED})
     AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.root = tasks.seq AND +d.status IN ('pending', 'paused'))
-    AND id NOT IN ({_LIMITING})
+    AND id NOT IN ({_LIMITING}) AND seq NOT IN ({_IN_BATCHES})
     AND NOT EXISTS (SELECT 1 FROM tasks d WHERE d.payer = tasks.seq AND +d.status IN ('pending', 'paused'))"""
 # A session that a caller named keeps its memory for that caller's next task.
 _DISPOSABLE = f"owner IS NULL AND (deleted OR id GLOB '{GENERATED_SESSION}')"
@@ -139,7 +142,7 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
 
 def remove_retired_items(store: Store, each: int) -> None:
     """Items of earlier slots stay only while their turn is being stopped, or a follow-up draws on their limits."""
-    retired = "item_of = ? AND +group_id IS NULL AND phase = 'idle'"
+    retired = f"item_of = ? AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
     _delete(store, store.column(f"SELECT seq FROM tasks WHERE {retired} AND id NOT IN ({_LIMITING})", [each]))
 
 
@@ -151,6 +154,7 @@ def _delete(store: Store, seqs: Sequence[int]) -> list[str]:
     tasks = each_of(seqs)
     # An ended follow-up may outlast its payer, and be resumed.
     store.all(Tasks.update(payer=Tasks.seq).where(Tasks.payer.in_(tasks)))
+    batches.drop_unless_sent(store, seqs)
     store.all(Links.delete().where(Links.child.in_(tasks)))
     for table, rows in _OF_TASK.items():
         store.all(f"{rows.removal.format(table)} WHERE task {_THESE}", tasks.params)

@@ -147,6 +147,11 @@ def note_fallbacks(store: Store, noted: Sequence[tuple[str, int]]) -> None:
     store.each("UPDATE sessions SET fallbacks = ? WHERE seq = ?", noted)
 
 
+def put_first(store: Store, sessions: Sequence[int]) -> None:
+    """Call this just before their heads are woken. Backlog then goes to the front of its queue, and not the back."""
+    store.all(f"UPDATE sessions SET ready_at = 0 WHERE {_THESE} AND +owner IS NULL", {"sessions": as_json(sessions)})
+
+
 def count_due(store: Store, queue: ReadyQueue, now: int, most: int) -> int:
     query = f"SELECT count(*) FROM (SELECT 1 FROM sessions s WHERE {IN_QUEUE} AND ready_at <= ?8 LIMIT ?9)"
     return int(store.value(query, [*queue.key, now, most]))
@@ -237,7 +242,10 @@ class Reach(Struct, frozen=True):
     request: str | None = None
 
     def covers(self, queue: ReadyQueue) -> bool:
-        return queue.requester == self.request if self.request else bool(queue.requester) or not self.requested
+        return self.wants(queue.requester)
+
+    def wants(self, requester: str | None) -> bool:
+        return requester == self.request if self.request else bool(requester) or not self.requested
 
 
 EVERYTHING = Reach()

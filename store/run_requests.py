@@ -148,7 +148,8 @@ def open_heads(store: Store, request: str) -> list[tuple[int, bool]]:
     return store.all(
         f"""SELECT (SELECT t.seq {_HEAD}), s.owner IS NOT NULL
         FROM run_requests a CROSS JOIN sessions s ON s.seq = a.session WHERE a.request = ? AND {_OPEN}
-        GROUP BY s.agent, s.backlog, s.capped, s.requester, s.fallbacks, s.owner, s.ready_at IS NULL""",
+        GROUP BY s.agent, s.backlog, s.capped, s.answered, s.requester, s.fallbacks, s.owner,
+            (SELECT t.wait_kind {_HEAD})""",
         [request],
     )
 

@@ -217,6 +217,20 @@ def set_warnings(store: Store, seq: int, warnings: Sequence[str]) -> None:
     store.all("UPDATE runs SET warnings = ? WHERE seq = ?", [as_json(warnings), seq])
 
 
+def add_warning(store: Store, seqs: Sequence[int], warning: str) -> None:
+    query = "UPDATE runs SET warnings = json_insert(coalesce(warnings, '[]'), '$[#]', ?) WHERE seq = ?"
+    store.each(query, [(warning, seq) for seq in seqs])
+
+
+def absorb(store: Store, run: Open, earlier: Sequence[int]) -> None:
+    """Give a run the steps, output and usage of those that it resumed, and forget them. It has their warnings."""
+    for seq in earlier:
+        for table in ("steps", "output"):
+            store.all(f"UPDATE {table} SET run = ? WHERE task = ? AND run = ?", [run.seq, run.task, seq])
+        query = "DELETE FROM runs WHERE seq = ? RETURNING input_tokens, output_tokens, cost_usd"
+        add_usage(store, [(run.seq, Usage(*used)) for used in store.all(query, [seq]) if used[0] is not None])
+
+
 def last_ending(store: Store, row: Row) -> int:
     """The run that last ended the current slot, which has been resumed or repeated since. 0 if none has."""
     query = f"""SELECT seq FROM runs WHERE {_OF_SLOT} AND outcome IN ('completed', 'failed', 'blocked')
@@ -273,11 +287,11 @@ def given(store: Store, task: int, run_id: str) -> Given:
     return Given(message, options and decode_options(options), inputs_json)
 
 
-def is_outdated(store: Store, run: Open) -> bool:
-    """Whether the task has had its agent or message edited since the run began."""
+def is_outdated(store: Store, task: int, revision: int) -> bool:
+    """Whether the task has had its agent or message edited since a run of this revision began."""
     query = """SELECT 1 FROM tasks t LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, ?2)
         WHERE t.seq = ?1 AND t.revision != ?2 AND (t.agent, t.message) IS NOT (v.agent, v.message)"""
-    return bool(store.all(query, [run.task, run.revision]))
+    return bool(store.all(query, [task, revision]))
 
 
 def add_summary(store: Store, row: Row, run: Closed, used: Sequence[object], warnings: Sequence[str]) -> None:

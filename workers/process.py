@@ -21,7 +21,7 @@ import multiprocess
 
 from ..common import limits
 from ..common.errors import TickworkError
-from ..common.records import NO_REPLY, is_sandboxed
+from ..common.records import NO_REPLY, Options, is_sandboxed
 from ..common.stamps import now_ms
 from . import agents, reaping
 from .protocol import (
@@ -29,6 +29,7 @@ from .protocol import (
     Batch,
     Beat,
     Called,
+    Deferred,
     Down,
     Drop,
     Failure,
@@ -160,6 +161,9 @@ class _Worker(asyncio.Protocol):
             self._flush()
 
     def _start(self, go: Go) -> None:
+        if go.errand:
+            self._fly(Attempt(self._surroundings, "", TurnSpec("", "", "", Options(), "scheduler"), go))
+            return
         batch = self._batches.get(go.session)
         if not batch or not batch.turns:
             failure = Failure("crash", "The worker was not sent the turn to start.", source="tickwork")
@@ -177,8 +181,10 @@ class _Worker(asyncio.Protocol):
             redacted = reply.count(REDACTED) > turn.message.count(REDACTED)
             self._outbox.append(Finished(go.run, now, now, "replied", reply, redacted=redacted))
             return
-        attempt = Attempt(self._surroundings, batch.session_id, turn, go)
-        self._flights[go.run] = _Flight(attempt, self._turn_ended)
+        self._fly(Attempt(self._surroundings, batch.session_id, turn, go))
+
+    def _fly(self, attempt: Attempt) -> None:
+        self._flights[attempt.go.run] = _Flight(attempt, self._turn_ended)
         if not self._beat:
             self._await_beat()
 
@@ -292,7 +298,12 @@ class _Flight:
         elif self._cancels:
             finished.end = "stopped"
         elif isinstance(error, Suspended):
-            finished.end, finished.question = "suspended", error.question
+            finished.end = "suspended"
+            if isinstance(error.until, Deferred):
+                # The answer will be to this very message, so that is kept too.
+                finished.deferred, finished.steps = error.until, tuple(attempt.unsent_steps)
+            else:
+                finished.question = error.until
         elif isinstance(error, Skipped):
             finished.end, finished.skip_cause = "skipped", storable(str(error), limits.ERROR_CHARS)
         elif error:
@@ -319,7 +330,10 @@ def _failure(error: BaseException) -> Failure:
 
 
 async def _execute(attempt: Attempt) -> str | None:
-    """The reply, or None if a guard says that there is nothing to do."""
+    """The reply, or None if a guard says that there is nothing to do. An errand has none."""
+    if errand := attempt.go.errand:
+        await (await imported(f"{agents.__name__}.batching")).run_errand(attempt, errand)
+        return None
     name = attempt.turn.agent
     agent = attempt.setup.agents.get(name)
     if not agent:

@@ -90,6 +90,35 @@ class Drop(Message):
     session: int
 
 
+class BatchAnswer(Struct, array_like=True, gc=False):
+    """What a provider's batch gave for the call of a suspended run. `redacted` says that it held a secret."""
+
+    run: int
+    body: bytes
+    redacted: bool
+    usage: Usage | None
+    """None if the provider did not say what the call used."""
+    saved_usd: float
+    output_limit: int | None = None
+
+
+class Errand(Struct, array_like=True):
+    """Work on a provider's batch: send its `calls`, or look for it if it has no `provider_id`, or else poll it."""
+
+    agent: Agent
+    label: str
+    provider_id: str | None = None
+    cancel: bool = False
+    collected: bool = False
+    """Only its files are left to delete."""
+    calls: list[tuple[int, int | None, bytes]] = []
+    """Each is a run, an output limit and a request."""
+    since: int = 0
+    size: int = 0
+    known: list[str] = []
+    """The ids of our other batches."""
+
+
 class Go(Message):
     """Start the first turn left in a session's batch: its run is committed."""
 
@@ -119,6 +148,12 @@ class Go(Message):
     """The coding agent's conversation that a reply resumes."""
     snapshot: str | None = None
     """What `ifChanged` printed at the last success."""
+    answer: BatchAnswer | None = None
+    """To the turn's next model call."""
+    defer: bool = False
+    """Leave any other call to a provider's batch."""
+    errand: Errand | None = None
+    """Do this, and no turn."""
 
 
 class Stop(Message):
@@ -128,7 +163,7 @@ class Stop(Message):
 
 
 class Answer(Message):
-    """The reply to `Stepped` or `Call`, sent once the leader has committed it."""
+    """The reply to `Stepped`, `TaskToolCall` or `BatchNews`, sent once the leader has committed it."""
 
     run: int
     text: str = ""
@@ -236,6 +271,33 @@ class PermitRequest(Message):
     """The output limit that cut the last answer to this request."""
     refused_limit: int | None = None
     """The server takes no output limit that is this high or higher."""
+    batch: bool = False
+    """The call is to go in a provider's batch, and `price` is the one for that."""
+
+
+class Deferred(Struct, array_like=True, gc=False):
+    """A call that a turn leaves to a provider's batch. Only workers read the `request`."""
+
+    permit_request: PermitRequest
+    request: bytes
+
+
+BatchEnd = Literal["ended", "unsent", "busy", "rejected", "lost"]
+"""Why a batch gives no more answers. It may have been billed if it is `lost`: the provider no longer has it."""
+
+
+class BatchNews(Message):
+    """What an errand has found. It waits for the answer. Calls are known by their runs."""
+
+    run: int
+    provider_id: str | None = None
+    answers: list[BatchAnswer] = []
+    refused: list[int] = []
+    """No batch will answer these."""
+    left_out: list[int] = []
+    """These cannot share a batch with the others."""
+    end: BatchEnd | None = None
+    cause: str = ""
 
 
 class Permit(Message):
@@ -292,10 +354,12 @@ class Finished(Message):
     """Why the slot was skipped, if the owner should hear of it."""
     redacted: bool = False
     """A secret was taken out of the reply."""
+    deferred: Deferred | None = None
+    """The call for which the turn was suspended, if it asks no question."""
 
 
 Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | OutputStored
-FromTurn = Stepped | Output | Snapshot | TaskToolCall | PermitRequest | Called | Finished
+FromTurn = Stepped | Output | Snapshot | TaskToolCall | PermitRequest | Called | BatchNews | Finished
 Up = Ready | Beat | FromTurn
 
 M = TypeVar("M")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 
 from ...common.text import dollars
-from ...store import accounts, tasks
+from ...store import accounts, batches, tasks
 from ...store.accounts import Account, Charge
 from ...store.database import Store
 from ...store.rows import Row
@@ -72,6 +72,7 @@ class Ledger:
         self._new: list[tuple[int, Sequence[Account], Charge]] = []
         self.limit = cache(self._read_limit)
         self.left = cache(self._read_left)
+        self._in_batches = cache(self._read_in_batches)
 
     def shared_by(self, row: Row) -> list[Account]:
         """Read once for all members of a group."""
@@ -83,9 +84,15 @@ class Ledger:
     def first_spent(self, charged: Sequence[Account], *, backlog: bool) -> Account | None:
         return next((account for account in charged if self.left(account, backlog) <= 0), None)
 
-    def has_room(self, charged: Sequence[Account], share: float, *, backlog: bool) -> bool:
-        """Whether less than a `share` of what is left is in flight. Once a call must wait, so must those behind it."""
-        self.full.update(each for each in charged if self._reserved[each] >= share * self.left(each, backlog))
+    def has_room(self, charged: Sequence[Account], share: float, *, backlog: bool, batch: bool) -> bool:
+        """Whether less than a `share` of what is left is in flight. Once a call must wait, so must those behind it.
+
+        Batches take hours, so an ordinary call needs only its share of what they leave.
+        """
+        for account in charged:
+            in_batches = self._in_batches(account) * (1 if batch else share)
+            if self._reserved[account] + in_batches >= share * self.left(account, backlog):
+                self.full.add(account)
         return self.full.isdisjoint(charged)
 
     def reserve(self, run: int, charged: Sequence[Account], most: Charge) -> None:
@@ -94,11 +101,14 @@ class Ledger:
         for account in charged:
             self._reserved[account] += most.against(account.kind)
 
-    def save(self) -> None:
-        accounts.reserve(self._store, self._new)
+    def save(self, batch: int | None = None) -> None:
+        if batch:
+            accounts.reserve_for_batch(self._store, batch, self._new)
+        else:
+            accounts.reserve(self._store, self._new)
         self._new = []
 
-    def charge(self, calls: Sequence[tuple[Row, Charge]]) -> set[int]:
+    def charge(self, calls: Sequence[tuple[Row, Charge]], day: str) -> set[int]:
         """Gives the payers."""
         amounts: dict[Account, float] = defaultdict(float)
         spend = []
@@ -107,7 +117,7 @@ class Ledger:
             for account in accounts.own(self._store, row) + self.shared_by(row):
                 amounts[account] += used.against(account.kind)
         accounts.add_spent(self._store, {account: amount for account, amount in amounts.items() if amount})
-        accounts.add_spend(self._store, self._today.day, spend)
+        accounts.add_spend(self._store, day, spend)
         return {payer for payer, _, _ in spend}
 
     def refusal(self, row: Row, account: Account) -> Failure:
@@ -131,6 +141,13 @@ class Ledger:
             for account in charged:
                 sums[account] += most.against(account.kind)
         return sums
+
+    @cached_property
+    def _has_batches(self) -> bool:
+        return batches.exist(self._store)
+
+    def _read_in_batches(self, account: Account) -> float:
+        return accounts.in_batches(self._store, account, self._today.day) if self._has_batches else 0
 
     def _read_limit(self, account: Account) -> float:
         """Of a group or a slot. It is read from its owner, so an edit reaches all that charge the account."""

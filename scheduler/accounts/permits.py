@@ -99,8 +99,8 @@ class Permits:
         if spent := ledger.first_spent(binding, backlog=row.backlog):
             return spent
         known = agent.kind().coding or self._lengths.are_known(_kind_of_call(row, request))
-        share = _SHARE_OF_UNKNOWN_LENGTH if row.backlog and not known else _SHARE
-        if not ledger.has_room(binding, share, backlog=row.backlog):
+        share = _SHARE_OF_UNKNOWN_LENGTH if row.backlog and not (known or request.batch) else _SHARE
+        if not ledger.has_room(binding, share, backlog=row.backlog, batch=request.batch):
             return None
         price = None if request.billing == "unknown" else _expected_price(request.price, seen)
         return self._grant(row, agent, request, charged, price)
@@ -140,8 +140,8 @@ class Permits:
             most = Charge(cost_usd=price.per_call if price else None)
         else:
             ample = self._ample(kind := _kind_of_call(row, request))
-            # Only backlog gains by a low limit, which lets more of its calls be in flight.
-            if not (row.backlog and self._lengths.are_known(kind)):
+            # Only backlog and batches gain by a low limit, which lets more of their calls be in flight.
+            if not ((row.backlog or request.batch) and self._lengths.are_known(kind)):
                 ample = max(ample, request.max_output or _FIRST_LIMIT)
             covered = min(left_tokens, 1e6 * left_usd / price.output if price and price.output else math.inf)
             permit.output_limit = _output_limit(request, ample, covered)

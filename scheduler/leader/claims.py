@@ -15,13 +15,13 @@ from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
-from ...store import accounts, queue, runs, sessions, tasks, threads
+from ...store import accounts, batches, queue, runs, sessions, tasks, threads
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ...workers.specs import Kind
-from ..lifecycle import approvals, inputs, notices, policies, transitions, waits
+from ..lifecycle import approvals, deadlines, inputs, notices, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
 from ..requests import abilities
 from ..settings.blocks import Settings
@@ -117,7 +117,7 @@ def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
 
 class Takeover(NamedTuple):
     own_agent: str
-    warning: str
+    warnings: tuple[str, ...]
 
 
 class Admitted(Struct, gc=False):
@@ -126,6 +126,8 @@ class Admitted(Struct, gc=False):
     row: Row
     steps: tuple[Step, ...]
     inputs: tuple[Input, ...]
+    call: batches.Call | None
+    """The turn's next call, if it had been left to a provider's batch."""
     takeover: Takeover | None = None
 
 
@@ -161,6 +163,9 @@ class Gates:
 
     def _admit(self, row: Row) -> Admitted | None:
         work, writer, options = self._work, self._work.writer, row.options
+        if (call := batches.call_of(work.store, row) if row.turn else None) and call.state in ("gathered", "sent"):
+            writer.save(transitions.suspend(row, Wait("batch", call.agent)))  # It was paused meanwhile.
+            return None
         verdict = policies.choose_slot(row, work.now) if row.schedule_json else None
         # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
         steps = sessions.steps_of_turn(work.store, row.turn) if row.turn else ()
@@ -178,7 +183,7 @@ class Gates:
         if options.each:
             writer.chains.fan_out(row)
             return None
-        return Admitted(row, steps, handed)
+        return Admitted(row, steps, handed, call)
 
     def _stop_at_limit(self, row: Row, spent: accounts.Account) -> None:
         """A group waits for its cap to be raised. Items and follow-ups end at their task's limit, as any run does."""
@@ -328,6 +333,8 @@ class Claim:
             return
         if fallback:
             self._hand_over(admitted, turns[0], fallback)
+        elif admitted.call and admitted.call.state == "answered":
+            self._resume_as_asked(admitted, turns[0], admitted.call)
         worker, pid = self._assign(admitted.row)
         # An item runs in a session of its own only so that it can run beside the others.
         owner = admitted.row.item_of
@@ -348,7 +355,14 @@ class Claim:
         assert blocker
         warning = one_line(f"{fallback} took over from {row.agent}. {blocker.sentence}", limits.WARNING_CHARS)
         turn.agent, turn.options = fallback, abilities.options_under(work.store, work.settings, row, fallback)
-        admitted.row, admitted.takeover = replace(row, agent=fallback), Takeover(row.agent, warning)
+        admitted.row, admitted.takeover = replace(row, agent=fallback), Takeover(row.agent, (warning,))
+
+    def _resume_as_asked(self, admitted: Admitted, turn: TurnSpec, call: batches.Call) -> None:
+        """Like a turn in flight, it goes on with the agent and the revision that the batch has answered for."""
+        row = admitted.row
+        admitted.row = replace(row, agent=call.agent, revision=call.revision)
+        if call.agent != row.agent:
+            turn.agent, admitted.takeover = call.agent, Takeover(row.agent, ())
 
     def _lacks_room(self, row: Row) -> bool:
         """Room was counted for its whole queue, before it was known that this task starts processes."""
@@ -428,14 +442,18 @@ class Claim:
             go.item_of = tasks.get(work.store, row.item_of).id if row.item_of else None
         if kind.coding and not steps:
             go.conversation = threads.conversation(work.store, row.seq, kind.name)
+        if admitted.call or options.by:
+            deadlines.plan(work.store, work.settings, row, admitted.call, go, work.now)
         work.messages[worker].append(go)
 
         probe = work.holds.blocker(row) is not None
-        active = ActiveSession(session_id, row, run, rest, ran_ms, probe, spawns=plan.spawns)
+        active = ActiveSession(
+            session_id, row, run, rest, ran_ms, probe, spawns=plan.spawns, batched=bool(admitted.call)
+        )
         if row.turn and (inherited := runs.warnings_before(work.store, row)):
             active = replace(active, warnings=tuple(inherited))
         if takeover := admitted.takeover:
-            active = replace(active, own_agent=takeover.own_agent, warnings=(*active.warnings, takeover.warning))
+            active = replace(active, own_agent=takeover.own_agent, warnings=(*active.warnings, *takeover.warnings))
         work.active[number] = active
         work.events.started.append(active)
         self._capacity.count(row, probe=probe, spawns=active.spawns)

@@ -14,6 +14,7 @@ from ...common import cancellation, functions
 from ...common.errors import TickworkError, Waiting
 from ...common.locks import SERVE
 from ...common.records import Drain
+from ...store import batches
 from ...store.database import Locked
 from ...store.queue import Reach
 from ..lifecycle import waits
@@ -59,6 +60,7 @@ class _Foreground(Leader):
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._total = request.remaining() if progress else 0
         self._look_at = 0.0
+        self._has_led = False
         self._stalled: str | None = None
         self._caught: list[signal.Signals] = []
 
@@ -83,6 +85,7 @@ class _Foreground(Leader):
         return self._request.agents()
 
     def _begin(self, term: "Term", held: ExitStack) -> None:
+        self._has_led = True
         stoppers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if not loop.is_ignored(each)]
         held.enter_context(loop.handling_signals(stoppers, self._on_signal))
         held.enter_context(loop.stopping_between_writes())
@@ -117,11 +120,17 @@ class _Foreground(Leader):
                 self._progress(Standing(done, self._total, request.cost_usd(), _limiting(self.state)))
             # Counting a large request is slow, and would take that time from the ticks.
             self._look_at = began + max(LOOK_S, 20 * (time.monotonic() - began))
-        if request.poll():
+        if request.poll() and not self._owes_batches():
             return True
         if time.monotonic() >= self._deadline:
             raise Waiting(f"The wait ended before the work did. {request.still_queued()}")
         return False
+
+    def _owes_batches(self) -> bool:
+        """Any leader sends, cancels and collects what is due before it leaves, since the next may be long in coming."""
+        if self.term:
+            return self.term.claiming and self.term.has_batch_work
+        return not self._has_led and batches.exist(self.state.store) and not self.state.alive(SERVE)
 
 
 def _limiting(state: State) -> str:

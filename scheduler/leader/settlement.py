@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec import msgpack
 from msgspec.structs import astuple, replace
 
 from ...common import limits
-from ...common.records import Step
-from ...store import accounts, queue, runs, sessions, tasks
+from ...common.records import Step, Wait
+from ...store import accounts, batches, queue, runs, sessions, tasks
 from ...store import approvals as stored_approvals
 from ...store.accounts import Account, Charge
+from ...store.batches import Call
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
 from ...workers.protocol import (
     Answer,
     Called,
+    Deferred,
     Drop,
     Failure,
     Finished,
@@ -27,7 +30,7 @@ from ...workers.protocol import (
     TaskToolCall,
 )
 from ..accounts.permits import Permits
-from ..lifecycle import approvals, notices, policies
+from ..lifecycle import approvals, deadlines, notices, policies
 from ..lifecycle.policies import Verdict
 from ..requests import abilities
 from ..schedules.times import local_day
@@ -49,13 +52,13 @@ def receive_calls(work: UnitOfWork, events: Sequence[Event]) -> None:
             if event.nominal_usd is not None:
                 runs.add_nominal(work.store, event.run, event.nominal_usd)
             if usage := event.usage:
-                charge = Charge(usage.input_tokens, usage.output_tokens, usage.cost_usd, event.nominal_usd or 0)
-                used.append((active, charge))
+                cost = Charge(usage.input_tokens, usage.output_tokens, usage.cost_usd, event.nominal_usd or 0)
+                used.append((active.row, event.run, cost))
             if (event.within_plan or (usage and not event.lost)) and (request := memory.requests.get(event.run)):
                 answered.append((active.row, request, event))
-    _charge(work, used)
+    charge(work, used)
     if answered:
-        _permits(work).learn(answered)
+        permits(work).learn(answered)
 
 
 def release_reservation(work: UnitOfWork, run: int) -> None:
@@ -69,7 +72,7 @@ def release_reservation(work: UnitOfWork, run: int) -> None:
 def write_off(work: UnitOfWork, active: ActiveSession) -> None:
     """The run's worker or leader is gone, so what was set aside for its call counts as spent."""
     if most := accounts.unreserve(work.store, active.run.seq):
-        _charge(work, [(active, most)])
+        charge(work, [(active.row, active.run.seq, most)])
         if most.nominal_usd:
             runs.add_nominal(work.store, active.run.seq, most.nominal_usd)
 
@@ -79,10 +82,10 @@ def fund(work: UnitOfWork) -> None:
     waiting = work.memory.unfunded
     if not waiting:
         return
-    permits, reserved = _permits(work), work.memory.reserved
+    decide, reserved = permits(work).decide, work.memory.reserved
     for run in sorted(waiting, key=lambda run: work.active[run].row.backlog):
         active = work.active[run]
-        match reserved.get(run) or permits.decide(active.row, waiting[run]):
+        match reserved.get(run) or decide(active.row, waiting[run]):
             case None:
                 work.wake_by(work.now + _LOOK_AGAIN_MS)  # The calls that it waits for may be another leader's.
             case Permit() as permit:
@@ -91,16 +94,16 @@ def fund(work: UnitOfWork) -> None:
                 work.funded.append(Funded(active, waiting.pop(run), permit))
             case refusal:
                 del waiting[run]
-                failure = _stop_at(work, active.row, refusal) if isinstance(refusal, Account) else refusal
+                failure = stop_at(work, active.row, refusal) if isinstance(refusal, Account) else refusal
                 work.messages[active.run.worker].append(Permit(run, failure=failure))
     work.ledger.save()
 
 
-def _permits(work: UnitOfWork) -> Permits:
+def permits(work: UnitOfWork) -> Permits:
     return Permits(work.store, work.ledger, work.settings.agents, work.memory.lengths)
 
 
-def _stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
+def stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
     """A slot's limit ends the run. At any other the task waits: `Gates` parks it, or its agent is held."""
     if spent.kind in ("cost", "tokens"):
         return work.ledger.refusal(row, spent)
@@ -109,14 +112,15 @@ def _stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
     return Failure("budget", "The budget is spent. See `tickwork status`.", hold="budget")
 
 
-def _charge(work: UnitOfWork, used: Sequence[tuple[ActiveSession, Charge]]) -> None:
+def charge(work: UnitOfWork, used: Sequence[tuple[Row, int, Charge]], day: str | None = None) -> None:
+    """Each is a task, its run and what a call used. They count on that `day`, or else today."""
     if not used:
         return
     # The ledger goes first, since it opens a slot's account with what the slot's runs have used so far.
-    payers = work.ledger.charge([(active.row, charge) for active, charge in used])
-    runs.add_usage(work.store, [(active.run.seq, charge.usage) for active, charge in used])
-    work.events.used += [(active.row.agent, charge.usage) for active, charge in used]
-    if any(active.row.recurring or active.row.item_of for active, _ in used):
+    payers = work.ledger.charge([(row, cost) for row, _, cost in used], day or work.today.day)
+    runs.add_usage(work.store, [(run, cost.usage) for _, run, cost in used])
+    work.events.used += [(row.agent, cost.usage) for row, _, cost in used]
+    if any(row.recurring or row.item_of for row, _, _ in used):
         oldest_kept = local_day(work.now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0]
         for payer in payers:
             accounts.forget_before(work.store, payer, oldest_kept)
@@ -243,6 +247,8 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     release_reservation(work, turn.run)
     if turn.steps:
         active = _with_steps(work, active, turn.steps)
+    if turn.reply is not None and (late := deadlines.warning(work.store, active.row, work.now)):
+        turn = replace(turn, warnings=(late, *turn.warnings))
     if turn.warnings or active.warnings:
         active = _with_warnings(work, active, turn.warnings)
     row, run, now = active.row, active.run, work.now
@@ -252,10 +258,9 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         notices.about_stall(work.store, row, f"review {row.id} {row.last_success_at}", turn.skip_cause, now)
     if row.capped and turn.end not in ("skipped", "suspended") and not (turn.failure and turn.failure.hold):
         work.today.count_capped_turn(row.agent)
-    # A question about a message that has been edited since would be about nothing.
+    # A question or a call about a message that has been edited since would be about nothing.
     outdated = _is_outdated(work, active)
-    question = None if outdated else turn.question
-    if turn.question and not question:
+    if outdated and turn.end == "suspended":
         turn = replace(turn, end="stopped")
     try:
         verdict = policies.after_turn(
@@ -265,7 +270,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             work.settings.tasks,
             repeatable=work.settings.kind_of(row.agent).repeatable,
             paid=turn.end in ("failed", "stopped") and _may_have_cost(work, row),
-            wait=approvals.ask(work.store, row, question, now, work.settings.tasks.approval_ms) if question else None,
+            wait=_wait(work, row, turn) if turn.end == "suspended" else None,
         )
     except Exception as error:
         verdict = work.set_aside(row, error)
@@ -288,6 +293,11 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             turn.redacted,
         )
         work.writer.close_run(row, closed)
+        # A turn that was only cut off still needs its answer.
+        if active.batched and (turn.end != "stopped" or outdated):
+            runs.absorb(work.store, run, batches.drop_unless_sent(work.store, [row.seq]))
+    if turn.deferred and verdict.row.wait_kind == "batch":
+        _gather(work, active, turn.deferred)
     if outcome == "completed" and not active.deleted:
         work.writer.remember(row, turn.reply or "")
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
@@ -295,6 +305,22 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         work.between_turns.append(replace(active, ran_ms=active.ran_ms + took_ms))
     else:
         work.release(active)
+
+
+def _wait(work: UnitOfWork, row: Row, turn: Finished) -> Wait:
+    if turn.question:
+        return approvals.ask(work.store, row, turn.question, work.now, work.settings.tasks.approval_ms)
+    return Wait("batch", row.agent)
+
+
+def _gather(work: UnitOfWork, active: ActiveSession, deferred: Deferred) -> None:
+    """Keep a suspended turn's call for the next batch. If an edit has taken its deadline away, it is due now."""
+    store, row, run, request = work.store, active.row, active.run, deferred.permit_request
+    step, deadline = sessions.last_step(store, row.turn), deadlines.of(store, row) or work.now
+    assert row.turn and step
+    asked = run.seq, row.seq, row.turn, step, run.revision, row.agent, row.group_id
+    batches.add_call(store, Call(*asked, deadline, work.now, request.tokens, msgpack.encode(request)), deferred.request)
+    work.deferred = True
 
 
 def _may_have_cost(work: UnitOfWork, row: Row) -> bool:
@@ -312,11 +338,14 @@ def _cause(verdict: Verdict, turn: Finished) -> str | None:
         return verdict.failure.message
     if turn.question:
         return f"The turn was suspended to ask the owner about a call of {turn.question.tool}."
+    if turn.deferred:
+        return "The turn was suspended to make its next call in a batch."
     return turn.skip_cause or policies.NOTHING_TO_DO if verdict.outcome == "skipped" else None
 
 
 def _is_outdated(work: UnitOfWork, active: ActiveSession) -> bool:
-    return active.row.revision != active.run.revision and runs.is_outdated(work.store, active.run)
+    edited = active.row.revision != active.run.revision or active.batched
+    return edited and runs.is_outdated(work.store, active.run.task, active.run.revision)
 
 
 def _start_over(verdict: Verdict) -> Verdict:

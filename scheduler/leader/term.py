@@ -87,7 +87,12 @@ class Term:
 
     @property
     def busy(self) -> bool:
-        return bool(self._ticker.active)
+        return bool(self._ticker.active) or self._ticker.batcher.on_errands
+
+    @property
+    def has_batch_work(self) -> bool:
+        """Now, as opposed to the next poll."""
+        return self._ticker.batcher.on_errands or self._ticker.batcher.gathering
 
     @property
     def has_unrepeatable_turns(self) -> bool:
@@ -161,7 +166,7 @@ class Term:
         try:
             self.pool.close()
             deadline = time.monotonic() + _STOPPING_S
-            while (self._ticker.active or not self.pool.gone) and time.monotonic() < deadline:
+            while (self.busy or not self.pool.gone) and time.monotonic() < deadline:
                 self.tick(None)
                 time.sleep(0.001)
         finally:

@@ -21,6 +21,7 @@ from ..schedules.times import format_duration
 from ..settings.blocks import Settings
 from ..writer import Writer
 from . import settlement
+from .batches import Batcher
 from .claims import Assigner, Capacity, Claim
 from .pacer import Pacer
 from .unit_of_work import ActiveSession, Ended, Memory, UnitOfWork
@@ -53,6 +54,7 @@ class Ticker:
         tools: settlement.Tools,
     ) -> None:
         self.pacer = Pacer()
+        self.batcher = Batcher(pool, self.pacer)
         self._memory = Memory()
         self._store = store
         self._pool = pool
@@ -114,11 +116,13 @@ class Ticker:
 
         with work.writer:  # Settle
             settlement.settle(work, self._inbox)
+            self.batcher.receive(work, self._inbox)
             elsewhere = rescue_sessions(work, liveness, self._pool.reap)
 
         with work.writer:  # Maintain
             settlement.fund(work)
             reach = reach if reach and self._maintain(work, reach, liveness) else None
+            self.batcher.tend(work, reach, liveness)
 
         with work.writer:  # Claim
             capacity = Capacity(work, self._pool, self.pacer.endpoint, elsewhere)

@@ -45,6 +45,8 @@ class ActiveSession(Struct, frozen=True, gc=False):
     warnings: tuple[str, ...] = ()
     own_agent: str | None = None
     """Set if a fallback has taken over, whose name is then the `agent` of `row`."""
+    batched: bool = False
+    """The turn resumed at a call that it had left to a provider's batch."""
 
 
 class Ended(Struct, gc=False):
@@ -62,6 +64,7 @@ class Events(Struct):
     started: list[ActiveSession] = []
     ended: list[Ended] = []
     used: list[tuple[str, Usage]] = []
+    saved: list[tuple[str, float]] = []
     errors: list[str] = []
     deaths: list[Died] = []
     holds_placed: list[Hold] = []
@@ -277,6 +280,8 @@ class UnitOfWork:
         self.holds = CurrentHolds(store, settings.tasks, self.today, now, memory.strikes, self.events)
         self.funded: list[Funded] = []
         self.between_turns: list[ActiveSession] = []
+        self.deferred = False
+        """A turn has left a call to a provider's batch."""
         self.wake_at = now + settings.tasks.scheduler_tick_ms
 
     @cached_property

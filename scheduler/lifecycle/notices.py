@@ -110,6 +110,11 @@ def about_hold(store: Store, channels: Iterable[str], key: str, cause: str, now:
         outbox.add(store, channel, fit(f"⏸ Scheduled tasks are waiting\n\n{cause}"), now, key=key)
 
 
+def about_lateness(store: Store, channel: str, row: Row, key: str, cause: str, now: int) -> None:
+    head = _lines("⏰ Scheduled task will be late", _about_task(row), _about_name(store, row))
+    outbox.add(store, channel, fit(f"{head}\n\n{cause}"), now, key=key)
+
+
 def about_skips(store: Store, rows: Iterable[Row], key: str, cause: str, now: int) -> None:
     """One report for each channel of these tasks, however many slots are skipped under `key`."""
     for channel, row in {_channel(row): row for row in rows}.items():

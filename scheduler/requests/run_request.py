@@ -148,7 +148,7 @@ class RunRequest:
         state, now = self.state, self.state.clock()
         in_force, first = waits.holds_in_force(state), queue.head(state.store, self._cursor)
         # One head that can go on spares reading them all.
-        if not first or not waits.blocker(first, in_force):
+        if not first or not waits.blocker(first, in_force) or (first.wait_kind == "batch" and not self._one_pass):
             return False
         found = []
         for head, running in run_requests.open_heads(state.store, self.name):

@@ -16,7 +16,7 @@ from ..tools.toolbox import Toolbox
 from ..turn import guards
 from ..turn.attempt import Attempt, Failed, Suspended, failed
 from ..turn.children import imported
-from . import prompt, spending
+from . import batching, prompt, spending
 from .spending import Meter
 from .wires import wire
 from .wires.wire import GIVE_UP_TOOL, Completion, Refusal, Request, Response, Wire, credentials_of
@@ -54,6 +54,8 @@ class Chat:
 
     async def _call(self, request: Request, cut_at: int) -> Response:
         """Every call to a model passes through here."""
+        if collected := await batching.call(self._attempt, self._agent, self._meter, request, cut_at):
+            return collected
         keys = credentials_of(self._agent, self._attempt.secrets)
         await self._wire.prepare(keys)
         output_limit = await self._meter.allow_call(request, cut_at)

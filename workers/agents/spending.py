@@ -67,6 +67,10 @@ class Meter:
 
     async def allow_call(self, request: Request, cut_at: int) -> int | None:
         """Gives the output limit to send. `cut_at` is the limit that cut the last answer to this request, or 0."""
+        await self.ask(self.permit_request(request, cut_at))
+        return self.permit.output_limit
+
+    def permit_request(self, request: Request, cut_at: int, *, batch: bool = False) -> PermitRequest:
         agent, self._estimate = self._agent, math.ceil(request.size() / BYTES_PER_TOKEN)
         asking = PermitRequest(
             self._attempt.go.run,
@@ -75,16 +79,17 @@ class Meter:
             after_tool=request.steps[-1].role == "tool",
             thinking=_thinking_budget(agent.call_params),
             cut_at=cut_at,
+            batch=batch,
         )
         if self.rates:
             asking.billing = "free" if self.rates[0].free else "priced"
-            asking.price = prices.dearest(self.rates, self._estimate * BYTES_PER_TOKEN, agent.tier)
+            tier = providers.BATCH_TIER if batch else agent.tier
+            asking.price = prices.dearest(self.rates, self._estimate * BYTES_PER_TOKEN, tier)
         elif agent.reports_cost:
             asking.billing = "priced"
         if (refused := _refused_limits.get(agent.pricing)) and time.monotonic() < refused[1]:
             asking.refused_limit = refused[0]
-        await self.ask(asking)
-        return self.permit.output_limit
+        return asking
 
     def record(self, response: Response | None) -> None:
         """Tell the leader how the call went. With no response it was cut off, which a provider bills all the same."""

@@ -21,6 +21,8 @@ from ...common.records import Category, Step
 from ...common.text import clean, cut, how_it_ended, one_line
 from ..protocol import (
     Answer,
+    BatchNews,
+    Deferred,
     Failure,
     Go,
     Output,
@@ -140,14 +142,14 @@ def failed(category: Category, message: str, source: Source = "agent") -> Failed
 
 
 class Suspended(BaseException):
-    """Raise this before a tool call begins, to give up the worker until the owner has answered.
+    """Raise this before a call begins, to give up the worker until the owner or a provider's batch has answered.
 
     Like a cancellation it is no `Exception`, so that code which handles a tool's errors lets it through.
     """
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, until: Question | Deferred) -> None:
         super().__init__()
-        self.question = question
+        self.until = until
 
 
 class Skipped(Exception):
@@ -211,6 +213,9 @@ class Attempt:
         answer: Answer = await self._ask(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
         return answer.text
 
+    async def tell(self, news: BatchNews) -> None:
+        await self._ask(news)
+
     async def permit(self, ask: PermitRequest) -> Permit:
         """Wait until a model call may be made."""
         self._asking_since = time.monotonic()
@@ -241,7 +246,8 @@ class Attempt:
 
     def was_redacted(self, reply: str) -> bool:
         """The mark alone does not show that, since any text may quote it. An earlier attempt may have redacted too."""
-        return REDACTED in reply and bool(self.secrets.redacted or any(REDACTED in s.content for s in self.go.steps))
+        earlier = any(REDACTED in s.content for s in self.go.steps) or (self.go.answer and self.go.answer.redacted)
+        return REDACTED in reply and bool(self.secrets.redacted or earlier)
 
     def input_text(self) -> str:
         """The replies of the task's parents as a command's standard input, each with a line break after it."""

@@ -1,0 +1,359 @@
+"""The leader's part in `--by`: gather suspended calls into batches, and have workers send, poll and collect those.
+
+A batch and the most that it can cost are committed before a worker hears of it. If that worker is cut off, another
+looks for the batch at the provider, and its calls are sent again only if it is not there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+from uuid import uuid4
+
+import msgspec
+from msgspec.structs import replace
+
+from ...common import limits
+from ...common.locks import Liveness
+from ...common.records import Usage
+from ...store import accounts, batches, queue, runs, tasks
+from ...store.accounts import Account, Charge
+from ...store.batches import Batch, Call, Gathered
+from ...store.database import as_json
+from ...store.queue import Reach
+from ...store.rows import Row
+from ...workers.pool.pool import Died, Event
+from ...workers.protocol import Answer, BatchNews, Called, Errand, Finished, Go, Permit, PermitRequest
+from ...workers.specs import Agent, shown_url
+from ..lifecycle import deadlines, notices, transitions
+from ..schedules.times import format_local
+from . import settlement
+from .pacer import Pacer
+from .unit_of_work import UnitOfWork
+
+MOST_CALLS = 2000
+_MOST_BYTES = 16 * limits.MIB
+_FEWEST_CALLS = 10
+_LONGEST_GATHERING_MS = 30_000
+_ERRANDS = 4
+_ERRAND_MS = 3_600_000
+_LOOK_AGAIN_MS = 200
+_WORTH_REPEATING_MS = 3_600_000
+# Providers keep a batch's results for 29 or 30 days.
+_KEPT_MS = 30 * limits.DAY_MS
+
+_pack = msgspec.msgpack.encode
+_read_request = msgspec.msgpack.Decoder(PermitRequest).decode
+_read_permit = msgspec.msgpack.Decoder(Permit).decode
+
+
+class Workers(Protocol):
+    def room(self, *, isolated: bool) -> int | None: ...
+    def assign(self, session: int, *, urgent: bool, isolated: bool) -> tuple[str, int | None]: ...
+    def reap(self, worker: str) -> bool: ...
+
+
+class Batcher:
+    """All that must last is in the store. An errand has the negative of its batch's number, which no run has."""
+
+    def __init__(self, pool: Workers, pacer: Pacer) -> None:
+        self._pool = pool
+        self._pacer = pacer
+        self._gather_at = 0
+        self.on_errands = False
+        self.gathering = False
+        """It is about to send a batch."""
+        self._paused: dict[str, int] = {}
+        """Until when each agent is sent no batch."""
+        self._sizes: dict[str, int] = {}
+        """The most calls in a batch, for the agents that have found one too many."""
+
+    def receive(self, work: UnitOfWork, events: Sequence[Event]) -> None:
+        if not events or not batches.exist(work.store):
+            return
+        ours = {-batch.seq: batch for batch in batches.all_batches(work.store) if batch.owner == work.leader}
+        for event in events:
+            if type(event) is BatchNews and (batch := ours.get(event.run)):
+                self._take_news(work, batch, event)
+                batches.put(work.store, batch)
+                work.messages[batch.worker or ""].append(Answer(event.run))
+            elif type(event) is Finished and (batch := ours.pop(event.run, None)):
+                done = not event.failure and event.end != "stopped"
+                self._end_errand(work, batch, event.failure.message if event.failure else None, done=done)
+            elif type(event) is Died:
+                for number in [number for number, batch in ours.items() if batch.worker == event.worker]:
+                    self._end_errand(work, ours.pop(number))
+
+    def tend(self, work: UnitOfWork, reach: Reach | None, liveness: Callable[[str], Liveness]) -> None:
+        """With no `reach`, it only notes whether its errands are over."""
+        if not batches.exist(work.store):
+            self.on_errands = self.gathering = False
+            return
+        now, stored = work.now, batches.all_batches(work.store)
+        if work.deferred:
+            self._gather_soon(now)
+        for batch in stored:
+            if batch.owner not in (None, work.leader):
+                if liveness(batch.owner or "") == "dead" and self._pool.reap(batch.worker or ""):
+                    self._end_errand(work, batch)
+                work.wake_by(now + deadlines.QUIET_MS)
+        if reach and self._pool.room(isolated=False) != 0:
+            for batch in stored:
+                # A time that is too far ahead was set before the clock went back.
+                due = not now < batch.look_at <= now + deadlines.LONGEST_POLL_MS
+                if due and not batch.owner and sum(each.owner == work.leader for each in stored) < _ERRANDS:
+                    self._look(work, batch, stored)
+                elif not due:
+                    work.wake_by(batch.look_at)
+            if not now < self._gather_at <= now + deadlines.RETRY_MS:
+                self._gather(work, reach, stored)
+            work.wake_by(self._gather_at)
+        self.on_errands = any(batch.owner == work.leader for batch in stored)
+
+    # Sending
+
+    def _gather(self, work: UnitOfWork, reach: Reach, stored: list[Batch]) -> None:
+        self.gathering, self._gather_at = False, work.now + deadlines.RETRY_MS
+        for calls in batches.gathered(work.store):
+            again_ms = self._advance(work, reach, calls, stored)
+            if again_ms is not None:
+                self.gathering, self._gather_at = True, min(self._gather_at, work.now + again_ms)
+
+    def _gather_soon(self, now: int) -> None:
+        """Calls have been gathered, or money or a provider has come free."""
+        self.gathering, self._gather_at = True, min(self._gather_at, now + _LOOK_AGAIN_MS)
+
+    def _advance(self, work: UnitOfWork, reach: Reach, calls: Gathered, stored: list[Batch]) -> int | None:
+        """Send the next batch of these calls if it is time. Gives how soon there is more to do, if that is known."""
+        store, now, size = work.store, work.now, self._sizes.get(calls.agent, MOST_CALLS)
+        agent = work.settings.agents.get(calls.agent)
+        outlook = self._outlook(work, calls.agent, calls.deadline)
+        if not (agent and deadlines.takes_batches(agent) and deadlines.leaves_time(calls.deadline, now, *outlook)):
+            first = batches.first_of(store, calls, calls.deadline, tasks.ROWS_AT_ONCE)
+            _report_if_late(work, first[0], calls.deadline, outlook)
+            _take_back(work, first, "ordinary")
+            return 0
+        if now < self._paused.get(calls.agent, 0) <= now + deadlines.RETRY_MS:
+            return None
+        # One at a time, since Anthropic's batches can be told apart only by their time and size.
+        if sending := next((each for each in stored if each.state == "sending" and each.agent == calls.agent), None):
+            return deadlines.QUIET_MS if sending.owner else None
+        quiet_at = min(calls.last_at + deadlines.QUIET_MS, calls.first_at + _LONGEST_GATHERING_MS)
+        if calls.count < size and now < quiet_at <= now + deadlines.QUIET_MS:
+            return quiet_at - now
+        # A batch is cut off at the earliest of its deadlines, so those must be close.
+        first = batches.first_of(store, calls, calls.deadline + (calls.deadline - now) // 10, size)
+        waiting = _waiting(work, first)
+        batches.drop(store, list({call.run for call in first} - {call.run for call, _ in waiting}))
+        if not waiting:
+            return 0
+        # A command sends only its own tasks, since it has its own keys and limits.
+        waiting = [(call, row) for call, row in waiting if reach.wants(queue.claimant(store, row.session)[1])]
+        funded, ended = _fund(work, waiting)
+        if funded:
+            stored.append(self._send(work, calls.agent, agent, funded))
+        return 0 if ended else None
+
+    def _send(self, work: UnitOfWork, name: str, agent: Agent, funded: list[tuple[Permit, bytes]]) -> Batch:
+        now, seq = work.now, batches.next_seq(work.store)
+        batch = Batch(seq, uuid4().hex, name, as_json(_without_secrets(agent)), work.today.day, len(funded), now, now)
+        batches.send(work.store, seq, [(permit.run, _pack(permit)) for permit, _ in funded])
+        work.ledger.save(batch=seq)
+        calls = [(permit.run, permit.output_limit, request) for permit, request in funded]
+        self._start_errand(work, batch, Errand(agent, batch.label, calls=calls))
+        return batch
+
+    def _outlook(self, work: UnitOfWork, agent: str, deadline: int) -> tuple[int, float | None, int]:
+        """The calls that the agent must answer by this time, its known pace, and how many it may have in flight."""
+        calls, tokens = batches.unanswered(work.store, agent, deadline)
+        endpoint = self._pacer.endpoint(agent)
+        at_once = work.settings.max_concurrent.get(agent, work.settings.workers.most_turns)
+        return calls, endpoint.limiter.known_pace(tokens) if endpoint else None, at_once
+
+    # Errands
+
+    def _look(self, work: UnitOfWork, batch: Batch, stored: list[Batch]) -> None:
+        """Have a worker find, poll, cancel or collect the batch."""
+        store, now = work.store, work.now
+        wanted, deadline = batches.wanted_in(store, batch.seq)
+        if deadline:
+            outlook = self._outlook(work, batch.agent, deadline)
+            batch.hurried = batch.hurried or now >= deadlines.cut_off(deadline, batch.created_at, *outlook)
+            if batch.hurried:
+                _report_if_late(work, batches.calls_in(store, batch.seq)[0], deadline, outlook)
+        # A cancel sends the calls that are still wanted to the back of the provider's queue.
+        if batch.state == "open" and not batch.cancelled_at and (batch.hurried or 2 * wanted <= batch.size):
+            batch.cancelled_at = now
+        agent = _as_sent(batch, work.settings.agents.get(batch.agent))
+        errand = Errand(agent, batch.label, batch.provider_id, bool(batch.cancelled_at), batch.state == "collected")
+        if not batch.provider_id:
+            errand.since, errand.size = batch.created_at, batch.size
+            errand.known = [each.provider_id for each in stored if each.provider_id]
+            batch.state = "doubtful"
+        self._start_errand(work, batch, errand)
+
+    def _start_errand(self, work: UnitOfWork, batch: Batch, errand: Errand) -> None:
+        batch.owner, (batch.worker, _) = work.leader, self._pool.assign(0, urgent=False, isolated=False)
+        batch.look_at = deadlines.next_poll(batch.cancelled_at or batch.created_at, work.now)
+        batches.put(work.store, batch)
+        work.messages[batch.worker].append(Go(0, -batch.seq, batch.label, 0, 1, _ERRAND_MS, errand=errand))
+
+    def _end_errand(self, work: UnitOfWork, batch: Batch, error: str | None = None, *, done: bool = False) -> None:
+        batch.owner, batch.worker, batch.error = None, None, error
+        if batch.state == "sending":
+            batch.look_at = work.now + deadlines.DOUBT_MS
+        if given_up := bool(error) and work.now - batch.created_at > _KEPT_MS:
+            self._close(work, batch, BatchNews(0, end="lost"))
+        if batch.state == "collected" and (done or given_up or not batch.provider_id):
+            batches.remove(work.store, batch.seq)
+            batch.look_at = work.now + deadlines.LONGEST_POLL_MS
+        else:
+            batches.put(work.store, batch)
+        if not batch.provider_id:
+            self._gather_soon(work.now)
+
+    def _take_news(self, work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
+        store = work.store
+        if news.provider_id:
+            batch.state, batch.provider_id = "open", news.provider_id
+            self._gather_soon(work.now)
+        _take_answers(work, batch, news)
+        _take_back(work, batches.calls_in(store, batch.seq, news.refused), "ordinary")
+        _take_back(work, batches.calls_in(store, batch.seq, news.left_out), "gathered")
+        if batch.state == "sending":
+            batch.size -= len(news.refused) + len(news.left_out)
+        if news.end:
+            self._close(work, batch, news)
+
+    def _close(self, work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
+        """No more answers will come. The calls that are left go into another batch, if that is worth a try."""
+        store, now, rest = work.store, work.now, batches.calls_in(work.store, batch.seq)
+        again = news.end in ("unsent", "busy")
+        if news.end == "ended":
+            again = len(rest) < batch.size or bool(batch.cancelled_at) or now - batch.created_at >= _WORTH_REPEATING_MS
+            if batch.agent in self._sizes:
+                self._sizes[batch.agent] = min(self._sizes[batch.agent] * 5 // 4, MOST_CALLS)
+        elif news.end == "busy":
+            self._paused[batch.agent] = now + deadlines.RETRY_MS
+            if batch.provider_id:  # It was taken, and then found to pass the provider's limit on queued tokens.
+                self._sizes[batch.agent] = max(batch.size // 2, _FEWEST_CALLS)
+        elif news.end == "rejected":
+            warning = f"Its batch was refused, so it made an ordinary call at full price. {news.cause}"
+            runs.add_warning(store, [call.run for call in rest], warning)
+        elif news.end == "lost":
+            _charge(work, batch, [(call, row, None) for call, row in _rows(work, rest)])
+        _take_back(work, rest, "gathered" if again and not batch.hurried else "ordinary")
+        accounts.unreserve_batch(store, batch.seq)
+        batch.state = "collected"
+        self._gather_soon(now)
+
+
+def _rows(work: UnitOfWork, calls: Sequence[Call]) -> list[tuple[Call, Row]]:
+    rows = {row.seq: row for row in tasks.get_many(work.store, [call.task for call in calls])}
+    return [(call, rows[call.task]) for call in calls]
+
+
+def _waits_for(call: Call, row: Row) -> bool:
+    return row.wait_kind == "batch" and row.turn == call.turn
+
+
+def _waiting(work: UnitOfWork, calls: Sequence[Call]) -> list[tuple[Call, Row]]:
+    return [(call, row) for call, row in _rows(work, calls) if _waits_for(call, row)]
+
+
+def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple[Permit, bytes]], int]:
+    """The calls that the money covers, with their requests, and how many others were stopped by a spent limit."""
+    permits, funded, stopped, size = settlement.permits(work), [], [], 0
+    for call, row in waiting:
+        asked = replace(row, agent=call.agent)
+        decision = permits.decide(asked, _read_request(call.permit_request))
+        if isinstance(decision, Permit):
+            funded.append((decision, request := batches.body_of(work.store, call.run)))
+            if (size := size + len(request)) > _MOST_BYTES:
+                break
+        elif decision:
+            stopped.append(call.run)
+            failure = settlement.stop_at(work, asked, decision) if isinstance(decision, Account) else decision
+            if failure.hold:
+                work.writer.end_waits([row])  # It now waits for the budget, as any task does.
+            else:
+                work.writer.fail_unstarted(row, "blocked", failure)
+    batches.drop(work.store, stopped)
+    return funded, len(stopped)
+
+
+def _take_answers(work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
+    """Results may be read twice, but a call leaves its batch in the commit that charges it."""
+    given = {answer.run: answer for answer in news.answers}
+    found = _rows(work, batches.calls_in(work.store, batch.seq, list(given)))
+    if not found:
+        return
+    answers = [(call, row, given[call.run]) for call, row in found]
+    _charge(work, batch, [(call, row, answer.usage) for call, row, answer in answers])
+    saved = sum(answer.saved_usd for _, _, answer in answers)
+    accounts.add_saved(work.store, batch.day, batch.agent, saved)
+    work.events.saved.append((batch.agent, saved))
+    settlement.permits(work).learn(
+        [
+            (replace(row, agent=call.agent), _read_request(call.permit_request), Called(call.run, answer.usage))
+            for call, row, answer in answers
+            if answer.usage
+        ]
+    )
+    for call, row, answer in answers:
+        answer.output_limit = _read_permit(call.permit or b"").output_limit
+        if _waits_for(call, row):
+            work.writer.save(transitions.wake(row, work.now, answered=True))
+    batches.answer(work.store, [(call.run, _pack(answer)) for call, _, answer in answers])
+    batches.drop(work.store, [call.run for call, row in found if row.turn != call.turn or row.completed_at])
+
+
+def _charge(work: UnitOfWork, batch: Batch, calls: list[tuple[Call, Row, Usage | None]]) -> None:
+    """A call whose usage is not known costs what was set aside for it."""
+    used = []
+    for call, row, known in calls:
+        usage = known or _read_permit(call.permit or b"").most or Usage(call.tokens)
+        charge = Charge(usage.input_tokens, usage.output_tokens, usage.cost_usd)
+        used.append((replace(row, agent=batch.agent), call.run, charge))
+    settlement.charge(work, used, batch.day)
+
+
+def _take_back(work: UnitOfWork, calls: Sequence[Call], state: Literal["gathered", "ordinary"]) -> None:
+    """A call that no task waits for is forgotten. If its task is resumed, the turn asks again."""
+    if not calls:
+        return
+    waiting = _waiting(work, calls)
+    batches.drop(work.store, list({call.run for call in calls} - {call.run for call, _ in waiting}))
+    # The request of a task that was edited meanwhile is out of date.
+    outdated = [(call, row) for call, row in waiting if row.revision != call.revision]
+    batches.drop(work.store, [call.run for call, _ in outdated])
+    for call, row in outdated:
+        fresh = runs.is_outdated(work.store, call.task, call.revision)
+        work.writer.end_waits([replace(row, turn=None) if fresh else row])
+    current = [(call, row) for call, row in waiting if row.revision == call.revision]
+    batches.take_back(work.store, [call.run for call, _ in current], state)
+    if state == "ordinary":
+        queue.put_first(work.store, [row.session for _, row in current])
+        work.writer.end_waits([row for _, row in current])
+
+
+def _report_if_late(work: UnitOfWork, call: Call, deadline: int, outlook: tuple[int, float | None, int]) -> None:
+    if work.now + deadlines.ordinary_ms(*outlook) <= deadline:
+        return
+    row = tasks.get(work.store, call.task)
+    if channel := batches.channel_of(work.store, row):
+        cause = f"It is due by {format_local(deadline)}, and {outlook[0]:,} of its calls have no answer yet."
+        notices.about_lateness(work.store, channel, row, f"late {row.group_id or row.id} {deadline}", cause, work.now)
+
+
+def _without_secrets(agent: Agent) -> Agent:
+    """Its address may have a password, and its headers a key."""
+    return replace(agent, url=agent.url and shown_url(agent.url), headers={}, params={}, system_prompt=None)
+
+
+def _as_sent(batch: Batch, present: Agent | None) -> Agent:
+    """The agent as it was when the batch was sent, with its present keys if it still has that address."""
+    sent = msgspec.json.decode(batch.agent_json, type=Agent)
+    if present and (present.provider, _without_secrets(present).url) == (sent.provider, sent.url):
+        return replace(
+            sent, url=present.url, headers=present.headers, params=present.params, api_key_env=present.api_key_env
+        )
+    return sent

@@ -1,0 +1,106 @@
+"""`--by`: when a slot's result is due, how long its calls may wait for a batch, and what an edit does to them."""
+
+from functools import lru_cache
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from ...common.errors import BadInput
+from ...common.records import Cron
+from ...store import batches, tasks
+from ...store.database import Store
+from ...store.rows import Row
+from ...workers.protocol import BatchAnswer, Go
+from ...workers.specs import Agent
+from ..schedules import times
+from ..settings.blocks import Settings
+from . import transitions
+
+CANCEL_MS = 600_000
+"""How long a provider may take to cancel a batch and hand over what it has answered."""
+SHORTEST_MS = 300_000
+"""A batch that would have less time than this is not sent."""
+DOUBT_MS = 15_000
+"""How long after its sender has gone a batch may still appear at the provider."""
+RETRY_MS = 30_000
+"""The pause after a provider was too busy to take a batch."""
+QUIET_MS = 1000
+"""Calls are sent once no other has joined them for this long."""
+LONGEST_POLL_MS = 60_000
+
+# The lowest limit that a paying account is likely to have: 50 calls a minute.
+_GUESSED_PACE = 50 / 60_000
+_CALL_MS = 10_000
+# A call may be refused or cut, and a turn may need another.
+_MARGIN = 2
+
+_deadline = lru_cache(maxsize=64)(times.deadline)
+
+
+def of(store: Store, row: Row) -> int | None:
+    """The deadline of the task's current slot. An item has that of its --each task."""
+    if not (by := row.options.by):
+        return None
+    if row.item_of:
+        row = tasks.get(store, row.item_of)
+    schedule = (tasks.get(store, row.chain_root) if row.chain_root else row).schedule
+    try:
+        return _deadline(by, row.slot, schedule.tz if isinstance(schedule, Cron) else None)
+    except BadInput:
+        return None  # There is no such time after this slot, so it makes ordinary calls.
+
+
+def takes_batches(agent: Agent | None) -> bool:
+    return bool(agent and agent.kind().paced and agent.known_provider and agent.known_provider.batches)
+
+
+def ordinary_ms(calls: int, pace: float | None, at_once: int) -> float:
+    """The least time for so many ordinary calls. `pace` is the provider's limit in calls a millisecond, if known."""
+    return calls / min(pace or float("inf"), at_once / _CALL_MS)
+
+
+def cut_off(deadline: int, since: int, calls: int, pace: float | None, at_once: int) -> int:
+    """When to give up on a batch that was sent at `since`, so that ordinary calls can still finish the work.
+
+    With no known limit a low one is assumed, but the batch keeps at least half of the time.
+    """
+    needed = _MARGIN * ordinary_ms(calls, pace, at_once)
+    if pace is None:
+        needed = max(needed, min(calls / _GUESSED_PACE, (deadline - since) / 2))
+    return deadline - CANCEL_MS - round(needed)
+
+
+def leaves_time(deadline: int, now: int, calls: int = 0, pace: float | None = None, at_once: int = 1) -> bool:
+    """Whether a batch that is sent now would have long enough."""
+    return cut_off(deadline, now, calls, pace, at_once) - now >= SHORTEST_MS
+
+
+def next_poll(since: int, now: int) -> int:
+    return now + min(max((now - since) // 10, QUIET_MS), LONGEST_POLL_MS)
+
+
+def plan(store: Store, settings: Settings, row: Row, call: batches.Call | None, go: Go, now: int) -> None:
+    """Tell a turn that starts how to make its calls. `call` is its next one, if it had left that to a batch."""
+    if call and call.state == "answered" and call.agent == row.agent:
+        go.answer = msgpack.decode(batches.body_of(store, call.run), type=BatchAnswer)
+    if takes_batches(settings.agents.get(row.agent)) and not (call and call.state == "ordinary"):
+        go.defer = leaves_time(of(store, row) or now, now)
+
+
+def warning(store: Store, row: Row, now: int) -> str | None:
+    """For a slot that ends now."""
+    deadline = of(store, row)
+    return f"It was due by {times.format_local(deadline)}, and finished late." if deadline and now > deadline else None
+
+
+def after_edit(store: Store, before: Row, after: Row, now: int) -> Row:
+    """A call that has been sent stands, under the new deadline. Any other is made afresh from the edited task."""
+    if after.revision == before.revision or not (call := batches.call_of(store, before)):
+        return after
+    if call.state not in ("sent", "answered"):
+        batches.drop(store, [call.run])
+        return transitions.wake(after, now) if after.wait_kind == "batch" else after
+    if after.options.by != before.options.by and (deadline := of(store, after)):
+        batches.set_deadline(store, call.run, deadline)
+        batches.look_again(store, [after.seq])
+    return replace(after, turn=before.turn) if after.schedule_json == before.schedule_json else after

@@ -1,0 +1,219 @@
+"""Batches at providers, and the model calls that wait for one."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from .database import Store, as_json
+from .rows import Row
+
+CallState = Literal["gathered", "sent", "answered", "ordinary"]
+"""A call is `gathered` until a batch takes it. One that no batch will answer is to be made as an `ordinary` call."""
+
+
+class Call(Struct, gc=False):
+    """The call at which the run `run` was suspended. It comes after the `step` of that `turn`.
+
+    `agent` and `revision` are those that were asked, and `tokens` estimates the input.
+    """
+
+    run: int
+    task: int
+    turn: str
+    step: int
+    revision: int
+    agent: str
+    group_id: str | None
+    deadline: int
+    created_at: int
+    tokens: int
+    permit_request: bytes
+    state: CallState = "gathered"
+    batch: int | None = None
+    permit: bytes | None = None
+
+
+class Batch(Struct):
+    """It is stored before it is sent, and its `label` finds it at the provider if the sending is cut off.
+
+    sending    It is on its way, or the sender died and nobody has looked yet.
+    doubtful   The provider cannot tell yet whether it arrived.
+    open       It has a `provider_id`.
+    collected  All its calls are settled, and only its files are left to delete.
+    """
+
+    seq: int
+    label: str
+    agent: str
+    agent_json: str
+    """The agent's address, model and prices when it was sent, since the settings may change meanwhile."""
+    day: str
+    size: int
+    created_at: int
+    look_at: int
+    state: Literal["sending", "doubtful", "open", "collected"] = "sending"
+    provider_id: str | None = None
+    cancelled_at: int | None = None
+    hurried: bool = False
+    """It was cancelled for its deadline."""
+    owner: str | None = None
+    """The leader whose `worker` is dealing with it now."""
+    worker: str | None = None
+    error: str | None = None
+    """Why the latest errand failed."""
+
+
+class Gathered(Struct):
+    """The calls that can share a batch. `deadline` is the earliest, and they came between `first_at` and `last_at`."""
+
+    agent: str
+    group_id: str | None
+    count: int
+    deadline: int
+    first_at: int
+    last_at: int
+
+
+_CALL = ", ".join(Call.__struct_fields__)
+_BATCH = ", ".join(Batch.__struct_fields__)
+_THESE = "IN (SELECT value FROM json_each(?1))"
+
+
+def exist(store: Store) -> bool:
+    """Whether a leader has anything to send or to collect."""
+    query = "SELECT 1 FROM batches UNION ALL SELECT 1 FROM batch_calls WHERE state = 'gathered' LIMIT 1"
+    return bool(store.all(query))
+
+
+# Calls
+
+
+def _calls(store: Store, where: str, parameters: Sequence[object]) -> list[Call]:
+    return [Call(*row) for row in store.all(f"SELECT {_CALL} FROM batch_calls WHERE {where}", parameters)]
+
+
+def add_call(store: Store, call: Call, request: bytes) -> None:
+    store.all(
+        f"INSERT INTO batch_calls ({_CALL}, body) VALUES ({'?, ' * len(astuple(call))}?)", [*astuple(call), request]
+    )
+
+
+def call_of(store: Store, row: Row) -> Call | None:
+    """The call that comes next in the task's turn, if it has been left to a batch."""
+    where = "task = ?1 AND turn = ?2 AND step = (SELECT max(seq) FROM steps WHERE turn = ?2)"
+    return next(iter(_calls(store, where, [row.seq, row.turn])), None) if row.turn else None
+
+
+def calls_in(store: Store, batch: int, runs: Sequence[int] | None = None) -> list[Call]:
+    """Those that have no answer yet."""
+    if runs is None:
+        return _calls(store, "batch = ?", [batch])
+    return _calls(store, f"run {_THESE} AND +batch = ?2", [as_json(runs), batch])
+
+
+def body_of(store: Store, run: int) -> bytes:
+    body: bytes = store.value("SELECT body FROM batch_calls WHERE run = ?", [run])
+    return body
+
+
+def gathered(store: Store) -> list[Gathered]:
+    """The most urgent first."""
+    rows = store.all(
+        """SELECT agent, group_id, count(*), min(deadline), min(created_at), max(created_at) FROM batch_calls
+        WHERE state = 'gathered' GROUP BY agent, group_id ORDER BY 4"""
+    )
+    return [Gathered(*row) for row in rows]
+
+
+def first_of(store: Store, calls: Gathered, due_by: int, limit: int) -> list[Call]:
+    where = (
+        "state = 'gathered' AND agent = ? AND group_id IS ? AND deadline <= ? ORDER BY deadline, created_at LIMIT ? + 0"
+    )
+    return _calls(store, where, [calls.agent, calls.group_id, due_by, limit])
+
+
+def unanswered(store: Store, agent: str, due_by: int) -> tuple[int, int]:
+    """How many calls of an agent must be answered by this time, and their mean input."""
+    query = "SELECT count(*), avg(tokens) FROM batch_calls WHERE state != 'answered' AND agent = ? AND deadline <= ?"
+    count, tokens = store.all(query, [agent, due_by])[0]
+    return count, round(tokens or 0)
+
+
+def send(store: Store, batch: int, permits: Sequence[tuple[int, bytes]]) -> None:
+    query = "UPDATE batch_calls SET state = 'sent', batch = ?, permit = ? WHERE run = ?"
+    store.each(query, [(batch, permit, run) for run, permit in permits])
+
+
+def answer(store: Store, answers: Sequence[tuple[int, bytes]]) -> None:
+    store.each("UPDATE batch_calls SET state = 'answered', batch = NULL, body = ?2 WHERE run = ?1", answers)
+
+
+def take_back(store: Store, runs: Sequence[int], state: Literal["gathered", "ordinary"]) -> None:
+    store.all(f"UPDATE batch_calls SET state = ?2, batch = NULL WHERE run {_THESE}", [as_json(runs), state])
+
+
+def drop(store: Store, runs: Sequence[int]) -> None:
+    store.all(f"DELETE FROM batch_calls WHERE run {_THESE}", [as_json(runs)])
+
+
+def drop_unless_sent(store: Store, tasks: Sequence[int]) -> list[int]:
+    """Gives their runs. A call that is in a batch stays, since it may yet be billed."""
+    return store.column(
+        f"DELETE FROM batch_calls WHERE task {_THESE} AND +batch IS NULL RETURNING run", [as_json(tasks)]
+    )
+
+
+def set_deadline(store: Store, run: int, deadline: int) -> None:
+    store.all("UPDATE batch_calls SET deadline = ? WHERE run = ?", [deadline, run])
+
+
+def wanted_in(store: Store, batch: int) -> tuple[int, int | None]:
+    """How many of its unanswered calls a task still wants, and the earliest deadline of those."""
+    count, deadline = store.all(
+        """SELECT count(*), min(c.deadline) FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task
+        WHERE c.batch = ? AND t.turn = c.turn AND t.completed_at IS NULL""",
+        [batch],
+    )[0]
+    return count, deadline
+
+
+def channel_of(store: Store, row: Row) -> str | None:
+    """Where the task's outcome is reported: by itself, by its --each task or by its group."""
+    channel: str | None = store.value(
+        """SELECT coalesce(t.options ->> '$.notify', g.notify) FROM tasks t LEFT JOIN groups g USING (group_id)
+        WHERE t.seq = ? AND json_valid(t.options)""",
+        [row.item_of or row.seq],
+    )
+    return channel
+
+
+# Batches
+
+
+def all_batches(store: Store) -> list[Batch]:
+    return [Batch(*row) for row in store.all(f"SELECT {_BATCH} FROM batches ORDER BY look_at")]
+
+
+def next_seq(store: Store) -> int:
+    return int(store.value("SELECT coalesce(max(seq), 0) + 1 FROM batches"))
+
+
+def put(store: Store, batch: Batch) -> None:
+    store.all(
+        f"INSERT OR REPLACE INTO batches ({_BATCH}) VALUES ({', '.join('?' * len(astuple(batch)))})", astuple(batch)
+    )
+
+
+def remove(store: Store, batch: int) -> None:
+    store.all("DELETE FROM batches WHERE seq = ?", [batch])
+
+
+def look_again(store: Store, tasks: Sequence[int]) -> None:
+    """Have the leader weigh at once the batches in which these tasks have calls."""
+    store.all(
+        f"""UPDATE batches SET look_at = 0
+        WHERE state = 'open' AND seq IN (SELECT batch FROM batch_calls WHERE task {_THESE})""",
+        [as_json(tasks)],
+    )
