@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from unicodedata import normalize
@@ -32,6 +32,10 @@ _ONE_COLUMN = "\x1f"
 _HEAD_LINES = 100
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
+_NUMERIC = re.compile(r"[-+$€£]?\d|$")
+_LABEL = re.compile(r"(?i)(?!(?:n/?a|nan|null|none|unknown|\W*)$)[-+$€£]?+\D")
+# What Qualtrics and SurveyMonkey write in the last row of their headers.
+_SURVEY_MARK = re.compile(r"""\{["']ImportId["']|Open-Ended Response$""")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _USUAL_ENCODINGS = "cp1252 for Excel in Western Europe or the Americas (cp1250 in Central Europe, cp1251 for Cyrillic)"
 # The mark of UTF-32 starts with that of UTF-16, so it comes first.
@@ -130,7 +134,7 @@ def read(
 ) -> Iterator[tuple[int, Cells]]:
     """Each row that is not empty, after the line on which it starts. The header is the row with the `wanted` names.
 
-    `note` is told of lines that were left out. A pipe is first copied to a nameless file in `scratch`.
+    `note` is told of lines that were left out or look wrong. A pipe is first copied to a nameless file in `scratch`.
     """
     with _seekable(file, scratch) as source:
         _check_size(source)
@@ -140,7 +144,7 @@ def read(
             lines = chain(head, lines)
             # JSON under a comment or a Markdown fence is read as JSON, so that the error names that line.
             first = next((line for line in head if line.strip() and not line.startswith(("#", "//", "```"))), first)
-            yield from _objects(first, lines) if _JSON.match(first) else _rows(lines, _header(head, wanted), note)
+            yield from _objects(first, lines) if _JSON.match(first) else _rows(lines, head, _header(head, wanted), note)
 
 
 @contextmanager
@@ -258,25 +262,66 @@ def _names(header: _Header) -> list[str]:
     return [cell.strip() for cell in header.cells]
 
 
-def _rows(lines: Iterator[str], header: _Header, note: Note) -> Iterator[tuple[int, Cells]]:
-    import csv
-
+def _rows(lines: Iterator[str], head: list[str], header: _Header, note: Note) -> Iterator[tuple[int, Cells]]:
+    """As in a spreadsheet, a row may stop short or have empty cells to spare. A value is never split or dropped."""
     if any(re.search(r"\w", line) for line in list(islice(lines, header.start))):
         note(f"The header is on line {header.start + 1}. What is above it was left out.")
-    top, separator = next(lines), header.separator
+    sample = [row for row in _first_rows(head, header.separator) if row.start > header.start]
+    if labels := _label_rows(header, sample):
+        where = f"Line {labels[0]} looks" if len(labels) == 1 else f"Lines {labels[0]} and {labels[1]} look"
+        note(f"{where} like labels of the columns. Each row counts as a task, so remove any that is not one.")
+    titles, given = _names(header), len(header.cells)
+    # If every row is wider than the header, that is the table's shape, and no slip in one value.
+    width = max(given, min(len(row.cells) for row in sample) if sample[1:] else 0)
+    names = _distinct(titles + [""] * (width - given))
+    named = max(position for position, title in enumerate(titles, 1) if title)
+    remarks, first_lines, number = Counter[str](), dict[str, int](), 0
+
+    def remark(what: str) -> None:
+        remarks[what] += 1
+        first_lines.setdefault(what, number)
+
+    for number, cells in islice(_records(lines, header), 1, None):
+        row = dict(zip_longest(names[:named], cells[:named], fillvalue=""))
+        if len(cells) > named:
+            # A space after a surplus separator is the mark of a sentence that lacks its quotes.
+            suspects = cells[1:] if len(cells) > width else cells[given:]
+            if any(map(str.strip, cells[width:])) or any(re.match(r" +\S", cell) for cell in suspects):
+                raise _too_wide(number, len(cells), given, header.separator)
+            row |= {name: cell for name, cell in zip(names[named:], cells[named:], strict=False) if cell.strip()}
+        if not named <= len(cells) <= width or (len(cells) > given and any(map(str.strip, cells[given:]))):
+            remark("with more or fewer cells than the header")
+        if named > 1 and cells[:named] == titles[:named]:
+            remark("that repeat the header")
+        yield number, row
+    if not number:
+        note("The file has a header and no rows.")
+    for what, count in remarks.items():
+        note(f"Rows {what}: {count:,}. The first is on line {first_lines[what]}. Each counts as a task.")
+
+
+def _records(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The header and each row below it that is not empty, after the line on which it starts."""
+    import csv
+
+    top, separator, number = next(lines), header.separator, header.start + 1
     # A space after each separator of the header is layout. Anywhere else it belongs to the value.
     spaced = 0 < top.count(separator) == top.count(separator + " ")
-    reader = csv.reader(chain([top], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
-    names = _distinct(_names(header))
-    number = header.start + 1
+    blank = " " if separator == "\t" else " \t"
+    quoted = re.compile(rf'((?:^|[{separator}]){" *" * spaced}"(?:[^"]|"")*+"?)(?:[{blank}]+(?![^{separator}\r\n]))?')
+
+    def trimmed() -> Iterator[str]:
+        """Drop blanks after a closing quote. A line that continues a row starts inside quotes."""
+        for at, line in enumerate(chain([top], lines), header.start + 1):
+            opening = '"' * (at > number)
+            yield quoted.sub(r"\1", opening + line)[len(opening) :] if '" ' in line or '"\t' in line else line
+
+    reader = csv.reader(trimmed(), delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
-        next(reader)
-        number = header.start + reader.line_num + 1
         for cells in reader:
-            if any(map(str.strip, cells)):
-                if not len(names) <= len(cells) <= len(header.cells) or any(map(str.strip, cells[len(names) :])):
-                    raise _ragged(number, len(cells), len(names), separator)
-                yield number, dict(zip(names, cells, strict=False))
+            # A table that was copied from a chat may still be in its Markdown fence.
+            if any(map(str.strip, cells)) and not (header.start and cells == ["```"]):
+                yield number, cells
             number = header.start + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -286,10 +331,24 @@ def _rows(lines: Iterator[str], header: _Header, note: Note) -> Iterator[tuple[i
         raise BadInput(f'Line {number} has {cause}. Inside quotes, a quote is written twice: "a ""b"" c"') from None
 
 
+def _label_rows(header: _Header, rows: list[_Header]) -> list[int]:
+    """The lines of the one or two rows under the header that hold questions, ids or units, as surveys export them.
+
+    Such a row has a survey tool's own mark, or has words and no number in the columns where the others have numbers.
+    """
+    for count in (2, 1):
+        top, rest = rows[:count], rows[count:]
+        columns = zip_longest(*(row.cells for row in rest), fillvalue="")
+        numeric = {at for at, cells in enumerate(columns) if any(cells) and all(map(_NUMERIC.match, cells))}
+        marked = any(_SURVEY_MARK.match(cell) for row in top[count - 1 :] for cell in row.cells)
+        above = [[cell for at, cell in enumerate(row.cells) if at in numeric and cell] for row in top]
+        if marked or (rest and all(cells and all(map(_LABEL.match, cells)) for cells in above)):
+            return [row.start + 1 for row in top if row.cells != header.cells]
+    return []
+
+
 def _distinct(names: list[str]) -> list[str]:
-    """Spreadsheets pad a header with empty cells. Any other column with no name of its own is given one."""
-    while not names[-1]:
-        names.pop()
+    """A column with no name of its own is given one."""
     distinct: dict[str, None] = {}
     for position, name in enumerate(names, 1):
         while not name or name in distinct:
@@ -298,9 +357,9 @@ def _distinct(names: list[str]) -> list[str]:
     return list(distinct)
 
 
-def _ragged(number: int, cells: int, names: int, separator: str) -> BadInput:
+def _too_wide(number: int, cells: int, names: int, separator: str) -> BadInput:
     separators = _SEPARATORS.get(separator, "separators")
-    fix = "Add the missing cells, or remove the line" if cells < names else "Put quotes around a value that has one"
     return BadInput(
-        f"Line {number} has {cells} cell{'s' * (cells != 1)} and the header has {names}, split at {separators}. {fix}."
+        f"Line {number} has {cells} cells and the header has {names}, split at {separators}. "
+        "Put quotes around a value that has one, or give the header a name for each column."
     )

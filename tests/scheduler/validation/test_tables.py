@@ -43,9 +43,15 @@ def test_any_usual_separator_and_encoding_gives_the_same_rows(separator, encodin
         "Reviews, March 2027\n\n" + PLAIN,
         "Text,\n,\n" + PLAIN,
         "sep=,\n" + PLAIN,
+        f"```csv\n{PLAIN}```\n",
         "\n" * 500 + PLAIN.replace("\n2", "\n,\n\n2") + ",\n \n",
         PLAIN.rstrip(),
         PLAIN.replace('"\n', '",,\n').replace("text\n", "text,,\n"),
+        PLAIN.replace('"\n', '",\n'),
+        PLAIN.replace('"\n', '",,\n', 1),
+        PLAIN.replace("text\n", "text,,\n"),
+        PLAIN.replace('"\n', '"\t\n'),
+        PLAIN.replace('"\n', '"  \r\n').replace("1,", '"1" ,').replace("id,", '"id"\t,'),
         PLAIN.replace('"\n', '"\r').replace("text\n", "text\r"),
         PLAIN.replace(',"', ', "').replace("id,", "id, "),
         '\n{"id": "1", "text": "Très bon, \\"crème\\" brûlée"}\r\n\n{"text": "Größe; zwei\\nZeilen", "id": "2"}',
@@ -100,10 +106,55 @@ def test_byte_order_mark_wins_over_a_named_encoding():
     assert cells(PLAIN.encode("utf-8-sig"), encoding="cp1252") == ROWS
 
 
-def test_title_that_was_left_out_is_told():
+def notes_on(text):
     notes = []
-    read("Title\n" + PLAIN, note=notes.append)
-    assert notes == ["The header is on line 2. What is above it was left out."]
+    read(text, note=notes.append)
+    return " ".join(notes)
+
+
+def test_title_that_was_left_out_is_told():
+    assert notes_on("Title\n" + PLAIN) == "The header is on line 2. What is above it was left out."
+
+
+@pytest.mark.parametrize("header", ["id,text,", "id,text"])
+def test_last_column_with_no_name_keeps_its_values(header):
+    assert cells(f"{header}\n1,a,x\n2,b,\n") == [{"id": "1", "text": "a", "(column 3)": "x"}, {"id": "2", "text": "b"}]
+
+
+def test_short_row_has_empty_cells_and_is_pointed_out():
+    text = "id,text,note\n1,a,x\n2,b\n3\n"
+    assert cells(text)[1:] == [{"id": "2", "text": "b", "note": ""}, {"id": "3", "text": "", "note": ""}]
+    assert "fewer cells than the header: 2. The first is on line 3" in notes_on(text)
+
+
+def test_blanks_inside_quotes_are_kept():
+    assert cells('text,id\n"a"" ,\n"" ,b""\t\n" \t,5" \n') == [{"text": 'a" ,\n" ,b"\t\n', "id": '5" '}]
+
+
+ANSWERS = "2027-01-02 10:00,R_1,Good\n2027-01-03 11:00,R_2,Bad\n"
+IMPORT_IDS = ",".join(f'"{{""ImportId"":""{name}""}}"' for name in ("startDate", "_recordId", "QID1_TEXT"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        (f"Start Date,Response ID,How was it?\n{IMPORT_IDS}\n{ANSWERS}", "Lines 2 and 3 look like labels"),
+        (f"Start Date,Response ID,How was it?\n{IMPORT_IDS}\n", "Lines 2 and 3 look like labels"),
+        (f"Start Date,Response ID,How was it?\ndate,string,string\n{ANSWERS}", "Lines 2 and 3 look like labels"),
+        (f"Start Date,Response ID,How was it?\n{ANSWERS}", "Line 2 looks like labels"),
+        (f",,Open-Ended Response\n{ANSWERS}", "Line 2 looks like labels"),
+        (f"{ANSWERS}start,id,text\n{ANSWERS}", "repeat the header: 1. The first is on line 4"),
+        ("\n,,\n", "a header and no rows"),
+    ],
+)
+def test_rows_that_are_no_answers_are_pointed_out(rows, said):
+    assert said in notes_on(f"start,id,text\n{rows}")
+
+
+@pytest.mark.parametrize("first", ["", ",R_0,Fine\n", "N/A,R_0,Fine\n"])
+@pytest.mark.parametrize("end", ["\n", ",\n"])
+def test_ordinary_rows_get_no_remark(first, end):
+    assert not notes_on("start,id,text\n" + (first + ANSWERS).replace("\n", end))
 
 
 def test_pipe_is_read_like_a_file_and_leaves_nothing(tmp_path):
@@ -121,7 +172,9 @@ def test_pipe_is_read_like_a_file_and_leaves_nothing(tmp_path):
         ("Reviews\n\nid;body;stars\n1;a, b;5\n", "no column 'text'. The columns are: 'id', 'body', 'stars'."),
         ("id,text\n1,a\n2,b, c\n", "Line 3 has 3 cells and the header has 2"),
         ("id,text,note\n1,a, b,\n", "Line 2 has 4 cells and the header has 3"),
-        ('id,text\n1,"a\nb"\n2\n', "Line 4 has 1 cell and"),
+        ("id,text\n1,a\n2,1,000\n", "Line 3 has 3 cells and the header has 2"),
+        ("id,text\n1,Good, cheap\n2,Bad, slow\n", "Line 2 has 3 cells and the header has 2"),
+        ('id,text\n1,"never closed\n2,"b" \n', "Line 2 has a cell that starts with a quote"),
         ('id,text\n1,a\n2,"never closed\n3,b\n', "Line 3 has a cell that starts with a quote"),
         ('id\ttext\n1\t"Good" enough\n', "Line 2 has a cell that starts with a quote"),
         ("Text,TEXT\na,b\n", "could mean the columns 'Text' and 'TEXT'"),
