@@ -64,6 +64,11 @@ def keyed_tasks(
     return _select(store, Tasks.seq.in_(own) | Tasks.id.in_(each_of(ids)) | Tasks.name.in_(each_of(names)))
 
 
+def member(store: Store, group_id: str, key: str) -> KeyedTask:
+    """The task that a group has under a key of its own."""
+    return _select(store, (Tasks.group_id == group_id) & (Tasks.key == key))[0]
+
+
 def exportable(store: Store) -> list[KeyedTask]:
     """Tasks with a name or a schedule that may run again. Text from a webhook would lose its marks in a file."""
     live = Tasks.status.in_(["pending", "paused"]) | ((Tasks.status == "blocked") & Tasks.anchor.is_null(False))

@@ -26,14 +26,14 @@ from ..requests.admission import DEFAULT_AGENT
 from ..schedules import cron, schedules, times
 from ..service import Scheduler
 from ..validation import documents
-from ..validation.spelling import letters, nearest, quote
+from ..validation.spelling import flag_word, letters, nearest, quote
 
 _LISTS = ("task", "tasks")
 _JSON_WORDS = ("context", "schema")
 _SCHEDULE = ("when", "at", "every", "cron", "tz")
-# The JSON name behind each word. A field in milliseconds loses its suffix, and takes a duration.
+# The JSON name behind each word. A field in milliseconds takes a duration.
 _FIELDS = {"name": "name", "message": "userMessage", "agent": "agent", "session": "sessionId"} | {
-    re.sub("(?=[A-Z])", "-", name.removesuffix("Ms")).lower(): name for name in Options.__struct_encode_fields__
+    flag_word(name): name for name in Options.__struct_encode_fields__
 }
 WORD_FOR = {name: word for word, name in _FIELDS.items()} | {"everyMs": "every", "expression": "cron"}
 _WORDS = {letters(word): word for word in (*_FIELDS, *_SCHEDULE, "id", "paused")}

@@ -2,9 +2,10 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import IO, Any, TypedDict
 from zlib import crc32
@@ -20,13 +21,14 @@ from ...common.locks import Lock
 from ...common.records import Name, NewTask
 from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
-from ...store import accounts, groups, tasks
+from ...store import accounts, groups, keys, tasks
 from ...store.database import as_json
+from ...store.keys import KeyedTask
 from ...store.rows import read_options
 from ...store.tasks import Draft, Source, Spool
 from ..state import State
 from ..validation import documents, tables
-from ..validation.spelling import quote
+from ..validation.spelling import flag_word, quote
 from ..writer import Writer, writing
 from . import costs
 from .admission import Admission
@@ -238,7 +240,7 @@ class _Loader:
         self._first: list[Draft] = []
         self.count = 0
         self._agents: set[str] = set()
-        self._has_own_keys = False
+        self._has_own_keys = self._has_own_schedules = False
 
     def close(self) -> None:
         self._spool.close()
@@ -285,7 +287,7 @@ class _Loader:
                 if draft.key not in known:
                     yield draft
                 elif known[draft.key] not in (draft.checksum, draft.message, None):
-                    raise self._changed(draft.key)
+                    self._refuse_changed(draft)
 
     def accept(self, loader: str) -> int:
         """Keys are compared without the write lock, so they are compared again if another load came in between."""
@@ -325,7 +327,9 @@ class _Loader:
             row = entry
             new = replace(self._shared, user_message=row.message, key=row.key, schedule=None, when=None)
         checksum = crc32(_in_order(replace(new, paused=False) if new.paused else new))
-        if not (new.schedule or new.when):
+        if new.schedule or new.when:
+            self._has_own_schedules = True
+        else:
             new.schedule, new.when = self._shared.schedule, self._shared.when
         draft = self._admission.draft(new, outside=row.outside if row else ())
         if row:
@@ -348,17 +352,68 @@ class _Loader:
         cause = f"{self._load.noun.lower()} {earlier} has the key {quote(key)} too. Keys must differ."
         return BadInput(self._about(number, cause), "key")
 
-    def _changed(self, key: str) -> BadInput:
-        fix = (
-            "Give it a new key, or use another group."
+    def _refuse_changed(self, draft: Draft) -> None:
+        """Name what differs from the stored task. If nothing does, an edit has since made it what the file gives."""
+        key = draft.key or ""
+        task = keys.member(self._store, self._group_id, key)
+        (member,) = groups.inputs(self._store, [task.row.seq])
+        old, new = (msgspec.json.decode(cells or "{}") for cells in (member.cells_json, draft.cells_json))
+        own_edit = f"tickwork task edit {task.row.id}"
+        if column := next((name for name in old | new if old.get(name, ABSENT) != new.get(name, ABSENT)), None):
+            was, now = (quote(templates.as_text(row[column])) if column in row else "missing" for row in (old, new))
+            cause = f"and its column {quote(column)} was {was}, not {now}"
+            fix = f"Put that back. `{own_edit} --message TEXT` changes what the task is asked."
+        elif draft.session_id not in (None, task.session_id):
+            cause, fix = "in another session", "A task's session cannot change."
+        elif changes := self._changes(task, draft):
+            shared = draft.cells_json or changes.keys() <= self._load.defaults.keys()
+            edit = f"tickwork task edit --group {shlex.quote(self._load.group)}" if shared else own_edit
+            cause = f"with another {' and '.join(f'--{_word(field)}' for field in changes)}"
+            fix = f"Load it as before, and then change that: `{' '.join([edit, *starmap(_flag, changes.items())])}`."
+        else:
+            return
+        other = (
+            "For a second task, use a new key or another group."
             if self._has_own_keys
             else "With no keys given, a key is a position: add new ones at the end, or use another group."
         )
-        cause = f"The group has the key {quote(key)} already, with another message, value or option. {fix}"
-        return BadInput(self._about(self._spool.line_of(key), cause), "key")
+        cause = f"The group has the key {quote(key)} already, {cause}. {fix} {other}"
+        raise BadInput(self._about(self._spool.line_of(key), cause), "key")
+
+    def _changes(self, task: KeyedTask, draft: Draft) -> dict[str, object]:
+        """The fields that the draft gives otherwise, by their JSON names."""
+        old, new = (
+            {"userMessage": each.message, "agent": each.agent, "name": name, "when": each.schedule_json}
+            | msgspec.json.decode(each.options_json)
+            for each, name in ((task.row, task.name), (draft, draft.name))
+        )
+        # An edit of the group does not reach a task that has ended, whose channel no longer matters.
+        old["notify"] = groups.channel(self._store, self._group_id) or old.get("notify")
+        if not self._has_own_schedules and (draft.cells_json or draft.schedule_json):
+            del old["when"], new["when"]
+        changes = {field: new.get(field) for field in old | new if old.get(field) != new.get(field)}
+        # The default directory is wherever the command was run, so it is the cause only if there is no other.
+        return {field: value for field, value in changes.items() if field != "workdir"} or changes
 
     def _about(self, number: int, cause: str) -> str:
         return f"{self._load.noun} {number}: {cause} Nothing was stored."
+
+
+def _word(field: str) -> str:
+    return flag_word(field).removeprefix("user-")
+
+
+def _flag(field: str, value: object) -> str:
+    """How `task edit` sets a field. A value that may be long, secret or outside data is left for the user to give."""
+    word = _word(field)
+    if value is None:
+        return f"--unset {'schedule' if field == 'when' else word}"
+    if value is True:
+        return f"--{word}"
+    if field in ("userMessage", "when", "after") or isinstance(value, dict):
+        return f"--{word} …"
+    text = (",".join(value) or "none") if isinstance(value, list) else f"{value}{'ms' * field.endswith('Ms')}"
+    return f"--{word} {shlex.quote(text)}"
 
 
 def _has_field(line: bytes, name: str) -> bool:

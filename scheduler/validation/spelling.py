@@ -1,5 +1,6 @@
 """Quote what someone typed, and find what they probably meant."""
 
+import re
 from collections.abc import Iterable
 
 _QUOTED_CHARS = 80
@@ -20,3 +21,8 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 def letters(word: str) -> str:
     return "".join(filter(str.isalnum, word.lower()))
+
+
+def flag_word(field: str) -> str:
+    """What flags and task files call an option: `max-late` for `maxLateMs`."""
+    return re.sub("(?=[A-Z])", "-", field.removesuffix("Ms")).lower()

@@ -1,10 +1,12 @@
 import io
+import shlex
 import tracemalloc
 import zlib
 
 import msgspec
 import pytest
 
+from support.command import Command
 from tickwork.common.limits import MESSAGE_CHARS
 from tickwork.scheduler import BadInput, Scheduler
 from tickwork.scheduler.requests import loading
@@ -41,6 +43,56 @@ def test_key_with_any_other_field_is_refused_however_late_its_line(scheduler, lo
     with pytest.raises(BadInput, match=r"Line 5: .*key 'k' already"):
         load(lines(*"wxyz") + f'{{"key": "k", "userMessage": "a", {change}}}')
     assert stored(scheduler) == {"k": "a"}
+
+
+@pytest.mark.parametrize(
+    ("more", "flags"),
+    [
+        ({"maxAttempts": 5}, "--max-attempts 5"),
+        ({"timeoutMs": 60_000, "fresh": True}, "--timeout 60000ms --fresh"),
+        ({"check": "grep -q 'a b'"}, "--check 'grep -q '\"'\"'a b'\"'\"''"),
+        ({"notify": "ops"}, "--notify ops"),
+    ],
+)
+def test_larger_file_with_another_option_gets_the_edit_after_which_it_loads(
+    scheduler, load, configure, deployment, more, flags
+):
+    configure(channels={"ops": "json://localhost"})
+    how = {"message": "Rate {{text}}", "defaults": REMIND | more}
+    load("text\na\n", message="Rate {{text}}")
+    with pytest.raises(BadInput, match=f"with another {flags.split()[0]}") as refusal:
+        load("text\na\nb\n", **how)
+    command = str(refusal.value).split("`")[1]
+    assert command == f"tickwork task edit --group g {flags}"
+    Command(deployment.state_dir)(*shlex.split(command)[1:])
+    assert load("text\na\nb\n", **how).created == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,title\na,New\n", "its column 'title' was 'Old', not 'New'.*`tickwork task edit t-"),
+        ("id,title,stars\na,Old,5\n", "its column 'stars' was missing, not '5'"),
+    ],
+)
+def test_changed_row_is_refused_with_its_column_and_both_values(load, text, cause):
+    load("id,title\na,Old\n", message="Fix {{title}}", key="id")
+    with pytest.raises(BadInput, match=cause):
+        load(text, message="Fix {{title}}", key="id")
+
+
+@pytest.mark.parametrize(
+    ("change", "flags"),
+    [
+        ('"env": {"PIN": "hunter2"}, "when": "daily"', "--env …"),
+        ('"when": "hourly"', "--when …"),
+        ('"key": 1', "--unset schedule"),
+    ],
+)
+def test_changed_line_is_refused_with_the_edit_of_its_own_task(scheduler, load, change, flags):
+    load('{"userMessage": "a", "when": "daily"}')
+    with pytest.raises(BadInput, match=f"`tickwork task edit {scheduler.list().items[0].id} {flags}`"):
+        load(f'{{"userMessage": "a", {change}}}')
 
 
 def test_same_file_loads_again_after_an_edit_from_elsewhere_and_at_another_time(scheduler, load, monkeypatch, tmp_path):
