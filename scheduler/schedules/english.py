@@ -35,8 +35,10 @@ _SPELLINGS = (
     (r"[\u2010-\u2015\u2212]", "-"),
     (r"(?<=[\d ])([ap])\.m\b\.?", r"\1m"),
     (r" ?o['\u2019]?clock\b|[.!]$|(?<=[a-z]{3})\.(?= |,)", ""),
-    (r"(?<= )(?:(?:us )?eastern time|et)\b", "america/new_york"),
-    (r"(?<= )(?:(?:us )?pacific time|pt)\b", "america/los_angeles"),
+    *(
+        (rf"(?<=[ (])(?:(?:us )?{name}(?: time)?|{name[0]}t)\b(?!/| [a-z]+ time)", zone.lower())
+        for name, zone in zones.US.items()
+    ),
     (r" ?& ?", " and "),
     (r" ?@ ?(?=\d)", " at "),
     (r"\b(?:12(?::00)? ?)?(?:noon|midday)\b", "noon"),
@@ -51,7 +53,7 @@ _DAYPART_HOURS = {
     "evening": range(16, 24),
     "night": (*range(18, 24), *range(6)),
 }
-# People mean the afternoon by "at 3" as often as the night. Nobody reads "at 9" as the evening.
+# People mean the afternoon by "at 3" or "at 4:30" as often as the night. Nobody reads "at 9" as the evening.
 _UNCLEAR_HOURS = range(1, 6)
 _ZONE = (
     r"(?:,? in |,? ?\(|,? |^|(?<=\d))"
@@ -129,7 +131,7 @@ def clock(typed: str, daypart: str | None = None) -> time:
         if not (fitting := [each for each in hours if each in _DAYPART_HOURS[daypart]]):
             raise Unclear(f"has {quote(typed)}, which is not in the {daypart}")
         hour = fitting[0]
-    elif not half and len(digits) == 1 and mark in ("", ".") and hour in _UNCLEAR_HOURS:
+    elif not half and len(digits) == 1 and mark != "h" and hour in _UNCLEAR_HOURS:
         raise Unclear(f"has {quote(typed)}, which could be {hour:02}:{minute or '00'} or {hour + 12}:{minute or '00'}")
     return time(hour, int(minute or 0), int(second or 0), int(fraction.ljust(3, "0")[:3]) * 1000)
 
@@ -214,6 +216,8 @@ def _spaced(typed: str) -> str:
     if compact := re.match(_COMPACT, typed):
         typed = "{}-{}-{}t{}:{}:{}".format(*compact.groups("00")) + typed[compact.end() :]
     typed = re.sub(r"(?<=\d)t(\d\d?)(:\d\d)?(?!\d)", lambda match: f" {match[1]}{match[2] or ':00'}", typed)
+    # After a date that starts with its year, 4:30 is on the 24-hour clock.
+    typed = re.sub(rf"^{_YEAR_FIRST} (?=\d:\d\d(?![\d:.,]* ?[ap]m))", r"\g<0>0", typed)
     if not (found := re.fullmatch(_OFFSET, typed)):
         return typed
     start, hour, space, offset, hours = found.groups("")

@@ -10,6 +10,9 @@ from ...common.records import Cron, Schedule
 from ..validation.spelling import nearest, quote
 from . import zones
 
+# Most regions of these countries have several days off that the country as a whole lacks, such as Easter Monday in GB.
+_BY_REGION = ("AU", "BA", "CA", "CH", "GB", "MY")
+
 
 def resolve(place: str) -> str:
     """The stored spelling of a country, or of a region in it: `DE` or `DE-BE`."""
@@ -20,6 +23,13 @@ def resolve(place: str) -> str:
         countries = holidays.list_supported_countries(include_aliases=False)
         raise _unknown(place, place, list(countries), "Give an ISO 3166 code, such as US or DE-BE.")
     calendar = holidays.country_holidays(country)
+    if not region and calendar.country in _BY_REGION:
+        regions = ", ".join(f"{calendar.country}-{code}" for code in calendar.subdivisions)
+        cause = f"{quote(place)} is ambiguous: its public holidays differ by region. Name one: {regions}."
+        raise BadInput(cause, "exceptHolidays")
+    if not region and not _year(calendar.country, date.today().year):
+        cause = f"{quote(place)} has no known public holidays this year, so no slot would be skipped. Leave it out."
+        raise BadInput(cause, "exceptHolidays")
     if not region:
         return str(calendar.country)
     if known := next((code for code in calendar.subdivisions if code.upper() == region), None):

@@ -14,6 +14,13 @@ from ..validation.spelling import nearest, quote
 
 _OFFSET = re.compile(r"(?:utc|gmt)? ?([+-])(\d\d?)(?::?([0-5]\d))?", re.ASCII)
 _AREAS = ("europe", "america", "asia", "africa", "australia")
+US = {
+    "eastern": "America/New_York",
+    "central": "America/Chicago",
+    "mountain": "America/Denver",
+    "pacific": "America/Los_Angeles",
+}
+"""What people in North America call their zones."""
 _ABBREVIATIONS = {
     "America/Los_Angeles": "pt pst pdt",
     "America/Denver": "mt mst mdt",
@@ -146,6 +153,8 @@ def of_city(city: str) -> str | None:
 
 
 def guess(typed: str) -> str | None:
+    if name := US.get(typed.removesuffix(" time")):
+        return name
     for name, abbreviations in _ABBREVIATIONS.items():
         if typed in abbreviations.split():
             return name

@@ -101,6 +101,22 @@ def test_an_unknown_place_is_refused_with_near_matches(rig, place, fix):
         create(rig, cron("0 9 * * *"), exceptHolidays=place)
 
 
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [("GB", "differ by region.*GB-ENG"), ("uk", "GB-SCT"), ("CA", "CA-ON"), ("BV", "no known public")],
+)
+def test_a_place_whose_holidays_would_be_missed_is_refused(rig, place, cause):
+    with pytest.raises(BadInput, match=cause):
+        create(rig, cron("0 9 * * *"), exceptHolidays=place)
+
+
+def test_a_task_that_has_a_whole_country_from_before_can_still_be_edited(rig):
+    task = create(rig, cron("0 9 * * *"), exceptHolidays="GB-ENG")
+    with rig.store.transaction():
+        rig.store.all("UPDATE tasks SET options = replace(options, 'GB-ENG', 'GB')")
+    assert rig.scheduler.edit(task.id, {"maxAttempts": 2}).except_holidays == "GB"
+
+
 def test_holidays_need_a_schedule(rig):
     root = create(rig, cron("0 9 * * *"), exceptHolidays=None)
     for more in ({}, {"after": [root.id]}):

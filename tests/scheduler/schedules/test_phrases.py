@@ -47,6 +47,9 @@ RECURRING = {
     "every year on march 15": "0 0 15 3 *",
     "saturdays from june to august at 8": "0 8 * 6-8 6",
     "every day at 9 CET": "0 9 * * *",
+    "mondays and fridays at 04:30": "30 4 * * 1,5",
+    "every afternoon at 4:30": "30 16 * * *",
+    "daily at 4h30": "30 4 * * *",
     "0 9 * * 1-5": "0 9 * * 1-5",
 }
 
@@ -69,6 +72,9 @@ def test_a_bare_interval_is_stored_as_one(phrase, hours):
     [
         ("15.01.2030 09:00", "2030-01-15 09:00"),
         ("01/15/2030 9am", "2030-01-15 09:00"),
+        ("2030-01-15 4:30", "2030-01-15 04:30"),
+        ("2030-01-15 4:30 pm", "2030-01-15 16:30"),
+        ("tomorrow 8am Pacific", "2027-01-07 17:00"),
         ("9am tomorrow", "2027-01-07 09:00"),
         ("noon", "2027-01-06 12:00"),
         ("monday 9am", "2027-01-11 09:00"),
@@ -92,6 +98,21 @@ def test_one_moment_is_read_as_it_was_meant(flag, phrase, meant):
 @pytest.mark.parametrize("zone", ["America/New_York", "in New York", "(america/new_york)", "New York time"])
 def test_a_zone_in_the_phrase_wins(zone):
     assert read(f"weekdays at 9 {zone}") == Cron("0 9 * * 1-5", "America/New_York")
+
+
+@pytest.mark.parametrize(
+    ("words", "zone"),
+    [
+        ("Pacific", "America/Los_Angeles"),
+        ("(Pacific Time)", "America/Los_Angeles"),
+        ("US Eastern", "America/New_York"),
+        ("Central time", "America/Chicago"),
+        ("MT", "America/Denver"),
+        ("Pacific/Auckland", "Pacific/Auckland"),
+    ],
+)
+def test_a_zone_may_have_its_north_american_name(words, zone):
+    assert read(f"every day at 8am {words}") == Cron("0 8 * * *", zone)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +142,9 @@ def test_a_zone_in_the_phrase_wins(zone):
         ("every morning", "at what time"),
         ("every hour between 9 and 6", "am or pm"),
         ("tomorrow at 3", "03:00 or 15:00"),
+        ("mondays and fridays at 4:30", "04:30 or 16:30"),
+        ("tomorrow 2:15", "02:15 or 14:15"),
+        ("daily at 9 central european time", "not understood"),
         ("next friday", "2027-01-08 or 2027-01-15"),
         ("friday at midnight", "night before"),
         ("03/04/2027 9am", "2027-03-04 or 2027-04-03"),
