@@ -40,6 +40,14 @@ _JOB = r"-?(@\w+|[\d*?~]\S*(?:[ \t]+\S+){4})(?:[ \t]+(.*))?"
 _USER_COLUMN = r"([A-Za-z_][\w.-]*)(?::[\w-]+)?[ \t]+([^\s<>|&;-].*)"
 _SIXTH_FIELD = rf"(?i)(?:[\d*?][\d*,/?#L-]*|{WEEKDAY}(?:[,-]{WEEKDAY})*)(?:\s|$)"
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*+\""""
+_DETACHES = (
+    r"(?:setsid(?! (?:-w|--wait) )|disown|daemon|daemonize|start-stop-daemon(?=.* (?:-S|--start) )"
+    r"|tmux new(?:-session)?|screen(?: -S \S+)? -[A-Za-z]*d[A-Za-z]*"
+    r"|(?:auto)?ssh(?: -\w+(?: [^\s-]\S*)?)* -[A-Za-z]*f[A-Za-z]*"
+    r"|(?!(?:auto)?ssh |echo |[pe]?grep |pkill ).* --daemon(?:ize)?) "
+)
+_WRAPPERS = "! { if then else do exec command env nohup nice ionice chronic sudo flock timeout sh bash dash zsh"
+_BACKGROUND = r"(?<![&<>|])&(?![&>])"
 _BUILT_IN = "cd if for while until case exec export source eval set umask ulimit command time"
 _USUAL_USERS = ("root", "www-data", "nobody", "apache", "git", "jenkins", "mysql", "postgres")
 _MAIL = "Tickwork sends no mail of its own. Give the tasks a channel with `task edit ID --notify CHANNEL`."
@@ -47,6 +55,7 @@ _NOT_KEPT = {"MAILTO": _MAIL, "MAILFROM": _MAIL, "RANDOM_DELAY": "Tasks start on
 _NAME_CHARS = 60
 _MOST_VARIABLES = 500
 _IDS_SHOWN = 3
+_BACKGROUND_NOTE = "The run waits for what it starts with &, and ends it after 24 hours. A server belongs in systemd."
 _INPUT = "As in cron, the first bare % ends the command, and the rest is its input."
 _SCOPE = "import:crontab"
 _OWNER = rights.Caller(origin="import", owner=True)
@@ -130,8 +139,11 @@ def from_crontab(
             seen[key := key_of(job.times.lower(), job.variables.get("CRON_TZ"), command)] += 1
             mark = _LineKey(f"{key}:{seen[key]}", key_of(job.variables)[:16], file_id, str(job.line))
             lines.append(_Line(mark=mark, job=new, draft=admission.draft(new)))
-            if len(list(_split(command))) > 1:
+            script, *stdin = _split(command)
+            if stdin:
                 done.notes.append((job.line, _INPUT))
+            if _has_background(script):
+                done.notes.append((job.line, _BACKGROUND_NOTE))
         except TickworkError as error:
             done.refused.append((job.line, str(error)))
     plan = partial(_plan, state, lines, file_id, activate)
@@ -266,6 +278,8 @@ def _parse(text: str, done: CrontabImport) -> list[_Job]:
         if job := re.fullmatch(_JOB, line):
             jobs.append(_Job(number, " ".join(job[1].split()), job[2] or "", variables, _name(comments)))
         elif (setting := re.fullmatch(_VARIABLE, line)) and (value := _unquoted(setting[2])) is not None:
+            if setting[1] == "CRON_TZ" and value and value != (own := zones.resolve(None)):
+                done.notes.append((number, _about_zone(value, own)))
             if setting[1] not in _NOT_KEPT:
                 variables = variables | {setting[1]: value}
             elif value:
@@ -280,6 +294,13 @@ def _parse(text: str, done: CrontabImport) -> list[_Job]:
                 f"A crontab may have {limits.TASK_FILE_TASKS:,} jobs and {_MOST_VARIABLES} variables. Split it."
             )
     return jobs
+
+
+def _about_zone(zone: str, own: str) -> str:
+    return (
+        f"CRON_TZ is followed, as in cronie, so the times below it are in {quote(zone)}. Debian's and Ubuntu's cron "
+        f"ignore it. If the jobs ran there, remove the line and import again, to keep them in this machine's {own}."
+    )
 
 
 def _unquoted(value: str) -> str | None:
@@ -374,7 +395,7 @@ def _task_of(job: _Job, command: str) -> NewTask:
         "timeoutMs": limits.DAY_MS,
     }
     task = documents.convert(fields, NewTask)
-    task.name, task.schedule = job.name, Cron(job.times, tz or None)
+    task.name, task.schedule = job.name, Cron(job.times, tz or zones.resolve(None))
     return task
 
 
@@ -387,9 +408,14 @@ def _script(command: str, shell: str) -> str:
         raise BadInput("It has a NUL character.")
     if "\\\\" in script:
         raise BadInput("It has \\\\, which some crons halve and others do not. Move the command into a script.")
+    if sign := _daemon_sign(script):
+        raise BadInput(
+            f"It seems to leave a process running, {sign}, and a task's processes end with its run. "
+            "Leave it to cron, or make it a systemd service."
+        )
     plain = script
     # A task's processes end with its command, so the script must wait for those that it puts in the background.
-    if re.search(r"(?<![&<>|])&(?!&)", re.sub(_QUOTED, "", script)):
+    if _has_background(script) or "&>" in _bare(script):  # sh reads &> as & and then >
         script += '\ncode=$?; wait; exit "$code"'
     if stdin := "\n".join(lines):
         end = "END" + "_" * (max(map(len, lines)) if "END" in lines else 0)
@@ -398,6 +424,34 @@ def _script(command: str, shell: str) -> str:
     if script != plain and not re.fullmatch(r"(?:.*/)?(?:|ba|da|a|k|mk|z)sh", shell):
         raise BadInput(f"Its % or & needs a POSIX shell, and SHELL is {quote(shell)}. Move it into a script.")
     return script
+
+
+def _has_background(script: str) -> bool:
+    return bool(re.search(_BACKGROUND, _bare(script)))
+
+
+def _bare(script: str) -> str:
+    """Without its quoted text and its comment."""
+    return re.sub(r"(?:^|\s)#.*", "", re.sub(_QUOTED, "_", script))
+
+
+def _daemon_sign(script: str) -> str | None:
+    """What shows that the script starts a process which the shell cannot wait for, or which runs for good."""
+    for inner in re.findall(rf"(?:sh|flock)\b[^;&|'\"]{{0,200}} -\w*c +({_QUOTED})", script):
+        if sign := _daemon_sign(f"({inner[1:-1]})"):
+            return sign
+    bare = _bare(script)
+    if re.search(rf"{_BACKGROUND}\s*\)", bare):
+        return "by & in a subshell"
+    if re.search(r"\b(?:pgrep|pidof)\b", bare) and re.search(_BACKGROUND, bare):
+        return "by & after pgrep or pidof"
+    for command in re.split(r"[;&|()`]", bare):
+        words = [word.rpartition("/")[2] for word in command.split() if not re.match(r"\w+=", word)]
+        # Behind a wrapper and its options, any word may be the program.
+        for at in range(len(words)) if words[:1] and words[0] in _WRAPPERS.split() else [0]:
+            if found := re.match(_DETACHES, " ".join(words[at : at + 10]) + " "):
+                return f"by {found[0].split()[0]}"
+    return None
 
 
 def _split(command: str) -> Iterator[str]:

@@ -195,6 +195,55 @@ def test_a_line_that_cannot_be_taken_is_listed_and_the_rest_arrive(load, line, c
     assert cause in said
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "setsid /srv/bot >/dev/null 2>&1 &",
+        "cd /srv && PORT=80 /usr/bin/setsid ./bot",
+        "flock -n /tmp/bot.lock setsid /srv/bot",
+        "pgrep bot >/dev/null || nohup /srv/bot &",
+        "/srv/bot & disown",
+        "(/srv/bot &)",
+        "/bin/bash -lc 'cd /srv; ./bot > log 2>&1 &'",
+        "screen -dmS bot /srv/bot",
+        "tmux has-session -t bot || tmux new -d -s bot /srv/bot",
+        "autossh -M 0 -f -N -R 2222:localhost:22 relay",
+        "/srv/venv/bin/gunicorn app:app --daemon",
+    ],
+)
+def test_a_line_that_starts_a_daemon_is_not_taken(load, command):
+    done = load(f"*/5 * * * * {command}", system=False)
+    assert not done.new and "leave a process running" in done.refused[0][1]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "grep -c setsid /var/log/syslog # or & disown",
+        "echo 'setsid &' | sh -c 'cat 2>&1'",
+        "setsid --wait /srv/job",
+        "ssh backup rm -f /tmp/old",
+        "pgrep bot &>/dev/null || echo down",
+        "screen -S bot -X stuff save",
+    ],
+)
+def test_a_line_that_only_looks_like_a_daemon_is_taken_without_remark(load, command):
+    done = load(f"*/5 * * * * {command}", system=False)
+    assert (len(done.new), done.notes) == (1, [])
+
+
+def test_a_job_in_the_background_is_taken_with_a_note_on_its_time_limit(load):
+    assert "after 24 hours" in load("@daily nohup /srv/job &", system=False).notes[0][1]
+
+
+def test_a_zone_that_some_crons_ignore_is_pointed_out_and_can_be_taken_back(load, scheduler):
+    ((line, note),) = load("CRON_TZ=Asia/Tokyo\n" + text_of(SAVE)).notes
+    assert line == 1 and "Debian" in note and "this machine's UTC" in note
+    load(text_of(SAVE))
+    assert [task.schedule for task in stored(scheduler)] == [Cron(SAVE[0], "UTC")]
+    assert not load("CRON_TZ=UTC\n" + text_of(SYNC), "/home/other").notes
+
+
 def test_a_system_crontab_gives_only_the_users_own_jobs(load, scheduler):
     done = load(f"17 * * * *\t{ME}\tcd / && true\n@daily www-data /bin/true\n")
     assert [task.user_message for task in stored(scheduler)] == ["cd / && true"]
