@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from shlex import quote
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from ...common.errors import TickworkError, Waiting
 from ...common.records import ENDED, Drain, Task
@@ -14,6 +16,7 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.service import Standing
+from ..wording import tally
 from . import task_display, terminal
 from .task_display import is_for_people, print_planned, print_task
 from .terminal import Invocation, error_lines, flat, hint, id_cell, print_json
@@ -60,7 +63,7 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
         with _progress_bar() as progress:
             return scheduler.drain(**what, progress=progress)
 
-    _await_counts(scheduler, drain)
+    _await_counts(scheduler, drain, what["group"], as_json)
 
 
 @click.command()
@@ -129,19 +132,46 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
             hint(f"The turn was skipped. {last.error}")
 
 
-def _await_counts(scheduler: Scheduler, wait: Callable[[], Drain]) -> None:
+def _await_counts(
+    scheduler: Scheduler, wait: Callable[[], Drain], group: str | None = None, as_json: bool = False
+) -> None:
+    def show(counts: Drain) -> None:
+        if not is_for_people(as_json):
+            print_json(counts)
+            return
+        outcomes = tally({word: count for word, count in asdict(counts).items() if word != "drained"})
+        click.echo(f"This run: {outcomes}." if outcomes else "No task was run.")
+        if group is not None:
+            click.echo(_about_group(scheduler, group))
+            click.echo(flat(f"Results: tickwork task results --group {quote(group)} --csv"))
+
     began = scheduler.now()
     try:
         counts = wait()
     except Waiting as error:
-        print_json(error.counts)
+        show(error.counts)
         raise
-    print_json(counts)
+    show(counts)
     causes = "`tickwork task runs` shows the causes."
     if counts.failed or counts.blocked:
         raise TickworkError(f"{counts.failed:,} failed and {counts.blocked:,} blocked. {causes}")
     if counts.cancelled and (denied := min(overview.denied_since(scheduler, began), counts.cancelled)):
         raise TickworkError(f"{denied:,} denied, and so not run. {causes}")
+
+
+def _about_group(scheduler: Scheduler, name: str) -> str:
+    group = scheduler.group(name)
+    cap = f", of at most {dollars(group.max_total_usd)}" if group.max_total_usd else ""
+    cost = f" Cost: {dollars(group.cost_usd or 0)}{cap}." if group.cost_usd or cap else ""
+    return f"Group {flat(name)}: {tally(group.counts) or 'no tasks'}.{cost}"
+
+
+def print_group_change(scheduler: Scheduler, name: str, verb: str, count: int, as_json: bool, **more: object) -> None:
+    """`verb` is also the name of the count in JSON."""
+    if is_for_people(as_json):
+        click.echo(f"{verb.capitalize()} {count:,} task{'s' * (count != 1)}.\n{_about_group(scheduler, name)}")
+    else:
+        print_json({verb: count, "group": name, **more})
 
 
 @contextmanager
@@ -221,7 +251,7 @@ def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: b
     if group is None:
         print_task(invocation.scheduler, invocation.scheduler.pause(name), as_json)
     else:
-        print_json({"paused": invocation.scheduler.pause_group(group), "group": group})
+        print_group_change(invocation.scheduler, group, "paused", invocation.scheduler.pause_group(group), as_json)
 
 
 @click.command()
@@ -241,7 +271,10 @@ def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: 
     if group is None:
         print_planned(invocation.scheduler, invocation.scheduler.resume(name), as_json)
     else:
-        print_json({"resumed": invocation.scheduler.resume_group(group), "group": group})
+        count = invocation.scheduler.resume_group(group)
+        print_group_change(invocation.scheduler, group, "resumed", count, as_json)
+        if count and is_for_people(as_json) and invocation.scheduler.why_nothing_fires():
+            hint(f"Run those that are due with: tickwork task run --group {quote(group)}")
 
 
 @click.command()
@@ -261,7 +294,7 @@ def cancel(invocation: Invocation, ref: str | None, group: str | None, as_json: 
     if group is None:
         print_task(invocation.scheduler, invocation.scheduler.cancel(name), as_json)
     else:
-        print_json({"cancelled": invocation.scheduler.cancel_group(group), "group": group})
+        print_group_change(invocation.scheduler, group, "cancelled", invocation.scheduler.cancel_group(group), as_json)
 
 
 @click.command()
@@ -275,4 +308,8 @@ def prune(invocation: Invocation, older_than: str) -> None:
       tickwork task prune --older-than 30d
     """
     age = terminal.duration(older_than, "--older-than")
-    print_json({"pruned": invocation.scheduler.prune(age)})
+    count = invocation.scheduler.prune(age)
+    if terminal.on_terminal():
+        click.echo(f"Removed {count:,} task{'s' * (count != 1)}.")
+    else:
+        print_json({"pruned": count})
