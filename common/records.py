@@ -38,6 +38,8 @@ ENDED: tuple[Status, ...] = ("completed", "failed", "blocked", "cancelled")
 RETRYABLE: tuple[Category, ...] = ("transport", "model", "timeout", "crash")
 
 GRANTS = ("read", "tasks", "write", "sandbox", "net", "shell", "fetch")
+COMMANDS = {"run_if": "if", "if_changed": "ifChanged", "check": "check", "setup": "setup"}
+"""The options that are shell commands, with their JSON names."""
 ASK_RUN = "run"
 """In `ask`, it stands for the whole slot. Anything else there is a grant."""
 DEFAULT_GRANTS = ("read", "tasks")

@@ -23,6 +23,7 @@ from ..common.records import NewTask, Options
 from ..common.stamps import new_id
 from ..common.templates import Spans, Template, as_text, look_up
 from ..common.text import CUT_MARK, clean, cut
+from .lifecycle import placeholders
 from .requests import creation
 from .requests.admission import DEFAULT_AGENT, Admission
 from .requests.rights import Caller
@@ -187,8 +188,10 @@ def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Ma
     """The task for this delivery, or the one that an earlier copy of it made."""
     # A sender may put the secret in a header of any name.
     readable = {header: value for header, value in headers.items() if not (webhook.secret and webhook.secret in value)}
+    # A model is told of a cut, and its input is paid for. A program would take a part for the whole.
+    limit = MESSAGE_CHARS if state.settings.kind_of(webhook.agent or DEFAULT_AGENT).confined else limits.INPUT_BYTES
     with _blaming_settings(name):
-        message, spans = render(webhook.user_message_template, body, headers=readable)
+        message, spans = render(webhook.user_message_template, body, limit, headers=readable)
     if not message.strip():
         raise BadInput("The message would be blank: the delivery has none of the values that the template asks for.")
     new = _task(name, webhook, message)
@@ -198,7 +201,12 @@ def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Ma
         new.key = _within_a_name(clean(key))
     with _blaming_settings(name):
         _drop_unkept_limits(state, new)
-        return creation.create(state, _caller(state), new, scope=f"webhook:{name}", outside=spans)[0]
+        values = _values(new, body, readable)
+        return creation.create(state, _caller(state), new, scope=f"webhook:{name}", outside=spans, values=values)[0]
+
+
+def _values(new: NewTask, body: object, headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: clean(_text_at(name, body, headers)) for name in placeholders.under(new, *_ROOTS)}
 
 
 def problems(state: State) -> Iterator[str]:
@@ -214,6 +222,7 @@ def problems(state: State) -> Iterator[str]:
                 new = _task(name, webhook, message)
                 for error in _drop_unkept_limits(state, new):
                     yield f"The webhook {name} cannot make tasks with {error.param}, so it leaves that out. {error}"
+                _values(new, {}, {})
                 admission.draft(new, outside=spans)
         except TickworkError as problem:
             yield str(problem)

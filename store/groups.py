@@ -321,6 +321,12 @@ def item_value(store: Store, item: int) -> object:
     return json.decode(store.value("SELECT cells FROM inputs WHERE task = ?", [item]))
 
 
+def cells(store: Store, task: int) -> dict[str, object] | None:
+    """The row that a task was made from, or the values that its commands took from a delivery or another task."""
+    stored = store.value("SELECT cells FROM inputs WHERE task = ?", [task])
+    return json.decode(stored, type=dict[str, object]) if stored else None
+
+
 def item_values(store: Store, task: int) -> list[object]:
     """The list from which the present items were made."""
     cells = "SELECT cells FROM inputs WHERE task = tasks.seq"

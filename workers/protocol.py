@@ -154,6 +154,8 @@ class Go(Message):
     """Leave any other call to a provider's batch."""
     errand: Errand | None = None
     """Do this, and no turn."""
+    values: dict[str, str] | None = None
+    """Of the placeholders in the task's guards and its setup."""
 
 
 class Stop(Message):

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from ...common import limits
 from ...common.records import NO_REPLY, Wait
 from ...common.stamps import new_id
-from ...common.templates import ABSENT, Template, as_text, look_up
+from ...common.templates import ABSENT, Template, as_text
 from ...common.text import clean, cut, failed_items
 from ...store import groups, inbox, pruning, queue, run_requests, runs, sessions, tasks
 from ...store.database import Store, as_json
 from ...store.rows import Row
 from ...store.tasks import Draft, Source
 from ...workers.protocol import Failure
-from ..lifecycle import derivation, inputs, notices, policies, transitions
+from ..lifecycle import derivation, inputs, notices, placeholders, policies, transitions
 from ..lifecycle.inputs import UnusableInput
 from ..lifecycle.policies import Effects
 
@@ -41,7 +41,7 @@ def split(reply: str) -> list[object]:
             with suppress(msgspec.DecodeError):
                 return _within_limit(_array(candidate))
             _refuse_broken_array(candidate)
-        elif candidate.startswith("{") and "\n" in candidate and isinstance(_with_fields(candidate), dict):
+        elif candidate.startswith("{") and "\n" in candidate and isinstance(placeholders.with_fields(candidate), dict):
             raise UnusableInput("The reply is one JSON object, not a list. Have that task reply with an array.")
     if _SPREAD_JSON.search(text):
         raise UnusableInput("The reply has JSON among its lines, but not as one array. Give that task a --schema.")
@@ -58,7 +58,7 @@ def _without_prose(text: str) -> str:
     others = [line.rstrip("*_ \t") for line in f"{before}\n{after}".splitlines() if line.strip()]
     is_lead_in = len(others) == 1 and " " in before.strip()
     is_prose = is_lead_in or all(line.endswith((":", ".", "!", "?")) for line in others)
-    return array if ("\n" in array or is_prose) and isinstance(_with_fields(array), list) else text
+    return array if ("\n" in array or is_prose) and isinstance(placeholders.with_fields(array), list) else text
 
 
 def _array(text: str) -> list[object]:
@@ -86,11 +86,10 @@ def _drafts(store: Store, row: Row, values: Sequence[object]) -> list[Draft]:
     options_json = as_json(derivation.options_for("item", row.options))
     rights = "\n".join(sessions.rights_in(store, sessions.id_of(store, row.session)))
     template = Template(row.message, "item")
-    paths = {name: name.split(".")[1:] for name in template.names}
-    absent, size, made = set(template.names), 0, []
+    names = list({*template.names, *placeholders.under(row.options, "item")})
+    absent, size, made = set(names), 0, []
     for number, (value, item_id) in enumerate(zip(values, sorted(new_id("t") for _ in values), strict=True), 1):
-        fields = _with_fields(value) if any(paths.values()) else value
-        found = {name: look_up(fields, path) if path else value for name, path in paths.items()}
+        found = placeholders.of_item(names, value)
         absent -= {name for name, each in found.items() if each is not ABSENT}
         texts = {name: clean(as_text(each)) for name, each in found.items()}
         inserted = [texts[name] for name in template.names]
@@ -103,14 +102,6 @@ def _drafts(store: Store, row: Row, values: Sequence[object]) -> list[Draft]:
     if absent:
         raise UnusableInput(f"No item has {{{{{min(absent)}}}}}. The first is: {cut(as_text(values[0]), 200)}")
     return made
-
-
-def _with_fields(value: object) -> object:
-    """A line of JSON, or a reply that fits a schema, has fields too."""
-    if isinstance(value, str):
-        with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(value)
-    return value
 
 
 NO_ITEMS = "The task before it gave no items."

@@ -21,7 +21,7 @@ from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ...workers.specs import Kind
-from ..lifecycle import approvals, deadlines, inputs, notices, policies, transitions, waits
+from ..lifecycle import approvals, deadlines, inputs, notices, placeholders, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
 from ..requests import abilities
 from ..settings.blocks import Settings
@@ -128,6 +128,7 @@ class Admitted(Struct, gc=False):
     inputs: tuple[Input, ...]
     call: batches.Call | None
     """The turn's next call, if it had been left to a provider's batch."""
+    values: dict[str, str]
     takeover: Takeover | None = None
 
 
@@ -183,7 +184,7 @@ class Gates:
         if options.each:
             writer.chains.fan_out(row)
             return None
-        return Admitted(row, steps, handed, call)
+        return Admitted(row, steps, handed, call, placeholders.values(work.store, row))
 
     def _stop_at_limit(self, row: Row, spent: accounts.Account) -> None:
         """A group waits for its cap to be raised. Items and follow-ups end at their task's limit, as any run does."""
@@ -432,6 +433,8 @@ class Claim:
             go.decision = approvals.decision_on_call(work.store, row, work.now)
         if handed:
             go.inputs = handed
+        if admitted.values:
+            go.values = admitted.values
         if options.after:
             run.inputs = runs.keep_inputs(work.store, as_json(handed))
             go.parent_branch = "\n".join(branch.name for branch in inputs.branches(work.store, row)) or None

@@ -13,7 +13,7 @@ from ...store.rows import Row
 from ...workers.protocol import Decision, Input, Question
 from ..schedules.schedules import next_slot
 from ..schedules.times import format_duration
-from . import inputs, notices, policies, transitions
+from . import inputs, notices, placeholders, policies, transitions
 from .policies import Effects
 
 # What a slot would do, beside its agent, message and input. The values of `env` may be secrets.
@@ -91,6 +91,7 @@ def _about_slot(store: Store, row: Row, handed: Sequence[Input]) -> str:
     if row.options.each and groups.has_items(store, row):
         # A resumed --each goes on with the items that it has, whatever its parent has said since.
         shown["input"] = [as_json(groups.item_values(store, row.seq))]
+    shown["values"] = placeholders.values(store, row)
     branches = inputs.branches(store, row)
     shown["branch"] = "\n".join(branch.name for branch in branches)
     shown["commit"] = "\n".join(branch.commit for branch in branches if branch.commit)

@@ -23,6 +23,7 @@ from ...store.tasks import Draft
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
 from ...workers.specs import Agent
+from ..lifecycle import placeholders
 from ..schedules import holidays, schedules, times
 from ..state import State
 from ..validation.spelling import quote
@@ -302,9 +303,7 @@ def _check_each(options: Options, after: tuple[str, ...]) -> None:
         raise BadInput(f"--each needs a reply to take its items from, so it cannot run --on {options.on}.", "on")
     if options.if_changed:
         raise BadInput("Items have no earlier run to compare with. Put --if-changed on the task before.", "ifChanged")
-    for field, command in (("if", options.run_if), ("check", options.check), ("setup", options.setup)):
-        if Template(command or "", "item").names:
-            raise BadInput("{{item}} is filled in only in the message. --if gets the item on standard input.", field)
+    placeholders.under(options, "item")
 
 
 def _check_workplace(state: State, agent: str, options: Options) -> None:

@@ -8,12 +8,12 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, Conflict
-from ...common.records import Cron, NewTask, Schedule, Task
+from ...common.records import COMMANDS, Cron, NewTask, Schedule, Task
 from ...common.templates import Spans
 from ...store import chains, groups, runs, sessions, tasks, views
 from ...store.rows import Row, read_options
 from ...store.tasks import Draft
-from ..lifecycle import policies, transitions
+from ..lifecycle import placeholders, policies, transitions
 from ..schedules import holidays, schedules
 from ..state import State
 from ..validation import documents
@@ -69,6 +69,8 @@ def edit(
     draft.defaulted = " ".join(sorted({*defaulted, *(draft.defaulted or "").split()})) or None
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
+    if changes.keys() & COMMANDS.values() and not row.item_of and (cells := groups.cells(state.store, row.seq)):
+        placeholders.check_row(options, cells)
     rights.require_asks_kept(caller, task, options, refusal)
     added = {draft.agent, options.fallback} - {row.agent, task.fallback}
     if added and abilities.is_capped(state.store, row):

@@ -129,7 +129,7 @@ def _edit_task(
 
 def _fill(template: Template, task: groups.Member) -> tuple[str, Spans]:
     if task.cells_json:
-        loading.require_placeholder(template)
+        loading.require_placeholder(template, read_options(task.options_json))
     try:
         return loading.fill(template, msgspec.json.decode(task.cells_json or "{}"))
     except BadInput as error:

@@ -18,7 +18,7 @@ from ...common import limits, templates
 from ...common.errors import BadInput, StoreError, TickworkError
 from ...common.limits import MESSAGE_CHARS, NAME_CHARS
 from ...common.locks import Lock
-from ...common.records import Name, NewTask
+from ...common.records import Name, NewTask, Options
 from ...common.templates import ABSENT, Spans, Template
 from ...common.text import clean
 from ...store import accounts, groups, keys, tasks
@@ -26,6 +26,7 @@ from ...store.database import as_json
 from ...store.keys import KeyedTask
 from ...store.rows import read_options
 from ...store.tasks import Draft, Source, Spool
+from ..lifecycle import placeholders
 from ..state import State
 from ..validation import documents, tables
 from ..validation.spelling import flag_word, quote
@@ -47,16 +48,28 @@ class Filled(Struct, gc=False):
 
 
 def _read_rows(
-    file: IO[bytes], message: str, key: str | None, encoding: str | None, scratch: Path, note: Callable[[str], None]
+    file: IO[bytes],
+    message: str,
+    options: Options,
+    key: str | None,
+    encoding: str | None,
+    scratch: Path,
+    note: Callable[[str], None],
 ) -> Iterator[tuple[int, Filled]]:
     """Each row after the number of its line. `key` is the column that names the rows."""
 
     template = Template(message)
-    require_placeholder(template)
+    require_placeholder(template, options)
     inserted = 0 if _is_bare(template) else len(template.names)
     gaps = first_gap = 0
     last: tuple[int, dict[str, object]] = 0, {}
-    for last in tables.read(file, [*template.names, *([] if key is None else [key])], scratch, note, encoding):
+    for last in tables.read(
+        file,
+        [*template.names, *placeholders.columns(options), *([] if key is None else [key])],
+        scratch,
+        note,
+        encoding,
+    ):
         number, cells = last
         try:
             filled = Filled(*fill(template, cells), None if key is None else _key(key, cells), cells)
@@ -71,8 +84,9 @@ def _read_rows(
         note(f"Line {last[0]} looks like a row of totals, and counts as a task too.")
 
 
-def require_placeholder(template: Template) -> None:
-    if not template.names:
+def require_placeholder(template: Template, options: Options) -> None:
+    """A placeholder in a guard will do, since its output is added to the message."""
+    if not template.names and not (template.words[0].strip() and placeholders.columns(options)):
         raise BadInput(
             'The message has no placeholder, so each row would get the same one. Name a column: "Rate this: {{text}}"'
         )
@@ -80,7 +94,7 @@ def require_placeholder(template: Template) -> None:
 
 def fill(template: Template, cells: dict[str, object]) -> tuple[str, Spans]:
     """A template that is one placeholder alone makes that column the prompt, which is then no outside data."""
-    texts = {name: _value(name, cells) for name in dict.fromkeys(template.names)}
+    texts = {name: tables.text(name, cells) for name in dict.fromkeys(template.names)}
     values = [texts[name] for name in template.names]
     if (length := template.length(values)) > MESSAGE_CHARS:
         raise BadInput(
@@ -98,28 +112,9 @@ def _is_bare(template: Template) -> bool:
 
 
 def _key(column: str, cells: dict[str, object]) -> str:
-    if not 0 < len(key := _value(column, cells).strip()) <= NAME_CHARS:
+    if not 0 < len(key := tables.text(column, cells).strip()) <= NAME_CHARS:
         raise BadInput(f"The key in {quote(column)} must have 1 to {NAME_CHARS} characters, and has {len(key):,}.")
     return key
-
-
-def _value(name: str, cells: dict[str, object]) -> str:
-    """In JSON Lines, `a.b` reaches inside the column `a`."""
-    value = _cell(name, cells)
-    if value is ABSENT and "." in name:
-        column, *path = name.split(".")
-        value = templates.look_up(_cell(column, cells), path)
-    if value is ABSENT:
-        raise tables.missing(name, cells)
-    return clean(templates.as_text(value))
-
-
-def _cell(name: str, cells: dict[str, object]) -> object:
-    if name in cells:
-        return cells[name]
-    if len(found := tables.matching(name, cells)) > 1:
-        raise tables.ambiguous(name, found)
-    return cells[found[0]] if found else ABSENT
 
 
 # One part is one transaction, which a due task may have to wait for.
@@ -176,9 +171,13 @@ def from_file(
     entries = (
         tables.read_json_lines(file)
         if message is None
-        else _read_rows(file, message, key, encoding, state.directory, note)
+        else _read_rows(file, message, _shared(defaults), key, encoding, state.directory, note)
     )
     return of_entries(entries, "Line", group, defaults, max_total_usd)
+
+
+def _shared(defaults: Mapping[str, Any]) -> NewTask:
+    return documents.decode(documents.encode({**defaults, "userMessage": "-"}), NewTask)
 
 
 def load(state: State, caller: Caller, given: Load) -> int:
@@ -230,7 +229,7 @@ class _Loader:
         self._group_id = groups.named_group(given.group)
         self._source = Source(state.clock(), caller.origin, caller.trigger, self._group_id)
         self._admission = Admission(state, caller, self._source.created_at)
-        self._shared = documents.decode(documents.encode({**given.defaults, "userMessage": "-"}), NewTask)
+        self._shared = _shared(given.defaults)
         self._defaults = [
             (field, getattr(self._shared, field))
             for field, name in _JSON_NAMES.items()
@@ -333,6 +332,7 @@ class _Loader:
             new.schedule, new.when = self._shared.schedule, self._shared.when
         draft = self._admission.draft(new, outside=row.outside if row else ())
         if row:
+            placeholders.check_row(new, row.cells)
             checksum = crc32(_in_order(row.cells), checksum)
             draft.cells_json = as_json(row.cells)
         draft.checksum = checksum

@@ -8,7 +8,7 @@ from ...common.errors import BadInput, Forbidden
 from ...common.records import ASK_RUN, TASK_FAILED, NewTask
 from ...store import accounts, chains, search, sessions, tasks, threads, views
 from ...store.rows import Row
-from ..lifecycle import approvals
+from ..lifecycle import approvals, placeholders
 from ..state import State
 from ..validation import documents
 from ..writer import Writer, writing
@@ -28,7 +28,8 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) ->
     new = creation.derived(store, row, "reply", text, session_id=sessions.id_of(store, row.session), key=key)
     new = documents.decode(documents.encode(new), NewTask)
     with writing(store, state.clock) as writer:
-        made, is_new = creation.create(state, _with_rights_of(row, caller), new, replies_to=row)
+        values = placeholders.values(store, row)
+        made, is_new = creation.create(state, _with_rights_of(row, caller), new, values=values, replies_to=row)
         if is_new:
             accounts.inherit(store, made, row, fresh=caller.owner or caller.signed_in)
             writer.change([made], lambda each: actions.hurry(state, caller, each, writer))
@@ -67,7 +68,8 @@ def copy(state: State, caller: Caller, seq: int) -> int:
     )
     new = creation.derived(store, row, "copy", row.message, session_id=None if began_own else session_id)
     with store.transaction():
-        made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside)
+        values = placeholders.values(store, row)
+        made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside, values=values)
         if any(account.kind == "group" for account in accounts.shared(store, row)):
             accounts.inherit(store, made, row, fresh=True)
     state.wake_leaders()

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import chain, islice, zip_longest
@@ -15,6 +15,7 @@ from unicodedata import normalize
 
 from ...common import limits
 from ...common.errors import BadInput
+from ...common.templates import ABSENT, as_text, look_up
 from ...common.text import clean
 from . import documents
 from .spelling import quote
@@ -62,6 +63,29 @@ def matching(name: str, columns: Iterable[str]) -> list[str]:
     """The columns of exactly this name, or else those that differ only in letter case, spaces, `_` and `-`."""
     alike = [column for column in columns if _folded(column) == _folded(name)]
     return [column for column in alike if column == name] or alike
+
+
+def text(name: str, cells: Mapping[str, object]) -> str:
+    """What a placeholder inserts."""
+    if (found := value(name, cells)) is ABSENT:
+        raise missing(name, cells)
+    return clean(as_text(found))
+
+
+def value(name: str, cells: Mapping[str, object]) -> object:
+    """In JSON Lines, `a.b` reaches inside the column `a`."""
+    if (found := _cell(name, cells)) is ABSENT and "." in name:
+        column, *path = name.split(".")
+        return look_up(_cell(column, cells), path)
+    return found
+
+
+def _cell(name: str, cells: Mapping[str, object]) -> object:
+    if name in cells:
+        return cells[name]
+    if len(found := matching(name, cells)) > 1:
+        raise ambiguous(name, found)
+    return cells[found[0]] if found else ABSENT
 
 
 def missing(name: str, columns: Iterable[str]) -> BadInput:

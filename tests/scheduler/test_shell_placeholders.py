@@ -1,11 +1,12 @@
-"""A placeholder in a `shell` task gives its value, or the task is refused."""
+"""A placeholder in a `shell` task or a guard gives its value, or the task is refused."""
 
 import io
 import shlex
 
 import pytest
 
-from tickwork import BadInput, TickworkError
+from support.repositories import Repo
+from tickwork import BadInput, TickworkError, Waiting
 from tickwork.scheduler import webhooks
 
 VALUE = "it's $(touch ran) *"
@@ -163,7 +164,69 @@ def test_item_too_large_for_a_variable_fails_with_the_limit_and_can_be_read_from
     largest = each(scheduler, 'echo "{{item}}" | wc -c', "printf %0128000d 0")
     assert scheduler.run(largest.id).result == '["128001"]'
     task = each(scheduler, 'echo "{{item}}" | wc -c', "printf %0150000d 0")
-    assert "150,000 bytes, and the limit in a shell task is 128,000" in scheduler.run(task.id).last_error
+    assert "150,000 bytes, and the limit in a command is 128,000" in scheduler.run(task.id).last_error
     scheduler.edit(task.id, {"userMessage": "wc -c"})
     scheduler.resume(task.id)
     assert scheduler.run(task.id).result == '["150001"]'
+
+
+def load(scheduler, message, **defaults):
+    table = io.BytesIO(f"File Name,n\n{VALUE},1\n".encode())
+    scheduler.load(table, group="g", message=message, defaults={"agent": "shell"} | defaults)
+    return scheduler.list(group="g").items[0]
+
+
+def test_row_fills_in_each_of_its_commands_also_for_a_copy_and_a_reply(scheduler, deployment, configure):
+    configure(agents={"mine": {"command": ["sh", "-c", "cat; echo; cat made"]}})
+    repository, say = Repo(deployment.home / "project", {"a": "a"}), 'echo "{{file_name}}"'
+    commands = {"if": say, "ifChanged": say, "setup": f"{say} > made", "check": 'grep -qF "{{file name}}"'}
+    row = load(scheduler, "Read", agent="mine", worktree=True, workdir=str(repository.path), **commands)
+    for task in (row, scheduler.copy(row.id)):
+        assert list(filter(None, scheduler.run(task.id).result.split("\n"))) == ["Read", *[VALUE] * 3]
+    assert scheduler.run(scheduler.reply(row.id, "More").id).result == f"More\n{VALUE}"
+    assert not list(deployment.home.rglob("ran"))
+
+
+@pytest.mark.parametrize(
+    ("guard", "cause"),
+    [("cat {{fiel}}", "no column"), ("cat '{{n}}'", "single quotes"), ('sh -c "cat {{n}}"', "run as code")],
+)
+def test_guard_that_a_row_cannot_fill_safely_is_refused_in_a_load_and_an_edit(scheduler, guard, cause):
+    with pytest.raises(BadInput, match=cause):
+        load(scheduler, "echo {{n}}", **{"if": guard})
+    load(scheduler, "echo {{n}}")
+    with pytest.raises(BadInput, match=cause):
+        scheduler.edit_group("g", {"if": guard})
+
+
+def test_braces_of_another_program_stay_and_an_approval_shows_the_values(scheduler):
+    row = load(scheduler, "cat; : {{n}}", ask=["run"])
+    scheduler.edit(row.id, {"if": """echo '{{range .}}{{end}}' "{{n}}" """})
+    with pytest.raises(Waiting):
+        scheduler.drain()
+    (approval,) = scheduler.approvals()
+    assert approval.arguments["values"] == {"n": "1"}
+    scheduler.approve(approval.id)
+    assert scheduler.run(row.id).result == "{{range .}}{{end}} 1"
+    plain = scheduler.create({"agent": "shell", "userMessage": "cat", "if": "echo '{{n}}'"})
+    assert scheduler.run(plain.id).result == "{{n}}"
+
+
+def test_item_fills_in_its_guards(scheduler):
+    parent = scheduler.create({"agent": "shell", "userMessage": """echo '[{"n": 1}, {"n": 2}]'"""})
+    fields = {"agent": "remind", "userMessage": "Take", "after": [parent.id], "each": True}
+    task = scheduler.create(fields | {"if": '[ "{{item.n}}" -gt 1 ] && echo "{{item.n}}"'})
+    assert scheduler.run(task.id).result == '[null,"Take\\n\\n2"]'
+    mistyped = scheduler.create(fields | {"if": 'test -n "{{item.m}}"'})
+    assert "No item has {{item.m}}" in scheduler.run(mistyped.id).last_error
+    with pytest.raises(BadInput, match="single quotes"):
+        scheduler.create(fields | {"check": "grep '{{item}}'"})
+
+
+def test_delivery_fills_in_its_guards_and_reaches_a_program_uncut(scheduler, configure):
+    webhook = {"agent": "shell", "userMessageTemplate": 'cat; echo "{{body.text}}" | wc -c'}
+    configure(webhooks={"push": webhook | {"if": 'echo "{{body.ref}} "'}, "bad": webhook | {"if": "eval {{body}}"}})
+    body = {"ref": VALUE, "text": "x" * 50_000}
+    seq = webhooks.deliver(scheduler.state, "push", scheduler.state.settings.webhooks["push"], body, {})
+    assert scheduler.run(scheduler.view(seq).id).result == f"{VALUE}50001"
+    assert "run as code" in next(webhooks.problems(scheduler.state))

@@ -17,8 +17,6 @@ from . import python
 from .prompt import replace_spans
 from .python import Exchange, Function, FunctionCall, FunctionResult, Target, Turn
 
-# Linux starts no program that has a variable of 128 KiB or more.
-VALUE_BYTES = 128_000
 # JSON may write one character as a six-character escape.
 _RESULT_CHARS = 7 * limits.REPLY_CHARS
 
@@ -36,26 +34,12 @@ async def command(attempt: Attempt, agent: Agent, objection: str) -> str:
 @with_check
 async def shell(attempt: Attempt, agent: Agent, objection: str) -> str:
     """Only the owner's own words are run as code. A placeholder's value goes in a variable, and inputs on stdin."""
-    values: dict[str, str] = {}
-
-    def by_reference(value: str) -> str:
-        if (size := len(value.encode())) > VALUE_BYTES:
-            cause = f"A placeholder's value has {size:,} bytes, and the limit in a shell task is {VALUE_BYTES:,}."
-            raise failed(
-                "tool", f"{cause} Take the placeholder out, and read the item from standard input.", "tickwork"
-            )
-        name = f"TICKWORK_VALUE_{len(values) + 1}"
-        values[name] = value
-        return f"${{{name}}}"
-
     # An older release may have stored the task, and took commands that this one refuses.
     shell_quoting.require_safe(words_around(attempt.turn.message, attempt.turn.outside))
-    script = replace_spans(attempt.turn, by_reference)
+    script = replace_spans(attempt.turn, attempt.by_reference)
     # As in a crontab, only a SHELL that the task sets itself chooses the shell.
     argv = (chosen, "-c", script) if (chosen := attempt.env.get("SHELL")) else sh(script)
-    ended = await attempt.run(
-        argv, stdin=paragraphs(attempt.input_text(), attempt.guard_output, objection), variables=values
-    )
+    ended = await attempt.run(argv, stdin=paragraphs(attempt.input_text(), attempt.guard_output, objection))
     return _reply("The command", agent, ended)
 
 

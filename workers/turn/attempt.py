@@ -127,6 +127,8 @@ class OutputStream:
 
 
 EX_TEMPFAIL = 75
+# Linux starts no program that has a variable of 128 KiB or more.
+VALUE_BYTES = 128_000
 
 
 class Failed(Exception):
@@ -192,6 +194,7 @@ class Attempt:
         self.sandbox: Sandbox | None = None
         self.checkout: Checkout | None = None
         self.branch: tuple[str, str, str] | None = None
+        self._variable_of: dict[str, str] = {}
         self._waiting: deque[asyncio.Future[Any]] = deque()
         self._waited_s = 0.0
         self._asking_since: float | None = None
@@ -257,8 +260,17 @@ class Attempt:
         context = self.turn.options.context
         return msgspec.json.encode(context).decode() if context else ""
 
+    def by_reference(self, value: str) -> str:
+        """What a shell command has in place of a placeholder. The value goes in one of `variables`."""
+        if (size := len(value.encode())) > VALUE_BYTES:
+            cause = f"A placeholder's value has {size:,} bytes, and the limit in a command is {VALUE_BYTES:,}."
+            raise failed("tool", f"{cause} Insert a smaller part, or read an item from standard input.", "tickwork")
+        name = self._variable_of.setdefault(value, f"TICKWORK_VALUE_{len(self._variable_of) + 1}")
+        return f"${{{name}}}"
+
     def variables(self) -> dict[str, str]:
         return {
+            **{name: value for value, name in self._variable_of.items()},
             "TICKWORK_TASK_ID": self.turn.task_id,
             "TICKWORK_SESSION_ID": self.session_id,
             "TICKWORK_RUN_ID": self.go.run_id,
@@ -293,7 +305,6 @@ class Attempt:
         source: str = "command",
         stdin: str = "",
         limit: int = limits.REPLY_CHARS,
-        variables: dict[str, str] | None = None,
         tap: Callable[[bytes], object] | None = None,
         sandbox: Sandbox | None = None,
         private_stdout: bool = False,
@@ -304,7 +315,7 @@ class Attempt:
         With `raw_stdout`, the caller gets standard output with its secrets.
         """
         workdir = self.workdir()
-        env = self.secrets.environment(tool=False) | self.variables() | self.env | (variables or {})
+        env = self.secrets.environment(tool=False) | self.variables() | self.env
         env["PWD"] = str(workdir)
         out, err = (OutputStream(self.secrets, partial(self.output.write, source)) for _ in range(2))
 

@@ -9,8 +9,11 @@ from functools import partial
 from itertools import islice
 from typing import Literal
 
-from ...common import limits
-from ...common.templates import marked
+from msgspec.structs import replace
+
+from ...common import limits, shell_quoting
+from ...common.records import COMMANDS
+from ...common.templates import Template, marked
 from ...common.text import CUT_MARK, exit_note
 from ..protocol import Snapshot
 from ..secrets import KEEP_OUT
@@ -24,6 +27,19 @@ _NO_DIFF = "This differs from the output at the last successful run, but the dif
 
 Reply = Callable[[str], Awaitable[str]]
 """Asks the agent once. It is given the check's objection to its last reply, or nothing the first time."""
+
+
+def fill_placeholders(attempt: Attempt) -> None:
+    """In the task's guards and its setup. Each becomes a variable, as in a shell task's message."""
+    if not (values := attempt.go.values):
+        return
+    options, filled = attempt.turn.options, {}
+    for field in COMMANDS:
+        if command := getattr(options, field):
+            template = Template(command, *values)
+            shell_quoting.require_safe(template.words)
+            filled[field] = template.fill([attempt.by_reference(values.get(name, "")) for name in template.names])[0]
+    attempt.turn = replace(attempt.turn, options=replace(options, **filled))
 
 
 async def allow(attempt: Attempt, kind: Kind) -> bool:

@@ -6,8 +6,6 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tickwork.common.text import CUT_MARK
-
 BODY = b'{"text": "hi"}'
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
@@ -157,11 +155,10 @@ def test_body_is_marked_as_outside_data_is_not_expanded_again_and_gains_no_right
     assert {name.partition("_")[0] for name in request.tool_names} <= {"files", "git"}
 
 
-def test_shell_agent_never_runs_inserted_text_even_when_it_is_cut(api):
+def test_shell_agent_gets_inserted_text_whole_and_never_runs_it(api):
     text = '"; echo ran; echo "$(echo ran) `echo ran`'
     result = made(api, "script", {"text": f"\0\ud800{text}{'x' * 20_000}"})["result"]
-    assert result.startswith(f"\ufffd\ufffd{text}xxx")
-    assert result.endswith(f"xxx{CUT_MARK}end")
+    assert result == f"\ufffd\ufffd{text}{'x' * 20_000}end"
 
 
 @pytest.mark.parametrize(("name", "max_tokens"), [("capped-script", None), ("capped-model", 900)])

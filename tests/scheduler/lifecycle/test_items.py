@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.simulated import DAY, HOUR, UNREACHABLE, at, every, failing, messages, spending
-from tickwork import BadInput, Conflict
+from tickwork import Conflict
 from tickwork.common import limits
 from tickwork.common.records import Usage
 from tickwork.common.text import cut
@@ -254,11 +254,6 @@ def test_reply_of_an_item_that_was_cut_is_not_handed_on(rig):
     skipped.end("skipped")
     long.reply(cut("x" * 300_000, limits.REPLY_CHARS))
     assert rig.settle() == [] and "an item of read was cut" in rig.task("digest").last_error
-
-
-def test_placeholder_that_would_not_be_filled_in_is_refused(rig):
-    with pytest.raises(BadInput, match="only in the message"):
-        chain(rig, "a", **{"if": 'test -e "{{item}}"'})
 
 
 def test_items_share_their_tasks_limit_on_follow_ups_and_pass_on_its_ask(rig):
