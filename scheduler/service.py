@@ -432,7 +432,7 @@ class Scheduler:
         return lookup.task(self.state, self.caller, ref)
 
     def view(self, seq: int) -> Task:
-        return rights.shown_to(self.caller, lookup.view(self.state, seq))
+        return rights.shown_to(self.state, self.caller, lookup.view(self.state, seq))
 
     def _has_pending(self, group: str) -> bool:
         """An --each task may be about to make its items."""

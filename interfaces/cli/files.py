@@ -105,6 +105,8 @@ def export(invocation: Invocation) -> None:
     click.echo(data, nl=False)
     if (left_out := task_file.count_live(invocation.scheduler) - len(tables)) > 0:
         hint(f"Left out: {left_out:,} that came from a webhook, or have neither a name nor a schedule.")
+    if task_file.has_masks(tables):
+        hint("Secrets in env are masked. `apply` keeps them here; on another machine, fill them in first.")
     if len(tables) > limits.TASK_FILE_TASKS or len(data) > limits.TASK_FILE_BYTES:
         hint("This is more than `tickwork apply` takes at once. Split it, or use `tickwork backup`.")
 

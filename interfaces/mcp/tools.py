@@ -320,9 +320,7 @@ def _warning(*notices: str | None) -> Answer:
 
 def _fields(task: Task) -> Answer:
     goes_to = f"the channel {task.notify}" if task.notify else "the task's record only"
-    fields = {"taskId": task.id, "nextLocal": next_local(task), "resultGoesTo": goes_to, **msgspec.to_builtins(task)}
-    # The values may be keys, and an answer goes on to the client's provider.
-    return fields | {"env": task.env and dict.fromkeys(task.env, "[hidden]")}
+    return {"taskId": task.id, "nextLocal": next_local(task), "resultGoesTo": goes_to, **msgspec.to_builtins(task)}
 
 
 def _run_fields(run: Run) -> Answer:

@@ -23,6 +23,7 @@ from ..requests.admission import Admission
 from ..requests.reconciler import FINAL, Change, pair
 from ..schedules import schedules, times
 from ..service import Scheduler
+from ..state import State
 from ..validation.spelling import quote
 from . import task_file
 from .task_file import FileEntry, blaming
@@ -72,10 +73,12 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
         try:
             return admission.draft(new)
         except BadInput as error:
-            if error.param not in ("maxCostUsd", "maxTokens"):
+            if error.param not in ("maxCostUsd", "maxTokens", "env"):
                 raise
-        # As in an edit, a spending limit that cannot be enforced is refused only if the task does not have it yet.
-        alone = _Listed(entry=entry, draft=admission.draft(replace(new, max_cost_usd=None, max_tokens=None)))
+        # As in an edit, a spending limit that cannot be enforced is refused only if the task does not have it yet,
+        # and a masked secret stands for the stored one.
+        bare = replace(new, max_cost_usd=None, max_tokens=None, env=None)
+        alone = _Listed(entry=entry, draft=admission.draft(bare))
         near = keys.keyed_tasks(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
         _pair([alone], near, scope, now)
         kept = lookup.view(state, alone.task.row.seq) if alone.task else None
@@ -96,7 +99,7 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
             drafts.append(draft := check(entry))
         draft.id = entry.id or draft.id
     changes = reconciler.reconcile(state, _OWNER, scope, plan, dry_run=dry_run)
-    return [_applied(change) for change in changes if change.draft or change.key or change.status]
+    return [_applied(state, change) for change in changes if change.draft or change.key or change.status]
 
 
 def _key(entry: FileEntry) -> str:
@@ -228,7 +231,7 @@ def _unlisted(task: KeyedTask, prune: bool) -> Change:
     return Change(task=task, status="cancelled") if prune and task.origin == "file" else Change(task=task, key=task.key)
 
 
-def _applied(change: Change) -> Applied:
+def _applied(state: State, change: Change) -> Applied:
     task, draft = change.task, change.draft
     if not task:
         assert draft
@@ -239,5 +242,5 @@ def _applied(change: Change) -> Applied:
     if not isinstance(change, _Listed):
         return replace(applied, action="cancel" if change.status else "unlisted")
     if change.edit or change.status:
-        applied.action, applied.differences = "update", task_file.differences(task, change.draft)
+        applied.action, applied.differences = "update", task_file.differences(state, task, change.draft)
     return replace(applied, turned=change.status, listed_paused=bool(change.entry.paused))

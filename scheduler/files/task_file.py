@@ -22,9 +22,12 @@ from ...store import keys, views
 from ...store.keys import KeyedTask
 from ...store.rows import Row, read_options, read_schedule
 from ...store.tasks import Draft
+from ...workers.secrets import REDACTED
+from ..requests import rights
 from ..requests.admission import DEFAULT_AGENT
 from ..schedules import cron, schedules, times
 from ..service import Scheduler
+from ..state import State
 from ..validation import documents
 from ..validation.spelling import flag_word, letters, nearest, quote
 
@@ -266,6 +269,8 @@ def export(scheduler: Scheduler) -> list[str]:
         words.setdefault("workdir", "")
         if "cron" in words:
             words["cron"] = cron.acceptable(words["cron"])
+        if "env" in words:
+            words["env"] = rights.without_secrets(state, words["env"])
         if "after" in words:
             words["after"] = [names.get(parent, parent) for parent in words["after"]]
         if sharing[task.session_id] > 1 or not _GENERATED_SESSION.fullmatch(task.session_id):
@@ -276,20 +281,28 @@ def export(scheduler: Scheduler) -> list[str]:
     return tables
 
 
+def has_masks(tables: list[str]) -> bool:
+    return any(f' = "{REDACTED}"' in table for table in tables)
+
+
 def count_live(scheduler: Scheduler) -> int:
     """All tasks that have not ended, to say how many an export leaves out."""
     counts = views.counts(scheduler.state.store)
     return counts["pending"] + counts["running"] + counts["paused"]
 
 
-def differences(task: KeyedTask, draft: Draft) -> list[tuple[str, Any, Any]]:
+def differences(state: State, task: KeyedTask, draft: Draft) -> list[tuple[str, Any, Any]]:
     """Each word that changes, with its old and its new value. None means unset, or damaged."""
     new = _words(draft.name, draft, 0)
     try:
         old = _words(task.name, task.row, 0)
     except Conflict:
         old = {}
-    return [(word, old.get(word), new.get(word)) for word in old | new if old.get(word) != new.get(word)]
+    changed = [word for word in old | new if old.get(word) != new.get(word)]
+    for words in (old, new):
+        if "env" in words:
+            words["env"] = rights.without_secrets(state, words["env"])
+    return [(word, old.get(word), new.get(word)) for word in changed]
 
 
 def _words(name: str | None, task: Row | Draft, now: int) -> dict[str, Any]:

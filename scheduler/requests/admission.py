@@ -137,7 +137,7 @@ class Admission:
             options.allow = WORKTREE_GRANTS
         options.allow = self._grants(agent, options.allow)
         if options.ask is not None:
-            options.ask = tuple(dict.fromkeys(options.ask)) or None
+            options.ask = self._rejoined(options.ask) or None
             abilities.require_asks(settings, agent, options)
             self._require_known(tuple(each for each in options.ask or () if each != ASK_RUN), "ask")
         if options.after is not None or options.each or options.on:
@@ -159,7 +159,7 @@ class Admission:
             for command in (options.run_if, options.if_changed, options.check, options.setup, options.base)
         ):
             raise BadInput("A command cannot hold a NUL character.")
-        options.env = rights.check_env(options.env or {})
+        options.env = rights.check_env(options.env or {}, kept.env or {})
         if options.except_holidays and options.except_holidays != kept.except_holidays:
             options.except_holidays = holidays.resolve(options.except_holidays)
         if not (isinstance(kept, Task) and (agent, _limits_of(options)) == (kept.agent, _limits_of(kept))):
@@ -194,8 +194,20 @@ class Admission:
             if not kind.tools:
                 return ()
             return tuple(g for g in caller.grants if caller.owner or g in rights.grants_open_to(caller, settings))
-        self._require_known(asked, "allow")
-        return tuple(dict.fromkeys(asked))
+        self._require_known(asked := self._rejoined(asked), "allow")
+        return asked
+
+    def _rejoined(self, given: tuple[str, ...]) -> tuple[str, ...]:
+        """Each grant once. Flags and task files split a list at spaces and commas, which a server's name may have."""
+        grants = list(given)
+        servers = sorted((f"mcp:{name}" for name in self._settings.mcp_servers), key=len, reverse=True)
+        for server in servers:
+            pieces = server.replace(",", " ").split()
+            if not {*GRANTS, ASK_RUN, *servers}.issuperset(pieces):
+                for start in range(len(grants)):
+                    if grants[start : start + len(pieces)] == pieces:
+                        grants[start : start + len(pieces)] = [server]
+        return tuple(dict.fromkeys(grants))
 
     def _require_known(self, grants: tuple[str, ...], field: str) -> None:
         known = [*GRANTS, *(f"mcp:{name}" for name in self._settings.mcp_servers)]

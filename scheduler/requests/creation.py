@@ -24,7 +24,7 @@ from ..state import State
 from ..validation import documents
 from ..validation.spelling import quote
 from ..writer import Writer
-from . import lookup
+from . import lookup, rights
 from .admission import Admission
 from .rights import Caller
 
@@ -138,7 +138,8 @@ def create_once(
     """The task and, if it is the live one that an earlier call with `new.key` made, a note that says so."""
     checked = documents.decode(as_json(new), NewTask)
     seq, created = create(state, caller, checked, scope=scope, while_live=True, outside=outside)
-    return lookup.view(state, seq), None if created else "The same call made this task earlier. No second one was made."
+    task = rights.shown_to(state, caller, lookup.view(state, seq))
+    return task, None if created else "The same call made this task earlier. No second one was made."
 
 
 def id_of(state: State, ref: str) -> str:

@@ -132,7 +132,8 @@ def page(
     )
     seqs = search.newest(state.store, wanted, read_cursor(cursor))
     found = _task_stream(state, seqs, limit, with_result=with_result)
-    return Stream(([rights.shown_to(caller, task) for task in part] for part in found.parts), found.next_cursor)
+    parts = ([rights.shown_to(state, caller, task) for task in part] for part in found.parts)
+    return Stream(parts, found.next_cursor)
 
 
 def run_page(

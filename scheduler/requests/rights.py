@@ -1,7 +1,8 @@
 """Who may give a task what, and read what of it. Rights never grow by passing through an interface."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -14,8 +15,9 @@ from ...common.records import DEFAULT_GRANTS, Options, Task, Trigger, is_sandbox
 from ...common.text import clean
 from ...store.database import as_json
 from ...store.rows import Row
-from ...workers.secrets import REDACTED, is_own
+from ...workers.secrets import REDACTED, Secrets, is_own
 from ..settings.blocks import Settings
+from ..state import State
 from ..validation.spelling import quote
 
 _FILE_GRANTS = {"read", "write", "sandbox"}
@@ -215,9 +217,13 @@ def _read(noted: list[str]) -> list[Rights]:
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
-def check_env(env: dict[str, str]) -> dict[str, str] | None:
-    """As they are stored. No error quotes a value, which may be a secret."""
+def check_env(given: Mapping[str, str], kept: Mapping[str, str]) -> dict[str, str] | None:
+    """As they are stored. A mask stands for the `kept` value. No error quotes a value, which may be a secret."""
+    env = {name: kept.get(name, value) if value == REDACTED else value for name, value in given.items()}
     for name, value in env.items():
+        if REDACTED in value and value != kept.get(name):
+            fix = "Give the real value, or move the variable to secrets.env."
+            raise BadInput(f"{quote(name)} has {REDACTED} in place of a secret that this task lacks. {fix}", "env")
         if not re.fullmatch(_NAME, name):
             shown = quote(name.partition("=")[0])
             raise BadInput(f"{shown} is not the name of a variable. Use letters, digits and _, as in API_URL.", "env")
@@ -230,6 +236,22 @@ def check_env(env: dict[str, str]) -> dict[str, str] | None:
     return dict(sorted(env.items())) or None
 
 
-def shown_to(caller: Caller, task: Task) -> Task:
-    """Only the owner may set a value, and only the owner reads one. Other callers see the names."""
-    return task if caller.owner or not task.env else replace(task, env=dict.fromkeys(task.env, REDACTED))
+def shown_to(state: State, caller: Caller, task: Task) -> Task:
+    """Only the owner's Python program reads a secret of `env`. A caller that is not the owner sees just the names."""
+    if not task.env or (caller.owner and caller.origin == "python"):
+        return task
+    return replace(task, env=without_secrets(state, task.env) if caller.owner else dict.fromkeys(task.env, REDACTED))
+
+
+def without_secrets(state: State, env: Mapping[str, str]) -> dict[str, str]:
+    """A value with a secret in it is masked whole, so that `check_env` can put it back."""
+    from ...common.secret_values import can_be_hidden, in_task_variable
+
+    known = _secrets(state.directory)
+    return {
+        name: REDACTED if any(map(can_be_hidden, in_task_variable(name, value))) or known.found_in(value) else value
+        for name, value in env.items()
+    }
+
+
+_secrets = lru_cache(maxsize=1)(Secrets)

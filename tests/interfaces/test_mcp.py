@@ -157,7 +157,7 @@ def test_edit_changes_only_what_it_names_and_never_widens_rights(mcp, scheduler)
     assert scheduler.get("N") == before
     scheduler.create({"userMessage": "true", "agent": "shell", "name": "own", "schedule": LATER, "env": {"K": "s3"}})
     assert "cannot be edited from here" in mcp.refusal("editTask", taskId="own", prompt="id")
-    assert mcp.call("getTask", taskId="own")["env"] == {"K": "[hidden]"}
+    assert mcp.call("getTask", taskId="own")["env"] == {"K": "[redacted]"}
 
 
 def test_run_that_needs_approval_is_left_to_the_owner(mcp, scheduler):
