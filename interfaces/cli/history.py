@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import islice
 
 import click
 import msgspec
@@ -31,6 +32,7 @@ from .terminal import (
 )
 
 _CAUSE_CHARS = 200
+_RESULTS_SHOWN = 100
 _NAME_CHARS = 14
 _TITLES = {"command": "The command:", "python": "The function printed:", "reply": "The reply:"}
 _session_id = click.argument("ref", metavar="ID", shell_complete=complete_sessions)
@@ -113,13 +115,19 @@ def results(invocation: Invocation, group: str, as_csv: bool) -> None:
       tickwork task results --group batch > replies.jsonl
       tickwork task results --group batch --csv > replies.csv
     """
-    if not as_csv:
+    if as_csv:
+        # CSV has no escapes, so only a terminal gets control characters written out.
+        shown = printable if on_terminal() else str
+        for line in invocation.scheduler.results_csv(group):
+            click.echo(shown(line).encode(), nl=False)
+    elif on_terminal():
+        first = islice(invocation.scheduler.results(group), _RESULTS_SHOWN)
+        rows = [(each.key, each.status, text_cell(each.last_error or each.result or "-")) for each in first]
+        print_table(("KEY", "STATUS", "RESULT"), rows)
+        more = f"These are the first {_RESULTS_SHOWN}. " * (len(rows) == _RESULTS_SHOWN)
+        hint(f"{more}For every result in full, add --csv, or pipe this for JSON Lines.")
+    else:
         print_json_lines(invocation.scheduler.results(group))
-        return
-    # CSV has no escapes, so only a terminal gets control characters written out.
-    shown = printable if on_terminal() else str
-    for line in invocation.scheduler.results_csv(group):
-        click.echo(shown(line).encode(), nl=False)
 
 
 @click.command()

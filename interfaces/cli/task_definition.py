@@ -22,12 +22,13 @@ from ...scheduler.service import REPLY_TOKENS
 from ...scheduler.settings import config
 from ...scheduler.validation import documents
 from . import terminal
-from .task_display import print_planned
+from .task_display import is_for_people, print_planned
 from .terminal import (
     Invocation,
     complete_agents,
     complete_sessions,
     duration,
+    flat,
     hint,
     naming,
     print_json,
@@ -258,7 +259,7 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         if session is not None:
             fields["sessionId"] = terminal.session_id(scheduler, session)
         if file is not None:
-            _load(scheduler, file, fields, **how)
+            _load(scheduler, file, fields, as_json, **how)
             return
         due = schedule is None or (isinstance(schedule, At) and schedule.at <= now_ms())
         if waits := due and not detach and not paused and scheduler.runs_on_create():
@@ -273,25 +274,33 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         print_planned(scheduler, task, as_json)
 
 
-def _load(scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], dry_run: bool = False, **how: Any) -> None:
+def _load(
+    scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], as_json: bool, dry_run: bool = False, **how: Any
+) -> None:
     how |= {"message": fields.get("userMessage"), "defaults": fields}
     if dry_run:
-        _dry_run(scheduler, file, how)
+        _dry_run(scheduler, file, how, as_json)
         return
     loaded = scheduler.load(file, **how)
-    print_json(loaded)
     group = quote(loaded.group)
+    if not is_for_people(as_json):
+        print_json(loaded)
+    elif loaded.created:
+        click.echo(flat(f"Added {loaded.created:,} task{'s' * (loaded.created != 1)} to the group {group}."))
     if not loaded.created:
-        hint("Nothing was added: the file is empty, or the group has all of its keys already.")
+        hint("Nothing was added: the file has no rows, or the group has all of its keys already.")
     elif fields.get("paused"):
         hint(f"Stored and paused. Release them with: tickwork task resume --group {group}")
     elif scheduler.why_nothing_fires():
-        hint(f"Stored. Run those that are due with: tickwork task run --all-pending --group {group}")
+        hint(f"Stored. Run those that are due with: tickwork task run --group {group}")
 
 
-def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any]) -> None:
+def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any], as_json: bool) -> None:
     preview = scheduler.dry_run(file, **how)
-    print_json(preview)
+    if not is_for_people(as_json):
+        print_json(preview)
+    elif preview.first_message:
+        click.echo(terminal.wrapped(preview.first_message, "First message: "))
     hint(f"Nothing was stored. This would add {preview.count:,} task{'s' * (preview.count != 1)}.")
     if preview.likely_cost_usd is None:
         hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
@@ -326,8 +335,11 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
     with naming(_FLAG_OF_FIELD):
         scheduler, changes = invocation.scheduler, _changes(flags)
         if group is not None:
+            from .task_actions import print_group_change
+
             edited, now = scheduler.edit_group(group, changes), scheduler.group(group)
-            print_json({"edited": edited, "group": group, "maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd})
+            money = {"maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd}
+            print_group_change(scheduler, group, "edited", edited, as_json, **money)
         elif _CAP in changes:
             raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
         else:

@@ -36,3 +36,21 @@ def test_each_command_says_what_it_did_and_how_the_group_stands(screen):
 def test_json_is_still_there_for_the_asking(screen, command):
     screen(*LOAD, "--paused", stdin=ROWS)
     assert isinstance(json.loads(screen("task", command, "--group", "g", "--json").stdout), dict)
+
+
+def test_a_load_an_edit_and_the_results_are_put_in_words(screen):
+    assert screen(*LOAD, "--dry-run", stdin=ROWS).stdout == "First message: Rate Good\n"
+    assert screen(*LOAD, stdin=ROWS).stdout == "Added 2 tasks to the group g.\n"
+    assert screen("task", "edit", "--group", "g", "--fresh").stdout == "Edited 2 tasks.\nGroup g: 2 pending.\n"
+    screen("task", "run", "--group", "g")
+    assert screen("task", "results", "--group", "g").stdout.splitlines()[1].split() == [
+        "1",
+        "completed",
+        "Rate",
+        "Good",
+    ]
+
+
+def test_a_file_with_only_a_header_is_called_that_at_once(screen):
+    said = screen(*LOAD, stdin=b"id,text\n")
+    assert not said.stdout and "a header and no rows" in said.stderr and "Nothing was added" in said.stderr
