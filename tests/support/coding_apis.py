@@ -19,15 +19,16 @@ class Messages:
         """From now on the plan is used up, and the account pays for each call."""
         self.headers = _plan_used_up(resets_at) | {"anthropic-ratelimit-unified-overage-status": "allowed"}
 
-    def say(self, text):
-        return self._answer({"type": "text", "text": ""}, {"type": "text_delta", "text": text}, "end_turn")
+    def say(self, *texts):
+        return self._answer(map(_text_block, texts), "end_turn")
 
-    def call(self, name, arguments):
+    def call(self, name, arguments, saying=()):
         block = {"type": "tool_use", "id": f"toolu_{next(_numbers)}", "name": name, "input": {}}
-        return self._answer(block, {"type": "input_json_delta", "partial_json": json.dumps(arguments)}, "tool_use")
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
+        return self._answer([*map(_text_block, saying), (block, delta)], "tool_use")
 
-    def run(self, command):
-        return self.call("Bash", {"command": command})
+    def run(self, command, saying=()):
+        return self.call("Bash", {"command": command}, saying)
 
     def write(self, path, text):
         return self.call("Write", {"file_path": str(path), "content": text})
@@ -47,14 +48,16 @@ class Messages:
         blocks = [block for message in request.messages for block in message["content"] if isinstance(block, dict)]
         return [_text(block["content"]) for block in blocks if block["type"] == "tool_result"]
 
-    def _answer(self, block, delta, stop_reason):
+    def _answer(self, blocks, stop_reason):
         message = {"id": f"msg_{next(_numbers)}", "type": "message", "role": "assistant", "content": []}
         message |= {"model": self.model, "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": 1, **self.usage}}
         return events(
             {"type": "message_start", "message": message},
-            {"type": "content_block_start", "index": 0, "content_block": block},
-            {"type": "content_block_delta", "index": 0, "delta": delta},
-            {"type": "content_block_stop", "index": 0},
+            *(
+                {"type": f"content_block_{kind}", "index": index, **fields}
+                for index, (block, delta) in enumerate(blocks)
+                for kind, fields in (("start", {"content_block": block}), ("delta", {"delta": delta}), ("stop", {}))
+            ),
             {"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": OUTPUT_TOKENS}},
             {"type": "message_stop"},
             headers=self.headers,
@@ -67,15 +70,16 @@ class Responses:
     def __init__(self):
         self.usage = {}
 
-    def say(self, text):
-        return self._answer(type="message", role="assistant", content=[{"type": "output_text", "text": text}])
+    def say(self, text, saying=()):
+        """`saying` is the commentary before it."""
+        return self._answer(saying, **_message(text, "final_answer"))
 
     def call(self, name, arguments, **more):
         call_id = f"call_{next(_numbers)}"
         return self._answer(type="function_call", call_id=call_id, name=name, arguments=json.dumps(arguments), **more)
 
-    def run(self, command):
-        return self.call("exec_command", {"cmd": command, "yield_time_ms": 30_000})
+    def run(self, command, saying=(), wait_ms=30_000):
+        return self.call("exec_command", {"cmd": command, "yield_time_ms": wait_ms}, saying=saying)
 
     def write(self, path, text):
         lines = "".join(f"+{line}\n" for line in text.splitlines())
@@ -101,13 +105,16 @@ class Responses:
     def results(self, request):
         return [_text(item["output"]) for item in request["input"] if item.get("type", "").endswith("call_output")]
 
-    def _answer(self, **item):
+    def _answer(self, saying=(), **item):
         usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, **self.usage}
         usage["total_tokens"] = INPUT_TOKENS + OUTPUT_TOKENS
         response = {"id": f"resp_{next(_numbers)}"}
         return events(
             {"type": "response.created", "response": response},
-            {"type": "response.output_item.done", "item": {"id": f"item_{next(_numbers)}", **item}},
+            *(
+                {"type": "response.output_item.done", "item": {"id": f"item_{next(_numbers)}", **each}}
+                for each in (*(_message(text, "commentary") for text in saying), item)
+            ),
             {"type": "response.completed", "response": response | {"usage": usage}},
         )
 
@@ -128,6 +135,14 @@ class Chat:
 
     def results(self, request):
         return [message["content"] for message in request.messages if message["role"] == "tool"]
+
+
+def _text_block(text):
+    return {"type": "text", "text": ""}, {"type": "text_delta", "text": text}
+
+
+def _message(text, phase):
+    return {"type": "message", "role": "assistant", "phase": phase, "content": [{"type": "output_text", "text": text}]}
 
 
 def _text(content):

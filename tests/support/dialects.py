@@ -35,6 +35,8 @@ class Say:
     call_id: str | None = None
     output: int = 10
     tier: str | None = None
+    commentary: str = ""
+    """What an OpenAI model says before its final answer, in a message of its own."""
 
     def __call__(self, handler):
         calls = [(self.call_id or f"call{next(_numbers):05}", name, arguments) for name, arguments in self.calls]
@@ -76,9 +78,9 @@ class Say:
         if self.thought:
             summary = [{"type": "summary_text", "text": self.thought}]
             output.append({"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": SIGNATURE})
-        if self.text:
-            content = [{"type": "output_text", "text": self.text, "annotations": []}]
-            output.append({"type": "message", "id": "msg_1", "role": "assistant", "content": content})
+        for phase, text in (("commentary", self.commentary), ("final_answer", self.text)):
+            message = {"type": "message", "id": f"msg_{phase}", "role": "assistant", "phase": phase}
+            output += [message | {"content": [{"type": "output_text", "text": text, "annotations": []}]}] * bool(text)
         output += [
             {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": json.dumps(arguments)}
             for id, name, arguments in calls

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.dialects import call
 from support.model_server import ModelServer, drop, tool_call, tool_calls
 from support.worker_process import WorkerProcess
 from tickwork.workers.agents import prompt
@@ -9,6 +10,10 @@ from tickwork.workers.specs import Agent
 from tickwork.workers.turn.attempt import Failed
 
 MISSING = ("files_read", {"path": "missing.txt"})
+REPORT = "Three disks are nearly full.\n" + "".join(
+    f"- /dev/sd{letter}1 has {'very ' * 12}little\n" for letter in "abc"
+)
+REPORT = REPORT.strip()
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +51,13 @@ def test_giving_up_is_seen_in_any_dress(reply):
         prompt.read_markers(reply)
 
 
+def test_giving_up_is_seen_between_paragraphs_unless_it_is_quoted():
+    reply = "I tried twice.\n\n**TASK_FAILED:** The page is gone.\n\nTry another address."
+    with pytest.raises(Failed, match=r"task: The page is gone\."):
+        prompt.read_markers(reply)
+    assert prompt.read_markers(quoted := f"The log says:\n```\n{reply}\n```\nThat is all.") == quoted
+
+
 @pytest.mark.parametrize(
     ("reply", "delivered"),
     [
@@ -68,6 +80,45 @@ def test_model_that_gives_up_fails_unchecked_and_keeps_its_steps(ask, tmp_path):
 
 def test_quiet_marker_is_a_value_like_any_other_under_a_schema(ask):
     assert ask('["URGENT", "NO_REPLY"]', schema={"type": "array"}).reply == '["URGENT", "NO_REPLY"]'
+
+
+@pytest.mark.parametrize(
+    ("beside", "reply", "joined"),
+    [
+        (REPORT, "See above.", True),
+        (REPORT, "I have saved the report.", True),
+        (REPORT, "Done", True),
+        ("Two disks are full: sda and sdb.", "See the report above", True),
+        ("Two disks are full.", "", True),
+        ("Let me look at the disks, and then at their logs.", "All is well.", False),
+        ("Let me look at the disks, and then at their logs.", "It is above 90%.", False),
+        (REPORT, REPORT.replace("very ", "", 9), False),
+        (REPORT, "NO_REPLY", False),
+        (REPORT, "urgent", False),
+        (REPORT, "sda\nsdb", False),
+        (REPORT, '["sda", "sdb"]', False),
+    ],
+)
+def test_report_beside_the_last_call_is_delivered_with_a_reply_that_only_signs_off(ask, beside, reply, joined):
+    outcome = ask(call("files_list", text=beside), tool_call("files_list"), reply)
+    assert outcome.reply == (f"{beside}\n\n{reply}".strip() if joined else reply)
+
+
+def test_giving_up_beside_the_last_call_is_seen(ask):
+    assert ask(call("files_list", text="TASK_FAILED: The page is gone."), "See above.").failure.category == "gave_up"
+
+
+def test_report_outlasts_a_failed_check_of_the_work_and_a_crash_and_the_check_sees_it(ask, tmp_path):
+    options = {"check": "cat > seen; test -e mended", "allow": ("read", "shell")}
+    first = ask(REPORT, tool_call("shell", {"command": "touch mended"}), drop(), **options)
+    outcome = ask("Oops, fixed.", go={"steps": first.committed}, **options)
+    assert outcome.reply == (tmp_path / "seen").read_text() == f"{REPORT}\n\nOops, fixed."
+
+
+@pytest.mark.parametrize("between", [[], [tool_call("files_list")]])
+def test_reply_that_the_check_rejected_and_the_model_rewrote_is_not_delivered(ask, between):
+    outcome = ask(REPORT, *between, "Three disks are full.", check="test $(wc -l) = 0", allow=("read", "shell"))
+    assert outcome.reply == "Three disks are full."
 
 
 def test_markers_in_a_programs_output_are_its_own_words(worker):

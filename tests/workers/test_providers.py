@@ -112,7 +112,6 @@ def test_failure_that_is_not_the_tasks_fault_is_a_hold(ask, answer, category, ho
     ("answer", "text"),
     [
         (reply("\nNO_REPLY\n"), "NO_REPLY"),
-        (reply(""), ""),
         (reply([{"type": "thinking", "text": "hm"}, {"type": "text", "text": "parts"}]), "parts"),
         (reply("<think>hm</think>\n\nafter"), "after"),
         (reply("thoughts</think>answer"), "answer"),

@@ -1,17 +1,20 @@
 """One suite for both wires: our own client, and each provider's real SDK against a scripted server."""
 
+import json
 import os
 import re
 import signal
+import time
 from datetime import UTC, datetime, timedelta
 from importlib.util import find_spec
 from zoneinfo import ZoneInfo
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from support.dialects import ANSWERED_BY, SIGNATURE, Say, call, call_ids, refuse
-from support.model_server import ModelServer, drop, events, gzipped, hang, status, stream
+from support.model_server import ModelServer, drop, events, gzipped, hang, reply, status, stream
 from support.worker_process import WorkerProcess
 from tickwork.common.records import Step, ToolCall, Usage
 from tickwork.workers import providers
@@ -198,11 +201,18 @@ def test_reply_is_bare_json_that_fits_the_schema_after_one_more_go(ask, server):
     ("provider", "field"),
     [(None, "response_format"), ("anthropic", "output_config"), ("openai", "text"), ("gemini", "generationConfig")],
 )
-def test_servers_own_structured_output_is_used_unless_it_refuses_the_schema(ask, server, field):
-    outcome = ask(refuse(400, "Unsupported keyword"), Say('{"stars": 4}'), schema=SCHEMA, allow=())
-    assert (outcome.reply, outcome.finished.warnings) == ('{"stars": 4}', ())
-    assert ["stars" in str(request.get(field)) for request in server.requests] == [True, False]
-    assert "stars" in str(server.requests[1])
+@pytest.mark.parametrize("failing", [refuse(400, "Unsupported keyword: $defs"), Say()], ids=["refused", "empty"])
+def test_servers_own_structured_output_is_used_until_it_fails_on_that_schema(ask, server, field, failing):
+    def enforced(*script, schema=SCHEMA):
+        outcome = ask(*script, Say('{"stars": 4}'), schema=schema, allow=())
+        assert (outcome.reply, outcome.finished.warnings) == ('{"stars": 4}', ())
+        assert "stars" in str(server.requests[-1])
+        return ["stars" in str(request.get(field)) for request in server.requests]
+
+    assert ask(refuse(400, "Not the schema's fault"), schema=SCHEMA, allow=()).failure.category == "tool"
+    assert enforced(failing) == [True, False]
+    assert enforced() == [False]
+    assert enforced(schema=SCHEMA | {"title": "another"}) == [True]
 
 
 @pytest.mark.parametrize("provider", MAIN[1:])
@@ -260,6 +270,7 @@ REFUSALS = {
     "cut off": (Say("half a sent", ending="cut"), "model", None, None),
     "bad ending": (Say("half a sent", ending="broken"), "model", None, None),
     "empty": (Say(), "model", None, None),
+    "white space": (Say(" \n"), "model", None, None),
 }
 
 
@@ -438,6 +449,86 @@ def test_stream_that_fails_or_stops_midway_is_no_reply(ask):
     overloaded = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     assert ask(events(*begun, overloaded)).failure.hold == "busy"
     assert ask(events(*begun)).failure.category in ("model", "transport")
+
+
+@pytest.mark.parametrize("provider", ["openai"])
+def test_final_answer_alone_counts(ask, server):
+    said = {"commentary": "I will look at the page."}
+    assert ask(Say("TASK_FAILED: It is gone.\nI tried twice.", **said)).failure.category == "gave_up"
+    assert ask(Say("NO_REPLY", **said)).reply == "NO_REPLY"
+    assert ask(Say("four", **said), Say('{"stars": 4}', **said), schema=SCHEMA).reply == '{"stars": 4}'
+    assert [item["phase"] for item in server.requests[1]["input"] if "phase" in item] == ["final_answer"]
+    assert ask(call("files_list", **said), Say(**said)).failure.category == "model"
+    assert said["commentary"] in str(server.requests[1])
+
+
+@pytest.mark.parametrize("provider", [None])
+def test_final_channel_alone_counts_where_a_server_passes_the_channels_on(ask):
+    channels = "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant<|channel|>final<|message|>"
+    assert ask(Say(f"{channels}NO_REPLY<|return|>")).reply == "NO_REPLY"
+
+
+@pytest.mark.parametrize("provider", [None])
+def test_empty_text_is_no_answer(ask):
+    assert ask(reply("")).failure.category == "model"
+
+
+class Binding:
+    """A Claude model that refuses a thinking block whose system prompt has changed, unless it may drop the block."""
+
+    def __init__(self):
+        self.bound = {}
+
+    def __call__(self, request):
+        prefix = json.dumps(request.get("system") or request.messages[0])
+        stale = [thought for thought, to in self.bound.items() if to != prefix and thought in str(request.messages)]
+        if stale and "drop_block" not in str(request.get("thinking")):
+            return refuse(400, "Invalid `signature`. The block is bound to a different conversation.")
+        self.bound[thought := f"thought {len(self.bound)}."] = prefix
+        return Say("done", thought=thought) if len(self.bound) % 2 == 0 else call("files_list", thought=thought)
+
+
+@pytest.mark.parametrize("provider", [None, "anthropic"])
+def test_thinking_that_is_bound_to_an_earlier_turns_prompt_costs_no_request(worker, server, provider):
+    server.script = Binding()
+    worker.configure(model=agent_at(server, provider, model="claude-sonnet-5-6"))
+    first = worker.run("model", "one")
+    history = (first.committed + first.finished.steps,)
+    assert worker.run("model", "two", go={"history": history, "slot": 0}).reply == "done"
+    assert len(server.requests) == 4 and not any("thinking" in request for request in server.requests)
+
+
+@pytest.mark.parametrize("provider", ["anthropic"])
+@pytest.mark.parametrize("ago_s", [120, 7200])
+def test_thinking_from_before_a_wait_costs_no_request(worker, server, provider, ago_s):
+    server.script = binding = Binding()
+    worker.configure(model=agent_at(server, provider))
+    asked, calling, result = worker.run("model", "one").committed
+    calling = replace(calling, extra=calling.extra | {"clock": time.time() - ago_s})
+    binding.bound["thought 0."] = "the prompt with the clock as it was then"
+    worker.run("model", "one", go={"steps": (asked, calling, result)})
+    earlier = f"{datetime.fromtimestamp(calling.extra['clock'], ZoneInfo('Europe/Berlin')):now: %A %F %H:%M}"
+    resumed = server.requests[2]
+    assert (earlier in str(resumed), "drop_block" in str(resumed)) == (ago_s == 120, ago_s == 7200)
+
+
+@pytest.mark.parametrize("provider", ["anthropic"])
+@pytest.mark.parametrize(("limit", "streamed"), [(64_000, True), (4000, False)])
+def test_answer_that_may_take_over_ten_minutes_is_streamed(ask, server, limit, streamed):
+    outcome = ask(Say("long", cached=40), agent={"max_output_tokens": limit})
+    assert (outcome.reply, outcome.usage.input_tokens, outcome.usage.output_tokens) == ("long", 100, 10)
+    assert [(each["max_tokens"], bool(each.get("stream"))) for each in server.requests] == [(limit, streamed)]
+
+
+@pytest.mark.parametrize("provider", [None, "xai", "openrouter", "groq"])
+@pytest.mark.parametrize(("completion", "total"), [(10, 5110), (10, 110), (5010, 5110)])
+def test_reasoning_is_counted_once_whether_or_not_the_completions_count_has_it(ask, completion, total):
+    usage = {"prompt_tokens": 100, "completion_tokens": completion, "total_tokens": total}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 5000}
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "ok"}}
+    body = {"id": "c", "object": "chat.completion", "created": 1, "model": "m", "provider": "p", "choices": [choice]}
+    outcome = ask(status(200, body | {"usage": usage}), agent={"input_usd_per_mtok": 0, "output_usd_per_mtok": 1000})
+    assert outcome.usage == Usage(100, 5010, pytest.approx(5.01))
 
 
 @pytest.mark.parametrize("provider", ["openrouter"])

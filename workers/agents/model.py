@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
+
+import msgspec
 
 from ...common import limits
 from ...common.arguments import Malformed
@@ -23,6 +26,11 @@ from .wires.wire import GIVE_UP_TOOL, Completion, Refusal, Request, Response, Wi
 
 _SHORTEST_RESULT = 500
 _RESENDS = 2
+# How long providers cache a prompt.
+_CACHED_S = 300
+
+_unenforceable: deque[int] = deque(maxlen=256)
+"""Hashes of a model and a schema, where the model answered only once its server was not asked to enforce that."""
 
 
 class Chat:
@@ -33,9 +41,15 @@ class Chat:
         self._meter = meter
         self._is_tool = toolbox.knows
         self._tools = toolbox.definitions
-        self._schema = attempt.turn.options.schema
-        # Fixed for the attempt, or each call would miss the provider's cache.
-        self._situation = prompt.situation(attempt, time.time())
+        schema = attempt.turn.options.schema
+        self._schema_key = hash((wire.who, wire.author, msgspec.json.encode(schema)))
+        self._schema = None if self._schema_key in _unenforceable else schema
+        # The time that the model is told stays as it is while the provider's cache lasts, even in a retry.
+        clocks = [step.extra.get("clock", 0) for step in attempt.go.steps if step.role == "assistant" and step.extra]
+        self._clock = clocks[-1] if clocks and 0 <= time.time() - clocks[-1] < _CACHED_S else time.time()
+        # A batch's answer was written to the prompt of an earlier attempt.
+        self._altered = bool(attempt.go.answer) or any(clock != self._clock for clock in clocks)
+        self._situation = prompt.situation(attempt, self._clock)
         self._history = prompt.fit_history(attempt.go.history, agent.history_chars)
         self._result_chars = limits.TOOL_OUTPUT_CHARS
         self._resends = 0
@@ -48,7 +62,8 @@ class Chat:
             if limit := self._meter.cut_at(response):
                 cut_at = limit
             elif isinstance(outcome := response.outcome, Completion):
-                return self._step(outcome, steps)
+                if step := self._step(outcome, steps):
+                    return step
             elif not self._adapt(outcome, steps):
                 raise Failed(outcome.failure)
 
@@ -75,6 +90,7 @@ class Chat:
             self._tools,
             self._schema,
             reformatting=steps[-1].objection == "schema",
+            altered=self._altered,
         )
 
     def _adapt(self, refusal: Refusal, steps: Sequence[Step]) -> bool:
@@ -83,6 +99,7 @@ class Chat:
             return True  # The leader says when to try again, or that the turn must give up its worker.
         if refusal.remedy == "drop_limit":
             return True  # The meter has noted it, so the next permit has a lower limit or none.
+        self._altered = True
         if refusal.remedy == "shrink":
             return self._shrink(steps)
         if refusal.remedy == "drop_tools" and self._tools:
@@ -113,22 +130,29 @@ class Chat:
         self._attempt.warn("The model saw only the start of a tool's result, because the request was too large for it.")
         return True
 
-    def _step(self, completion: Completion, steps: Sequence[Step]) -> Step:
+    def _step(self, completion: Completion, steps: Sequence[Step]) -> Step | None:
+        """None if the model is to be asked again."""
         attempt, who = self._attempt, self._wire.who
         attempt.model = completion.model or self._agent.model
         try:
             completion = prompt.usable(completion, lambda name: name == GIVE_UP_TOOL or self._is_tool(name))
         except prompt.Unusable as error:
             raise failed("model", f"{who} {error}") from None
-        # Once its tools have done the work, a model may have nothing to add.
-        if completion.blank and steps[-1].role != "tool":
+        if completion.text or completion.calls:
+            if self._schema != attempt.turn.options.schema and self._schema_key not in _unenforceable:
+                _unenforceable.append(self._schema_key)
+        elif completion.enforced and self._schema is not None:
+            self._schema, self._altered = None, True
+            attempt.go.defer = False  # The attempt that resumes after a batch would not know of this change.
+            return None
+        elif steps[-1].role != "tool":  # Once its tools have done the work, a model may have nothing to add.
             raise failed("model", f"{who} sent an answer with no content.")
         for call in completion.calls:
             if call.name == GIVE_UP_TOOL:
                 raise prompt.gave_up(clean(str(wire.parse(call.arguments).get("reason") or "")))
-        extra = {"model": self._wire.author, "echo": completion.echo} if completion.calls or completion.echo else None
+        extra = {"model": self._wire.author, "echo": completion.echo, "clock": self._clock}
         text = attempt.surroundings.storable(completion.text, limits.REPLY_CHARS)
-        return Step("assistant", text, completion.calls, extra=extra)
+        return Step("assistant", text, completion.calls, extra=extra if completion.calls or completion.echo else None)
 
 
 _MALFORMED_IN_A_ROW = 3
@@ -212,7 +236,7 @@ class _Loop:
             if answer.tool_calls or attempt.turn.options.check:
                 await attempt.commit()
                 await self._run_calls()
-        return prompt.read_markers(steps[-1].content, is_json=attempt.turn.options.schema is not None)
+        return prompt.final_reply(steps, attempt.turn.options)
 
     def _may_have_begun(self, call: ToolCall) -> bool:
         """Whether an earlier attempt may have started the call. One that needs an approval uses it up first."""
@@ -287,7 +311,7 @@ def _redacted(step: Step, secrets: Secrets) -> Step:
     """An answer without secrets. It lists the calls that redacting changed, so that no later attempt runs them."""
     if step.role != "assistant" or not step.extra:
         return step
-    extra = {"model": step.extra["model"]}
+    extra = {name: step.extra[name] for name in ("model", "clock")}
     # Reasoning is signed, so it is kept whole or not at all.
     if (echo := step.extra["echo"]) and secrets.redact(str(echo)) == str(echo):
         extra["echo"] = echo

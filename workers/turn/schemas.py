@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NoReturn
 
 import msgspec
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft7Validator, Draft202012Validator, SchemaError
 from jsonschema.protocols import Validator
 from jsonschema.validators import validator_for
 from referencing import Registry, Resource
@@ -21,6 +21,13 @@ from ...common.errors import BadInput
 from ...common.text import one_line
 
 _FENCED = re.compile(r"(`{3,}|~{3,})(?:json\w*)?(.*)\1", re.DOTALL | re.IGNORECASE)
+_AFTER_FENCE = re.compile(r"(?:json\w*)?[ \t]*\r?\n(.*?)\n[ \t]*```(.*)", re.DOTALL | re.IGNORECASE)
+_WRAPPED_IN = ("json_schema", "schema", "input_schema", "inputSchema", "parameters", "function", "format")
+_TYPES = ("object", "array", "string", "integer", "number", "boolean")
+# The keywords that constrain a value, beyond its type.
+_RULES = {*Draft202012Validator.VALIDATORS, *Draft7Validator.VALIDATORS} - {"type", "format"}
+_ANNOTATIONS = {"type", "title", "description", "default", "example", "format", "contentSchema"}
+_EXAMPLE = '{"type": "object", "properties": {"stars": {"type": "integer"}}, "required": ["stars"]}'
 _ERRORS_SHOWN = 5
 # With no way to retrieve, a reference to another document is an error and never a download.
 _NOTHING_ELSE: Registry[Any] = Registry()
@@ -40,6 +47,7 @@ def check(schema: dict[str, Any]) -> None:
         raise BadInput(f"The schema is larger than {limits.SCHEMA_BYTES:,} bytes. Shorten it.", "schema")
     if not isinstance(schema.get("$schema", ""), str):
         raise BadInput("The schema's $schema must be the address of a draft. Correct it, or leave it out.", "schema")
+    _refuse_no_rules(schema)
     try:
         _dialect(schema).check_schema(schema)
         root = Resource.from_contents(schema, default_specification=DRAFT202012)
@@ -51,9 +59,30 @@ def check(schema: dict[str, Any]) -> None:
         raise BadInput(f"The schema cannot be used: {one_line(str(error), 300)}. Correct it.", "schema") from None
 
 
+def _refuse_no_rules(schema: dict[str, Any]) -> None:
+    """JSON Schema ignores a key that it does not know, so these are valid, and would let any reply pass."""
+    if schema.keys() & _RULES or schema.get("type") in _TYPES or schema.keys() <= {"$schema"}:
+        return
+    for name in _WRAPPED_IN:
+        if isinstance(schema.get(name), dict):
+            raise BadInput(f'The schema is wrapped for a provider. Give only what is under "{name}".', "schema")
+    if "type" not in schema:
+        raise BadInput(f"The schema has no rule, so any JSON would fit. Write it like {_EXAMPLE}.", "schema")
+
+
+def _refuse_stray_fields(part: dict[str, Any]) -> None:
+    """The same, for fields that stand outside `properties`."""
+    for name in sorted(part.keys() - _ANNOTATIONS) if _RULES.isdisjoint(part) else ():
+        if (part[name].get("type") if isinstance(part[name], dict) else part[name]) in _TYPES:
+            cause = f'The schema ignores "{one_line(name, 100)}", which is outside "properties".'
+            raise BadInput(f"{cause} Write it like {_EXAMPLE}.", "schema")
+
+
 def _resolve(resource: Resource[Any], resolver: Any) -> None:
-    for keyword in ("$ref", "$dynamicRef") if isinstance(resource.contents, dict) else ():
-        reference = resource.contents.get(keyword, "")
+    contents = resource.contents if isinstance(resource.contents, dict) else {}
+    _refuse_stray_fields(contents)
+    for keyword in contents.keys() & {"$ref", "$dynamicRef"}:
+        reference = contents[keyword]
         try:
             found = resolver.lookup(str(reference)).contents
         except (Unresolvable, TypeError):
@@ -70,8 +99,12 @@ def _resolve(resource: Resource[Any], resolver: Any) -> None:
 
 def fitted(reply: str, schema: dict[str, Any]) -> str:
     """The reply as bare JSON. Call it in the main thread."""
-    fenced = _FENCED.fullmatch(text := reply.strip())
-    text = fenced[2].strip() if fenced else text
+    text = reply.strip()
+    # Take the only block of code among other words. It is never inside bare JSON, whose strings have no line breaks.
+    if (block := _AFTER_FENCE.match(text.partition("```")[2])) and "```" not in block[2]:
+        text = block[1].strip()
+    elif fenced := _FENCED.fullmatch(text):
+        text = fenced[2].strip()
     try:
         value = json.loads(text, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:

@@ -44,6 +44,14 @@ def test_check_that_would_never_end_is_stopped(cli, schema, content, said):
         ({"$schema": []}, "$schema must be"),
         ({"items": {"$ref": "#/$defs/missing"}}, "not a part of it"),
         ({"type": "array", "items": {"$ref": "#/type"}}, "not a part of it"),
+        ({"name": "reply", "strict": True, "schema": {"type": "object"}}, 'only what is under "schema"'),
+        ({"name": "rate", "description": "Rate it", "input_schema": {"type": "object"}}, 'under "input_schema"'),
+        ({"name": "rate", "parameters": {"type": "object"}}, 'under "parameters"'),
+        ({"type": "json_schema", "json_schema": {"name": "reply", "schema": {}}}, 'under "json_schema"'),
+        ({"stars": "integer"}, "any JSON would fit"),
+        ({"title": "string", "format": "string"}, "any JSON would fit"),
+        ({"type": "object", "stars": {"type": "integer"}}, 'ignores "stars"'),
+        ({"type": "array", "items": {"stars": "integer"}}, 'ignores "stars"'),
         ({"maximum": 10**30}, "too large"),
         ({"description": "x" * 70_000}, "larger than"),
     ],
@@ -51,6 +59,20 @@ def test_check_that_would_never_end_is_stopped(cli, schema, content, said):
 def test_bad_schema_is_refused_and_nothing_is_stored(cli, schema, content, said):
     assert said in cli("task", "create", "--message", "hi", "--schema", schema(content), code=1).stderr
     assert cli.task("list", "--json") == []
+
+
+@pytest.mark.parametrize("root", [{}, {"id": "http://example.com/rating#"}, {"id": "#"}])
+@pytest.mark.parametrize("name", ["#stars", "#/properties/stars", "http://example.com/rating#/properties/stars"])
+def test_draft_4_schema_whose_ids_are_fragments_is_taken(cli, schema, root, name):
+    draft = {"$schema": "http://json-schema.org/draft-04/schema#", "type": "object", **root}
+    path = schema(draft | {"properties": {"stars": {"id": name, "type": "integer"}}})
+    assert "is not of type 'integer'" in run(cli, '{"stars": "4"}', path, code=1)["lastError"]
+
+
+def test_one_fenced_answer_among_words_is_taken_and_two_are_not(cli, schema):
+    assert run(cli, "Here they are:\n\n```json\n[1]\n```\nAsk if you need more.", schema())["result"] == "[1]"
+    assert run(cli, '"Use ```[1]``` here"', schema({}))["result"] == '"Use ```[1]``` here"'
+    assert "not JSON" in run(cli, "This:\n```\n[1]\n```\nor:\n```\n[2]\n```", schema(), code=1)["lastError"]
 
 
 def test_reference_is_never_fetched(cli, schema):

@@ -14,6 +14,7 @@ from ... import providers
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
+from ...turn.attempt import paragraphs
 from ..wires.wire import Counts
 from .program import Allowance, Launch, Program, Progress, text_of
 
@@ -144,7 +145,7 @@ class Claude(Program):
     def _read_block(self, block: Any, progress: Progress, *, said: bool) -> None:
         match block:
             case {"type": "text", "text": str(text)} if said:
-                progress.text += text
+                progress.text = paragraphs(progress.text, text)
             case {"type": "tool_use", "id": str(call_id), "name": str(name)}:
                 self._open_calls[call_id] = ToolCall(call_id, name, json.dumps(block["input"], ensure_ascii=False))
             case {"type": "tool_result", "tool_use_id": call_id}:

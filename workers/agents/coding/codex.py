@@ -16,6 +16,7 @@ from ... import providers
 from ...protocol import Failure
 from ...reaping import CHILD_MARK
 from ...specs import Agent
+from ...turn.attempt import paragraphs
 from ...turn.sandbox import Sandbox
 from ..wires.wire import QUOTA_SPENT, Counts
 from .program import Allowance, Launch, Program, Progress, path_outside, text_of
@@ -51,6 +52,7 @@ class Codex(Program):
         self._logs: dict[str, list[Path]] = {}
         self._log_offsets: dict[Path, int] = {}
         self._log_totals: dict[str | None, Counts] = {}
+        self._last_message = ""
         self._asked_for_tool = self._tier_omitted = False
         file = self._home / "config.toml"
         try:
@@ -163,7 +165,7 @@ class Codex(Program):
             case {"type": "thread.started", "thread_id": str(thread)}:
                 progress.conversation = thread
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
-                progress.text = text
+                progress.text, self._last_message = paragraphs(progress.text, text), text
             case {"item": {"type": "error", "message": str(said)}} if _TIER_OMITTED.search(said):
                 self._tier_omitted, self.tier = True, None
             case {"type": "item.completed", "item": {"type": "mcp_tool_call"} as item}:
@@ -173,7 +175,7 @@ class Codex(Program):
                 arguments = {name: item[name] for name in ("command", "changes", "query") if name in item}
                 _add_call(progress, item, _CALLS[kind], arguments, item.get("aggregated_output") or item.get("status"))
             case {"type": "turn.completed"}:
-                progress.reply = progress.text
+                progress.reply = self._last_message if progress.text else ""
                 progress.totals = _counts(event["usage"])
             case {"type": "turn.failed", "error": {"message": str(said)}}:
                 progress.failure = self._classify(said)

@@ -202,7 +202,7 @@ class _Conversation:
                 )
             await self._go(text)
             news = ""
-        return prompt.read_markers(steps[-1].content, is_json=self._attempt.turn.options.schema is not None)
+        return prompt.final_reply(steps, self._attempt.turn.options)
 
     async def _go(self, prompt: str) -> None:
         """Run the program once. Unless that gives a reply or raises, it should be run again."""
@@ -221,8 +221,10 @@ class _Conversation:
             await despite_cancel(winding := asyncio.ensure_future(self._wind_up(progress, cut_off=not ended)))
             winding.result()
         if progress.reply is not None and not progress.failure and ended.code == 0:
+            if not (progress.reply.strip() or (self._steps and self._steps[-1].role == "tool")):
+                raise failed("model", f"{program.title} ended with no reply, and had called no tool.")
             self._last_failed = progress.last_failed
-            await self._commit([Step("assistant", progress.reply)])
+            await self._commit([Step("assistant", progress.reply.strip())])
         elif resume and program.lost in ended.stderr:
             if len(self._steps) > 1 or attempt.go.conversation:
                 attempt.warn(f"{program.title} no longer had the conversation, so it started again.")

@@ -108,7 +108,7 @@ class BatchWire(HostedWire):
         try:
             model, call, _ = await self._batch_request(request, credentials, limit)
             native = call.model_request_parameters.output_mode == "native"
-            response = self._answered(model.batch_decode(result, call), received)
+            response = self._answered(model.batch_decode(result, call), received, schema_sent=native)
         except Exception as error:
             response = self._failed(error, received, limit, schema_sent=native)
         return response._replace(counts=response.counts and response.counts._replace(tier=BATCH_TIER))

@@ -162,7 +162,7 @@ class CompatibleWire:
         if not accepted:
             return Response(self._refusal(received, error, body, output_limit), counts=counts)
         try:
-            return Response(wire.completion(document), counts=counts)
+            return Response(wire.completion(document)._replace(enforced="response_format" in body), counts=counts)
         except wire.Garbled as how:
             return wire.garbled(self.who, f"{how}: {one_line(received.body[:1000], 300)}")._replace(counts=counts)
 

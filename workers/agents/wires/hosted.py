@@ -5,7 +5,7 @@ import gc
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -61,6 +61,8 @@ _NOT_SIGNED_IN = {
     *("ModelAuthenticationError", "DefaultCredentialsError"),
     *("NoCredentialsError", "PartialCredentialsError", "SSOError", "TokenRetrievalError"),
 }
+# Claude refuses reasoning whose prompt has changed. Once an answer has these details, the library has it dropped.
+_STALE_REASONING = {"input_transformations": [{"type": "thinking_dropped", "reason": "prefix_binding_mismatch"}]}
 _ABOUT_ENCODING = ("content-encoding", "content-length", "transfer-encoding")
 _AWS_READ_S = 3600
 _importing = threading.Lock()
@@ -111,6 +113,12 @@ def _freeze_once(provider: Provider) -> None:
 
 
 def _provider(arguments: dict[str, Any], name: str) -> Any:
+    if name == "anthropic":
+        from anthropic import DEFAULT_TIMEOUT
+
+        # Only with its own timeout does the SDK insist on streaming a long answer. Our transport ignores timeouts.
+        (made := infer_provider_class(name)(**arguments)).client.timeout = DEFAULT_TIMEOUT
+        return made
     if name != "bedrock":
         return infer_provider_class(name)(**arguments)
     # The AWS SDK takes no client of ours. By itself it would give up a long call, and pay for it again unseen.
@@ -155,13 +163,13 @@ async def _send(request: Any) -> Received:
     return seen.received
 
 
-def _messages(steps: Sequence[Step]) -> list[ModelMessage]:
+def _messages(request: Request) -> list[ModelMessage]:
     made: list[ModelMessage] = []
     names: dict[str | None, str] = {}
-    for step in steps:
+    for step in request.steps:
         if step.role == "assistant":
             names = {call.id: call.name for call in step.tool_calls}
-            made.append(_as_response(step))
+            made.append(_as_response(step, altered=request.altered))
         elif step.role == "user":
             made.append(ModelRequest([UserPromptPart(step.content)]))
         else:
@@ -172,7 +180,7 @@ def _messages(steps: Sequence[Step]) -> list[ModelMessage]:
     return made
 
 
-def _as_response(step: Step) -> ModelResponse:
+def _as_response(step: Step, *, altered: bool) -> ModelResponse:
     """The parts in the order that the model gave them, since a signature may cover that order."""
     echo = json.loads((step.extra or {}).get("echo") or "{}")
     provider, text, calls = echo.get("provider"), step.content, list(step.tool_calls)
@@ -190,19 +198,23 @@ def _as_response(step: Step) -> ModelResponse:
     if text:
         parts.append(TextPart(text))
     parts += [ToolCallPart(call.name, call.arguments, call.id) for call in calls]
-    return ModelResponse(parts, provider_name=provider, model_name=echo.get("model"))
+    details = _STALE_REASONING if altered and any(isinstance(part, ThinkingPart) for part in parts) else None
+    return ModelResponse(parts, provider_name=provider, model_name=echo.get("model"), provider_details=details)
 
 
-def _completion(response: ModelResponse) -> Completion:
+def _completion(response: ModelResponse, *, enforced: bool) -> Completion:
     """Its `echo` is JSON text: the thoughts, and the provider's marks on each part."""
-    texts, calls, kept = [], [], []
-    for part in response.parts:
+    messages: dict[str | None, str] = {}
+    calls, kept = [], []
+    # OpenAI's models comment on their work in messages of their own, which are no part of a reply.
+    phases = [(part.provider_details or {}).get("phase") for part in response.parts]
+    for part, phase in zip(response.parts, phases, strict=True):
         entry: dict[str, Any]
         if isinstance(part, ThinkingPart):
             entry = {"kind": "thought", "text": part.content, "signature": part.signature}
-        elif isinstance(part, TextPart):
+        elif isinstance(part, TextPart) and (phase != "commentary" or response.tool_calls):
             entry = {"kind": "text"}
-            texts.append(part.content)
+            messages[part.id] = messages.get(part.id, "") + part.content
         elif isinstance(part, ToolCallPart):
             entry = {"kind": "call"}
             arguments = part.args if isinstance(part.args, str) else json.dumps(part.args or {}, ensure_ascii=False)
@@ -211,8 +223,11 @@ def _completion(response: ModelResponse) -> Completion:
             continue
         kept.append(entry | {"id": part.id, "details": part.provider_details})
     echo = json.dumps({"provider": response.provider_name, "model": response.model_name, "parts": kept}, default=str)
-    text = "".join(texts)
-    return Completion(text, tuple(calls), _ending(response), response.model_name, echo, blank=not text.strip())
+    completion = Completion(
+        "\n\n".join(messages.values()), tuple(calls), _ending(response), response.model_name, echo, enforced
+    )
+    unfinished = "commentary" in phases and not (messages or completion.cut)
+    return completion._replace(ending="commentary alone") if unfinished else completion
 
 
 def _ending(response: ModelResponse) -> str:
@@ -268,7 +283,7 @@ class HostedWire:
             )
         except Exception as error:
             return self._failed(error, seen.received, output_limit, schema_sent=native)
-        return self._answered(answer, seen.received)
+        return self._answered(answer, seen.received, schema_sent=native)
 
     def _begin_call(self, headers: Mapping[str, str]) -> _HttpCall:
         _current_call.set(seen := _HttpCall(self.who, headers))
@@ -278,12 +293,13 @@ class HostedWire:
         self, model: Model, request: Request, credentials: Credentials, output_limit: int | None
     ) -> tuple[list[ModelMessage], ModelSettings, ModelRequestParameters]:
         parameters = _parameters(request, _can_enforce(model, request.schema))
-        return _messages(request.steps), self._settings(model, request, credentials, output_limit), parameters
+        return _messages(request), self._settings(model, request, credentials, output_limit), parameters
 
-    def _answered(self, answer: ModelResponse, received: Received) -> Response:
+    def _answered(self, answer: ModelResponse, received: Received, *, schema_sent: bool) -> Response:
         # The library records Anthropic's speed only when it is fast.
         asked_tier = None if self._provider.library_name == "anthropic" else self._agent.tier
-        return self._completed(Response(_completion(answer), counts=_counts(answer, asked_tier)), received)
+        completion = _completion(answer, enforced=schema_sent)
+        return self._completed(Response(completion, counts=_counts(answer, asked_tier)), received)
 
     def _failed(self, error: Exception, received: Received, output_limit: int | None, *, schema_sent: bool) -> Response:
         if no_answer := next((each for each in _causes(error) if isinstance(each, NoAnswer)), None):
@@ -296,10 +312,12 @@ class HostedWire:
 
     def _completed(self, response: Response, received: Received) -> Response:
         """Add what the library does not pass on: the headers, the size, and any usage that it failed to read."""
-        if not (response.counts and response.counts.known):
-            in_body = wire.counts(wire.parse(received.body), received.headers, self._agent.tier)
-            response = response._replace(counts=in_body) if in_body.known else response
-        return response._replace(headers=received.headers, received_bytes=len(received.body))
+        counts, in_body = response.counts, wire.counts(wire.parse(received.body), received.headers, self._agent.tier)
+        if not (counts and counts.known):
+            counts = in_body if in_body.known else counts
+        elif (in_body.output or 0) > (counts.output or 0):
+            counts = counts._replace(output=in_body.output)
+        return response._replace(counts=counts, headers=received.headers, received_bytes=len(received.body))
 
     def _settings(self, model: Model, request: Request, credentials: Credentials, limit: int | None) -> ModelSettings:
         # A write to the cache costs more than plain input, and with no tools no later call would read the messages.

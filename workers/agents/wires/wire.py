@@ -36,6 +36,8 @@ class Request(NamedTuple):
     """For the server's own structured output. The instructions state it as well."""
     reformatting: bool = False
     """The work is done, and only the form of the reply is left to correct."""
+    altered: bool = False
+    """The prompt has changed since the model wrote some of the steps, so their reasoning may no longer be valid."""
 
     def size(self) -> int:
         return len(msgspec.json.encode(self))
@@ -79,8 +81,8 @@ class Completion(NamedTuple):
     model: str | None
     echo: Any = None
     """What the same model wants back with this step, such as its reasoning. Only this wire reads it."""
-    blank: bool = False
-    """It has no content at all, as opposed to an empty reply."""
+    enforced: bool = False
+    """The server was asked to enforce a schema."""
 
     @property
     def cut(self) -> bool:
@@ -343,10 +345,13 @@ def counts(document: dict[str, Any], headers: Mapping[str, str], asked_tier: str
     if prompt and "input_tokens" in usage and not details and "prompt_tokens" not in usage:
         prompt += read + written  # Anthropic's count leaves out the cache.
     output = count("completion_tokens", "output_tokens", "candidatesTokenCount")
+    # Some leave reasoning out of the completion's count, and bill it all the same. A gateway's total may lack it too.
+    parts = as_object(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    if output is not None and (reasoning := _count(parts.get("reasoning_tokens")) or 0) > output:
+        output += reasoning
     if prompt is None:
         output = output or None
     elif total := count("total_tokens", "totalTokenCount"):
-        # Some leave reasoning out of the completion's count, and bill it all the same.
         output = max(output or 0, total - prompt)
     cost = _amount(usage.get("cost"))
     if cost is not None and usage.get("is_byok"):
@@ -392,10 +397,7 @@ def completion(document: dict[str, Any]) -> Completion:
             echo[call.id] = fields
     if calls and (fields := _as_json(message, _REASONING)):
         echo[""] = fields
-    text = _text(message.get("content"))
-    thought = message.get("reasoning_content") or message.get("reasoning")
-    blank = not text.strip() and (message.get("content") != "" or bool(thought))
-    return ended._replace(text=text, calls=tuple(calls), echo=echo, blank=blank)
+    return ended._replace(text=_text(message.get("content")), calls=tuple(calls), echo=echo)
 
 
 def _text(content: object) -> str:
