@@ -39,6 +39,11 @@ def histories_directory(state_dir: str | Path) -> Path:
     return Path(state_dir, "histories")
 
 
+def modules_directory(state_dir: str | Path) -> Path:
+    """It has a note for each module that a Python agent is imported from, outside the state directory."""
+    return Path(state_dir, "modules")
+
+
 def scratch_directory(state_dir: str | Path) -> Path:
     """It has the private folders of attempts in flight."""
     return Path(state_dir, "scratch")

@@ -1,17 +1,21 @@
-"""A function as an agent. Its name says where it is, so any process can run its tasks with no settings.
+"""Name a function that is an agent, and find the module of any Python agent.
 
-The name is `python:MODULE:FUNCTION`, then `@DIRECTORY` unless the module is installed.
+A function's name says where it is, so any process can run its tasks with no settings. It is `python:MODULE:FUNCTION`,
+then `@DIRECTORY` unless the module is installed.
 """
 
+import json
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from . import limits
+from . import disk, limits
 from .errors import BadInput
 
 _NAME = re.compile(r"python:([\w.-]+:[\w.]+(?:@/[^\0]*)?)")
@@ -19,6 +23,8 @@ _MOVE_IT = "A worker process imports the function by name, so define it with `de
 
 importing: ContextVar[str | None] = ContextVar("importing", default=None)
 """The module that a worker is importing, while it does."""
+homes: set[str] = set()
+"""The directories that this process has added to `sys.path` for agents' modules."""
 
 
 def target_of(agent: str) -> str | None:
@@ -58,6 +64,69 @@ def _name(module: str | None, attribute: str, path: str, *, script: bool) -> str
             "agent",
         )
     return name
+
+
+def home_of(target: str, state_dir: str | Path, workdir: str | None) -> str | None:
+    """The directory to import the target's module from. None if it is installed.
+
+    The working directory comes last, since turns write there. It is given even if it lacks the module.
+    """
+    name, _, home = target.partition("@")
+    module = name.partition(":")[0]
+    if home:
+        return home
+    if file_of(module, Path(state_dir)):
+        return str(state_dir)
+    return None if installed_in(module, but=workdir) else workdir
+
+
+def files_of(module: str, home: Path) -> tuple[Path, Path]:
+    """Where the module may be, in the order in which Python looks."""
+    path = module.replace(".", "/")
+    return home / path / "__init__.py", home / f"{path}.py"
+
+
+def file_of(module: str, home: Path) -> Path | None:
+    return next(filter(Path.is_file, files_of(module, home)), None)
+
+
+def installed_path() -> list[str]:
+    return [entry or str(Path.cwd()) for entry in sys.path if entry not in homes]
+
+
+def installed_in(module: str, but: str | None = None) -> Path | None:
+    """The directory that has the module or its package among the installed ones. Nothing is imported."""
+    path = [entry for entry in installed_path() if entry != but]
+    package = module.partition(".")[0]
+    # An editable install may have a finder of its own.
+    for finder in sys.meta_path if package else ():
+        spec = finder.find_spec(package, path if finder is PathFinder else None)
+        if spec and spec.origin:
+            return Path(spec.origin).absolute().parents[1 if spec.submodule_search_locations else 0]
+    return next((Path(entry) for entry in path if file_of(module, Path(entry))), None)
+
+
+def note_module(target: str, state_dir: str | Path, home: str | None) -> None:
+    """Record that an agent's module is in one of the owner's directories, so that confined turns cannot write it."""
+    if home and home != str(state_dir):
+        from hashlib import sha256
+
+        text = json.dumps([target.partition(":")[0], home])
+        if not (note := disk.modules_directory(state_dir) / sha256(text.encode()).hexdigest()[:32]).exists():
+            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            disk.replace(note, text)
+
+
+def noted_modules(state_dir: str | Path) -> list[tuple[str, Path]]:
+    """Each module with its directory. A note is dropped once its directory is gone."""
+    found = []
+    for note in disk.modules_directory(state_dir).glob("[!.]*"):
+        with suppress(FileNotFoundError):
+            module, home = json.loads(note.read_text())
+            found.append((module, Path(home)))
+            if not Path(home).exists():
+                note.unlink()
+    return found
 
 
 def refuse_during_import() -> None:

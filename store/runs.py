@@ -166,11 +166,13 @@ def add_nominal(store: Store, seq: int, usd: float) -> None:
 
 def set_branch(store: Store, task: int, slot: int, branch: str, diffstat: str, commit: str) -> None:
     """Record a branch on the latest attempt at the slot."""
-    store.all(
-        """UPDATE runs SET branch = ?, diffstat = ?, commit_id = ?
-        WHERE seq = (SELECT max(seq) FROM runs WHERE task = ? AND slot = ? AND attempt > 0)""",
-        [branch, diffstat, commit, task, slot],
-    )
+    query = "UPDATE runs SET branch = ?, diffstat = ?, commit_id = ? WHERE seq = ?"
+    store.all(query, [branch, diffstat, commit, latest_at(store, task, slot)])
+
+
+def latest_at(store: Store, task: int, slot: int) -> int:
+    """The latest attempt at the slot, or 0."""
+    return store.value("SELECT max(seq) FROM runs WHERE task = ? AND slot = ? AND attempt > 0", [task, slot]) or 0
 
 
 def latest_error(store: Store, task: int) -> str | None:
@@ -211,6 +213,10 @@ def warnings_before(store: Store, row: Row) -> list[str]:
 
 def read_warnings(stored: str | None) -> list[str]:
     return msgspec.json.decode(stored, type=list[str]) if stored else []
+
+
+def warnings_of(store: Store, seq: int) -> list[str]:
+    return read_warnings(store.value("SELECT warnings FROM runs WHERE seq = ?", [seq]))
 
 
 def set_warnings(store: Store, seq: int, warnings: Sequence[str]) -> None:

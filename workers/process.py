@@ -100,6 +100,8 @@ def _leave(code: int) -> NoReturn:
         try:
             # The next leader waits for whatever outlasts this.
             reaping.until_dead(lambda: reaping.kill_session(os.getpid()))
+            for duty in list(reaping.last_duties):
+                duty()
         finally:
             os._exit(code)
 
@@ -352,7 +354,8 @@ async def _execute(attempt: Attempt) -> str | None:
         attempt.given_message = attempt.message()
     module, _, function = kind.runner.partition(":")
     work = partial(getattr(await imported(f"{agents.__name__}.{module}"), function), attempt, agent)
-    if attempt.turn.options.worktree or is_sandboxed(attempt.turn.options.grants):
+    grants = attempt.turn.options.grants
+    if attempt.turn.options.worktree or is_sandboxed(grants) or (kind.coding and "write" in grants):
         work = partial((await imported(f"{guards.__package__}.workplace")).run, attempt, work)
     reply: str = await work()
     return reply

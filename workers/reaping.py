@@ -8,8 +8,8 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,7 @@ _DYING_S = 10
 
 held_mark: list[int] = []
 """The descriptor that this worker's children inherit, once it has one."""
+last_duties: list[Callable[[], object]] = []
 _lease_ends: dict[str, float] = {}
 
 
@@ -135,6 +136,16 @@ def kill_command(group: int, mark: str) -> set[str]:
     finally:
         signal_group(group, signal.SIGKILL)
     return names
+
+
+@contextmanager
+def on_leaving(duty: Callable[[], object]) -> Iterator[None]:
+    """If the worker loses its leader within this block, it calls `duty` once it has killed its processes."""
+    last_duties.append(duty)
+    try:
+        yield
+    finally:
+        last_duties.remove(duty)
 
 
 def until_dead(kill: Callable[[], bool]) -> None:

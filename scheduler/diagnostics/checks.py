@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from http.client import HTTPException
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import TickworkError
+from ...common.functions import home_of
 from ...common.limits import ERROR_CHARS
 from ...common.records import Record
 from ...store import overview, queue
@@ -131,9 +130,9 @@ class AgentCheck(Struct):
 
     def _python(self) -> Finding:
         """The module is not imported, as that would run its code."""
-        target, folders = self.agent.python or "", [*(self.workdirs or ()), str(self.directory)]
-        top = target.partition(":")[0].partition(".")[0]
-        if locate(target, folders).home or (top and (PathFinder.find_spec(top, folders) or find_spec(top))):
+        target, folders = self.agent.python or "", self.workdirs or [str(self.directory)]
+        homes = [home_of(target, self.directory, folder) for folder in folders]
+        if any(home is None or locate(target, home).home for home in homes):
             return self._found("ok", f"The module of {target} is there.")
         level: Level = "advice" if self.workdirs is None else "problem"
         fix = "Put it in the task's working directory or the state directory, or install it."

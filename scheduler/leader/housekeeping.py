@@ -8,9 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...common import disk, limits, locks
-from ...common.disk import checkouts_directory, scratch_directory, session_directory
+from ...common.disk import checkouts_directory, histories_directory, scratch_directory, session_directory
 from ...common.errors import StoreError, TickworkError
 from ...common.records import At
+from ...common.text import clean, one_line
 from ...store import accounts, database, overview, pruning, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
@@ -26,6 +27,7 @@ _LOOK_MS = 1000
 _AHEAD_MS = 60_000
 _MOST_TASKS = 500
 _TIDY_EVERY_S = 3600
+_HISTORY_KEPT_S = 35 * 86_400
 _MOST_UNUSED_PAGES = 100_000
 """The time to shrink the file grows with the square of its unused pages, so a very large prune does it as it goes."""
 
@@ -70,6 +72,10 @@ def tidy(state: State) -> None:
     with store.transaction():
         accounts.forget_before(store, accounts.TOTAL, local_day(now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
     locks.sweep(state.directory)
+    for cache in histories_directory(state.directory).glob("*"):
+        with disk.held_folder(cache, create=False) as unused:
+            if unused and time.time() - cache.stat().st_mtime > _HISTORY_KEPT_S:
+                disk.remove(cache)
 
 
 @contextmanager
@@ -108,10 +114,35 @@ def _finish(state: State, folder: Path) -> None:
     from ...workers.worktrees.checkout import Checkout
 
     checkout, (row, slot) = Checkout(folder), _task_and_slot(state, folder)
-    if (saved := checkout.save()) and row:
+    saved = checkout.save()
+    if row and (saved or checkout.warnings):
         with state.store.transaction():
-            runs.set_branch(state.store, row.seq, slot, *saved)
+            if saved:
+                runs.set_branch(state.store, row.seq, slot, *saved)
+            _warn(state, runs.latest_at(state.store, row.seq, slot), checkout.warnings)
     checkout.remove()
+
+
+def _clear_scratch(state: State, folder: Path) -> None:
+    """Set aside what a killed turn left in the owner's directory. Its processes may live until its run is closed."""
+    from ...workers.turn.protection import Protection
+
+    if protection := Protection.read(folder):
+        row, store = tasks.find(state.store, protection.task_id), state.store
+        if row and (run := runs.open_in(store, row.session)) and run.id == protection.run_id:
+            return
+        protection.finish(folder)
+        if row and protection.warnings:
+            with store.transaction():
+                _warn(state, runs.seq_of(store, row.seq, protection.run_id), protection.warnings)
+    disk.remove(folder)
+
+
+def _warn(state: State, run: int, warnings: list[str]) -> None:
+    lines = [one_line(clean(warning), limits.WARNING_CHARS) for warning in warnings]
+    if lines:
+        together = dict.fromkeys([*runs.warnings_of(state.store, run), *lines])
+        runs.set_warnings(state.store, run, list(together)[: limits.WARNINGS_PER_RUN])
 
 
 class Sweeper:
@@ -163,7 +194,7 @@ class Sweeper:
             try:
                 with disk.held_folder(path, create=False) as unused:
                     if unused and self._is_scratch(path):
-                        disk.remove(path)
+                        _clear_scratch(self._state, path)
                     elif unused and _is_over(self._state, path):
                         _finish(self._state, path)
             except _FAULTS as error:

@@ -1,4 +1,4 @@
-"""Check a new task against every bound and right, and fill in its defaults. Nothing here writes."""
+"""Check a new task against every bound and right, and fill in its defaults. Nothing here writes to the store."""
 
 import os
 from collections.abc import Container, Sequence, Set
@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...common import limits, shell_quoting
+from ...common import functions, limits, shell_quoting
 from ...common.errors import BadInput, Forbidden, NotFound
 from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, Cron, NewTask, Options, Schedule, Task, is_sandboxed
 from ...common.stamps import new_id
@@ -331,6 +331,8 @@ def _check_workplace(state: State, agent: str, options: Options) -> None:
             raise BadInput("--worktree cannot be used on a Ray pool: the repository is on one machine.", "worktree")
         return  # Only the nodes can tell what they have.
     abilities.require_installed(state.settings, agent)
+    if target := state.settings.agents[agent].python:
+        functions.note_module(target, state.directory, functions.home_of(target, state.directory, options.workdir))
     if options.worktree:
         options.base = _base(options)
     if is_sandboxed(grants):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from ...common import functions, limits, shell_quoting
 from ...common.templates import words_around
 from ..specs import Agent
+from ..turn import protection
 from ..turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ..turn.children import Exit, module_argv, sh
 from ..turn.guards import with_check
@@ -59,7 +61,11 @@ async def function(attempt: Attempt, agent: Agent, objection: str) -> str:
     """An async function runs on the worker's loop, and a plain one in a child, which can be killed."""
     name, turn = agent.python or "", _public_turn(attempt, objection)
     # Not the session's own directory: a model with `write` could leave a module there.
-    target = python.locate(name, list(filter(None, (attempt.turn.options.workdir, attempt.setup.state_dir))))
+    home = functions.home_of(name, state_dir := attempt.setup.state_dir, attempt.turn.options.workdir)
+    functions.note_module(name, state_dir, home)
+    target = python.locate(name, home)
+    if target.file and home != state_dir and protection.is_planted(state_dir, Path(target.file)):
+        raise failed("transport", f"{target.file} has appeared during a confined turn, so it was not run.", "tickwork")
     if functions.target_of(attempt.turn.agent):
         if "@" in name and not target.home:
             module, home = name.partition(":")[0], name.partition("@")[2]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,11 @@ Function = Callable[[Turn], Any]
 
 
 class Target(Struct, frozen=True):
-    """`home` is the directory that holds the module, unless it is installed. `version` changes with its file."""
+    """`home` is the directory that holds the module, unless it is installed. `version` changes with its `file`."""
 
     name: str
     home: str | None = None
+    file: str = ""
     version: int = 0
     given_as_function: bool = False
 
@@ -74,6 +76,8 @@ class FunctionCall(Struct):
 
     target: Target
     turn: Turn | None
+    path: list[str] = msgspec.field(default_factory=functions.installed_path)
+    """The child's `sys.path`, which must not have the directories of other agents."""
 
 
 class FunctionResult(Struct):
@@ -82,15 +86,10 @@ class FunctionResult(Struct):
     is_async: bool = False
 
 
-def locate(name: str, directories: list[str]) -> Target:
-    """A name that ends in `@DIRECTORY` is looked for only there."""
-    name, _, home = name.partition("@")
-    module = name.partition(":")[0].replace(".", "/")
-    for directory in [home] if home else directories:
-        for file in (Path(directory, module, "__init__.py"), Path(directory, f"{module}.py")):
-            if file.is_file():
-                return Target(name, directory, file.stat().st_mtime_ns)
-    return Target(name)
+def locate(name: str, home: str | None) -> Target:
+    name = name.partition("@")[0]
+    file = functions.file_of(name.partition(":")[0], Path(home)) if home else None
+    return Target(name, home, str(file), file.stat().st_mtime_ns) if file else Target(name)
 
 
 def load(target: Target) -> Function:
@@ -117,12 +116,22 @@ def _load(target: Target) -> Function:
     for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
         del sys.modules[loaded]
     importlib.invalidate_caches()
-    sys.path.insert(0, target.home)
-    try:
-        return _attribute(module, attribute)
-    finally:
-        # Move it to the end of the path, so that the user's files shadow nothing that the worker imports later.
-        sys.path[:] = [*(entry for entry in sys.path if entry != target.home), target.home]
+    if target.home not in (installed := functions.installed_path()):
+        # After what is installed, so that no file that a turn has written there can take the place of a library.
+        others = [entry for entry in sys.path if entry in functions.homes - {target.home}]
+        functions.homes.add(target.home)
+        sys.path[:] = [*installed, target.home, *others]
+    _import_file(package, Path(target.home, package, "__init__.py") if "." in module else Path(target.file))
+    return _attribute(module, attribute)
+
+
+def _import_file(name: str, file: Path) -> None:
+    """From this very source. Python itself would prefer a package or a compiled file that a turn has put beside it."""
+    spec = spec_from_file_location(name, file)
+    assert spec
+    module = sys.modules[name] = module_from_spec(spec)
+    if file.exists() or file.name != "__init__.py":  # A package need not have one.
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
 
 
 def _attribute(module: str, attribute: str) -> Function:
@@ -158,6 +167,7 @@ def as_failure(error: BaseException) -> Failure:
 def main() -> None:
     """Read a request from standard input and write the result to standard output, which `print` cannot reach."""
     request = msgspec.json.decode(sys.stdin.buffer.read(), type=FunctionCall, dec_hook=lambda kind, value: kind(value))
+    sys.path[:] = request.path
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)
         # So that prints reach the logs at once.

@@ -233,7 +233,7 @@ class EditFile(Arguments):
 
 
 def _write(context: ToolContext, arguments: WriteFile) -> str:
-    with parent_of(context, arguments.path, create=True) as (folder, inside):
+    with parent_of(context, arguments.path, write=True, create=True) as (folder, inside):
         data = arguments.content.encode()
         if REDACTED in arguments.content:
             with suppress(FileNotFoundError):
@@ -244,7 +244,10 @@ def _write(context: ToolContext, arguments: WriteFile) -> str:
 
 
 def _append(context: ToolContext, arguments: WriteFile) -> str:
-    with parent_of(context, arguments.path, create=True) as (folder, inside), open_file(folder, inside, "ab") as file:
+    with (
+        parent_of(context, arguments.path, write=True, create=True) as (folder, inside),
+        open_file(folder, inside, "ab") as file,
+    ):
         if os.fstat(file.fileno()).st_nlink > 1:
             raise Refused(f"{inside} has a hard link, which may be outside the working directory. Use files_edit.")
         file.write(arguments.content.encode())
@@ -272,7 +275,7 @@ def _check_size(inside: Path, size: int) -> None:
 
 
 def _edit(context: ToolContext, arguments: EditFile) -> str:
-    with parent_of(context, arguments.path) as (folder, inside):
+    with parent_of(context, arguments.path, write=True) as (folder, inside):
         data = _load(folder, inside)
         file, old, new = MaskedFile(data, context.secrets), arguments.old, arguments.new
         if b"\r\n" in data and ("\n" not in old or not file.pattern(old).search(file.text)):

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...common.disk import checkouts_directory, sessions_directory
+from ..turn import protection
+from ..worktrees import git_settings
 from . import credentials
 from .tool import Refused, ToolContext
 
@@ -19,6 +21,7 @@ class Workspace:
     """`scratch` says that the root is a session's own directory or a slot's checkout, in the state directory."""
 
     def __init__(self, context: ToolContext) -> None:
+        self._setup = context.setup
         self.root = Path(os.path.realpath(context.workdir))
         state = Path(os.path.realpath(context.setup.state_dir))
         self.checkouts = Path(os.path.realpath(checkouts_directory(state)))
@@ -82,6 +85,22 @@ class Workspace:
             raise Refused(f"{path} is a place for keys or credentials, which tools do not open. Go on without it.")
         return inside
 
+    def check_writable(self, inside: Path) -> None:
+        """Refuse what git or a Python agent would run with the owner's rights."""
+        real = self.root / inside
+        folders = [self.root / folder for folder in inside.parents]
+        if real.name.upper() == "HEAD" or any(map(git_settings.is_git_directory, folders)):
+            raise Refused(f"{inside} is or would be part of a git directory, which tools do not change.")
+        if self.scratch:
+            return
+        protected = list(protection.python_code(self._setup, self.root))
+        for folder in folders:
+            if folder == self.root or os.path.lexists(folder / ".git"):
+                protected += git_settings.obeyed_in(folder)
+        resolved = (Path(os.path.realpath(path)) for path in protected)
+        if _is_under(real, _prefixes([path for path in resolved if self.root in path.parents])):
+            raise Refused(f"{inside} is run or obeyed by git or a Python agent, so tools do not change it.")
+
     @contextmanager
     def folder(self, inside: Path, *, create: bool = False) -> Iterator[int]:
         """Open a folder one component at a time, so that a link made since `locate` checked it is not followed."""
@@ -98,10 +117,14 @@ class Workspace:
 
 
 @contextmanager
-def parent_of(context: ToolContext, path: str, *, create: bool = False) -> Iterator[tuple[int, Path]]:
+def parent_of(
+    context: ToolContext, path: str, *, write: bool = False, create: bool = False
+) -> Iterator[tuple[int, Path]]:
     """The open folder of a file that tools may touch, and the file's path relative to the root."""
     space = Workspace(context)
     inside = space.locate(path)
+    if write:
+        space.check_writable(inside)
     with space.folder(inside.parent, create=create) as folder:
         yield folder, inside
 

@@ -192,6 +192,8 @@ class Attempt:
         self.cut_off_words = ""
         """The end of the output of the command that was running when the turn was cancelled."""
         self.sandbox: Sandbox | None = None
+        self.read_only: tuple[Path, ...] = ()
+        """What a confined turn must not change in its working directory."""
         self.checkout: Checkout | None = None
         self.branch: tuple[str, str, str] | None = None
         self._variable_of: dict[str, str] = {}

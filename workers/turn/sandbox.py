@@ -117,7 +117,7 @@ class Sandbox:
     """The confinement of one turn's commands. Making one reads the disk, so do it in a thread.
 
     `scratch` becomes their home and temporary directories. `read` lists more paths to show, and `hide` folders
-    that must not show just because they lie in one of the system's.
+    that must not show just because they lie in one of the system's. `read_only` are paths in the working directory.
     """
 
     def __init__(
@@ -130,6 +130,7 @@ class Sandbox:
         task_env: Mapping[str, str] = {},
         read: Sequence[Path] = (),
         hide: Iterable[Path] = (),
+        read_only: Iterable[Path] = (),
         net: bool = False,
     ) -> None:
         self._program = bubblewrap()
@@ -148,11 +149,13 @@ class Sandbox:
         # Mount nothing from inside the working directory: an earlier turn may have left a symbolic link there.
         outside = [path for path in (*tools, *read) if not self._is_writable(path)]
         self.readable = _outermost(filter(os.path.exists, [*outside, *map(Path.resolve, outside)]), private)
-        shown = (*self.readable, self.workdir)
-        self.hidden = sorted(path for path in private if path.is_dir() and any(top in path.parents for top in shown))
+        shown = {*self.readable, self.workdir}
+        self.hidden = sorted(path for path in private if path.is_dir() and _shows_through(path, shown, private))
         self.writable = [self.workdir, self.scratch / "home", self.scratch / "tmp"]
         git = self.workdir / ".git"
-        self.protected = [git] if git.exists() and not git.is_symlink() else []
+        self.protected = sorted({*read_only, *([git] if git.exists() and not git.is_symlink() else [])})
+        # A mount point cannot be renamed, which would free the path of what is protected in it.
+        self.pinned = sorted({each for path in self.protected for each in path.parents if self.workdir in each.parents})
         folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
         self.variables = _safe_variables(environ, net=net) | folders
         self.task_env = {name: value for name, value in task_env.items() if name not in folders}
@@ -167,7 +170,8 @@ class Sandbox:
         mounts += [(path, ("--ro-bind-try", path, path)) for path in self.readable]
         mounts += [(path, ("--tmpfs", path)) for path in self.hidden]
         mounts += [(path, ("--bind", path, path)) for path in self.writable]
-        mounts += [(path, ("--ro-bind", path, path)) for path in self.protected]
+        mounts += [(path, ("--bind-try", path, path)) for path in self.pinned]
+        mounts += [(path, ("--ro-bind-try", path, path)) for path in self.protected]
         # Mount points must not lie in a directory that an earlier command could change.
         lasting = not any(path.is_relative_to(_TMP) for path, _ in mounts)
         tmp = ("--bind", self.scratch / "tmp", _TMP) if lasting else ("--tmpfs", _TMP)
@@ -204,9 +208,8 @@ class Sandbox:
 def _outermost(paths: Iterable[Path], covered: Iterable[Path]) -> list[Path]:
     """Drop each path that lies in another, unless a covered directory stands between the two."""
     listed, covered = set(paths), set(covered)
+    return sorted(path for path in listed if not _shows_through(path, listed, covered))
 
-    def shown_already(path: Path) -> bool:
-        nearest = next((above for above in path.parents if above in listed or above in covered), None)
-        return nearest in listed
 
-    return sorted(path for path in listed if not shown_already(path))
+def _shows_through(path: Path, shown: set[Path], covered: set[Path]) -> bool:
+    return next((above for above in path.parents if above in shown or above in covered), None) in shown

@@ -1,4 +1,4 @@
-"""Give an attempt its checkout and its sandbox, and put its work on the branch when it ends."""
+"""Give an attempt its checkout, its protected paths and its sandbox, and put its work on the branch when it ends."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -13,7 +13,8 @@ from ..worktrees.checkout import Checkout
 from ..worktrees.repository import Repository, branch_name, slot_mark
 from .attempt import Attempt, Skipped, exit_failure, failed
 from .children import in_thread, sh
-from .sandbox import Sandbox
+from .protection import Protection
+from .sandbox import Sandbox, check_workdir
 
 _SUBJECT_CHARS = 72
 _BODY_CHARS = 4000
@@ -46,10 +47,21 @@ async def run(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
                 await in_thread(stack.enter_context, disk.held_folder(_folder(attempt)))
                 return await _in_checkout(attempt, work)
             scratch = stack.enter_context(disk.temporary_folder(scratch_directory(attempt.setup.state_dir)))
+            if _is_confined(attempt):
+                await in_thread(_protect, attempt, scratch, stack)
             attempt.sandbox = await _sandbox(attempt, scratch / "sandbox")
             return await work()
         finally:
             await in_thread(stack.close)
+
+
+def _protect(attempt: Attempt, scratch: Path, stack: ExitStack) -> None:
+    workdir, state_dir = attempt.workdir().resolve(), Path(attempt.setup.state_dir).resolve()
+    check_workdir(workdir, state_dir)
+    protection = Protection(str(workdir), str(state_dir), attempt.turn.task_id, attempt.go.run_id)
+    stack.callback(lambda: _warn(attempt, protection.warnings))
+    stack.enter_context(protection.around_turn(attempt.setup, scratch))
+    attempt.read_only = tuple(map(Path, protection.read_only))
 
 
 async def _in_checkout(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
@@ -114,11 +126,15 @@ def _finish(attempt: Attempt, checkout: Checkout, reply: str | None) -> None:
         attempt.branch = checkout.save(cut(attempt.surroundings.storable(reply or "", limits.REPLY_CHARS), _BODY_CHARS))
         if (earlier := attempt.go.branch) and attempt.branch and attempt.branch[0].startswith(f"{earlier}-"):
             attempt.warn(f"You have {earlier} checked out or have moved it, so the work is on {attempt.branch[0]}.")
-        for warning in checkout.warnings:
-            attempt.warn(warning)
+        _warn(attempt, checkout.warnings)
     if reply is not None or not checkout.ready:
         with suppress(OSError):  # The work is safe, and the leader tries again.
             checkout.remove()
+
+
+def _warn(attempt: Attempt, warnings: list[str]) -> None:
+    for warning in warnings:
+        attempt.warn(warning)
 
 
 async def _sandbox(attempt: Attempt, scratch: Path, *, net: bool = False) -> Sandbox | None:
@@ -135,6 +151,7 @@ async def _sandbox(attempt: Attempt, scratch: Path, *, net: bool = False) -> San
             environ=attempt.secrets.environment(tool=True),
             task_env=attempt.env,
             read=[*checkout.readable(), *read] if checkout else read,
+            read_only=attempt.read_only,
             hide=await in_thread(checkout.originals) if checkout else (),
             net=net or "net" in grants,
         )

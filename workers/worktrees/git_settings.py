@@ -31,7 +31,7 @@ def is_git_directory(folder: Path) -> bool:
 
 def repositories(top: Path, skip: Container[str]) -> Iterator[Path]:
     """Each `.git` and each other git directory under `top`, outermost first. Links are not followed."""
-    folders = [str(top)]
+    folders = [] if str(top) in skip else [str(top)]
     for folder in folders:
         for entry in _entries(folder):
             name = entry.name.lower()

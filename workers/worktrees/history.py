@@ -28,7 +28,8 @@ def copy(git: Git, packs: Path, cache: Path, base: str, tips: Iterable[str]) -> 
             draft.mkdir()
             _pack(git, draft, [base])
             entry = draft.rename(cache / base)
-        entry.touch()
+        for used in (entry, cache):
+            used.touch()
         for file in entry.iterdir():
             (packs / file.name).unlink(missing_ok=True)
             (packs / file.name).hardlink_to(file)

@@ -1,6 +1,7 @@
 """Claude Code: `claude -p`. Its file tools are confined by `--restricted`, and its commands by our sandbox."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -78,7 +79,8 @@ class Claude(Program):
     ) -> tuple[list[str], dict[str, str]]:
         tools = [tool for grant, names in _TOOLS.items() if grant in launch.grants for tool in names]
         allowed = [*tools, *(f"mcp__{name}" for name in launch.servers)]
-        denied = [f"{tool}(/{path}/**)" for path in launch.closed for tool in ("Read", "Edit")]
+        denied = [f"{tool}(/{_literal(path)}/**)" for path in launch.closed for tool in ("Read", "Edit")]
+        denied += (f"Edit(/{_literal(path)}{below})" for path in launch.read_only for below in ("", "/**"))
         permissions = {"allow": allowed, "deny": denied if launch.runs_commands else denied + _HIDDEN_FILES}
         settings = self._settings | {"permissions": permissions}
         env = self.environ | {
@@ -181,6 +183,11 @@ class Claude(Program):
 def _tokens(usages: list[dict[str, Any]], names: tuple[str, str, str, str]) -> Counts:
     fresh, written, cached, output = (sum(int(usage.get(name) or 0) for usage in usages) for name in names)
     return Counts(fresh + written + cached, output, cached, written)
+
+
+def _literal(path: Path) -> str:
+    """A pattern for the path in a permission rule. Any character stands in for one that has a meaning there."""
+    return re.sub(r"[][*\\()]", "?", str(path))
 
 
 def _hook(launch: Launch) -> dict[str, str]:

@@ -153,11 +153,14 @@ class Codex(Program):
         installed = next((folder for folder in real.parents if folder.name == "@openai"), real)
         paths = {installed: "read"}
         if sandbox := launch.sandbox:
-            paths |= {path.resolve(): "read" for path in (*sandbox.readable, *sandbox.protected)}
-            paths |= dict.fromkeys(sandbox.hidden, "deny") | dict.fromkeys(sandbox.writable, "write")
+            paths |= {path.resolve(): "read" for path in sandbox.readable}
+            paths |= dict.fromkeys(sandbox.hidden, "deny") | dict.fromkeys(
+                (*sandbox.writable, *sandbox.pinned), "write"
+            )
+            paths |= dict.fromkeys(sandbox.protected, "read")
         else:
             paths[launch.workdir] = "write" if "write" in launch.grants else "read"
-            paths |= dict.fromkeys(launch.closed, "deny")
+            paths |= dict.fromkeys(launch.read_only, "read") | dict.fromkeys(launch.closed, "deny")
         return {"filesystem": {":minimal": "read"} | paths, "network": {"enabled": bool(sandbox and sandbox.net)}}
 
     def read(self, event: dict[str, Any], progress: Progress) -> None:

@@ -19,7 +19,6 @@ from ...tools.toolbox import Toolbox
 from ...turn import guards
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.children import despite_cancel, in_thread
-from ...turn.sandbox import check_workdir
 from .. import prompt
 from . import bridge
 from .metering import Tally, added
@@ -93,8 +92,6 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
     paid = await in_thread(program.billing) is not False  # If it is not signed in, it says so when it runs.
     grants, workdir = attempt.turn.options.allow or (), attempt.workdir().resolve()
     state = Path(attempt.setup.state_dir).resolve()
-    if "write" in grants and "shell" not in grants:
-        check_workdir(workdir, state)
     served = tuple(grant for grant in grants if grant not in program.native(grants))
     # The leader's answers do not say which request they are for, so only one may be open at a time.
     asking = asyncio.Lock()
@@ -114,6 +111,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
             workdir=workdir,
             private=stack.enter_context(disk.temporary_folder(scratch_directory(state))),
             closed=(state,) if workdir in state.parents else (),
+            read_only=attempt.read_only,
             grants=grants,
             sandbox=attempt.sandbox,
             variables=attempt.sandbox.variables if attempt.sandbox else unconfined | attempt.variables(),

@@ -43,6 +43,8 @@ class Launch:
     private: Path
     closed: tuple[Path, ...]
     """Folders in the working directory that file tools must not open: the state directory, if it is there."""
+    read_only: tuple[Path, ...]
+    """Paths in the working directory that they must not change."""
     grants: tuple[str, ...]
     sandbox: Sandbox | None
     variables: Mapping[str, str]
