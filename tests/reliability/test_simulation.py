@@ -30,6 +30,7 @@ MEETINGS = [
     *[(f"reached {limit}",) for limit in LIMITS],
     ("follow-up", "caused by an item", "in a capped group"),
     ("item", "reached a group's cap"),
+    *product(["taken over"], [*KINDS, *CIRCUMSTANCES] if SOAK else ["edited", "retried or resumed", "worktree"]),
     ("item", "recurring"),
     ("join", "recurring"),
     ("follower", "revised input"),

@@ -36,8 +36,8 @@ class Agents(Feature):
         self._down = set()
 
     @move(0.7)
-    def outage(self):
-        self._down = {self.pick.choice(MODELS)} if self.chance(0.4) else set()
+    def outage(self, agent=None):
+        self._down = {agent or self.pick.choice(MODELS)} if agent or self.chance(0.4) else set()
 
     @move(16)
     def turn(self):

@@ -154,7 +154,7 @@ class Derivation(Feature):
 
     def started(self, run):
         task, turn = run.task, run.flight.turn
-        require((turn.message, turn.agent) == (task.message, task.agent), "edit", task, "runs as", turn)
+        require(turn.message == task.message, "edit", task, "runs as", turn)
         check_options(task, turn.options, "derived" if task.source else "edit")
 
     def traits(self, task):

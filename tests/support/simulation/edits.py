@@ -25,8 +25,8 @@ class Edits(Feature):
         try:
             self.scheduler.edit(task.id, changes)
         except BadInput as refusal:
-            # Another agent may be unable to keep a grant or a limit.
-            require("agent" in changes, "edit", task, "refused", changes, refusal)
+            # Another agent, or a fallback, may be unable to keep a grant or a limit.
+            require("agent" in changes or refusal.param == "fallback", "edit", task, "refused", changes, refusal)
             self.tally["edits refused"] += 1
         else:
             self._apply(task, changes)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from support.simulation.commands import Commands
+from support.simulation.fallbacks import Fallbacks
 from support.simulation.feature import Feature
 from support.simulation.model import DAY, HOUR, MINUTE, require
 from support.simulation.spending import Spending
@@ -94,18 +95,20 @@ class Holds(Feature):
     def _check_idle(self, leader, outages, budgeted):
         """A task that could start has started, or the leader has asked to be woken by the time that it can."""
         busy = {run.task.session for run in self.world.runs.values()}
-        for task in self._heads_for(leader):
+        heads = list(self._heads_for(leader))
+        takeovers = [(task, *found) for task in heads if (found := self.world[Fallbacks].first_taker(task))]
+        for task, agent, since in [(task, task.agent, 0) for task in heads] + takeovers:
             slot = task.slot
-            wanted = max(slot.latest, slot.wait.deadline if slot.wait else 0, outages.get(task.agent, 0), self.now)
+            wanted = max(slot.latest, slot.wait.deadline if slot.wait else 0, outages.get(agent, 0), since, self.now)
             excused = (
                 task.session in busy
                 or len(self._live_runs()) >= self._concurrency
-                or self._room(task.agent) <= 0
+                or self._room(agent) <= 0
                 or (slot.solo and self._solo_runs())
                 or (slot.alone and not leader.pool.room(isolated=True))
                 or (task.caused and not slot.uncapped and self._caused_left() <= 0)
-                or (task.agent in outages and self._probing(leader, task.agent))
-                or (task.agent in budgeted and self.world[Spending].day_is_spent(task.agent))
+                or (agent in outages and self._probing(leader, agent))
+                or (agent in budgeted and self.world[Spending].day_is_spent(agent))
             )
             require(excused or leader.wake_at <= wanted, "idle", task, f"waits at {self.now} until", leader.wake_at)
 

@@ -67,7 +67,7 @@ class Items(Feature):
         if task.kind == "item" and task.source.slot:
             each, turn, (handed,) = task.source, flight.turn, flight.go.inputs
             options = dict.fromkeys(task.options) | passed_on(each, "item")
-            same = (turn.agent, turn.message) == (each.agent, each.message.replace("{{item}}", handed.text))
+            same = turn.message == each.message.replace("{{item}}", handed.text)
             if same and not differences(options, turn.options):
                 self.held_back(each)
 

@@ -10,8 +10,10 @@ from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
 from tickwork.scheduler.groups import items
 from tickwork.scheduler.leader import settlement, tick
+from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
-from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions
+from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions, waits
+from tickwork.scheduler.requests import abilities
 from tickwork.store import accounts, groups, queue, runs, sessions, tasks, threads
 from tickwork.store import approvals as stored_approvals
 from tickwork.store.accounts import Charge
@@ -186,6 +188,24 @@ def lets_follow_ups_pass_the_limits_of_their_cause(shared):
 
 @fault(accounts, "caused_by_group", "status", "drain", "cancel_group")
 def cancels_a_group_without_its_follow_ups(_caused):
+    return lambda *_: []
+
+
+# Fallbacks
+
+
+@fault(waits, "TAKEOVER_MS", "fallback", "outage_with_work")
+def takes_over_too_soon(_takeover_ms):
+    return 0
+
+
+@fault(abilities, "_may_take_over", "fallback", "outage_with_work", "drain")
+def hands_a_task_to_an_agent_that_cannot_keep_it(_may_take_over):
+    return lambda *_: True
+
+
+@fault(Takeovers, "offers", "idle", "outage_with_work")
+def never_takes_over(_offers):
     return lambda *_: []
 
 

@@ -17,7 +17,8 @@ class Reports(Feature):
         self._expected = []
         """Since the last check: a task, an outcome, and whether the report must be there or only may be."""
         self._failing = set()
-        self._left_branch = set()
+        self._has_news = set()
+        """Tasks that may report with no reply, since they have left a branch or had a warning."""
         self._last = 0
 
     def draw(self, task):
@@ -25,8 +26,8 @@ class Reports(Feature):
             task.options["notify"] = "telegram"
 
     def started(self, run):
-        if run.flight.turn.options.worktree:
-            self._left_branch.add(run.task.source if run.task.kind == "item" else run.task)
+        if run.flight.turn.options.worktree or run.agent != run.task.agent:
+            self._has_news.add(run.task.source if run.task.kind == "item" else run.task)
 
     def slot_ended(self, task, at, outcome):
         if not task.options.get("notify") or task.kind == "item" or task.status == "cancelled":
@@ -38,7 +39,7 @@ class Reports(Feature):
         silent = not failed and set(said) <= {"NO_REPLY", None} and task.kind != "reply"
         # Whoever heard of a failure hears of its end, even if the task has become a one-shot.
         repeat = task in self._failing and (task.recurs or not failed)
-        if failed or not silent or repeat or task in self._left_branch:
+        if failed or not silent or repeat or task in self._has_news:
             certain = task.status == "blocked" or not repeat if failed else not silent
             told = "failed" if outcome == "blocked" != task.status else _WORDS.get(outcome, outcome)
             self._expected.append((task.id, told, certain or (task.streak == 3 and outcome != "missed")))

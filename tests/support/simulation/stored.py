@@ -85,6 +85,9 @@ class Stored:
     def holds(self):
         return self._all("SELECT agent, reason, until FROM holds")
 
+    def holds_of(self, agent):
+        return self._all("SELECT reason, since, until, announced FROM holds WHERE agent = ?", [agent])
+
     def reserved(self):
         """The input tokens, output tokens and dollars that are set aside for each run's call."""
         return {

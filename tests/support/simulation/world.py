@@ -15,6 +15,7 @@ from support.simulation.chains import Chains
 from support.simulation.commands import Commands
 from support.simulation.derivation import Derivation
 from support.simulation.edits import Edits
+from support.simulation.fallbacks import Fallbacks
 from support.simulation.faults import Faults
 from support.simulation.feature import Feature
 from support.simulation.groups import Groups
@@ -43,6 +44,7 @@ FEATURES = (
     Derivation,
     Edits,
     Spending,
+    Fallbacks,
     Agents,
     Commands,
     Holds,
