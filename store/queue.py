@@ -301,6 +301,7 @@ def lift_hold(store: Store, hold: Hold) -> None:
 def reconsider_holds(store: Store, now: int) -> None:
     """Probe at once, and weigh the daily limits again: someone may have mended the cause."""
     store.all("UPDATE holds SET until = ?1 WHERE until > ?1 AND reason != 'rate_limit'", [now])
+    store.all("UPDATE holds SET since = ?1 WHERE since > ?1", [now])  # The clock was set back.
 
 
 def reconsider_long_holds(store: Store, now: int) -> None:

@@ -254,6 +254,15 @@ def spent_on(store: Store, row: Row) -> Usage | None:
     return None if values[0] is None else Usage(*values)
 
 
+def paid_agents(store: Store, row: Row) -> list[tuple[str, bool]]:
+    """Each agent that may have been paid in the current slot, and whether its cost is known."""
+    return store.all(
+        f"""SELECT coalesce(agent, ?5), cost_usd NOT NULL FROM runs WHERE {_OF_SLOT} AND seq > ?4
+        AND input_tokens NOT NULL AND coalesce(cost_usd + coalesce(nominal_usd, 0), 1) > 0""",
+        [row.seq, row.slot, row.recurring, last_ending(store, row), row.agent],
+    )
+
+
 def trim(store: Store, task: int) -> None:
     last = store.value(
         "SELECT seq FROM runs WHERE task = ? ORDER BY seq DESC LIMIT 1 OFFSET ?", [task, limits.RUNS_KEPT]

@@ -328,8 +328,8 @@ def _may_have_cost(work: UnitOfWork, row: Row) -> bool:
     cost = work.settings.kind_of(row.agent).cost
     if not row.recurring or cost != "metered":
         return cost == "unknown"
-    used = runs.spent_on(work.store, row)
-    return used is not None and (work.settings.agents[row.agent].keyed if used.cost_usd is None else used.cost_usd > 0)
+    agents = work.settings.agents
+    return any(known or (name in agents and agents[name].keyed) for name, known in runs.paid_agents(work.store, row))
 
 
 def _cause(verdict: Verdict, turn: Finished) -> str | None:

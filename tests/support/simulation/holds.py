@@ -80,7 +80,7 @@ class Holds(Feature):
         budgeted = {agent for agent, reason, _ in holds if reason in ("budget", "token_cap")}
         require(outages.keys() <= self._held_since.keys() | self._may_be_held, "hold", "no cause for", holds)
         require(self._must_be_held <= outages.keys() | budgeted, "hold", "none for", self._must_be_held)
-        self._held_since = {agent: self._held_since.get(agent, now) for agent in outages}
+        self._held_since = {agent: min(self._held_since.get(agent, now), now) for agent in outages}
         self._may_be_held.clear()
         self._must_be_held.clear()
         for agent, until in outages.items():
