@@ -6,7 +6,7 @@ from support.simulated import UNREACHABLE
 from support.simulation.feature import Feature, move
 from support.simulation.model import DAY, HOUR, MINUTE
 from tickwork.common.records import CATEGORIES, Step
-from tickwork.workers.protocol import Stepped
+from tickwork.workers.protocol import Failure, Stepped
 
 AGENTS = {
     "default": {"url": "http://model.invalid/v1"},
@@ -15,6 +15,7 @@ AGENTS = {
     "coder": {"cli": "claude", "maxConcurrent": 2},
     "program": {"command": ["true"]},
 }
+_NO_CREDIT = Failure("auth", "The account has no credit.", hold="quota")
 MODELS = ("default", "other", "priced")
 
 
@@ -33,11 +34,12 @@ class Agents(Feature):
         super().__init__(world)
         self._failure_rate = self.pick.choice((0.03, 0.1, 0.1, 0.4, 0.9))
         self._categories = self.pick.sample(CATEGORIES, self.pick.choice((2, 5, len(CATEGORIES))))
-        self._down = set()
+        self._down, self._outage = set(), UNREACHABLE
 
     @move(0.7)
     def outage(self, agent=None):
         self._down = {agent or self.pick.choice(MODELS)} if agent or self.chance(0.4) else set()
+        self._outage = self.pick.choice((UNREACHABLE, _NO_CREDIT))
 
     @move(16)
     def turn(self):
@@ -74,7 +76,7 @@ class Agents(Feature):
         if run.flight.stopped and self.chance(0.8):
             run.flight.end("stopped")
         elif run.agent in self._down and run.flight.permit and not run.flight.permit.failure:
-            run.flight.fail(UNREACHABLE)
+            run.flight.fail(self._outage)
         elif not self.world.ask("act", run) and not (run.agent in MODELS and self.world.ask("answered", run)):
             self._end(run)
 
