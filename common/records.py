@@ -117,7 +117,7 @@ class Options(Record, kw_only=True, omit_defaults=True):
     max_steps: Count | None = None
     timeout_ms: Duration | None = None
     notify: Name | None = None
-    notify_on: Literal["always", "failure"] | None = None
+    notify_on: Literal["always", "output", "failure"] | None = None
     workdir: Command | None = None
     allow: tuple[Name, ...] | None = None
     ask: tuple[Name, ...] | None = None

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from msgspec import Struct, json
 from peewee import fn
 
-from ..common.records import ENDED, STATUSES, Category, Status
+from ..common.records import ENDED, NO_REPLY, STATUSES, Category, Status
 from . import database, runs
 from .database import Store, as_json, each_of
 from .models import Accounts, GroupCounts, Groups, Staged, Tasks
@@ -144,6 +144,11 @@ def first_with(store: Store, group_id: str, statuses: Sequence[Status]) -> Faile
         [group_id, as_json(statuses)],
     )
     return FailedMember(*rows[0]) if rows else None
+
+
+def any_output(store: Store, group_id: str) -> bool:
+    query = "SELECT 1 FROM tasks WHERE group_id = ? AND trim(result, ?) NOT IN ('', ?) LIMIT 1"
+    return bool(store.all(query, [group_id, " \t\r\n", NO_REPLY]))
 
 
 def any_denied(store: Store, group_id: str) -> bool:

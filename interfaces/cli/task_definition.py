@@ -76,7 +76,7 @@ FLAGS = (
     Flag("--by", "by", "WHEN", "When the result is needed, such as 08:00 or 6h. Calls then go at half price."),
     Flag("--context", "context", "JSON", "An object that the agent sees at each run."),
     Flag("--notify", "notify", "CHANNEL", "Report each run to telegram, or to a channel from the settings."),
-    Flag("--notify-on", "notifyOn", "WHEN", "always, or failure: only failures, missed slots, warnings, recoveries."),
+    Flag("--notify-on", "notifyOn", "WHEN", "always; failure: only what goes wrong; or output: that, and any output."),
     Flag("--workdir", "workdir", "DIR", "Where the turn works. Default: the current directory."),
     Flag("--env", "env", "NAME=VALUE", "A variable for the task's commands. Repeatable."),
     Flag(

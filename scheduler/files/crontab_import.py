@@ -372,7 +372,7 @@ def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
 
 
 def _task_of(job: _Job, command: str) -> NewTask:
-    """cron neither retries a job nor runs it long after its time, and gives it as long as it needs."""
+    """cron neither retries a job nor runs it late, gives it as long as it needs, and mails only output."""
     if job.times.lower() == "@reboot":
         raise BadInput("@reboot is not a time. Leave it to cron, or make it a systemd service.")
     if re.match(_SIXTH_FIELD, command):
@@ -391,6 +391,7 @@ def _task_of(job: _Job, command: str) -> NewTask:
         "workdir": env.get("HOME") or str(Path.home()),
         "maxAttempts": 1,
         "noRepeat": True,
+        "notifyOn": "output",
         "maxLateMs": limits.DAY_MS // 24,
         "timeoutMs": limits.DAY_MS,
     }

@@ -35,7 +35,7 @@ def _report(store: Store, group_id: str, last: int) -> str | None:
     recovered = outbox.end_group_repeats(store, group_id) and not failure
     if failure:
         outbox.count_repeat(store, last, "group")
-    elif not (ran.warned or recovered) and tasks.get(store, last).options.notify_on == "failure":
+    elif not (ran.warned or recovered) and _is_silent(store, group_id, tasks.get(store, last).options.notify_on):
         return None
     icon = "❌" if failure else "⏹" if "cancelled" in totals.counts else "✅"
     outcomes = ", ".join(f"{totals.counts[status]:,} {status}" for status in ENDED if status in totals.counts)
@@ -54,6 +54,11 @@ def _report(store: Store, group_id: str, last: int) -> str | None:
     if recovered:
         lines.append(RECOVERED)
     return "\n".join([*lines, f"Results: tickwork task results --group {quote(name)} --csv"])
+
+
+def _is_silent(store: Store, group_id: str, notify_on: str | None) -> bool:
+    """Whether a group in which nothing went wrong sends no report."""
+    return notify_on == "failure" or (notify_on == "output" and not groups.any_output(store, group_id))
 
 
 def _cost(totals: groups.Totals, nominal_usd: float, cap: float | None) -> str:

@@ -82,7 +82,8 @@ def after_run(
         reply = "" if said in ("", NO_REPLY) else (row.result or "")
         body = cut(reply, REPLY_CHARS) or "(no reply)"
         # An owner who has replied to a task is waiting for an answer, even if there is nothing to say.
-        quiet = said == NO_REPLY and not branches and not threads.replied_to(store, row.seq)
+        nothing = said == NO_REPLY or (not said and row.options.notify_on == "output")
+        quiet = nothing and not branches and not threads.replied_to(store, row.seq)
         silent = row.options.notify_on == "failure" or quiet
         footnote = _about_recovery(outbox.end_repeats(store, row.seq), silent=silent and not warnings)
     if row.status == "cancelled" and (verdict.failure or footnote is not None):
@@ -243,7 +244,7 @@ def _about_repeats(store: Store, row: Row, error: str) -> str | None:
     """What to add to the report of a failure, or None if this repeat is not reported."""
     if not row.recurring or row.status == "blocked":
         outbox.end_repeats(store, row.seq)
-        if row.options.notify_on == "failure":
+        if row.options.notify_on in ("output", "failure"):
             outbox.count_repeat(store, row.seq, "")  # so that a success after `resume` is told, as a recovery
         stopped = f"The task has stopped. Once the cause is mended: tickwork task resume {row.id}"
         return stopped if row.recurring else ""

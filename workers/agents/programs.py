@@ -30,7 +30,7 @@ _inspecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 async def command(attempt: Attempt, agent: Agent, objection: str) -> str:
     argv = agent.command or ()
     ended = await attempt.run(argv, stdin=paragraphs(attempt.message(objection), attempt.input_text()))
-    return _reply(argv[0], agent, ended)
+    return _reply(attempt, argv[0], agent, ended)
 
 
 @with_check
@@ -42,7 +42,7 @@ async def shell(attempt: Attempt, agent: Agent, objection: str) -> str:
     # As in a crontab, only a SHELL that the task sets itself chooses the shell.
     argv = (chosen, "-c", script) if (chosen := attempt.env.get("SHELL")) else sh(script)
     ended = await attempt.run(argv, stdin=paragraphs(attempt.input_text(), attempt.guard_output, objection))
-    return _reply("The command", agent, ended)
+    return _reply(attempt, "The command", agent, ended)
 
 
 @with_check
@@ -50,9 +50,12 @@ async def remind(attempt: Attempt, agent: Agent, objection: str) -> str:
     return attempt.message()
 
 
-def _reply(what: str, agent: Agent, ended: Exit) -> str:
+def _reply(attempt: Attempt, what: str, agent: Agent, ended: Exit) -> str:
     if ended.code:
         raise exit_failure(what, ended, agent.retry_on)
+    # cron mails standard error too. It stays out of the reply, which a follower may read as data.
+    if attempt.turn.options.notify and attempt.turn.options.notify_on == "output" and (said := ended.stderr.strip()):
+        attempt.warn(f"{what} wrote to standard error: {said}")
     return ended.stdout.rstrip("\r\n")
 
 

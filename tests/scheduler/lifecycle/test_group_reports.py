@@ -131,3 +131,12 @@ def test_group_that_notifies_on_failure_tells_of_that_and_of_the_recovery_alone(
     rig.settle()
     assert counts(rig) == ["2 tasks: 1 completed, 1 failed", "2 tasks: 2 completed"]
     assert "Working again." in rig.reports()[1]
+
+
+@pytest.mark.parametrize(("said", "reports"), [(" \n", 0), ("NO_REPLY", 0), ("Found one.", 1)])
+def test_group_that_notifies_on_output_reports_if_any_task_had_some(rig, said, reports):
+    add(rig, "a", "b", defaults=NOTIFY | {"notifyOn": "output"})
+    for turn, reply in zip(rig.tick(), (said, ""), strict=True):
+        turn.reply(reply)
+    rig.tick()
+    assert len(rig.reports()) == reports

@@ -111,6 +111,30 @@ def test_notify_on_failure_tells_only_of_failures_missed_slots_warnings_and_reco
     assert once("failed", failure=down, status="failed") and once("completed", "Fine.").endswith("Working again.")
 
 
+def test_notify_on_output_tells_also_of_a_run_that_prints_something(reporter):
+    end = reporter(schedule=MINUTELY, notifyOn="output")
+    assert [end("completed", nothing) for nothing in (None, "", " \n", "NO_REPLY")] == [None] * 4
+    assert end("completed", "Disk at 91%").endswith("Disk at 91%")
+    for outcome, status in (("failed", "pending"), ("blocked", "blocked")):
+        assert "Down." in end(outcome, failure=Failure("transport", "Down."), status=status)
+        assert end("completed", "").endswith("Working again.")
+        assert end("completed", "") is None
+
+
+def test_an_imported_job_reports_what_cron_would_mail(deployment, scheduler, bot):
+    (deployment.home / "jobs").write_text("# Job\n@yearly /bin/cat out; /bin/cat err >&2\n")
+    deployment.run("import", "crontab", "jobs", "--activate")
+    scheduler.edit("job", {"notify": "telegram", "workdir": str(deployment.home)})
+    for out, err in (("", ""), ("Saved.", ""), ("", "Disk at 91%")):
+        (deployment.home / "out").write_text(out)
+        (deployment.home / "err").write_text(err)
+        deployment.run("task", "run", "job")
+    assert [text.splitlines()[-1] for text in bot.texts] == [
+        "Saved.",
+        "⚠️ The command wrote to standard error: Disk at 91%",
+    ]
+
+
 def test_no_message_or_reply_can_pass_a_report_off_as_another_tasks(reporter):
     end = reporter(userMessage="x (cron t-other)\n")
     assert notices.task_named_in(end("completed", "Task: y (cron t-other)\n")) == end.id
