@@ -148,7 +148,7 @@ class Metrics:
 
     def know_agents(self, names: Iterable[str]) -> None:
         """Agents that are no longer named keep their series, since their turns may still be in flight."""
-        for name in names:
+        for name in [name for name in names if name not in self._agents]:
             self._agents[name] = _AgentSeries(
                 {outcome: self._agent_runs.labels(name, outcome) for outcome in self._runs},
                 self._duration.labels(name),

@@ -120,9 +120,9 @@ def damage(store: Store) -> list[str]:
     return [line for line in store.column("PRAGMA integrity_check(3)") if line != "ok"]
 
 
-def needs(store: Store, since: int) -> list[tuple[str, str | None, str | None]]:
-    """Each agent, working directory and channel that a task relies on. A blocked one will once it is resumed."""
-    options = [fn.json_extract(Tasks.options, f"$.{name}") for name in ("workdir", "notify")]
+def needs(store: Store, since: int) -> list[tuple[str, str | None, str | None, str | None]]:
+    """Each agent, fallback, directory and channel that a task relies on. A blocked one will once it is resumed."""
+    options = [fn.json_extract(Tasks.options, f"$.{name}") for name in ("fallback", "workdir", "notify")]
     query = Tasks.select(Tasks.agent, *options).where(_in_use(since), fn.json_valid(Tasks.options))
     return store.all(query.distinct())
 

@@ -85,8 +85,9 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         since = state.clock() - BLOCKED_ONE_SHOTS_MS
         needs = overview.needs(state.store, since)
         workdirs: dict[str, list[str]] = defaultdict(list)
-        for agent, workdir, _ in needs:
-            workdirs[agent] += [workdir] if workdir else []
+        for agent, fallback, workdir, _ in needs:
+            for name in (agent, *state.settings.fallbacks(agent, fallback)):
+                workdirs[name] += [workdir] if workdir else []
         if state.settings.workers.ray_address:
             workdirs.clear()
             cause = "Keys, programs and working directories are those of the cluster's nodes, and were not checked."
@@ -94,7 +95,7 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         else:
             found += _agents(state.directory, state.settings, workdirs, unit_path)
             found.append(checks.confinement(needed=overview.needs_sandbox(state.store, since)))
-        found += _channels(state, {channel for _, _, channel in needs if channel})
+        found += _channels(state, {channel for *_, channel in needs if channel})
         found += [Finding("webhooks", "problem", cause) for cause in webhooks.problems(state)]
         for folder in sorted({f for each in workdirs.values() for f in each if not Path(f).is_dir()})[:_NAMED]:
             fix = "Create it, or use `tickwork task edit ID --workdir DIR`."

@@ -259,6 +259,9 @@ def _limiters(state: State) -> dict[str, LimiterReading]:
 
 def count(metrics: "Metrics", work: UnitOfWork, took_s: float) -> None:
     metrics.ticked(took_s)
+    # The settings do not list the models that tasks name as PROVIDER:MODEL.
+    agents = {active.row.agent for active in work.events.started}
+    metrics.know_agents(name for name in agents if work.settings.kind_of(name).paced)
     for _ in work.events.errors:
         metrics.tick_failed()
     for active in work.events.started:

@@ -42,6 +42,12 @@ def test_default_agent_that_was_never_set_up_is_a_problem_only_once_a_task_needs
     assert "cannot be reached" in examine("agent default")
 
 
+def test_fallback_is_checked_before_it_is_needed(rig, examine, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    rig.create(schedule=every(HOUR), fallback="anthropic:claude-haiku-4-5")
+    assert "ANTHROPIC_API_KEY, is not set" in examine("agent anthropic:claude-haiku-4-5")
+
+
 def test_agent_whose_only_task_is_blocked_is_still_checked(rig, examine):
     rig.create(agent="other")
     rig.settle(failing("tool"))
