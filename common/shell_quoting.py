@@ -89,7 +89,7 @@ class _Unsafe(Exception):
 def require_safe(words: Sequence[str], field: str = "userMessage") -> None:
     """`words` are the parts of a command between its placeholders."""
     if words[1:] and (cause := _fault(_VALUE.join(words))):
-        raise BadInput(cause, field)
+        raise BadInput(f"{cause}.", field)
 
 
 @lru_cache(maxsize=64)
@@ -99,7 +99,7 @@ def _fault(script: str) -> str | None:
     except _Unsafe as error:
         return str(error)
     except RecursionError:
-        return "The command nests too deep to check its placeholders. Put it in a file, and pass them as arguments."
+        return "The command nests too deep to check its placeholders. Put it in a file, and pass them as arguments"
     return None
 
 
@@ -130,7 +130,7 @@ class _Command:
         if _UNEXPANDED in stdin and _READS_A_SCRIPT.match(before):
             _check_inner_script(stdin)
         elif _UNEXPANDED in stdin:
-            raise _Unsafe(f"{_NOT_EXPANDED} in single quotes, or after <<'EOF'. Write <<EOF, with no quotes.")
+            raise _Unsafe(f"{_NOT_EXPANDED} in single quotes, or after <<'EOF'. Write <<EOF, with no quotes")
         for file in self.files:
             _check_word("", file, "")
 
@@ -147,7 +147,7 @@ def _check_word(before: str, word: str, following: str) -> None:
             raise _Unsafe(_IN_A_SCRIPT)
         _check_inner_script(word)
     elif _UNEXPANDED in word:
-        fix = 'Use double quotes, "{{name}}", and pass it to a quoted script as an argument.'
+        fix = 'Use double quotes, "{{name}}", and pass it to a quoted script as an argument'
         raise _Unsafe(f"{_NOT_EXPANDED} in single quotes. {fix}")
     elif _BEFORE_A_PROGRAM.search(before):
         raise _Unsafe(_IN_A_PROGRAM)
@@ -211,7 +211,7 @@ class _Reader:
         if token == '"':
             return self.text('"')
         if token in (f"\\{_VALUE}", f"${_VALUE}"):
-            raise _Unsafe(f"{_NOT_EXPANDED} right after {token[0]}. Write \\{token[0]} for that sign, or take it out.")
+            raise _Unsafe(f"{_NOT_EXPANDED} right after {token[0]}. Write \\{token[0]} for that sign, or take it out")
         if found.lastgroup in ("arithmetic", "bare_arithmetic"):
             if _VALUE in self.text("]" if token == "$[" else ")"):
                 raise _Unsafe(_IN_ARITHMETIC)

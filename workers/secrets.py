@@ -17,7 +17,7 @@ from ..common.text import CUT_MARK
 FILE_NAME = "secrets.env"
 SETTINGS_FILE = "config.json"
 REDACTED = "[redacted]"
-KEEP_OUT = "Leave the secret out. If it is none, give it with --env, under a name such as BUILD_ID."
+KEEP_OUT = "Leave the secret out. If it is none, move it to --env, under a name such as BUILD_ID."
 # If text was cut in the middle of a secret, the part that is left is hidden when it is at least this long.
 _SHORTEST_START = 8
 
@@ -43,6 +43,8 @@ _PARENT_AGENT = re.compile(
     "CLAUDECODE|AI_AGENT|CLAUDE_(PID|EFFORT)|CLAUDE_CODE_(ENTRYPOINT|EXECPATH|SSE_PORT|(SESSION|CHILD)_.+)"
     "|CODEX_(CI|VERSION|PERMISSION_PROFILE|SANDBOX.*|(THREAD|SESSION|TOOL_CALL)_ID)"
 )
+# Any program may have put a variable in the scheduler's environment, so there only such a name marks a secret.
+_EXPORTED_SECRET = re.compile("(TOKEN|SECRET|PASSWORD|(API|SECRET|ACCESS)_KEY)$")
 _SETTING_PREFIXES = ("TICKWORK_AGENTS_", "TICKWORK_MCP_SERVERS_", "TICKWORK_TELEGRAM_")
 
 
@@ -259,7 +261,7 @@ class Secrets:
                 yield from in_channel(value)
             elif is_own(name) or name in self._model_keys:
                 yield from named(name, value.strip())
-            elif name in self._file or name.startswith(_SETTING_PREFIXES):
+            elif name in self._file or name.startswith(_SETTING_PREFIXES) or _EXPORTED_SECRET.search(name):
                 yield from in_variable(name, value)
         variables = {**self._file, **self._environ}
         yield from in_settings(self._settings, variables)

@@ -66,6 +66,13 @@ def test_every_secret_is_redacted_but_a_placeholder_is_not(tmp_path):
     assert found.redact(" ".join([*OWN.values(), "123456%3Abot-token", "ollama"])) == "[redacted] " * 6 + "ollama"
 
 
+def test_exported_variable_is_a_secret_only_by_the_end_of_its_name(tmp_path):
+    hidden = {"GH_TOKEN": "only-words-here", "PGPASSWORD": "correct horse", "AWS_SECRET_ACCESS_KEY": "some-more-words"}
+    plain = {"PWD": "/tmp", "AWS_CREDENTIAL_PROFILE": "production", "BUILD": "d0mmy7Tok3nF0rTests9"}
+    found = Secrets(tmp_path, environ=hidden | plain)
+    assert [found.redact(value) for value in (hidden | plain).values()] == ["[redacted]"] * 3 + list(plain.values())
+
+
 def test_children_get_no_own_secret_and_tools_no_model_key(tmp_path):
     secrets.write(tmp_path, "KEY", "the-model-key")
     secrets.write(tmp_path, "GH_TOKEN", "for-commands")
