@@ -42,6 +42,8 @@ class _Gauges(Collector):
             ("outbox_oldest_seconds", "How long the oldest unsent report has waited.", now.outbox_oldest_seconds),
             ("approvals_pending", "Approvals that wait for the owner.", now.approvals),
             ("approvals_oldest_seconds", "How long the oldest approval has waited.", now.approvals_oldest_seconds),
+            ("batch_calls", "Model calls that wait for the answer of a provider's batch.", now.batch_calls),
+            ("batch_time_left_seconds", "Time to the first deadline of those calls.", now.batch_time_left_seconds),
             ("spend_today_usd", "Today's spend in US dollars.", now.spend_today_usd),
             ("budget_usd", "The daily budget in US dollars.", now.budget_usd),
             ("tick_interval_seconds", "The longest time between ticks.", now.tick_interval_seconds),
@@ -95,6 +97,7 @@ class _AgentSeries(NamedTuple):
     input_tokens: Counter
     output_tokens: Counter
     cost: Counter
+    saved: Counter
 
 
 class _Registry(CollectorRegistry):
@@ -143,6 +146,7 @@ class Metrics:
         self._duration = histogram("turn_duration", "How long a turn took.", TURN_BUCKETS, "agent")
         self._tokens = counter("tokens", "Tokens that models read and wrote.", "agent", "direction")
         self._cost = counter("cost_usd", "Spend in US dollars.", "agent")
+        self._saved = counter("batch_saved_usd", "US dollars that batches saved.", "agent")
         self._agents: dict[str, _AgentSeries] = {}
         self.know_agents([*agents, OTHER])
 
@@ -155,6 +159,7 @@ class Metrics:
                 self._tokens.labels(name, "input"),
                 self._tokens.labels(name, "output"),
                 self._cost.labels(name),
+                self._saved.labels(name),
             )
 
     def ticked(self, seconds: float) -> None:
@@ -186,6 +191,9 @@ class Metrics:
         series.input_tokens.inc(max(0, input_tokens))
         series.output_tokens.inc(max(0, output_tokens))
         series.cost.inc(max(0.0, cost_usd or 0.0))
+
+    def saved(self, agent: str, usd: float) -> None:
+        (self._agents.get(agent) or self._agents[OTHER]).saved.inc(max(0.0, usd))
 
     def worker_lost(self, reason: str) -> None:
         self._losses[reason if reason in self._losses else OTHER].inc()

@@ -18,7 +18,7 @@ from ..common.stamps import now_ms
 from ..store import groups as stored_groups
 from ..store import pruning, run_requests, runs, sessions, tasks, views
 from ..store.database import FILE_NAME, Store
-from .leader.foreground import Progress, Standing, wait_for
+from .leader.foreground import Progress, Standing, cancel_batches, wait_for
 from .leader.loop import stopping_between_writes
 from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
@@ -155,7 +155,9 @@ class Scheduler:
 
     def dry_run(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Preview:
         """What `load` would add, and its likely cost. Nothing is stored."""
-        return loading.preview(self.state, self.caller, loading.from_file(self.state, file, self.note, **how))
+        return loading.preview(
+            self.state, self.caller, loading.from_file(self.state, file, self.note, **how), self.note
+        )
 
     def get(self, ref: str) -> Task:
         """Unlike a list, this says why the task is `waiting`, and gives the `delivery` of its last report."""
@@ -238,7 +240,11 @@ class Scheduler:
             from .leader.housekeeping import Sweeper
 
             Sweeper(self.state, self.note).finish()
+        self._cancel_batches()
         return task
+
+    def _cancel_batches(self) -> None:
+        cancel_batches(self.state, self.note)
 
     def pause(self, ref: str) -> Task:
         return self._change(ref, actions.pause)
@@ -256,7 +262,9 @@ class Scheduler:
 
     def cancel_group(self, group: str) -> int:
         with actions.noting_followers(self.state.store, lookup.group(self.state, group), self.note):
-            return groups.cancel(self.state, self.caller, group)
+            count = groups.cancel(self.state, self.caller, group)
+        self._cancel_batches()
+        return count
 
     def resume_group(self, group: str) -> int:
         return groups.resume(self.state, self.caller, group)
@@ -442,7 +450,7 @@ class Scheduler:
 
     def _load(self, batch: loading.Load) -> Created:
         functions.refuse_during_import()
-        return Created(loading.load(self.state, self.caller, batch), batch.group)
+        return Created(loading.load(self.state, self.caller, batch, self.note), batch.group)
 
     def _change(self, ref: str, change: actions.Change) -> Task:
         seq = self.find(ref)

@@ -141,6 +141,14 @@ def unanswered(store: Store, agent: str, due_by: int) -> tuple[int, int]:
     return count, round(tokens or 0)
 
 
+def waiting(store: Store) -> list[tuple[str, int, int, int]]:
+    """For each agent: the calls that wait for a batch's answer, how many are sent, and their first deadline."""
+    return store.all(
+        """SELECT agent, count(*), sum(state = 'sent'), min(deadline) FROM batch_calls INDEXED BY batch_calls_unanswered
+        WHERE state != 'answered' AND state != 'ordinary' GROUP BY agent ORDER BY 4"""
+    )
+
+
 def send(store: Store, batch: int, permits: Sequence[tuple[int, bytes]]) -> None:
     query = "UPDATE batch_calls SET state = 'sent', batch = ?, permit = ? WHERE run = ?"
     store.each(query, [(batch, permit, run) for run, permit in permits])
@@ -179,6 +187,19 @@ def wanted_in(store: Store, batch: int) -> tuple[int, int | None]:
     return count, deadline
 
 
+def restart_deadline(store: Store, row: Row, now: int) -> None:
+    """Call this before an edit is written. A `by` that is new counts from now."""
+    query = (
+        "UPDATE tasks SET by_since = ? WHERE seq = ? AND iif(json_valid(options), options ->> '$.by', NULL) IS NOT ?"
+    )
+    store.all(query, [now, row.seq, row.options.by])
+
+
+def deadline_start(store: Store, row: Row) -> int:
+    since = None if row.recurring else store.value("SELECT by_since FROM tasks WHERE seq = ?", [row.seq])
+    return max(row.slot, since or 0)
+
+
 def channel_of(store: Store, row: Row) -> str | None:
     """Where the task's outcome is reported: by itself, by its --each task or by its group."""
     channel: str | None = store.value(
@@ -214,6 +235,6 @@ def look_again(store: Store, tasks: Sequence[int]) -> None:
     """Have the leader weigh at once the batches in which these tasks have calls."""
     store.all(
         f"""UPDATE batches SET look_at = 0
-        WHERE state = 'open' AND seq IN (SELECT batch FROM batch_calls WHERE task {_THESE})""",
+        WHERE (state != 'sending' OR owner NOT NULL) AND seq IN (SELECT batch FROM batch_calls WHERE task {_THESE})""",
         [as_json(tasks)],
     )

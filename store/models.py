@@ -60,6 +60,7 @@ class Tasks(Model):
     payer = IntegerField(null=True)
     accounts = TextField(null=True)
     answered = IntegerField()
+    by_since = IntegerField(null=True)
 
 
 class Keys(Model):

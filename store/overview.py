@@ -81,7 +81,7 @@ def backlog(store: Store, now: int) -> tuple[int, int | None]:
     """How many due tasks wait, and the oldest slot at the front of a queue. Scheduled ones count up to 10,000."""
     waiting: int = store.value(
         """SELECT sum(n) - (SELECT count(*) FROM tasks WHERE wait_kind = 'task')
-            - (SELECT count(*) FROM tasks WHERE wait_kind = 'approval' AND schedule IS NULL)
+            - (SELECT count(*) FROM tasks WHERE wait_kind IN ('approval', 'batch') AND schedule IS NULL)
             - (SELECT count(*) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
                 WHERE r.outcome = 'running' AND t.status = 'pending' AND t.schedule IS NULL)
         FROM counts WHERE status = 'pending' AND kind != 'scheduled'"""

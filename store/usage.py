@@ -49,9 +49,9 @@ class Recent(Struct):
     unpriced_tokens: int
 
 
-def by_day(store: Store, first_day: str) -> dict[str, tuple[float, int, int, int]]:
-    query = Spend.select(Spend.day, *_SUMS).where(Spend.task == TOTAL, Spend.day >= first_day).group_by(Spend.day)
-    return {row[0]: row[1:] for row in store.all(query)}
+def by_day(store: Store, first_day: str) -> dict[str, tuple[float, int, int, int, float]]:
+    query = Spend.select(Spend.day, *_SUMS, fn.sum(Spend.saved_usd)).where(Spend.task == TOTAL, Spend.day >= first_day)
+    return {row[0]: row[1:] for row in store.all(query.group_by(Spend.day))}
 
 
 def by_agent(store: Store, first_day: str, task: int = TOTAL) -> dict[str, tuple[float, int, int, int]]:

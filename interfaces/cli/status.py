@@ -60,11 +60,16 @@ def _lines(seen: Overview, now: int) -> list[tuple[str, str]]:
         ("Backlog", f"{seen.backlog:,} due{age}" if seen.backlog else "none"),
         *(("Hold", hold.message) for hold in seen.holds),
         *(("Waiting", f"{each.tasks:,}: {each.message}") for each in seen.waits),
+        *(("Batches", each.sentence(now)) for each in seen.batches),
         *(("Limiter", text) for text in _paces(seen)),
         *(("Stalled", text) for text in seen.stalled),
         *([("Reports", reports)] if seen.pending_reports or seen.failed_reports else []),
-        ("Today", against_budget(seen.today, seen.budget_usd)),
+        ("Today", against_budget(seen.today, seen.budget_usd) + _saved(seen.today.saved_usd)),
     ]
+
+
+def _saved(usd: float) -> str:
+    return f". Batches saved {dollars(usd)}." if usd else ""
 
 
 def _paces(seen: Overview) -> Iterator[str]:
@@ -105,7 +110,9 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    click.echo(f"Today: {against_budget(report.today, report.budget_usd)}")
+    click.echo(f"Today: {against_budget(report.today, report.budget_usd)}{_saved(report.today.saved_usd)}")
+    for each in report.batches:
+        click.echo(wrapped(flat(each.sentence(invocation.scheduler.now())), "In batches: "))
     _print_spent(report)
     _print_forecast(report)
     _print_waste(report)
@@ -115,7 +122,7 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
 
 def _print_spent(report: UsageReport) -> None:
     cost, unpriced = sum(day.cost_usd for day in report.days), sum(day.unpriced_tokens for day in report.days)
-    click.echo(f"\nSince {report.days[0].day}: {dollars(cost)}{plus_unpriced(unpriced)}")
+    click.echo(f"\nSince {report.days[0].day}: {dollars(cost)}{plus_unpriced(unpriced)}{_saved(report.saved_usd)}")
     rows = [
         (
             id_cell(task.id) if task.id else f"group of {task.tasks:,}",

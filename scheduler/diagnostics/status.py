@@ -7,6 +7,7 @@ from ...common.records import Record, Schedule, Status
 from ...common.text import one_line
 from ...store import outbox, overview, tasks, views
 from ..lifecycle import waits
+from ..lifecycle.deadlines import Batched, batched
 from ..pacing.status import LimiterStatus, current
 from ..service import Scheduler
 from ..state import State
@@ -57,6 +58,7 @@ class Overview(Record):
     oldest_due_at: int | None
     holds: list[Held]
     waits: list[Waited]
+    batches: list[Batched]
     limiters: list[LimiterStatus]
     stalled: list[str]
     pending_reports: int
@@ -95,6 +97,7 @@ def look(scheduler: Scheduler) -> Overview:
         oldest_due_at=oldest,
         holds=[Held(hold.agent or None, hold.reason, each.text, hold.since) for each in wrong if (hold := each.hold)],
         waits=_waited(state),
+        batches=batched(store),
         limiters=current(state.directory),
         stalled=[each.text for each in wrong if each.kind == "stalled"],
         pending_reports=pending_reports,

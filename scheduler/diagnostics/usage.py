@@ -12,6 +12,7 @@ from ...common.records import At, Record
 from ...common.text import dollars
 from ...store import usage, views
 from ...store.rows import read_schedule
+from ..lifecycle.deadlines import Batched, batched
 from ..schedules.schedules import slots_between
 from ..schedules.times import local_day
 from ..state import State
@@ -25,13 +26,17 @@ _RUN_LESS = "Have its --if-changed command print only what matters, or run it le
 
 
 class DaySpend(Record):
-    """`cost_usd` leaves out `unpriced_tokens`, which a model with no known price used."""
+    """`cost_usd` leaves out `unpriced_tokens`, which a model with no known price used.
+
+    `saved_usd` is how much more the day's batches would have cost as ordinary calls.
+    """
 
     day: str
     cost_usd: float = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
     unpriced_tokens: int = 0
+    saved_usd: float = 0.0
 
 
 class TaskSpend(Record):
@@ -88,6 +93,8 @@ class UsageReport(Record):
     forecast: list[Forecast]
     waste: list[Waste]
     unmetered_agents: list[str]
+    batches: list[Batched]
+    saved_usd: float
 
 
 def last_days(state: State, days: int) -> list[str]:
@@ -121,6 +128,8 @@ def report(state: State, days: int) -> UsageReport:
         forecast=sorted(ahead, key=lambda each: (-(each.cost_usd or 0), each.basis == "priced")),
         waste=waste(state),
         unmetered_agents=[name for name, kind in state.settings.kinds.items() if kind.cost == "unknown"],
+        batches=batched(state.store),
+        saved_usd=sum(day.saved_usd for day in by_day),
     )
 
 

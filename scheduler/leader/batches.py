@@ -88,7 +88,7 @@ class Batcher:
             self.on_errands = self.gathering = False
             return
         now, stored = work.now, batches.all_batches(work.store)
-        if work.deferred:
+        if any(ended.deferred for ended in work.events.ended):
             self._gather_soon(now)
         for batch in stored:
             if batch.owner not in (None, work.leader):

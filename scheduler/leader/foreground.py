@@ -17,7 +17,8 @@ from ...common.records import Drain
 from ...store import batches
 from ...store.database import Locked
 from ...store.queue import Reach
-from ..lifecycle import waits
+from ...store.run_requests import Scope
+from ..lifecycle import deadlines, waits
 from ..log import Log
 from ..pacing import status
 from ..requests.run_request import LOOK_S, RunRequest
@@ -140,7 +141,7 @@ def _limiting(state: State) -> str:
         most = state.settings.max_concurrent.get(limiter.agents[0], state.settings.workers.most_turns)
         if limiter.limiting or limiter.in_flight >= 0.75 * most:
             return limiter.limiting or f"{most:,} turns at a time (maxConcurrent or workers.concurrency)"
-    return ""
+    return next((f"batches: {each.sentence(state.clock())}" for each in deadlines.batched(state.store)), "")
 
 
 def wait_for(
@@ -165,6 +166,16 @@ def wait_for(
             error.counts = request.counts()
             raise
         return request.counts()
+
+
+def cancel_batches(state: State, note: Callable[[str], None]) -> None:
+    """With no `serve`, lead just long enough to cancel the batches of tasks that have been cancelled."""
+    if state.alive(SERVE) or all(batch.look_at for batch in batches.all_batches(state.store)):
+        return
+    wait_for(RunRequest(state, Scope(task=-1), list), note)
+    for batch in batches.all_batches(state.store):
+        if batch.cancelled_at and batch.error:
+            note(f"A batch is still at its provider, and the next scheduler will try again. {batch.error}")
 
 
 @contextmanager

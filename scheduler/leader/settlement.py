@@ -275,7 +275,8 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     except Exception as error:
         verdict = work.set_aside(row, error)
     outcome, failure, took_ms = verdict.outcome, verdict.failure, max(turn.finished_at - turn.started_at, 0)
-    work.events.ended.append(Ended(row, outcome, failure, active, took_ms))
+    deferred = turn.deferred if verdict.row.wait_kind == "batch" else None
+    work.events.ended.append(Ended(row, outcome, failure, active, took_ms, deferred=deferred is not None))
     # Probes of an outage would otherwise push a task's real history out of the runs that it keeps.
     if not (verdict.free and not turn.steps and work.writer.erase_run(run)):
         category = failure.category if failure else None
@@ -296,8 +297,8 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         # A turn that was only cut off still needs its answer.
         if active.batched and (turn.end != "stopped" or outdated):
             runs.absorb(work.store, run, batches.drop_unless_sent(work.store, [row.seq]))
-    if turn.deferred and verdict.row.wait_kind == "batch":
-        _gather(work, active, turn.deferred)
+    if deferred:
+        _gather(work, active, deferred)
     if outcome == "completed" and not active.deleted:
         work.writer.remember(row, turn.reply or "")
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
@@ -320,7 +321,6 @@ def _gather(work: UnitOfWork, active: ActiveSession, deferred: Deferred) -> None
     assert row.turn and step
     asked = run.seq, row.seq, row.turn, step, run.revision, row.agent, row.group_id
     batches.add_call(store, Call(*asked, deadline, work.now, request.tokens, msgpack.encode(request)), deferred.request)
-    work.deferred = True
 
 
 def _may_have_cost(work: UnitOfWork, row: Row) -> bool:

@@ -19,6 +19,7 @@ from ...store.rows import Row
 from ...workers.pool.cluster.link import Cluster
 from ...workers.pool.pool import CannotBoot, Pool, Sizes
 from ...workers.protocol import Setup, Stop
+from ..lifecycle import deadlines
 from ..lifecycle.waits import describe, holds_in_force
 from ..log import Entry, Log
 from ..pacing import status
@@ -228,6 +229,7 @@ def _reading(state: State, pool_usage: PoolUsage) -> Reading:
     pending, failed, oldest_report = outbox.totals(store)
     asked, oldest_approval = approvals.totals(store, now)
     workers, memory, cpu = pool_usage()
+    batched = deadlines.batched(store)
     return Reading(
         tasks={str(status): count for status, count in views.counts(store).items()},
         backlog=backlog,
@@ -241,6 +243,8 @@ def _reading(state: State, pool_usage: PoolUsage) -> Reading:
         outbox_oldest_seconds=max(now - (oldest_report or now), 0) / 1000,
         approvals=asked,
         approvals_oldest_seconds=max(now - (oldest_approval or now), 0) / 1000,
+        batch_calls=sum(each.calls for each in batched),
+        batch_time_left_seconds=(batched[0].deadline - now) / 1000 if batched else 0,
         spend_today_usd=accounts.on_day(store, local_day(now)[0])[0],
         budget_usd=settings.budget.daily_usd,
         tick_interval_seconds=settings.tasks.scheduler_tick_ms / 1000,
@@ -268,11 +272,15 @@ def count(metrics: "Metrics", work: UnitOfWork, took_s: float) -> None:
         if active.row.schedule_json and not active.row.begun and not active.row.manual:
             metrics.started((work.now - active.row.slot) / 1000 + took_s)
     for ended in work.events.ended:
+        if ended.deferred:
+            continue  # The run that resumes it takes its place.
         failure = ended.failure if ended.outcome != "interrupted" else None
         seconds = None if ended.took_ms is None else ended.took_ms / 1000
         metrics.ran(ended.row.agent, ended.outcome, failure.category if failure else None, seconds, ended.count)
     for agent, usage in work.events.used:
         metrics.used(agent, usage.input_tokens, usage.output_tokens, usage.cost_usd)
+    for agent, usd in work.events.saved:
+        metrics.saved(agent, usd)
     for died in work.events.deaths:
         if died.reason != "stopped":
             metrics.worker_lost(died.reason)

@@ -58,6 +58,8 @@ class Ended(Struct, gc=False):
     active: ActiveSession | None = None
     took_ms: int | None = None
     count: int = 1
+    deferred: bool = False
+    """The turn has left a call to a provider's batch."""
 
 
 class Events(Struct):
@@ -280,8 +282,6 @@ class UnitOfWork:
         self.holds = CurrentHolds(store, settings.tasks, self.today, now, memory.strikes, self.events)
         self.funded: list[Funded] = []
         self.between_turns: list[ActiveSession] = []
-        self.deferred = False
-        """A turn has left a call to a provider's batch."""
         self.wake_at = now + settings.tasks.scheduler_tick_ms
 
     @cached_property

@@ -6,7 +6,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from ...common.errors import BadInput
-from ...common.records import Cron
+from ...common.records import Cron, Record, Schedule
 from ...store import batches, tasks
 from ...store.database import Store
 from ...store.rows import Row
@@ -44,10 +44,15 @@ def of(store: Store, row: Row) -> int | None:
     if row.item_of:
         row = tasks.get(store, row.item_of)
     schedule = (tasks.get(store, row.chain_root) if row.chain_root else row).schedule
+    return read(by, batches.deadline_start(store, row), schedule)
+
+
+def read(by: str, start: int, schedule: Schedule | None) -> int | None:
+    """None if no such time follows this start. The slot then makes ordinary calls."""
     try:
-        return _deadline(by, row.slot, schedule.tz if isinstance(schedule, Cron) else None)
+        return _deadline(by, start, schedule.tz if isinstance(schedule, Cron) else None)
     except BadInput:
-        return None  # There is no such time after this slot, so it makes ordinary calls.
+        return None
 
 
 def takes_batches(agent: Agent | None) -> bool:
@@ -95,12 +100,38 @@ def warning(store: Store, row: Row, now: int) -> str | None:
 
 def after_edit(store: Store, before: Row, after: Row, now: int) -> Row:
     """A call that has been sent stands, under the new deadline. Any other is made afresh from the edited task."""
+    if after.options.by:
+        batches.restart_deadline(store, after, now)
     if after.revision == before.revision or not (call := batches.call_of(store, before)):
         return after
     if call.state not in ("sent", "answered"):
         batches.drop(store, [call.run])
         return transitions.wake(after, now) if after.wait_kind == "batch" else after
-    if after.options.by != before.options.by and (deadline := of(store, after)):
+    if (deadline := of(store, after)) and deadline != call.deadline:
         batches.set_deadline(store, call.run, deadline)
         batches.look_again(store, [after.seq])
     return replace(after, turn=before.turn) if after.schedule_json == before.schedule_json else after
+
+
+class Batched(Record):
+    """An agent's calls that wait for a batch's answer. Those not yet `sent` wait for money or for the provider.
+
+    `deadline` is their earliest. `error` says why the provider could not be asked about a batch.
+    """
+
+    agent: str
+    calls: int
+    sent: int
+    deadline: int
+    error: str | None
+
+    def sentence(self, now: int) -> str:
+        unsent = f" ({self.calls - self.sent:,} not yet sent)" * (self.sent < self.calls)
+        left = f"{times.format_duration(abs(self.deadline - now))} {'left' if now < self.deadline else 'late'}"
+        calls = f"{self.calls:,} call{'s' * (self.calls != 1)} of {self.agent}{unsent}"
+        return f"{calls}, due by {times.format_local(self.deadline)}: {left}" + f". {self.error}" * bool(self.error)
+
+
+def batched(store: Store) -> list[Batched]:
+    errors = {batch.agent: batch.error for batch in batches.all_batches(store) if batch.error}
+    return [Batched(*each, errors.get(each[0])) for each in batches.waiting(store)]

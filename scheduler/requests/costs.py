@@ -1,21 +1,26 @@
 """What tasks are likely to cost, and whether a cap on their cost can be kept."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
-from math import ceil
+from math import ceil, inf
 from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from ...common.errors import BadInput
+from ...common.limits import DAY_MS
 from ...common.records import Options, Record
+from ...common.text import dollars
 from ...store.database import as_json
-from ...store.rows import read_options
+from ...store.rows import read_options, read_schedule
 from ...store.tasks import Draft
-from ...workers.providers import BYTES_PER_TOKEN
+from ...workers.providers import BATCH_TIER, BYTES_PER_TOKEN
 from ...workers.specs import Agent, no_price
-from ..accounts.ledger import GROUP_CAP
+from ..accounts.ledger import BACKLOG_SHARE, GROUP_CAP, Today
+from ..lifecycle import deadlines
+from ..schedules.times import format_local, local_day
 from ..settings.blocks import Settings
+from ..state import State
 from ..validation import documents
 
 if TYPE_CHECKING:
@@ -44,7 +49,7 @@ class _Cap(Record):
     max_total_usd: Annotated[float, Meta(gt=0, le=1e6)] | None
 
 
-def preview(settings: Settings, drafts: Iterable[Draft]) -> Preview:
+def preview(settings: Settings, drafts: Iterable[Draft], now: int) -> Preview:
     from ...workers.agents.prices import rate_for
     from ...workers.agents.wires.wire import Counts
 
@@ -61,11 +66,89 @@ def preview(settings: Settings, drafts: Iterable[Draft]) -> Preview:
         found.input_tokens += sent
         found.output_tokens += received
         if rates := rates_of(draft.agent):
-            cost += rate_for(rates, sent).cost(Counts(input=sent, output=received))
+            times = _times(draft, now)
+            batched = times and deadlines.takes_batches(settings.agents[draft.agent]) and deadlines.leaves_time(*times)
+            cost += rate_for(rates, sent, BATCH_TIER if batched else None).cost(Counts(input=sent, output=received))
         else:
             known = False
     found.likely_cost_usd = float(f"{cost:.3g}") if known else None
     return found
+
+
+class _Due(Struct):
+    """One agent's new tasks that have --by. The `deadline` and `start` are of the one that has least time."""
+
+    deadline: int
+    start: int
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+def about_deadlines(state: State, drafts: Iterable[Draft], now: int, cap_left: float = inf) -> Iterator[str]:
+    """What the owner should know at once about new tasks with --by. `cap_left` is of their group's cap."""
+    settings = state.settings
+    by_agent: dict[str, _Due] = {}
+    for draft in drafts:
+        if times := _times(draft, now):
+            due = by_agent.setdefault(draft.agent, _Due(*times))
+            if times[0] - times[1] < due.deadline - due.start:
+                due.deadline, due.start = times
+            sent, received = _tokens(settings.agents[draft.agent], read_options(draft.options_json), draft.message)
+            due.calls += 1
+            due.input_tokens += sent
+            due.output_tokens += received
+    for name, due in by_agent.items():
+        agent, by = settings.agents[name], format_local(due.deadline)
+        tokens = due.input_tokens // due.calls, due.output_tokens // due.calls
+        stated = agent.requests_per_minute, agent.tokens_per_minute and agent.tokens_per_minute / sum(tokens)
+        pace = min((each / 60_000 for each in stated if each), default=None)
+        outlook = due.calls, pace, settings.max_concurrent.get(name, settings.workers.most_turns)
+        batched = deadlines.takes_batches(agent) and deadlines.leaves_time(due.deadline, due.start, *outlook)
+        if not deadlines.takes_batches(agent):
+            yield f"The agent {name} has no batch API, so it makes ordinary calls. Anthropic and OpenAI have one."
+        elif not batched:
+            yield f"There is too little time for a batch before {by}, so {name} makes ordinary calls at full price."
+        if pace and due.start + due.calls / pace > due.deadline:
+            yield f"At the agent's stated limit the work will be late for {by}. It will still be done."
+        if agent.kind().paced and (rates := _rates(agent)):
+            yield from _about_money(state, due, rates, cap_left, batched=batched, backlog=due.start == now)
+
+
+def _about_money(
+    state: State, due: _Due, rates: "Rates", cap_left: float, *, batched: bool, backlog: bool
+) -> Iterator[str]:
+    from ...workers.agents.prices import rate_for
+    from ...workers.agents.wires.wire import Counts
+
+    budget = state.settings.budget
+    used, each = Counts(due.input_tokens, due.output_tokens), due.input_tokens // due.calls
+    full, cost = (rate_for(rates, each, tier).cost(used) for tier in (None, BATCH_TIER if batched else None))
+    first_day = Today(state.store, budget, due.start).usd_left(backlog=backlog)
+    a_day = budget.daily_usd * (BACKLOG_SHARE if backlog else 1)
+    midnights = ceil((due.deadline - local_day(due.start)[1]) / DAY_MS)
+    limits = {
+        "the group's --max-total-usd": (cap_left, cap_left),
+        "budget.dailyUsd": (first_day + midnights * a_day, a_day if midnights else first_day),
+    }
+    for limit, (in_all, at_the_end) in limits.items():
+        if cost > in_all:
+            cause = f"The work will cost about {dollars(cost)}, and will not fit in the {dollars(max(in_all, 0))}"
+            yield f"{cause} that {limit} leaves before the deadline. The rest will wait."
+            return
+        if full > at_the_end:
+            cause = f"If the batches do not finish in time, the work will cost about {dollars(full)} at full price"
+            yield f"{cause}, and will not fit in the {dollars(max(at_the_end, 0))} that {limit} leaves."
+            return
+
+
+def _times(draft: Draft, now: int) -> tuple[int, int] | None:
+    """The deadline of its first slot and the start of that, if it has --by."""
+    if not (by := read_options(draft.options_json).by):
+        return None
+    start = draft.slot or now
+    deadline = deadlines.read(by, start, read_schedule(draft.schedule_json) if draft.schedule_json else None)
+    return (deadline, start) if deadline else None
 
 
 def read_cap(given: object) -> float | None:

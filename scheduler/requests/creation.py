@@ -24,7 +24,7 @@ from ..state import State
 from ..validation import documents
 from ..validation.spelling import quote
 from ..writer import Writer
-from . import lookup, rights
+from . import costs, lookup, rights
 from .admission import Admission
 from .rights import Caller
 
@@ -77,6 +77,8 @@ def create(
         if starts and settings.run_on_create and settings.enabled and not settings.scheduler_enabled:
             writer.request(SERVE, [(row.session, now, row.seq)])
     _note_omissions(new, note)
+    for sentence in costs.about_deadlines(state, [draft], now):
+        note(sentence)
     if settings.run_on_create or not due:
         state.wake_leaders()
     return row.seq, True

@@ -1,5 +1,6 @@
 """Store any number of tasks as a group: all of them, or none."""
 
+import math
 import os
 import re
 import shlex
@@ -180,10 +181,11 @@ def _shared(defaults: Mapping[str, Any]) -> NewTask:
     return documents.decode(documents.encode({**defaults, "userMessage": "-"}), NewTask)
 
 
-def load(state: State, caller: Caller, given: Load) -> int:
+def load(state: State, caller: Caller, given: Load, note: Callable[[str], None]) -> int:
     """Gives the number of tasks that were new."""
     with closing(_Loader(state, caller, given)) as loading, Lock.new(state.directory) as loader:
         loading.read()
+        notes = loading.about_deadlines()
         created = loading.accept(loader.name)
         try:
             _insert_staged(state, loader.name, all_new=created == loading.count)
@@ -192,15 +194,19 @@ def load(state: State, caller: Caller, given: Load) -> int:
                 f"{error}\nAll of the tasks were accepted, as the group {quote(given.group)}, and the next scheduler "
                 "or drain adds the rest. Loading them again under another name would run them twice."
             ) from error
+    for sentence in notes:
+        note(sentence)
     return created
 
 
-def preview(state: State, caller: Caller, given: Load) -> costs.Preview:
+def preview(state: State, caller: Caller, given: Load, note: Callable[[str], None]) -> costs.Preview:
     """Check all that `load` does, and store nothing."""
     with closing(_Loader(state, caller, given)) as loading:
         loading.read()
         loading.check_group()
-        return costs.preview(state.settings, loading.new_drafts())
+        for sentence in loading.about_deadlines():
+            note(sentence)
+        return costs.preview(state.settings, loading.new_drafts(), state.clock())
 
 
 def finish_dead_loads(state: State) -> None:
@@ -239,7 +245,7 @@ class _Loader:
         self._first: list[Draft] = []
         self.count = 0
         self._agents: set[str] = set()
-        self._has_own_keys = self._has_own_schedules = False
+        self._has_own_keys = self._has_own_schedules = self._has_deadlines = False
 
     def close(self) -> None:
         self._spool.close()
@@ -277,6 +283,13 @@ class _Loader:
             costs.require_known(self._state.settings, self._agents.union(present))
         if (channel := groups.channel(self._store, self._group_id)) and self._shared.notify not in (None, channel):
             raise BadInput(f"The group reports to {channel}. Change that with `task edit --group`.", "notify")
+
+    def about_deadlines(self) -> list[str]:
+        if not self._has_deadlines:
+            return []
+        cap = self._load.max_total_usd or accounts.cap_of(self._store, self._group_id) or math.inf
+        left = cap - accounts.spent(self._store, accounts.Account("group", self._group_id))
+        return list(costs.about_deadlines(self._state, self.new_drafts(), self._source.created_at, left))
 
     def new_drafts(self) -> Iterator[Draft]:
         """Those whose keys the group does not have. A key that it has must come with the same content."""
@@ -347,6 +360,7 @@ class _Loader:
         self.count += len(part)
         for agent, options in {(draft.agent, draft.options_json) for draft in part}:
             self._agents.update(filter(None, (agent, read_options(options).fallback)))
+            self._has_deadlines |= bool(read_options(options).by)
 
     def _repeated(self, key: str, earlier: int, number: int) -> BadInput:
         cause = f"{self._load.noun.lower()} {earlier} has the key {quote(key)} too. Keys must differ."

@@ -220,6 +220,8 @@ DROP INDEX sessions_ready;
 CREATE INDEX sessions_ready ON sessions (agent, backlog, capped, isolation, answered, requester, fallbacks, ready_at)
     WHERE ready_at IS NOT NULL;
 
+ALTER TABLE tasks ADD COLUMN by_since INTEGER;  -- when an edit gave the task its `by`
+
 -- The columns of these two are explained in store/batches.py.
 CREATE TABLE batches (
     seq INTEGER PRIMARY KEY,

@@ -222,6 +222,7 @@ class Rig:
         self.clock = Clock()
         self._blocks = blocks
         self.scheduler = Scheduler(directory, settings=settings(**blocks), clock=self.clock)
+        self.scheduler._cancel_batches = lambda: None  # It would lead, with real workers.
         self.state, self.store = self.scheduler.state, self.scheduler.state.store
         self.store.all("PRAGMA synchronous = off")
         (directory / "secrets.env").touch(0o600)
