@@ -111,7 +111,10 @@ def _identity(task: KeyedTask) -> str:
 
 
 def _pair(listed: list[_Listed], stored: list[KeyedTask], scope: str, now: int) -> list[KeyedTask]:
-    """Pair by id, then by this file's own keys, then by name among the owner's tasks. Returns the tasks left over."""
+    """Pair by id, then by this file's own keys, then by name among the owner's tasks. Returns the tasks left over.
+
+    Last, an entry that differs only in its name from a task that has left the file is that task, or both would fire.
+    """
 
     def choose(change: _Listed, tasks: list[KeyedTask]) -> KeyedTask | None:
         fitting = [task for task in reversed(tasks) if _stands_for(task, change.draft, now)]
@@ -127,13 +130,33 @@ def _pair(listed: list[_Listed], stored: list[KeyedTask], scope: str, now: int) 
     uses = Counter(change.draft.name for change in listed)
     left = pair(listed, stored, lambda c: c.entry.id, lambda t: t.row.id)
     left = pair(listed, left, lambda c: c.entry.identity, lambda t: t.scope == scope and _identity(t), choose)
-    return pair(
+    left = pair(
         listed,
         left,
         lambda c: uses[c.draft.name] == 1 and c.draft.name,
         lambda t: t.origin in _OWNERS and t.row.status != "cancelled" and t.name,
         choose,
     )
+    return pair(
+        listed,
+        left,
+        lambda c: not c.entry.id and (c.draft.agent, c.draft.message, c.draft.schedule_json),
+        lambda t: t.scope == scope and (t.row.agent, t.row.message, t.row.schedule_json),
+        lambda change, tasks: next((task for task in tasks if _is_renamed(task, change)), None),
+    )
+
+
+def _is_renamed(task: KeyedTask, change: _Listed) -> bool:
+    """Parents are left out of the comparison, since they may have been renamed too."""
+    draft, old = change.draft, reconciler.readable(task.row.options_json)
+    if not old or task.row.status not in ("pending", "paused") or draft.session_id not in (None, task.session_id):
+        return False
+    new = read_options(_in_place(draft.agent, draft.options_json, task.row.options_json, _unnamed(change.entry))[0])
+    return replace(old, after=None) == replace(new, after=None) and bool(old.after) == bool(new.after)
+
+
+def _unnamed(entry: FileEntry) -> tuple[str, ...]:
+    return tuple(word for word in ("workdir", "base") if word not in entry.given)
 
 
 def _stands_for(task: KeyedTask, draft: Draft, now: int) -> bool:
@@ -186,7 +209,7 @@ def _decide(change: _Listed, scope: str, listed_in: Callable[[str], set[str] | N
         change.key = None
     if row.status in FINAL:
         return
-    if unnamed := tuple(word for word in ("workdir", "base") if word not in entry.given):
+    if unnamed := _unnamed(entry):
         options_json, rights_line = _in_place(draft.agent, draft.options_json, row.options_json, unnamed)
         draft = change.draft = replace(draft, options_json=options_json, rights=rights_line)
     change.edit = draft if reconciler.differs(task, draft) else None

@@ -40,6 +40,22 @@ def test_applying_twice_changes_nothing_and_a_dry_run_nothing_at_all(rig, apply)
     assert everything(rig) == before
 
 
+@pytest.mark.parametrize("prune", [False, True])
+def test_a_new_name_alone_renames_the_task_and_doubles_nothing(rig, apply, prune):
+    chain = HOURLY + '[[task]]\nname = "hourly-mail"\nmessage = "send"\nafter = "hourly"\n'
+    apply(chain)
+    ids = [task.id for task in everything(rig)]
+    for done in ("update", "keep"):
+        assert apply(chain.replace('"hourly', '"watch'), prune=prune) == [done, done]
+    assert [(task.id, task.name) for task in everything(rig)] == list(zip(ids, ["watch-mail", "watch"], strict=True))
+
+
+@pytest.mark.parametrize("more", ['env = {DISK = "/home"}', 'workdir = "/"', 'session = "other"'])
+def test_a_like_job_under_another_name_does_not_take_over_a_task(apply, more):
+    apply(HOURLY)
+    assert apply(HOURLY.replace("hourly", "other") + more) == ["create", "unlisted"]
+
+
 def test_stored_limit_that_cannot_be_kept_stops_neither_its_file_nor_an_export(rig, apply):
     job = HOURLY + 'agent = "shell"\n'
     apply(job)
