@@ -279,7 +279,8 @@ def _likeliest(readings: Iterable[list[_Header]]) -> _Header:
         alike = [row for row in rows if len(row.cells) == length]
         return (count * (length > 1), length), next((row for row in alike if row.width > 1), alike[0])
 
-    return max((judged(rows) for rows in readings if rows), key=lambda pair: pair[0])[1]
+    guesses = [judged(rows) for rows in readings if rows]
+    return max(guesses, key=lambda pair: pair[0])[1] if guesses else _Header(0, _ONE_COLUMN, [])
 
 
 def _names(header: _Header) -> list[str]:

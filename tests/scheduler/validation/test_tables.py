@@ -177,6 +177,7 @@ def test_pipe_is_read_like_a_file_and_leaves_nothing(tmp_path):
         ('id,text\n1,"never closed\n2,"b" \n', "Line 2 has a cell that starts with a quote"),
         ('id,text\n1,a\n2,"never closed\n3,b\n', "Line 3 has a cell that starts with a quote"),
         ('id\ttext\n1\t"Good" enough\n', "Line 2 has a cell that starts with a quote"),
+        ('""\n', "The columns are: none."),
         ("Text,TEXT\na,b\n", "could mean the columns 'Text' and 'TEXT'"),
         ("text,text\na,b\n", "could mean the columns"),
         pytest.param("id,text\n1," + "x" * 200_000, "Line 2 has a cell of over", id="long cell"),
