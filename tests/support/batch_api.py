@@ -29,6 +29,12 @@ PRICES = {"anthropic": (1, 5), "openai": (0.1, 0.5)}
 _OPENAI_ENDS = {"answered": "completed", "rejected": "failed", "expired": "expired", "cancelled": "cancelled"}
 
 
+def with_times(python, **times):
+    """The `tickwork` command, with other values for the times that allow for a real provider's minutes."""
+    setting = f"from tickwork.scheduler.lifecycle import deadlines; vars(deadlines).update({times})"
+    return [python, "-P", "-c", f"{setting}; from tickwork.interfaces.cli.main import main; main()"]
+
+
 class Billed(NamedTuple):
     """`call` is the text of the last message, which is the user's or a tool's result."""
 
@@ -143,10 +149,9 @@ class BatchApi(ModelServer):
                 self._run(batch, len(batch.waiting))
                 self._end(batch, "answered")
 
-    def expire(self):
+    def expire(self, batch):
         with self._lock:
-            for batch in self.running:
-                self._end(batch, "expired")
+            self._end(batch, "expired")
 
     @property
     def ours(self):

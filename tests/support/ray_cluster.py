@@ -104,6 +104,16 @@ class RayCluster:
         finally:
             _ip(f"-n {self._namespace('head')} link set to-{node} master switch")
 
+    @contextmanager
+    def on_network_of(self, node):
+        """A server that starts within the block listens on the node's own loopback."""
+        with Path("/proc/thread-self/ns/net").open() as here, Path("/run/netns", self._namespace(node)).open() as there:
+            _enter(there)
+            try:
+                yield
+            finally:
+                _enter(here)
+
     def pids(self, node):
         # The list includes the `ip` that made it.
         listed = map(int, _ip(f"netns pids {self._namespace(node)}").split())
