@@ -138,7 +138,7 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     \b
     Examples:
       crontab -l > jobs.cron && tickwork import crontab jobs.cron
-      crontab -r && tickwork import crontab jobs.cron --activate
+      crontab -e && tickwork import crontab jobs.cron --activate
     """
     path = Path(str(getattr(file, "name", "-"))).absolute()
     done = from_crontab(ctx.obj.scheduler, file, path, system=system, dry_run=dry_run, activate=activate)
@@ -150,6 +150,8 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     click.echo("\n".join(map(printable, lines)))
     if done.new and not activate:
         hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")
+    if done.refused:
+        hint("A line that was not taken must stay in cron, if it is to go on running.")
     if activate and not dry_run and (done.new or done.activated):
         ctx.obj.warn_if_nothing_fires()
     ctx.exit(1 if done.refused else 0)
