@@ -17,7 +17,7 @@ from ...specs import Agent
 from ...tools import credentials
 from ...turn.attempt import paragraphs
 from ..wires.wire import Counts
-from .program import Allowance, Launch, Program, Progress, text_of
+from .program import Allowance, Launch, Program, Progress, amount, text_of
 
 _SIGN_INS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _PAID = (*_SIGN_INS[:2], "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
@@ -122,7 +122,7 @@ class Claude(Program):
             case {"type": "stream_event", "event": {"type": "message_delta", "usage": dict(usage)} as delta}:
                 usage = self._usage | {name: count for name, count in usage.items() if count}
                 names = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
-                for_an_hour = int((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0)
+                for_an_hour = int(amount((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")))
                 tier = providers.tier_in(usage.get("speed"))
                 self._last_call = _tokens([usage], names)._replace(cache_write_1h=for_an_hour, tier=tier)
                 progress.calls.append(self._last_call)
@@ -137,7 +137,7 @@ class Claude(Program):
             case {"type": "assistant", "error": str(error)}:
                 self._error = error
             case {"type": "assistant" | "user", "message": {"content": list(blocks)} as message}:
-                progress.model = message.get("model") or progress.model
+                progress.model = str(message.get("model") or "") or progress.model
                 for block in blocks:
                     self._read_block(block, progress, said=event["type"] == "assistant")
                 progress.in_tool = bool(self._open_calls)
@@ -160,7 +160,7 @@ class Claude(Program):
         if "total_cost_usd" in event:
             names = ("inputTokens", "cacheCreationInputTokens", "cacheReadInputTokens", "outputTokens")
             totals = _tokens(list(event.get("modelUsage", {}).values()), names)
-            progress.totals = totals._replace(cost_usd=float(event["total_cost_usd"]))
+            progress.totals = totals._replace(cost_usd=amount(float(event["total_cost_usd"])))
         progress.denied += (str(denial["tool_name"]) for denial in event.get("permission_denials", ()))
         # The subtype is `success` after an error of the API too.
         if event["subtype"] == "success" and event["is_error"] is False and isinstance(event.get("result"), str):
@@ -181,7 +181,7 @@ class Claude(Program):
 
 
 def _tokens(usages: list[dict[str, Any]], names: tuple[str, str, str, str]) -> Counts:
-    fresh, written, cached, output = (sum(int(usage.get(name) or 0) for usage in usages) for name in names)
+    fresh, written, cached, output = (sum(int(amount(usage.get(name))) for usage in usages) for name in names)
     return Counts(fresh + written + cached, output, cached, written)
 
 

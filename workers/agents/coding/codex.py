@@ -19,7 +19,7 @@ from ...specs import Agent
 from ...turn.attempt import paragraphs
 from ...turn.sandbox import Sandbox
 from ..wires.wire import QUOTA_SPENT, Counts
-from .program import Allowance, Launch, Program, Progress, path_outside, text_of
+from .program import UNKNOWN_SHAPE, Allowance, Launch, Program, Progress, amount, path_outside, text_of
 
 # The owner's config.toml is ignored, since it can trust a project, start servers and widen the sandbox.
 # These say how to reach a model, so they are passed on.
@@ -165,7 +165,7 @@ class Codex(Program):
 
     def read(self, event: dict[str, Any], progress: Progress) -> None:
         match event:
-            case {"type": "thread.started", "thread_id": str(thread)}:
+            case {"type": "thread.started", "thread_id": str(thread)} if re.fullmatch(r"\w[\w-]{0,99}", thread):
                 progress.conversation = thread
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
                 progress.text, self._last_message = paragraphs(progress.text, text), text
@@ -173,7 +173,7 @@ class Codex(Program):
                 self._tier_omitted, self.tier = True, None
             case {"type": "item.completed", "item": {"type": "mcp_tool_call"} as item}:
                 result = (item.get("result") or {}).get("content") or (item.get("error") or {}).get("message")
-                _add_call(progress, item, item["tool"], item["arguments"], text_of(result))
+                _add_call(progress, item, str(item["tool"]), item["arguments"], text_of(result))
             case {"type": "item.completed", "item": {"type": kind} as item} if kind in _CALLS:
                 arguments = {name: item[name] for name in ("command", "changes", "query") if name in item}
                 _add_call(progress, item, _CALLS[kind], arguments, item.get("aggregated_output") or item.get("status"))
@@ -206,7 +206,7 @@ class Codex(Program):
         """Its events name no model, and count tokens only when a turn has ended well. Its log has both."""
         progress.model = progress.model or self.model
         for line in self._new_lines(progress.conversation) if progress.conversation else ():
-            with suppress(ValueError, TypeError, KeyError):
+            with suppress(*UNKNOWN_SHAPE):
                 self._read_log_entry(json.loads(line), progress)
         if ended and (totals := progress.totals or self._log_totals.get(progress.conversation)):
             progress.totals = totals._replace(tier=self.tier)
@@ -242,7 +242,7 @@ class Codex(Program):
 
 def _counts(usage: dict[str, Any]) -> Counts:
     names = ("input", "output", "cached_input", "cache_write_input")
-    whole, output, read, written = (int(usage.get(f"{name}_tokens", 0)) for name in names)
+    whole, output, read, written = (int(amount(usage.get(f"{name}_tokens"))) for name in names)
     return Counts(whole, output, read, written)
 
 

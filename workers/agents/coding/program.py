@@ -33,6 +33,8 @@ _ASK_S = 60
 _POLL_S = 0.2
 # A call at the very moment of a reset is refused again.
 _AFTER_RESET_MS = 15_000
+UNKNOWN_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+"""What reading an event raises if it is not as we know it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +159,7 @@ class Program(ABC):
         return Failure("transport", f"{self.title} said: {said}", hold="unreachable")
 
     def usage_limit(self, said: str, resets_at: int) -> Failure:
-        wait_ms = max(resets_at - now_ms(), 0) + _AFTER_RESET_MS
+        wait_ms = min(max(resets_at - now_ms(), 0), limits.AHEAD_MS) + _AFTER_RESET_MS
         return Failure("transport", f"It has reached its usage limit. {self.title} said: {said}", wait_ms, hold="busy")
 
     def new_conversation(self) -> str | None:
@@ -178,6 +180,10 @@ class Program(ABC):
     ) -> tuple[list[str], dict[str, str]]:
         """The command line and the environment. The prompt goes to standard input."""
 
+    def read_line(self, line: bytes, progress: Progress) -> None:
+        with suppress(*UNKNOWN_SHAPE):
+            self.read(json.loads(line), progress)
+
     @abstractmethod
     def read(self, event: dict[str, Any], progress: Progress) -> None:
         """Take in one event. One of an unknown shape may raise, and is passed over."""
@@ -190,6 +196,13 @@ def path_outside(env: Mapping[str, str], *writable: Path) -> str:
     """The PATH, without the folders in which a turn could have left a program."""
     folders = [Path(folder) for folder in os.get_exec_path(env) if Path(folder).is_absolute()]
     return os.pathsep.join(str(each) for each in folders if not any(map(each.resolve().is_relative_to, writable)))
+
+
+def amount(value: Any) -> float:
+    """A count of tokens, or a cost. A negative one would be a refund, and a huge one would fit no record."""
+    if not 0 <= (number := float(value or 0)) < 1e12:
+        raise ValueError(f"{number} is no amount")
+    return number
 
 
 def text_of(content: Any) -> str:
@@ -243,8 +256,7 @@ async def run_program(
         conversation = progress.conversation
         *line_ends, rest = data.split(b"\n")
         for end in line_ends:
-            with suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-                program.read(json.loads(unfinished + end), progress)
+            program.read_line(bytes(unfinished + end), progress)
             unfinished.clear()
         unfinished.extend(rest)
         if len(unfinished) > limits.MODEL_ANSWER_BYTES:
