@@ -8,8 +8,15 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066
 # Reads what `failed_items`, `how_it_ended` and `exit_note` write. Stored errors have these words, so keep them.
 _PROGRAM = re.compile(
     r"(?P<tally>[\d,]+ of [\d,]+ items failed\. )?"
-    r"[^\n]*?(?:exited with code \d+|was killed by signal [^:\n]+|\(exit code \d+\)): (?=\S)"
+    r"[^\n]*?(?:exited with code (?P<code>\d+)|was killed by signal (?P<signal>[^:\n]+)|\(exit code (?P<noted>\d+)\))"
+    r": (?=\s*\S)"
 )
+_COLOURS = re.compile(r"\x1b(\[[0-9;:]*[mK]|\(B|\]8;[^\x07\x1b\n]*(\x07|\x1b\\))")
+_NOISE = re.compile(r"\s+at .*(:\d+\)?|\(<anonymous>\))( \{)?$|Node\.js v[\d.]+$")
+_SIGN_OFF = re.compile(r"g?make(\[\d+\])?: (\*\*\* \[|Leaving directory)|npm (error|ERR!) A complete log")
+_NAMES_ERROR = re.compile(r"(error|exception|fatal)( \[?\w+\]?|\[\w+\])?:", re.IGNORECASE)
+_CAUSE_WITHIN = 10
+_LINE_CHARS = 300
 
 
 def clean(text: str) -> str:
@@ -60,16 +67,54 @@ def exit_note(code: int) -> str:
     return f"(exit code {code})"
 
 
+def uncoloured(output: str) -> str:
+    """A program's output without the codes for a terminal's colours and links."""
+    return _COLOURS.sub("", output)
+
+
 def last_words(error: str, limit: int) -> str:
-    """A program gives the cause in the last line that it prints. Any other error begins with it."""
-    if not (lead := _PROGRAM.match(error)):
+    """One line. For a program, that is its exit code and the line that gives the cause. Other errors begin with it."""
+    if not (lead := _PROGRAM.match(error := uncoloured(error))):
         return one_line(error, limit, "…")
-    lines = error[lead.end() :].splitlines()
-    # A closing bracket or a row of dashes says nothing.
-    last = " ".join(next((line for line in reversed(lines) if re.search(r"\w", line)), error).split())
-    tally = lead["tally"] or ""
-    room = max(limit - len(tally), 2)
-    return tally + (last if len(last) <= room else f"…{last[1 - room :]}")
+    code = lead["code"] or lead["noted"]
+    head = (lead["tally"] or "") + (f"Exit code {code}: " if code else f"Signal {lead['signal']}: ")
+    lines = _printed_lines(error[lead.end() :])
+    return head + _end_of(" ".join(lines[_cause_in(lines)].split()), max(limit - len(head), 2))
+
+
+def last_lines(error: str, most: int) -> str:
+    """An error's first line and its last ones. For a program: how it ended, then the cause and what came last."""
+    if not (lead := _PROGRAM.match(error := uncoloured(error))):
+        first, *lines = error.strip().split("\n")
+        return "\n".join([first + " …" * (len(lines) > most), *lines[-most:]])
+    lines = [_end_of(line, _LINE_CHARS) for line in _printed_lines(error[lead.end() :])]
+    if len(lines) == 1:
+        return lead[0] + lines[0]
+    cause, kept = _cause_in(lines), lines[-most:]
+    if cause < len(lines) - most:
+        kept[0] = f"{lines[cause]} …"
+    return "\n".join([lead[0].rstrip() + " …" * (len(lines) > most), *kept])
+
+
+def only_signs_off(printed: str) -> bool:
+    """Whether a program has printed no more than that something else failed, as make does."""
+    return all(map(_SIGN_OFF.match, uncoloured(printed).strip().splitlines()))
+
+
+def _printed_lines(printed: str) -> list[str]:
+    """At least one. A closing bracket, a row of dashes or a frame of a stack says nothing."""
+    lines = [line.rstrip() for line in printed.splitlines()]
+    return [line for line in lines if re.search(r"\w", line) and not _NOISE.match(line)] or lines[-1:]
+
+
+def _cause_in(lines: list[str]) -> int:
+    """The latest of the last lines that names an error, or else the last one that is more than a sign-off."""
+    latest = [n for n in reversed(range(len(lines))[-_CAUSE_WITHIN:]) if not _SIGN_OFF.match(lines[n])]
+    return next((n for n in latest if _NAMES_ERROR.search(lines[n])), latest[0] if latest else len(lines) - 1)
+
+
+def _end_of(line: str, limit: int) -> str:
+    return line if len(line) <= limit else f"…{line[1 - limit :]}"
 
 
 def without_output(error: str) -> str:

@@ -4,37 +4,57 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from .approvals import PENDING
 from .database import Store, as_json, each_of
 from .groups import sql_is_named_group
 from .models import Inbox
 from .overview import MOST_COUNTED
+from .runs import read_warnings
+from .tasks import RECURRING_TASKS
 
 Kind = Literal["failed", "missed", "warning", "branch", "reply"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """The most pressing first."""
 _CLEARED_AT_ONCE = 10_000
+_RUNS_COMPARED = 1000
+# A group's failures count only while its rows are still failed. Those of a recurring member stay, as any task's do.
+_COUNT = f"""iif(kind = 'failed' AND {sql_is_named_group("subject")}
+    AND NOT EXISTS (SELECT 1 FROM {RECURRING_TASKS} AND +group_id = subject),
+    min(arrived - seen, (SELECT coalesce(sum(n), 0) FROM group_counts
+        WHERE group_id = subject AND status IN ('failed', 'blocked'))),
+    arrived - seen)"""
 # A group is listed once, under the most pressing of its kinds.
-_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR NOT EXISTS (
-    SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead))))"""
+_LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR {_COUNT} AND NOT EXISTS (
+    SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead)) AND {_COUNT}))"""
 
 
 class Unseen(Struct):
-    """A row of `inbox`. `task`, `run` and `at` are of the latest run to arrive."""
+    """A row of `inbox`. `task`, `run` and `at` are of the latest run to arrive. `count` runs are still news."""
 
     seq: int
     subject: str
     kind: Kind
     arrived: int
-    seen: int
     since: int | None
     task: int
     run: int
     at: int
+    count: int
 
 
-_COLUMNS = ", ".join(Unseen.__struct_fields__)
+class Earlier(Struct, rename="camel"):
+    """An unseen run that has another error, other warnings or another branch than the later ones of its entry."""
+
+    id: str
+    at: int
+    error: str | None
+    warnings: list[str]
+    branch: str | None
+
+
+_COLUMNS = f"seq, subject, kind, arrived, since, task, run, at, {_COUNT}"
 
 
 def _of_kind(kind: Kind) -> dict[str, str]:
@@ -73,6 +93,19 @@ def listed(store: Store, offset: int, limit: int) -> list[Unseen]:
 
 def of_subject(store: Store, subject: str) -> list[Unseen]:
     return [Unseen(*row) for row in store.all(f"SELECT {_COLUMNS} FROM inbox WHERE subject = ?", [subject])]
+
+
+def earlier(store: Store, row: Unseen, limit: int) -> list[Earlier]:
+    """For the row of a single task. The latest come first."""
+    found = store.all(
+        f"""SELECT r.id, n.at, r.error, r.warnings, r.branch, max(n.run) AS latest FROM (
+            SELECT run, at FROM news WHERE task = :task AND kind = :kind AND run <= :run AND at >= :since
+            ORDER BY run DESC LIMIT min(:count, {_RUNS_COMPARED})) n
+        CROSS JOIN runs r ON r.seq = n.run GROUP BY r.error, r.warnings, r.branch
+        HAVING latest != :run ORDER BY latest DESC LIMIT :limit""",
+        asdict(row) | {"since": row.since or 0, "limit": limit},
+    )
+    return [Earlier(run, at, error, read_warnings(warnings), branch) for run, at, error, warnings, branch, _ in found]
 
 
 def mark_seen(store: Store, shown: Sequence[tuple[int, int]]) -> None:

@@ -8,6 +8,7 @@ from ..common.records import Outcome
 from . import queue
 from .database import Store
 from .models import Runs, Tasks
+from .runs import read_warnings
 from .tasks import RECURRING_TASKS, RECURS
 
 MOST_COUNTED = 10_000
@@ -18,6 +19,8 @@ _DUE = "coalesce(due_at, 0)"
 # The one-shots that were cancelled because the owner denied their slot.
 _DENIED = """tasks t WHERE t.status = 'cancelled' AND coalesce(t.anchor, t.chain_root) IS NULL
     AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) = 'denied'"""
+FAILING = f"SELECT seq FROM {RECURRING_TASKS} AND +status IN ('pending', 'paused') AND last_error NOT NULL"
+"""Recurring tasks that have not ended, and whose last run had an error."""
 # A literal, since SQLite uses a partial index only where it can see the value.
 _OPEN = Runs.outcome == SQL("'running'")
 
@@ -58,6 +61,40 @@ def outcomes(store: Store, task: int, limit: int) -> list[tuple[str, Outcome, in
 def start_of_result(store: Store, task: int, chars: int) -> str | None:
     start: str | None = store.value("SELECT substr(result, 1, ?) FROM tasks WHERE seq = ?", [chars, task])
     return start
+
+
+def start_of_input(store: Store, task: int, chars: int) -> str | None:
+    """The row or the item that a task was made from. Of a row, it has the values alone."""
+    query = """SELECT substr(iif(json_type(cells) = 'object',
+        (SELECT group_concat(value, ' · ') FROM json_each(cells) WHERE value != ''), cells ->> '$'), 1, ?)
+        FROM inputs WHERE task = ? AND json_valid(cells)"""
+    start: str | None = store.value(query, [chars, task])
+    return start
+
+
+def latest_warnings(store: Store, task: int) -> list[str]:
+    stored = store.value("SELECT warnings FROM runs WHERE task = ? ORDER BY seq DESC LIMIT 1", [task])
+    return read_warnings(stored) if stored else []
+
+
+def count_failing(store: Store, group_id: str | None) -> int:
+    query = f"SELECT count(*) FROM ({FAILING} AND (?1 IS NULL OR +group_id = ?1))"
+    return int(store.value(query, [group_id]))
+
+
+def groups_at_cap(store: Store, limit: int) -> list[int]:
+    """One waiting task of each group that has spent its cap."""
+    query = """SELECT (SELECT seq FROM tasks WHERE wait_kind = 'budget' AND wait_key = g.group_id) AS task
+        FROM groups g WHERE max_total_usd NOT NULL AND task NOT NULL LIMIT ?"""
+    return store.column(query, [limit])
+
+
+def with_holidays(store: Store) -> list[int]:
+    """Pending recurring tasks that have --except-holidays."""
+    return store.column(
+        f"""SELECT seq FROM {RECURRING_TASKS} AND +status = 'pending'
+        AND iif(json_valid(options), options ->> '$.exceptHolidays', NULL) NOT NULL"""
+    )
 
 
 def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:

@@ -28,18 +28,22 @@ _GROUP_NAME = sql_group_name("group_id")
 _GROUPED = sql_is_named_group("coalesce(group_id, '')")
 _UNGROUPED = "tasks INDEXED BY tasks_ungrouped WHERE group_id IS NULL AND item_of IS NULL"
 _RUNNING = "seq IN (SELECT task FROM runs WHERE outcome = 'running')"
+_POSTPONED = "iif(anchor, :postponed ->> ('$.' || seq), NULL)"
 # Each sort is ascending: by this value of a task, or of a group, and then the newest first.
 _VALUES: dict[Sort, tuple[str, str]] = {
     "newest": ("-seq", "-max(newest)"),
     "oldest": ("seq", "min(oldest)"),
     "name": ("lower(coalesce(name, substr(message, 1, 80)))", f"lower({_GROUP_NAME})"),
-    "next": (f"iif(status = 'pending', coalesce(due_at, scheduled_for, slot), {NEWEST})", str(NEWEST)),
+    "next": (f"iif(status = 'pending', coalesce({_POSTPONED}, due_at, scheduled_for, slot), {NEWEST})", str(NEWEST)),
     "last": ("-coalesce(started_at, 0)", "0"),
 }
 
 
 class Place(NamedTuple):
-    """A row's sort key. `group` is empty for a task. `behind` is 1 for a group's task, which a search lists last."""
+    """A row's sort key. `group` is empty for a task.
+
+    `behind` is -1 if the search is the row's very name, and 1 for a group's task, which a search lists last.
+    """
 
     behind: int
     value: int | str
@@ -51,6 +55,8 @@ class Query(Struct, kw_only=True):
     """Asks for the rows after `start`, or with `backwards` those before it. Without a `pool`, every task is read.
 
     `reached_by` is a task and its session. It keeps only that session's tasks, and those that the task made.
+    With `failing`, recurring tasks whose last run failed are listed whatever their status. `postponed` has the next
+    slot of each task that a holiday keeps from running at its current one.
     """
 
     limit: int
@@ -64,6 +70,8 @@ class Query(Struct, kw_only=True):
     start: Place | None = None
     backwards: bool = False
     pool: int | None = None
+    failing: bool = False
+    postponed: dict[int, int] = {}
 
     @property
     def is_indexed(self) -> bool:
@@ -81,7 +89,9 @@ def find(store: Store, query: Query) -> tuple[list[Place], bool]:
     """The rows, nearest to the start first, and whether the pool left out tasks that might belong among them."""
     parameters: dict[str, object] = {"limit": query.limit, "statuses": as_json(query.statuses or STATUSES)}
     task_matches, group_matches, patterns = _matches(query.words)
-    parameters |= patterns | {"group_id": query.group_id}
+    parameters |= patterns | {"group_id": query.group_id, "postponed": as_json(query.postponed)}
+    parameters["text"] = " ".join(query.words) or None
+    failing = f"seq IN ({overview.FAILING})" if query.failing else "FALSE"
     if _reads_all(store, query):
         source, partial = "tasks NOT INDEXED", False
     else:
@@ -90,14 +100,16 @@ def find(store: Store, query: Query) -> tuple[list[Place], bool]:
         parameters["pool"] = as_json(sorted(pool))
     of_task, of_group = _VALUES[query.sort]
     wanted = "IN (SELECT value FROM json_each(:statuses))"
-    rows = f"""SELECT {_GROUPED if query.fold else 0} AS behind, {of_task} AS value, -seq AS minus_seq, '' AS name
-        FROM {source} WHERE {task_matches} AND {_scope(query)}
-        AND iif(status = 'pending' AND {_RUNNING}, 'running', status) {wanted}"""
+    rows = f"""SELECT iif(name = :text COLLATE NOCASE, -1, {_GROUPED if query.fold else 0}) AS behind,
+        {of_task} AS value, -seq AS minus_seq, '' AS name FROM {source} WHERE {task_matches} AND {_scope(query)}
+        AND (iif(status = 'pending' AND {_RUNNING}, 'running', status) {wanted} OR {failing})"""
     if query.fold:
         rows += f""" AND ({bool(query.words)} OR NOT {_GROUPED})
-            UNION ALL SELECT 0, {of_group}, -max(newest), {_GROUP_NAME} FROM group_counts
+            UNION ALL SELECT iif({_GROUP_NAME} = :text COLLATE NOCASE, -1, 0), {of_group}, -max(newest), {_GROUP_NAME}
+            FROM group_counts
             WHERE {_GROUPED} AND {group_matches} GROUP BY group_id HAVING max(n AND status {wanted})
-            OR 'running' {wanted} AND group_id IN (SELECT group_id FROM tasks WHERE {_RUNNING})"""
+            OR 'running' {wanted} AND group_id IN (SELECT group_id FROM tasks WHERE {_RUNNING})
+            OR group_id IN (SELECT group_id FROM tasks WHERE {failing})"""
     beyond, order = ("<", "DESC") if query.backwards else (">", "ASC")
     where = "1"
     if query.start:
@@ -177,6 +189,7 @@ def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
         if query.start:
             parameters["low" if rising else "high"] = abs(int(query.start.value))
     pool = set(store.column("SELECT task FROM runs WHERE outcome = 'running'"))
+    pool.update(store.column(overview.FAILING) if query.failing else ())
     partial = False
     for source in _sources(store, query):
         found = store.column(

@@ -25,6 +25,15 @@ class Revised(NamedTuple):
     redacted: bool
 
 
+class Left(NamedTuple):
+    """A branch, and the latest run that wrote to it."""
+
+    branch: str
+    diffstat: str | None
+    task_id: str
+    run_id: str
+
+
 def members(store: Store, task: int) -> list[int]:
     """The thread that a task is in. The task that began it comes first, and may have been pruned."""
     first = task
@@ -60,6 +69,31 @@ def replied_to(store: Store, task: int) -> int | None:
     """The task that this one replies to, if any. A follow-up has a `parent` too, but only a follow-up has a `root`."""
     parent: int | None = store.value("SELECT parent FROM tasks WHERE seq = ? AND root IS NULL", [task])
     return parent
+
+
+def cause(store: Store, task: int) -> int | None:
+    """The task that this one replies to, follows up or is an item of."""
+    found: int | None = store.value("SELECT coalesce(parent, item_of) FROM tasks WHERE seq = ?", [task])
+    return found
+
+
+def follow_ups(store: Store, task: int, limit: int) -> list[int]:
+    """The latest tasks that this one's turns made, oldest first."""
+    query = """SELECT seq FROM tasks WHERE root = (SELECT coalesce(root, seq) FROM tasks WHERE seq = ?1) AND parent = ?1
+        ORDER BY seq DESC LIMIT ?2"""
+    return store.column(query, [task, limit])[::-1]
+
+
+def branches(store: Store, task: int, limit: int) -> list[Left]:
+    """Those that the task's thread and its items have left, the latest first."""
+    found = store.all(
+        """SELECT r.branch, r.diffstat, t.id, r.id, max(r.seq) AS latest
+        FROM runs r CROSS JOIN tasks t ON t.seq = r.task WHERE r.branch NOT NULL AND r.task IN (
+            SELECT value FROM json_each(?) UNION ALL SELECT seq FROM tasks WHERE item_of = ?)
+        GROUP BY r.branch ORDER BY latest DESC LIMIT ?""",
+        [as_json(members(store, task)), task, limit],
+    )
+    return [Left(*row[:-1]) for row in found]
 
 
 def branch(store: Store, task: int) -> str | None:

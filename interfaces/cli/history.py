@@ -154,6 +154,8 @@ def show_logs(invocation: Invocation, ref: str, follow: bool) -> None:
             printer.say("It is still running. -f follows it.")
     for item in (unfinished := logs.unfinished_items(scheduler, ref)):
         hint(f"An item is {item.status}: tickwork task logs {item.id}")
+    if len(unfinished) == logs.MOST_ITEMS:
+        hint(f"`tickwork task list --group {ref} --status failed,blocked` lists all that failed.")
     if not printer.run_id and not unfinished:
         hint(f"The task has not run. `tickwork task show {ref}` says where it stands.")
 

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from ...common.records import Approval
-from ...common.text import dollars
+from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import inbox as unseen
 from ...scheduler.diagnostics import obstacles, overview
@@ -22,6 +22,7 @@ from .terminal import (
     flat,
     hint,
     id_cell,
+    item_lines,
     on_terminal,
     print_json,
     print_json_list,
@@ -34,6 +35,7 @@ from .terminal import (
 _COLOURS: dict[Kind, str] = {"approval": "yellow", "review": "yellow", "failed": "red", "missed": "red"}
 _LABEL_CHARS = 30
 _ERROR_LINES = 3
+_CAUSE_CHARS = 200
 _REPLY_LINES = 20
 _REPLY_CHARS = 1500
 _approval_id = click.argument("ref", metavar="ID")
@@ -66,7 +68,7 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
         for obstacle in obstacles.current(scheduler):
             hint(obstacle.text)
     # Replies come last. Anything else past the limit must be listed before it counts as seen.
-    clears_all = clear and (not page.more or any(entry.kind == "reply" for entry in page.entries))
+    clears_all = clear and page.has_all_but_replies
     if page.more:
         counts = (f"{kind}: {overview.counted(count)}" for kind, count in page.counts.items())
         hint(f"These are the first {limit:,} ({', '.join(counts)})." + " --limit shows more." * (not clears_all))
@@ -91,7 +93,9 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
     run, task = entry.run, id_cell(entry.task_id)
     if entry.count > 1:
         yield _about_count(entry)
-    if run and run.error:
+    if entry.items:
+        yield from item_lines(entry.items, entry.name or task)
+    elif run and run.error:
         yield error_lines(run.error, run.error_category, _ERROR_LINES)
     elif entry.kind in ("reply", "branch"):
         yield (start := "\n".join(entry.text.strip()[:_REPLY_CHARS].split("\n")[:_REPLY_LINES]))
@@ -99,12 +103,18 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
             yield f"… The rest: tickwork task runs {task} --steps"
     else:
         yield entry.text
+    yield entry.fate or ""
+    yield from (f"Warning: {warning}" for warning in entry.warnings)
     if run:
-        yield from (f"Warning: {warning}" for warning in run.warnings)
         if run.branch:
             yield f"Branch: {run.branch}\n{run.diffstat or ''}\ntickwork task diff {task}"
         if run.cost_usd and not entry.group:
             yield f"Cost: {dollars(run.cost_usd)}"
+    for each in entry.earlier:
+        said = [each.error and last_words(each.error, _CAUSE_CHARS), each.branch, *each.warnings]
+        yield f"Before that, {time_cell(each.at)}: {' · '.join(filter(None, said))}"
+    if len(entry.earlier) == unseen.MOST_EARLIER:
+        yield f"The rest: tickwork task runs {task}"
     if entry.approval:
         yield f"`tickwork approvals` shows what exactly, and how to approve {short_id(entry.approval.id)}."
     elif entry.group:

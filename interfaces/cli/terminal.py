@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING
 
 import click
@@ -14,14 +15,16 @@ import msgspec
 from ...common.errors import BadInput, TickworkError
 from ...common.records import Step
 from ...common.stamps import now_ms
-from ...common.text import clean, visible, without_output
+from ...common.text import clean, last_lines, last_words, uncoloured, visible
 from ...scheduler import Scheduler
 from ...scheduler.schedules import times
 from ...scheduler.settings import config
-from ..wording import excerpt
+from ..wording import excerpt, tally
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
+
+    from ...scheduler.diagnostics.overview import Items
 
 _GAP = "  "
 _NARROWEST = 10
@@ -32,7 +35,7 @@ _TEXT_CHARS = 100
 
 def printable(text: str) -> str:
     """A reply or a message must not be able to steer the terminal."""
-    return visible(text.replace("\r\n", "\n"))
+    return visible(uncoloured(text).replace("\r\n", "\n"))
 
 
 def flat(text: str) -> str:
@@ -130,11 +133,21 @@ def time_cell(ms: int) -> str:
 
 
 def error_lines(error: str, category: str | None, most: int) -> str:
-    """A long error is cut to the start of its first line and its last lines, where a program gives the cause."""
-    first, *rest = error.strip().split("\n")
-    if len(rest) >= most:
-        first, rest = f"{text_cell(without_output(first))} …", rest[1 - most :]
-    return with_category("\n".join([first, *rest]), category)
+    return with_category(last_lines(error, most), category)
+
+
+def item_lines(items: "Items", ref: str) -> Iterator[str]:
+    """The items of the --each task `ref`, each by its input."""
+    yield f"Items: {tally(items.counts)}."
+    for item in items.first:
+        said = (
+            text_cell(item.text)
+            if item.status == "completed"
+            else f"{item.status}. {last_words(item.text, _TEXT_CHARS)}"
+        )
+        yield f"{excerpt(item.input, _ABOUT_CHARS)}: {said}"
+    if items.first and items.first[0].id:
+        yield f"tickwork task results --group {quote(ref)} --csv"
 
 
 def with_category(error: str, category: str | None) -> str:
@@ -154,7 +167,7 @@ def wrapped(text: str, title: str) -> str:
 
 
 def text_cell(text: str) -> str:
-    return excerpt(text, _TEXT_CHARS)
+    return excerpt(uncoloured(text), _TEXT_CHARS)
 
 
 def print_steps(steps: Iterable[Step]) -> None:

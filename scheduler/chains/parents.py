@@ -23,7 +23,7 @@ Progress = Ending | Literal["live", "cancelled", "denied"]
 
 
 class ParentState(Struct, gc=False):
-    """How one parent stands. A `live` one has not ended, and `awaits` is then the id to wait for."""
+    """How one parent stands. `awaits` is the id of what has yet to end if it is `live`, or else of what has failed."""
 
     state: Progress
     cause: str = ""
@@ -52,6 +52,12 @@ def rule(store: Store, row: Row, slot: int | None) -> Ruling:
         for parent in after
     ]
     return _decide(standings, options.on or "success")
+
+
+def is_left_behind(store: Store, row: Row) -> bool:
+    """Whether a parent's failure has blocked the task and still stands, so that it is no use to resume the task."""
+    blocked = row.status == "blocked" and row.last_error_category == "dependency" and bool(row.options.after)
+    return blocked and rule(store, row, None).action == "leave_behind"
 
 
 def _decide(standings: list[ParentState], on: str) -> Ruling:
@@ -113,9 +119,8 @@ def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentSt
     if not counts:
         return ParentState("failure", f"It comes after {group_id}, which has been pruned.")
     if failed := counts.get("failed", 0) + counts.get("blocked", 0):
-        return ParentState(
-            "failure", f"It comes after {group_id}, in which {failed:,} of {sum(counts.values()):,} failed."
-        )
+        cause = f"It comes after {group_id}, in which {failed:,} of {sum(counts.values()):,} failed."
+        return ParentState("failure", cause, group_id)
     if "cancelled" in counts and groups.any_denied(store, group_id):
         return ParentState("denied")
     if "completed" not in counts:

@@ -105,6 +105,8 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         if each.kind == "hold":
             fix = "Mend the cause, or wait. Its tasks go on by themselves."
             found.append(Finding("holds", "problem", each.text, fix))
+        elif each.kind == "cap":
+            found.append(Finding("holds", "problem", each.text))
         elif each.kind == "stalled":
             found.append(Finding("leader", "problem", each.text))
     return found + (list(_tasks(state)) or [Finding("tasks", "ok", "None is overdue or blocked.")])

@@ -13,15 +13,20 @@ from ...common.errors import BadInput, TickworkError
 from ...common.limits import BRANCHES_UNREVIEWED
 from ...common.records import NO_REPLY, Approval, Record, Run, Task
 from ...common.text import one_line
-from ...store import inbox, views
-from ...store.inbox import Unseen
+from ...store import inbox, search, views
+from ...store.database import Store
+from ...store.groups import is_named_group
+from ...store.inbox import Earlier, Unseen
 from ..lifecycle import notices
-from ..requests.lookup import one_more
+from ..requests.lookup import FAILED, one_more
 from ..service import Scheduler
 from ..state import State
 from ..validation.spelling import quote
+from .overview import Items, items_of
 
 Kind = Literal["approval", "review", "failed", "missed", "branch", "reply"]
+MOST_EARLIER = 10
+_ITEMS = 5
 _MARK = re.compile(r"\d{1,18}(-\d{1,18}\.\d{1,18})*", re.ASCII)
 
 
@@ -30,8 +35,12 @@ class InboxEntry(Record, kw_only=True):
 
     `text` is its error or its reply. A group has the most pressing of its kinds, and `counts` has them all.
     An `approval` or a `review` has no `mark`, as it stays until it is dealt with. `approval` is the oldest.
+
+    `id` stays the same while the entry is listed. `warnings` are those of `run` or, for a group, of its latest run that
+    has any. `earlier` has runs that the latest would hide, and `fate` says what has become of a task that failed.
     """
 
+    id: str
     kind: Kind
     task_id: str
     name: str | None
@@ -45,15 +54,23 @@ class InboxEntry(Record, kw_only=True):
     mark: str | None = None
     run: Run | None = None
     approval: Approval | None = None
+    warnings: list[str] = []
+    earlier: list[Earlier] = []
+    items: Items | None = None
+    fate: str | None = None
 
 
 class InboxPage(Record):
-    """A page. `counts` has the entries of each kind on all pages, up to 10,000 of a kind. `mark` covers them all."""
+    """A page. `counts` has the entries of each kind on all pages, up to 10,000 of a kind. `mark` covers them all.
+
+    Unless it `has_all_but_replies`, later pages have something more pressing than a plain reply.
+    """
 
     entries: list[InboxEntry]
     counts: dict[Kind, int]
     more: bool
     mark: str
+    has_all_but_replies: bool
 
 
 def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage:
@@ -67,14 +84,15 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     rows = inbox.listed(store, max(offset - len(asked) - len(stuck), 0), max(wanted - len(entries), 0))
     more, entries = len(entries) + len(rows) > limit, entries[:limit]
     shown: list[Unseen] = []
-    for row in rows[: limit - len(entries)]:
-        if found := _unseen(state, row):
+    for row in (listed := rows[: limit - len(entries)]):
+        if found := _unseen(scheduler, row):
             entries.append(found[0])
             shown += found[1]
     counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
     for kind in inbox.KINDS:
         counts[_public(kind)] += inbox.count(store, kind)
-    return InboxPage(entries, dict(+counts), more, _mark(arrival, shown))
+    reaches_replies = any(row.kind == "reply" for row in listed)
+    return InboxPage(entries, dict(+counts), more, _mark(arrival, shown), reaches_replies or not more)
 
 
 def mark_seen(scheduler: Scheduler, mark: str) -> None:
@@ -97,19 +115,42 @@ def _public(kind: inbox.Kind) -> Kind:
     return "reply" if kind == "warning" else kind
 
 
-def _unseen(state: State, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
+def _unseen(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
     """The entry, and the rows that it stands for. None if its task has just been pruned."""
-    store = state.store
+    store, of_group = scheduler.state.store, is_named_group(row.subject)
     if not (found := views.tasks(store, [row.task])):
         return None
     task, run = found[0], views.run(store, row.run)
-    rows = [row, *(other for other in inbox.of_subject(store, row.subject) if task.group and other.seq != row.seq)]
+    if of_group and row.kind == "failed" and not task.recurring and task.status not in FAILED:
+        task, run = _still_failed(store, row.subject) or (task, run)
+    rows = inbox.of_subject(store, row.subject) if of_group else [row]
     counts: Counter[Kind] = Counter()
     for each in rows:
-        counts[_public(each.kind)] += each.arrived - each.seen
-    since = min(each.since or 0 for each in rows) or None
-    entry = _entry(_public(row.kind), task, row.at, _text(run))
-    return replace(entry, count=counts.total(), counts=dict(counts), since=since, run=run, mark=_mark(0, rows)), rows
+        counts[_public(each.kind)] += each.count
+    entry = _entry(f"{row.kind}-{row.seq}", _public(row.kind), task, row.at, _text(run))
+    entry.count, entry.counts, entry.run, entry.mark = counts.total(), dict(+counts), run, _mark(0, rows)
+    entry.since = min(each.since or 0 for each in rows) or None
+    warned = next((views.run(store, each.run) for each in rows if of_group and each.kind == "warning"), run)
+    entry.warnings = warned.warnings if warned else []
+    if not of_group:
+        entry.earlier = inbox.earlier(store, row, MOST_EARLIER) if row.count > 1 and row.kind != "reply" else []
+        entry.items = items_of(scheduler, task, run, _ITEMS) if run else None
+        entry.fate = _fate(task, row.at) if row.kind in ("failed", "missed") else None
+    return entry, rows
+
+
+def _still_failed(store: Store, group_id: str) -> tuple[Task, Run | None] | None:
+    """A member of the group whose failure has not been mended, with its latest run."""
+    for seq in search.newest(store, search.Query(limit=1, statuses=("failed", "blocked"), group_id=group_id)):
+        for task in views.tasks(store, [seq]):
+            return task, views.run(store, max(views.newest_runs(store, seq, 1), default=0))
+    return None
+
+
+def _fate(task: Task, failed_at: int) -> str | None:
+    if (task.last_success_at or 0) > failed_at:
+        return "It has succeeded since."
+    return f"It is {task.status}." if task.status in ("paused", "running", "cancelled") else None
 
 
 def _text(run: Run | None) -> str:
@@ -122,14 +163,22 @@ def _text(run: Run | None) -> str:
 def _approval(scheduler: Scheduler, approval_id: str, count: int) -> InboxEntry:
     approval = scheduler.approval(approval_id)
     (task,) = views.tasks(scheduler.state.store, [scheduler.find(approval.task_id)])
-    entry = _entry("approval", task, approval.created_at, f"It asks to {notices.request(approval)}.")
+    entry = _entry(approval.id, "approval", task, approval.created_at, f"It asks to {notices.request(approval)}.")
     return replace(entry, count=count, counts={"approval": count}, approval=approval)
 
 
-def _entry(kind: Kind, task: Task, at: int, text: str) -> InboxEntry:
+def _entry(entry_id: str, kind: Kind, task: Task, at: int, text: str) -> InboxEntry:
     label = task.group or task.name or one_line(task.user_message, 80, "…")
     return InboxEntry(
-        kind=kind, task_id=task.id, name=task.name, label=label, group=task.group, counts={kind: 1}, at=at, text=text
+        id=entry_id,
+        kind=kind,
+        task_id=task.id,
+        name=task.name,
+        label=label,
+        group=task.group,
+        counts={kind: 1},
+        at=at,
+        text=text,
     )
 
 
@@ -138,7 +187,7 @@ def _reviews(state: State) -> Iterator[InboxEntry]:
     for seq, skipped in inbox.skipped_with_branches(state.store):
         for task in views.tasks(state.store, [seq]):
             if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
-                yield _entry("review", task, run.started_at, sentence)
+                yield _entry(f"review-{task.id}", "review", task, run.started_at, sentence)
 
 
 def _ask_git(task: Task) -> str | None:

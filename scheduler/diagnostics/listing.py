@@ -11,7 +11,7 @@ from ...common.errors import BadInput
 from ...common.limits import NAME_CHARS
 from ...common.records import Status, Task
 from ...common.text import clean
-from ...store import groups, search, views
+from ...store import groups, overview, search, views
 from ...store.groups import named_group
 from ...store.search import Place, Sort
 from ..requests import lookup
@@ -63,7 +63,9 @@ def browse(
 ) -> Listing:
     """A task matches if each word of `text` is in its name, message, group or key, or is the start of its id.
 
-    A search lists the tasks that it finds in groups too, after all else. With `group` or `session`, nothing is folded.
+    A search lists first what has that very name, and last the tasks that it finds in groups.
+    `fold` makes the list one for a person: `failed` takes in recurring tasks whose last run failed, and a group is one
+    row unless `group` or `session` is given.
     A `thorough` one reads every task, however many there are. The tasks come without their results.
     """
     if len(text) > NAME_CHARS:
@@ -73,10 +75,13 @@ def browse(
         raise BadInput(f"{quote(sort)} is not an order. The orders are: {', '.join(SORTS)}.", "sort")
     scope = lookup.scope(state, session, group)
     backwards, start = _read_cursor(cursor, sort)
+    statuses = lookup.statuses(status)
     query = search.Query(
         words=clean(text).split(),
         sort=sort,
-        statuses=lookup.statuses(status),
+        statuses=statuses,
+        failing=fold and "failed" in statuses,
+        postponed=_postponed(state) if sort == "next" else {},
         group_id=scope.group_id,
         session=scope.session,
         fold=fold and group is None and session is None,
@@ -95,6 +100,11 @@ def browse(
         _cursor(sort, False, last) if has_next else None,
         PARTIAL if partial else None,
     )
+
+
+def _postponed(state: State) -> dict[int, int]:
+    seqs = overview.with_holidays(state.store)
+    return {seq: task.scheduled_for for seq in seqs for task in lookup.shown(state.store, [seq]) if task.scheduled_for}
 
 
 def _items(state: State, places: list[Place]) -> list[Task | Folded]:

@@ -16,7 +16,7 @@ from . import overview
 
 SOON_MS = 10_000
 _POLL_S = 0.1
-_ITEMS = 20
+MOST_ITEMS = 20
 _CURSOR = re.compile(r"([0-9]{1,18})\.([0-9]{1,18})")
 _END = "end"
 
@@ -94,7 +94,7 @@ def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
 def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
     """The first items of an --each task that have not completed. Each has a log of its own."""
     store = scheduler.state.store
-    return views.tasks(store, sorted(groups.unfinished(store, scheduler.find(ref)))[:_ITEMS])
+    return views.tasks(store, sorted(groups.unfinished(store, scheduler.find(ref)))[:MOST_ITEMS])
 
 
 def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[RunLog]:

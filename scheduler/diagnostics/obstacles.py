@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _LATE_REPORT_MS = 60_000
 _SLOW_ANSWER_MS = 60_000
 _PROBE_MS = 10_000
+_CAPS_NAMED = 5
 
 
 class Obstacle(Struct, frozen=True):
@@ -31,7 +32,7 @@ class Obstacle(Struct, frozen=True):
     One outside Tickwork says when it was last `checked_at`, or when a turn will `try_at` again.
     """
 
-    kind: Literal["leader", "stalled", "agent", "hold", "reports"]
+    kind: Literal["leader", "stalled", "agent", "hold", "cap", "reports"]
     text: str
     checked_at: int | None = None
     try_at: int | None = None
@@ -54,6 +55,9 @@ def find(state: State, servers: Mapping[str, "Checked"] = {}) -> Iterator[Obstac
     for hold in waits.holds_in_force(state):
         try_at = None if hold.announced or hold.reason == "pool" else max(hold.until, now)
         yield Obstacle("hold", waits.describe(hold), try_at=try_at, hold=hold)
+    for row in tasks.get_many(state.store, overview.groups_at_cap(state.store, _CAPS_NAMED)):
+        if blocker := waits.blocker(row, ()):
+            yield Obstacle("cap", blocker.sentence)
     _, failed, oldest = outbox.totals(state.store)
     fix = "`tickwork doctor` checks each channel."
     if oldest and now - oldest > _LATE_REPORT_MS:

@@ -2,23 +2,26 @@
 
 from collections.abc import Sequence
 
+import msgspec
 from msgspec import Struct
 
 from ...common.errors import Forbidden, NotFound
 from ...common.limits import DAY_MS
-from ...common.records import Cron, Every, Outcome, Run, Schedule, Task
-from ...store import overview, runs, tasks, usage, views
+from ...common.records import Cron, Every, Outcome, Record, Run, Schedule, Status, Task
+from ...store import chains, groups, overview, runs, tasks, threads, usage, views
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
 from ..requests import actions, lookup, rights
 from ..requests.lookup import FAILED, Part
-from ..schedules import schedules
+from ..requests.lookup import holiday_of as holiday_of
+from ..schedules import holidays, schedules
 from ..service import Scheduler
 from ..validation.spelling import quote
 from .usage import DaySpend, Waste, last_days, spend_by_day, waste
 
 SPEND_DAYS = 30
 _STRIP = 12
+_RELATIVES = 20
 _RESULT_CHARS = 300
 STRETCH_MS = DAY_MS // 96
 
@@ -54,27 +57,131 @@ class Spent(Struct):
 class Summary(Struct):
     """A task, the id, outcome and start of its latest runs, and what it spent in the last `SPEND_DAYS`.
 
-    Only a task of a group has `start_of_result`. `parents` names what it comes after; a task with no name is None.
+    Only a task of a group has `start_of_result`, `input` and its latest run's `warnings`.
+    `parents` names what it comes after; a task with no name is None.
     """
 
     task: Task
     outcomes: list[tuple[str, Outcome, int]]
     spent: Spent
-    start_of_result: str | None
     parents: list[str | None]
+    start_of_result: str | None = None
+    input: str | None = None
+    warnings: list[str] = []
 
 
 def summarize(scheduler: Scheduler, task: Task) -> Summary:
     state, seq = scheduler.state, scheduler.find(task.id)
     by_agent = usage.by_agent(state.store, last_days(state, SPEND_DAYS)[0], seq).values()
     names = views.names(state.store, task.after) if task.after else {}
-    return Summary(
+    summary = Summary(
         task,
         overview.outcomes(state.store, seq, _STRIP),
         Spent(*map(sum, zip(*by_agent, strict=True))),
-        overview.start_of_result(state.store, seq, _RESULT_CHARS) if task.group else None,
         [names.get(ref, ref) for ref in task.after or ()],
     )
+    if task.group:
+        summary.start_of_result = overview.start_of_result(state.store, seq, _RESULT_CHARS)
+        summary.input = input_of(scheduler, task)
+        summary.warnings = overview.latest_warnings(state.store, seq)
+    return summary
+
+
+def input_of(scheduler: Scheduler, task: Task) -> str | None:
+    """The start of the row or the item that the task was made from. Their messages often begin alike."""
+    return task.group and overview.start_of_input(scheduler.state.store, scheduler.find(task.id), _RESULT_CHARS)
+
+
+class Item(Record):
+    """`text` is its error, or the start of its reply. Once a later slot has made items, only the reply is known."""
+
+    id: str | None
+    input: str
+    status: Status
+    text: str
+
+
+class Items(Record):
+    """The items of one slot of an --each. Those that have not completed come `first`."""
+
+    counts: dict[Status, int]
+    first: list[Item]
+
+
+def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | None:
+    """None if the run had no items, or nothing is kept of them."""
+    if not (task.each and run.attempt):
+        return None
+    store = scheduler.state.store
+    row = tasks.get(store, scheduler.find(task.id))
+    is_latest = runs.seq_of(store, row.seq, run.id) == runs.latest_attempt(store, row.seq)
+    if not is_latest or groups.items_slot(store, row.seq) != run.slot:
+        return _gathered(run.reply or "", limit)
+    group_id, first = groups.of_items(row), []
+    seqs = sorted(groups.unfinished(store, row.seq))[:limit] + groups.members(store, group_id, ["completed"])[:limit]
+    for seq, item in zip(seqs, views.tasks(store, seqs[:limit]), strict=False):
+        text = item.last_error or overview.start_of_result(store, seq, _RESULT_CHARS) or ""
+        first.append(Item(item.id, input_of(scheduler, item) or f"Item {item.key}", item.status, text))
+    return Items(groups.counts(store, group_id), first)
+
+
+def _gathered(reply: str, limit: int) -> Items | None:
+    try:
+        replies = msgspec.json.decode(reply, type=list[str | None])
+    except msgspec.DecodeError:
+        return None
+    first = [Item(None, f"Item {n}", "completed", text or "") for n, text in enumerate(replies[:limit], 1)]
+    return Items({"completed": len(replies)}, first)
+
+
+class Relatives(Struct):
+    """`cause` is the task that this one replies to, follows up or is an item of. `namesake` is a sentence."""
+
+    cause: Task | None
+    is_reply: bool
+    replies: list[Task]
+    follow_ups: list[Task]
+    branches: list[threads.Left]
+    namesake: str | None
+
+
+def relatives(scheduler: Scheduler, task: Task) -> Relatives:
+    """Of each kind it has the latest. `replies` are all those of the task's thread that came after it."""
+    store, seq = scheduler.state.store, scheduler.find(task.id)
+    cause = views.tasks(store, [threads.cause(store, seq) or 0])
+    later = sorted(each for each in threads.members(store, seq) if each > seq)
+    return Relatives(
+        cause[0] if cause else None,
+        bool(threads.replied_to(store, seq)),
+        views.tasks(store, later[-_RELATIVES:]),
+        views.tasks(store, threads.follow_ups(store, seq, _RELATIVES)),
+        threads.branches(store, seq, _RELATIVES) if task.worktree else [],
+        lookup.namesake(store, seq, task.name),
+    )
+
+
+def why_not_now(scheduler: Scheduler, task: Task) -> str | None:
+    """Why running the task by hand would start nothing."""
+    state = scheduler.state
+    row = tasks.get(state.store, scheduler.find(task.id))
+    if task.status == "blocked":
+        return task.waiting
+    if row.wait_kind and not (row.chain_root and not chains.has_open_slot(state.store, row.seq)):
+        return task.waiting
+    if row.has_recurring_schedule and chains.open_slot(state.store, row.seq) is not None:
+        return "The tasks that follow it are still busy with its last slot."
+    return None
+
+
+def each_task(scheduler: Scheduler, group: str) -> Task | None:
+    """The --each task whose items the group is."""
+    row = lookup.each_task(scheduler.state, group)
+    return lookup.view(scheduler.state, row.seq, with_result=False) if row else None
+
+
+def count_failing(scheduler: Scheduler, group: str | None = None) -> int:
+    """How many recurring tasks go on, though their last run failed."""
+    return overview.count_failing(scheduler.state.store, group and lookup.group(scheduler.state, group))
 
 
 def spend_by_agent(scheduler: Scheduler) -> dict[str, Spent]:
@@ -87,8 +194,7 @@ def spending(scheduler: Scheduler) -> tuple[list[DaySpend], list[Waste]]:
 
 
 def next_up(scheduler: Scheduler, limit: int) -> list[Task]:
-    store = scheduler.state.store
-    return views.tasks(store, overview.upcoming(store, scheduler.now(), views.NEWEST, limit))
+    return lookup.upcoming(scheduler.state.store, scheduler.now(), views.NEWEST, limit)
 
 
 def without_result(scheduler: Scheduler, ref: str) -> Task:
@@ -183,14 +289,13 @@ class Timeline(Struct):
 def next_day(scheduler: Scheduler, lanes: int) -> Timeline:
     store, now = scheduler.state.store, scheduler.now()
     end = now + DAY_MS
-    found, soonest = [], overview.upcoming(store, -1, end, lanes)
-    for seq in soonest:
-        for task in views.tasks(store, [seq]):
-            lane = _lane(task, tasks.get(store, seq).anchor, now, end)
-            # A task that was paused or cancelled in mid-turn is still in the queue, but has no slots to come.
-            if lane.count and task.status in ("pending", "running"):
-                found.append(lane)
-    return Timeline(now, end, overview.count_upcoming(store, end) - len(soonest) + len(found), found)
+    found, soonest = [], lookup.upcoming(store, -1, end, lanes)
+    for task in soonest:
+        # A task that was paused or cancelled in mid-turn is still in the queue, but has no slots to come.
+        if task.status in ("pending", "running") and (row := tasks.find(store, task.id)):
+            found.append(_lane(task, row.anchor, now, end))
+    beyond = overview.count_upcoming(store, end) - lanes if len(soonest) == lanes else 0
+    return Timeline(now, end, len(found) + beyond, found)
 
 
 def slots_if_saved(scheduler: Scheduler, schedule: Schedule, ref: str | None, count: int) -> list[int]:
@@ -204,12 +309,16 @@ def slots_if_saved(scheduler: Scheduler, schedule: Schedule, ref: str | None, co
 def _lane(task: Task, anchor: int | None, now: int, end: int) -> Lane:
     # The current slot need not be one of the schedule's: it may be overdue, or a retry.
     first = max(task.scheduled_for or now, now)
-    spans = [(first, first)] if first <= end else []
-    if anchor is None or not isinstance(task.schedule, Every | Cron):
-        return Lane(task, len(spans), spans)
-    count, slots = schedules.slots_between(task.schedule, anchor, first + 1, end, DAY_MS // STRETCH_MS)
-    rest = [(slot, slot) for slot in slots] if count == len(slots) else _joined(task.schedule, anchor, first, end)
-    return Lane(task, len(spans) + count, spans + rest)
+    lane, schedule = Lane(task, 1, [(first, first)]), task.schedule
+    if anchor is None or not isinstance(schedule, Every | Cron):
+        return lane
+    for low, high in holidays.spans_between(task.except_holidays, schedule, first + 1, end):
+        count, slots = schedules.slots_between(schedule, anchor, low, high, DAY_MS // STRETCH_MS)
+        lane.spans += (
+            [(slot, slot) for slot in slots] if count == len(slots) else _joined(schedule, anchor, low - 1, high)
+        )
+        lane.count += count
+    return lane
 
 
 def _joined(schedule: Every | Cron, anchor: int, after: int, end: int) -> list[tuple[int, int]]:

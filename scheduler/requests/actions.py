@@ -76,8 +76,7 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
         if row.chain_root and row.options.each and chains.latest_slot(state.store, row.seq)[1] == "failure":
             writer.chains.repeat_slot(row)
         return row
-    left_behind = row.status == "blocked" and row.last_error_category == "dependency" and row.options.after
-    if left_behind and parents.rule(state.store, row, None).action == "leave_behind":
+    if parents.is_left_behind(state.store, row):
         return row  # It is its parent that has to be resumed.
     writer.chains.resume(row.seq)
     if row.phase == "idle" and row.last_error_category == "session":

@@ -11,19 +11,23 @@ from msgspec import Struct
 from ...common.errors import BadInput, NotFound
 from ...common.records import ENDED, OUTCOMES, STATUSES, Record, Run, Status, Task
 from ...common.text import clean
-from ...store import chains, groups, outbox, run_requests, runs, search, sessions, tasks, views
+from ...store import chains, groups, outbox, overview, run_requests, runs, search, sessions, tasks, views
 from ...store.database import Store
 from ...store.pruning import GENERATED_SESSION
 from ...store.queue import Hold
 from ...store.rows import Row
-from ..lifecycle import waits
+from ..chains import parents
+from ..lifecycle import policies, waits
 from ..lifecycle.waits import WAITS, Blocker
+from ..schedules import holidays, schedules
 from ..state import State
 from ..validation.spelling import quote
 from . import rights
 from .rights import Caller
 
 T = TypeVar("T")
+_HOLIDAYS_IN_A_ROW = 100
+_MOST_POSTPONED = 500
 
 
 class Page(Struct, Generic[T]):
@@ -64,7 +68,7 @@ def _next_cursor(seqs: Sequence[int], limit: int) -> str | None:
 
 def _listed(state: State, seqs: Sequence[int], with_result: bool) -> list[Task]:
     """The tasks as a list shows them, which is with what each waits for."""
-    found = views.tasks(state.store, seqs, with_result=with_result)
+    found = shown(state.store, seqs, with_result=with_result)
     pending = {task.id: task for task in found if task.status == "pending"}
     if pending and ((in_force := waits.holds_in_force(state)) or tasks.any_waits(state.store)):
         for row in tasks.get_many(state.store, seqs):
@@ -73,9 +77,50 @@ def _listed(state: State, seqs: Sequence[int], with_result: bool) -> list[Task]:
     return found
 
 
+def shown(store: Store, seqs: Sequence[int], *, with_result: bool = False) -> list[Task]:
+    """A recurring task's `scheduled_for` is the next slot that will run, and not one that a holiday skips."""
+    found = views.tasks(store, seqs, with_result=with_result)
+    for task in found:
+        if task.recurring and holiday_of(task) and (row := tasks.find(store, task.id)):
+            task.scheduled_for = _past_holidays(task, row)
+    return found
+
+
+def holiday_of(task: Task) -> str | None:
+    """The holiday on which the task's next slot falls. A retry runs even then."""
+    if not (task.except_holidays and task.schedule and task.scheduled_for and task.status in ("pending", "running")):
+        return None
+    return holidays.name_of(task.except_holidays, task.schedule, task.scheduled_for)
+
+
+def _past_holidays(task: Task, row: Row) -> int | None:
+    if not row.has_recurring_schedule or (row.phase != "scheduled" and not row.manual):
+        return task.scheduled_for
+    schedule, anchor = policies.repeating(row)
+    for _ in range(_HOLIDAYS_IN_A_ROW):
+        if not holiday_of(task):
+            break
+        task.scheduled_for = schedules.next_slot(
+            schedule, anchor, holidays.end_of_day(schedule, task.scheduled_for or 0)
+        )
+    return task.scheduled_for
+
+
+def upcoming(store: Store, after: int, until: int, limit: int) -> list[Task]:
+    """The scheduled tasks that will next run in (after, until], soonest first."""
+    found = shown(store, overview.upcoming(store, after, until, limit))
+    if any(task.except_holidays for task in found):
+        # Holidays may have put all of these behind others.
+        found = shown(store, overview.upcoming(store, after, until, limit + _MOST_POSTPONED))
+    running = [
+        task for task in found if (task.scheduled_for or 0) <= until and (task.recurring or not holiday_of(task))
+    ]
+    return sorted(running, key=lambda task: task.scheduled_for or 0)[:limit]
+
+
 def view(state: State, seq: int, *, with_result: bool = True) -> Task:
     """One task, also with the sentence on why it waits and with its last report."""
-    found = views.tasks(state.store, [seq], with_result=with_result)
+    found = shown(state.store, [seq], with_result=with_result)
     if not found:
         raise NotFound("The task has been pruned.", "id")
     (task,) = found
@@ -84,8 +129,31 @@ def view(state: State, seq: int, *, with_result: bool = True) -> Task:
         blocker = _blocker(state, row, waits.holds_in_force(state)) if task.status == "pending" else None
         task.waiting_for = blocker.waiting_for if blocker else None
         task.waiting = waits.why_waiting(state, row, blocker)
+        if row.phase == "scheduled" and (holiday := holiday_of(task)):
+            task.waiting = f"Its slot will be skipped: {holiday} is a public holiday in {task.except_holidays}."
+    elif task.status == "blocked" and parents.is_left_behind(state.store, row := tasks.get(state.store, seq)):
+        task.waiting = _until_parent_is_mended(state.store, row)
     task.delivery = outbox.latest(state.store, seq)
     return task
+
+
+def _until_parent_is_mended(store: Store, row: Row) -> str:
+    """Names the failed task or group that is furthest up the chain."""
+    while not groups.is_named_group(parent := parents.rule(store, row, None).by.awaits):
+        if not (above := tasks.find(store, parent)):
+            return "It cannot go on after the task that it follows. Change that with `tickwork task edit --after`."
+        if not parents.is_left_behind(store, row := above):
+            return f"Resume {tasks.label(store, row.seq)}, and this goes on after it: `tickwork task resume {row.id}`"
+    return f"Resume the group, and this goes on after it: `tickwork task resume --group {groups.group_name(parent)}`"
+
+
+def namesake(store: Store, seq: int, name: str | None) -> str | None:
+    """Says so if another live task has this one's name, which then stands for neither."""
+    live = views.named(store, name, live=True) if name else []
+    if not (others := [tasks.id_of(store, each) for each in live if each != seq]) or seq not in live:
+        return None
+    fix = "so a command now needs an id to tell them apart. Rename or cancel one of them."
+    return f"The name {quote(name or '')} is also that of {', '.join(others)}, {fix}"
 
 
 def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
@@ -304,7 +372,7 @@ def _fill_task(state: State, part: Part) -> Part:
     task = view(state, row.seq, with_result=False)
     part.name, part.on = task.name, task.on or "success"
     part.items = _item_counts(store, row) if task.each else None
-    part.state, part.detail = task.status, task.waiting or task.last_error
+    part.state, part.detail = task.status, task.last_error if task.status in FAILED else task.waiting or task.last_error
     if task.status == "pending":
         part.state = _pending(row)
         if row.recurring and (ending := _latest_ending(store, row)):
@@ -341,10 +409,10 @@ def chain_members(store: Store, row: Row) -> list[int]:
     """The task, all that comes after it, and all that any of those waits for."""
     seqs = {row.seq, *(child.seq for child in chains.below(store, [row.id]))}
     level, seen = seqs.copy(), set[str]()
-    while parents := set(chains.parents_of(store, level)) - seen:
-        seen |= parents
-        level = set(chains.seqs_of(store, parents)) | set(
-            chains.live_members(store, filter(groups.is_named_group, parents))
+    while above := set(chains.parents_of(store, level)) - seen:
+        seen |= above
+        level = set(chains.seqs_of(store, above)) | set(
+            chains.live_members(store, filter(groups.is_named_group, above))
         )
         seqs |= level
     return sorted(seqs)

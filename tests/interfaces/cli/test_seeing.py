@@ -2,12 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from support.model_server import tool_call
 from support.terminal import on_terminal
-from tickwork.common.text import last_words
+from tickwork.common.text import last_lines, last_words
 
 BUILD = 'seq -f "compiling file %g" 400; echo "fatal: no libfoo"; exit 2'
 
@@ -53,18 +54,67 @@ def test_failure_shows_its_last_words_everywhere(deployment, cli):
         assert re.search("fatal: no libfoo$", screen(deployment, *arguments), re.MULTILINE)
 
 
+NODE = """/srv/sync.js:3
+    throw error;
+    ^
+
+Error: ENOENT: no such file
+    at Object.openSync (node:fs:573:18)
+    at node:internal/main/run_main_module:28:49 {
+  errno: -2,
+  code: 'ENOENT',
+  syscall: 'open',
+  path: 'a.csv'
+}
+
+Node.js v20.20.2"""
+MAKE = "a.c:3: \x1b[1;31m\x1b[Kerror:\x1b[m no x\n    3 | x;\n      | ^\nmake: *** [Makefile:2: a] Error 1"
+
+
 @pytest.mark.parametrize(
     ("error", "words"),
     [
-        ("make exited with code 2: one\ntwo\n---\n", "two"),
-        ("The command exited with code 1: " + "x" * 99 + " the end", "…xxxxxxxxxxx the end"),
-        ("1 of 3 items failed. Item 2 (t-1): The command exited with code 1: a\nb", "1 of 3 items failed. b"),
-        ("The command was killed by signal 9 (Killed): half", "half"),
-        ('The server said: {\n"error": "no"\n}', "The server said: { …"),
+        ("make exited with code 2: one\ntwo\n---\n", "Exit code 2: two"),
+        (f"The command exited with code 1: {NODE}", "Exit code 1: Error: ENOENT: no such file"),
+        (f"The command exited with code 2: {MAKE}", "Exit code 2: a.c:3: error: no x"),
+        ("make exited with code 2: 3 tests failed\nmake: *** [test] Error 1", "Exit code 2: 3 tests failed"),
+        ("The command exited with code 1: " + "x" * 99 + " the end", f"Exit code 1: …{'x' * 18} the end"),
+        ("1 of 3 items failed. Item 2 (t-1): It exited with code 1: a\nb", "1 of 3 items failed. Exit code 1: b"),
+        ("The command was killed by signal 9 (Killed): half", "Signal 9 (Killed): half"),
+        ('The server said: {\n"error": "the model is not loaded"\n}', 'The server said: { "error": "the model …'),
     ],
+    ids=lambda value: value[:20],
 )
-def test_last_words_are_a_programs_last_line_and_the_start_of_any_other_error(error, words):
-    assert last_words(error, 20) == words
+def test_last_words_are_a_programs_exit_code_and_cause_and_the_start_of_any_other_error(error, words):
+    assert last_words(error, 40) == words
+
+
+def test_last_lines_keep_the_cause_that_a_stack_would_push_out():
+    assert last_lines(f"The command exited with code 1: {NODE}", 3).splitlines() == [
+        "The command exited with code 1: …",
+        "Error: ENOENT: no such file …",
+        "  syscall: 'open',",
+        "  path: 'a.csv'",
+    ]
+
+
+def test_exit_code_is_shown_and_colour_codes_are_not(cli):
+    cli("task", "create", r"printf '\033[1;31mUploaded\033[0m'; exit 3", "--agent", "shell", "--name", "up", code=1)
+    for arguments in (("task", "runs"), ("inbox",)):
+        assert "code 3: Uploaded\n" in cli(*arguments).stdout
+
+
+def test_inbox_shows_each_different_failure_and_items_by_their_input(cli, scheduler):
+    cli.task("create", "cat cause; false", "--agent", "shell", "--name", "job", "--every", "24h")
+    for cause in ("disk full", "no route", "no route"):
+        Path("cause").write_text(cause)
+        scheduler.run("job")
+    cli.task("create", "oslo\nlima", "--agent", "remind", "--name", "cities")
+    cli.task("create", "Sun in {{item}}", "--agent", "remind", "--after", "cities", "--each")
+    scheduler.drain()
+    shown = cli("inbox").stdout
+    assert (shown.count("disk full"), shown.count("no route")) == (1, 1)
+    assert "oslo: Sun in oslo\n" in shown and '["' not in shown
 
 
 def test_inbox_lists_until_it_is_cleared(cli):

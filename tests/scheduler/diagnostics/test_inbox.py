@@ -217,3 +217,33 @@ def test_inbox_and_list_read_no_more_as_a_group_grows(rig):
 def test_bad_mark_is_refused(rig, mark):
     with pytest.raises(BadInput, match="not a mark"):
         inbox.mark_seen(rig.scheduler, mark)
+
+
+def test_later_runs_hide_no_other_error_warning_or_branch(rig):
+    rig.create(schedule=every(HOUR))
+    for category in ("tool", "gave_up", "tool", "check"):
+        rig.live(HOUR, failing(category))
+    for warning in ("one", "two", "two"):
+        rig.live(HOUR, saying("ok", warnings=[warning]))
+    for name in ("a", "b"):
+        rig.live(HOUR, saying("ok", branch=(name, "1 file changed", "c0ffee")))
+    failed, warned, branched = read(rig).entries
+    assert [each.error for each in failed.earlier] == ["A tool error.", "A gave_up error."]
+    assert (warned.warnings, [each.warnings for each in warned.earlier]) == (["two"], [["one"]])
+    assert [each.branch for each in branched.earlier] == ["a"]
+    assert not read(rig, limit=2).has_all_but_replies
+
+
+def test_group_counts_and_quotes_only_the_rows_that_are_still_failed(rig):
+    rig.scheduler.create_many([{"userMessage": cause} for cause in ("tool", "gave_up", "check")], group="g")
+    rig.settle(lambda flight: flight.fail(flight.turn.message))
+    (entry,) = read(rig).entries
+    rig.scheduler.resume(entry.task_id)
+    rig.settle()
+    (later,) = read(rig).entries
+    assert later.counts == {"failed": 2, "reply": 1} and later.text != entry.text
+    rig.scheduler.resume_group("g")
+    rig.settle(saying("ok", warnings=["A tool was denied."]))
+    (entry,) = read(rig).entries
+    assert (entry.kind, entry.counts, entry.warnings) == ("reply", {"reply": 3}, ["A tool was denied."])
+    assert read(rig).counts == {"reply": 1}

@@ -1,11 +1,13 @@
 import random
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import pytest
 
-from support.simulated import HOUR, every, failing
+from support.simulated import HOUR, at, every, failing
 from tickwork.common.errors import BadInput
-from tickwork.scheduler.diagnostics import listing
+from tickwork.common.records import Cron
+from tickwork.scheduler.diagnostics import listing, overview
 from tickwork.scheduler.diagnostics.listing import Folded
 from tickwork.store import search
 
@@ -118,3 +120,38 @@ def test_bad_order_cursor_and_overlong_search_are_refused(rig):
     for query in ({"sort": "size"}, {"cursor": "é"}, {"cursor": "W10="}, {"cursor": by_name}, {"text": "x" * 201}):
         with pytest.raises(BadInput):
             listing.browse(rig.scheduler, **query)
+
+
+def test_very_name_comes_first_in_any_order(rig):
+    rig.create(name="backup logs")
+    rig.create(name="Backup")
+    load(rig, "backups", 1)
+    rig.create("Check the backup")
+    assert {found(rig, text="backup", sort=sort)[0] for sort in listing.SORTS} == {"Backup"}
+
+
+def test_failed_takes_in_a_recurring_task_until_it_succeeds_unless_a_program_asks(rig):
+    rig.create(name="hourly", schedule=every(HOUR))
+    rig.scheduler.create_many([{"userMessage": "row", "schedule": every(HOUR)}], group="g")
+    rig.live(HOUR, failing("gave_up"))
+    assert found(rig, status=["failed"]) == ["[g]", "hourly"]
+    assert found(rig, status=["failed"], group="g") == ["row"]
+    assert found(rig, status=["failed"], fold=False) == []
+    rig.live(HOUR)
+    assert found(rig, status=["failed"]) == []
+
+
+def test_next_slot_is_the_first_that_no_holiday_skips(rig):
+    eve = int(datetime(2030, 12, 24, 12, tzinfo=UTC).timestamp() * 1000)
+    rig.jump(eve - rig.scheduler.now())
+    for name, hour, place in (("german", 7, "DE"), ("american", 8, "US"), ("always", 9, None)):
+        rig.create(name=name, schedule=Cron(f"0 {hour} * * *", "UTC"), exceptHolidays=place)
+    once = rig.create(name="once", schedule=at(eve + 22 * HOUR), exceptHolidays="US")
+    assert "Christmas Day" in rig.scheduler.get(once).waiting
+    coming = [(task.name, (task.scheduled_for - eve) // HOUR) for task in overview.next_up(rig.scheduler, 5)]
+    assert coming == [("always", 21), ("american", 44), ("german", 67)]
+    assert [task.name for task in overview.next_up(rig.scheduler, 1)] == ["always"]
+    assert [lane.task.name for lane in overview.next_day(rig.scheduler, 5).lanes] == ["always"]
+    assert found(rig, sort="next")[-2:] == ["american", "german"]
+    rig.live(3 * 24 * HOUR)
+    assert rig.scheduler.get("german").last_success_at == eve + 67 * HOUR
