@@ -1,6 +1,5 @@
 """The task form: its fields, the request that it becomes, and the preview of its slots."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +27,8 @@ LABELS = {
     "after": "Follows",
     "on": "If that task",
     "each": "Run",
+    "by": "Needed by",
+    "fallback": "Fallback",
     "notify": "Report to",
     "notifyOn": "Report",
     "ask": "Ask me",
@@ -146,7 +147,20 @@ def save(scheduler: Scheduler, fields: Fields) -> Task:
         changes |= {name: _value(fields, name) for name in _CHAIN if _touched(fields, name)}
     elif _touched(fields, *_TIME):
         changes["schedule"] = _schedule_of(scheduler, fields)
+    if "schedule" in changes and not _follows(fields) and "confirmed" not in fields:
+        _ask_before_ending(scheduler.get(fields["id"]), changes["schedule"])
     return scheduler.edit(fields["id"], changes)
+
+
+class Unconfirmed(Conflict):
+    """The form is shown again with this question, and a box to tick."""
+
+
+def _ask_before_ending(task: Task, schedule: object) -> None:
+    if schedule is None and (task.schedule or task.after):
+        raise Unconfirmed("With no time, the task runs once, right now, and then ends for good. Is that meant?", "when")
+    if task.recurring and isinstance(schedule, At):
+        raise Unconfirmed("With this time, the task no longer repeats, and ends after one run. Is that meant?", "when")
 
 
 def _touched(fields: Fields, *names: str) -> bool:
@@ -181,7 +195,7 @@ def _time_and_zone(scheduler: Scheduler, fields: Fields) -> tuple[str | None, st
 def blank_form(scheduler: Scheduler, given: Fields) -> View:
     """For a new task, or to edit the one that is `given`."""
     if "id" not in given:
-        return form_page(scheduler, {"starts": "time", "agent": "default", "nonce": os.urandom(8).hex()})
+        return form_page(scheduler, {"starts": "time", "agent": "default"})
     task = scheduler.get(given["id"])
     if task.status in ("completed", "cancelled"):
         raise Conflict(f"The task is {task.status}, and cannot be edited.")
@@ -198,8 +212,10 @@ def form_page(scheduler: Scheduler, fields: Fields, error: TickworkError | None 
         "LABELS": LABELS,
         "error": error and in_form_words(str(error)),
         "faulty": error and _at_fault(error.param),
+        "unconfirmed": isinstance(error, Unconfirmed),
         "open_fields": overview.open_fields(scheduler, fields["id"]) if "id" in fields else None,
         "agents": {name: name for name in permitted["agent"]},
+        "fallbacks": {name: name for name in permitted["agent"] if settings.kind_of(name).can_fall_back},
         "channels": [*(["telegram"] if settings.telegram.owner_user_id else []), *settings.channels],
         "asks": {ASK_RUN: "Before each run"} | {grant: f"Before each use of {grant}" for grant in grants},
         "parents": {t.id: rendering.title(t) for t in live if isinstance(t, Task) and t.id != fields.get("id")},

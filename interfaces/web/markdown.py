@@ -1,7 +1,7 @@
 """A model's reply as HTML that runs no script and loads nothing."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from markupsafe import Markup
 _SCHEMES = ("http://", "https://", "mailto:")
 _MOST_S = 1.0
 _MOST_CHARS = 1_000_000
+_WORD_CHARS = 13
+_PHRASE_CHARS = 36
 
 
 class _TooSlow(Exception):
@@ -24,9 +26,19 @@ class _TooSlow(Exception):
 @lru_cache(maxsize=64)
 def as_html(text: str) -> Markup | None:
     """None for a text that takes far more work than any real reply of its length."""
+    return _in_time(_parser().render, text)
+
+
+@lru_cache(maxsize=64)
+def with_links(text: str) -> str:
+    """Plain text, in which only the addresses become links."""
+    return ("://" in text and _in_time(_parser("zero").renderInline, text)) or text
+
+
+def _in_time(render: Callable[[str, dict[str, float]], str], text: str) -> Markup | None:
     deadline = time.thread_time() + min(0.05 + len(text) * 20e-6, _MOST_S)
     try:
-        html = _parser().render(text, {"deadline": deadline})
+        html = render(text, {"deadline": deadline})
     except (_TooSlow, RecursionError):
         return None
     return Markup(html) if len(html) <= _MOST_CHARS else None
@@ -40,9 +52,12 @@ class _Renderer(RendererHTML):
             token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"
         elif token.type == "link_open":
             token.attrs |= {"rel": "noreferrer", "target": "_blank"}
-        elif style := token.attrs.pop("style", None):
-            # A column's alignment. The content security policy allows no inline style.
-            token.attrs["class"] = str(style).removeprefix("text-align:")
+        elif token.type in ("th_open", "td_open"):
+            # The content security policy allows no inline style, so the alignment is a class, as the width is.
+            alignment = str(token.attrs.pop("style", "")).removeprefix("text-align:")
+            chars = sum(len(each.content) for each in tokens[idx + 1].children or ())
+            width = "sentence" if chars > _PHRASE_CHARS else "phrase" if chars > _WORD_CHARS else ""
+            token.attrs["class"] = f"{alignment} {width}".strip()
         return super().renderToken(tokens, idx, options, env)
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
@@ -58,8 +73,12 @@ class _Parser(MarkdownIt):
 
 
 @cache
-def _parser() -> MarkdownIt:
-    parser = _Parser("js-default", {"breaks": True}, renderer_cls=_Renderer)
+def _parser(preset: str = "js-default") -> MarkdownIt:
+    parser = _Parser(preset, {"breaks": True, "linkify": True}, renderer_cls=_Renderer).enable("linkify")
+    # This pass would guess that `setup.py` is an address, and has no deadline. The inline rule needs `://`.
+    parser.core.ruler.disable("linkify")
+    # It compiles its patterns at the first use, which must not count against a reply.
+    parser.renderInline("https://example.com")
     # One long address that is referred to many times would fill the memory.
     parser.disable("reference")
     parser.block.ruler.before("table", "deadline", _check_deadline)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, TickworkError
-from ...common.records import Run, Task
+from ...common.records import STATUSES, Run, Status, Task
 from ...common.text import cut
 from ...scheduler import Part, Scheduler
 from ...scheduler.diagnostics import inbox, listing, logs, overview
@@ -51,7 +51,7 @@ def front_page(scheduler: Scheduler, given: Fields) -> View:
 
 
 def list_page(scheduler: Scheduler, given: Fields) -> View:
-    context = _listed(scheduler, given) | {"counts": scheduler.counts()}
+    context = _listed(scheduler, given, scheduler.counts())
     return View("tasks", context, None if given.get("thorough") else REFRESH_MS)
 
 
@@ -59,10 +59,11 @@ def group_page(scheduler: Scheduler, given: Fields) -> View:
     found = scheduler.group(given.get("group", ""))
     # Its cost is added up afresh each time, so a large group is refreshed more rarely.
     refresh_ms = None if given.get("thorough") else REFRESH_MS + sum(found.counts.values()) // 20
-    return View("group", _listed(scheduler, given) | {"group": found, "counts": found.counts}, refresh_ms)
+    context = {"group": found, "each": overview.each_task(scheduler, found.name)}
+    return View("group", _listed(scheduler, given, found.counts) | context, refresh_ms)
 
 
-def _listed(scheduler: Scheduler, given: Fields) -> dict[str, Any]:
+def _listed(scheduler: Scheduler, given: Fields, counts: dict[Status, int]) -> dict[str, Any]:
     asked = {name: given.get(name, "") for name in ("group", "search", "sort", "status", "thorough")}
     found = listing.browse(
         scheduler,
@@ -75,7 +76,14 @@ def _listed(scheduler: Scheduler, given: Fields) -> dict[str, Any]:
         thorough=bool(asked["thorough"]),
     )
     rows = [overview.summarize(scheduler, item) if isinstance(item, Task) else item for item in found.items]
-    return {"asked": asked, "listing": found, "rows": rows}
+    failing = overview.count_failing(scheduler, asked["group"] or None)
+    filters = {status: counts.get(status, 0) + failing * (status == "failed") for status in STATUSES}
+    return {"asked": asked, "listing": found, "rows": rows, "counts": counts, "filters": filters}
+
+
+def notices(_scheduler: Scheduler, _given: Fields) -> View:
+    """For a page that is not refreshed as a whole."""
+    return View("obstacles", {})
 
 
 def timeline_page(scheduler: Scheduler, _given: Fields) -> View:
@@ -92,21 +100,26 @@ def _spending(scheduler: Scheduler) -> dict[str, Any]:
 
 
 def task_page(scheduler: Scheduler, given: Fields) -> View:
-    found, cursor = scheduler.get(given["id"]), given.get("cursor")
-    runs = scheduler.stream_runs(found.id, limit=_RUNS, cursor=cursor)
+    found, cursor = scheduler.get(given["id"]), given.get("older")
+    outcome = given.get("outcome", "")
+    runs = scheduler.stream_runs(found.id, limit=_RUNS, cursor=cursor, outcome=outcome.split(",") if outcome else ())
     latest, asks = logs.latest(scheduler, found.id), found.waiting_for == "approval"
-    context = {
+    context: dict[str, Any] = {
         "summary": overview.summarize(scheduler, found),
         "runs": [replace(run, reply=run.reply and run.reply[:_REPLY_CHARS]) for run in runs.items],
         "cursor": cursor,
+        "outcome": outcome,
         "next_cursor": runs.next_cursor,
         "latest": latest,
         "log": _bounded(logs.read(scheduler, latest), _LOG_CHARS) if latest and latest.outcome == "running" else None,
         "may_reply": overview.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
-        "items": logs.unfinished_items(scheduler, found.id),
+        "relatives": overview.relatives(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),
+        "group": (group := scheduler.group(found.id) if found.each else None),
     }
+    if group:
+        context |= _listed(scheduler, {**given, "group": found.id}, group.counts)
     # Once it runs, the page follows its output.
     soon = scheduler.now() + REFRESH_MS
     starting = found.status == "pending" and not found.waiting_for and (found.scheduled_for or 0) < soon
@@ -127,8 +140,7 @@ def run_page(scheduler: Scheduler, given: Fields) -> View:
         "spent": overview.spent_on(attempts),
         "warnings": dict.fromkeys(warning for each in attempts for warning in each.warnings),
         "may_reply": overview.may_reply(scheduler, found.id),
-        # A task keeps only the items of its latest slot.
-        "items": logs.unfinished_items(scheduler, found.id) if last == logs.latest(scheduler, found.id) else [],
+        "items": overview.items_of(scheduler, found, last, _TASKS),
         "plain": "plain" in given,
     }
     goes_on = logs.goes_on(last) and found.status in ("pending", "running")

@@ -16,6 +16,7 @@ from ...common.limits import DAY_MS
 from ...common.records import Run, Task
 from ...common.text import dollars, visible
 from ...scheduler.diagnostics import overview
+from ...scheduler.diagnostics.inbox import MOST_EARLIER
 from ...scheduler.diagnostics.overview import Spent, Summary
 from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
@@ -86,6 +87,8 @@ def opening(reply: str, limit: int) -> str:
 
 def task_time(summary: Summary) -> str:
     task = summary.task
+    if task.group and not (task.schedule or task.after):
+        return f"{'Item' if task.origin == 'item' else 'Row'} {task.key} of {task.group}"
     if not task.after:
         return schedules.describe(task.schedule, task.except_holidays)
     parents = excerpt(", ".join(name or "another task" for name in summary.parents), 80)
@@ -134,6 +137,8 @@ def _environment() -> "Environment":
         "duration": times.format_duration,
         "excerpt": excerpt,
         "in_words": schedules.describe,
+        "holiday": overview.holiday_of,
+        "last_lines": text.last_lines,
         "last_words": text.last_words,
         "local": times.format_local,
         "markdown": markdown.as_html,
@@ -142,13 +147,16 @@ def _environment() -> "Environment":
         "relative": relative,
         "task_time": task_time,
         "task_title": title,
+        "uncoloured": text.uncoloured,
         "what_runs_did": what_runs_did,
+        "with_links": markdown.with_links,
         "without_output": text.without_output,
     }
     environment.globals |= {
         "hours": hours,
         "query": _query,
         "zip": zip,
+        "MOST_EARLIER": MOST_EARLIER,
         "SPEND_DAYS": overview.SPEND_DAYS,
     }
     return environment

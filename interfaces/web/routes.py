@@ -1,6 +1,7 @@
 """The web page's routes. Each form answers with a redirect, or with a page that says what was wrong."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from importlib.resources import files
@@ -10,9 +11,10 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from aiohttp import web
 
-from ...common.errors import BadInput, TickworkError
+from ...common.errors import BadInput, Conflict, TickworkError
+from ...common.records import Task
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import inbox
+from ...scheduler.diagnostics import inbox, overview
 from ...scheduler.schedules.times import local_time
 from ...scheduler.service import key_of
 from ..http.exchange import HttpContext, HttpError, failure, send
@@ -34,10 +36,9 @@ _HEADERS = {
 }
 _STATIC = {
     **dict.fromkeys(("page.css", "parts.css", "runs.css"), "text/css"),
-    **dict.fromkeys(("page.js", "live.js", "patch.js"), "text/javascript"),
+    **dict.fromkeys(("page.js", "live.js", "patch.js", "cards.js"), "text/javascript"),
     "icon.svg": "image/svg+xml",
 }
-DOUBLE_CLICK_S = 0.7
 Button = Callable[[Scheduler, Fields], str]
 """Acts, and gives the path of the page to show next."""
 Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
@@ -63,6 +64,10 @@ def _html(text: str, status: int) -> web.Response:
     return web.Response(body=body, status=status, content_type="text/html", charset="utf-8", headers=_HEADERS)
 
 
+def _nonce() -> str:
+    return os.urandom(8).hex()
+
+
 def _redirect(path: str) -> web.Response:
     return web.Response(status=303, headers=_HEADERS | {"Location": path})
 
@@ -72,10 +77,10 @@ async def _static(name: str, _request: web.Request) -> web.Response:
     return web.Response(text=text, content_type=_STATIC[name], headers=_HEADERS | {"Cache-Control": "max-age=60"})
 
 
-class DoubleClicks:
-    """A double click sends a form twice, and the second gets the answer of the first.
+class Repeats:
+    """A form that is sent again, by a double click or after its answer was lost, gets the answer of the first time.
 
-    Only the latest press is kept, so a button that is pressed again after another one acts again.
+    A form's `nonce` changes once it has been answered, so a button that is pressed anew acts again.
     """
 
     def __init__(self) -> None:
@@ -84,16 +89,13 @@ class DoubleClicks:
     async def once(self, what: object, act: Callable[[], Coroutine[Any, Any, str]]) -> str:
         if not self._latest or self._latest[0] != what:
             self._latest = what, asyncio.create_task(act())
-            self._latest[1].add_done_callback(self._forget_soon)
+            self._latest[1].add_done_callback(self._forget_if_refused)
         # A browser drops the first request when it sends the second.
         return await asyncio.shield(self._latest[1])
 
-    def _forget_soon(self, acting: asyncio.Task[str]) -> None:
-        def forget() -> None:
-            if self._latest and self._latest[1] is acting:
-                self._latest = None
-
-        acting.get_loop().call_later(0 if acting.cancelled() or acting.exception() else DOUBLE_CLICK_S, forget)
+    def _forget_if_refused(self, acting: asyncio.Task[str]) -> None:
+        if (acting.cancelled() or acting.exception()) and self._latest and self._latest[1] is acting:
+            self._latest = None
 
 
 def _on_task(action: Callable[[Scheduler, str], object], scheduler: Scheduler, given: Fields) -> str:
@@ -109,7 +111,7 @@ def _on_group(action: Callable[[Scheduler, str], object], scheduler: Scheduler, 
 def _reply(scheduler: Scheduler, given: Fields) -> str:
     if not (text := typed(given.get("userMessage", ""))).strip():
         raise BadInput("The reply is empty. Write what the agent should do next.")
-    return f"/tasks/{scheduler.reply(given['id'], text, key=key_of(dict(given))).id}"
+    return f"/tasks/{scheduler.reply(given['id'], text, key=key_of(given['id'], text, given.get('nonce'))).id}"
 
 
 def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
@@ -120,9 +122,28 @@ def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
 
 
 def _run_now(scheduler: Scheduler, ref: str) -> None:
-    if scheduler.get(ref).status in ("failed", "blocked"):
+    if cause := overview.why_not_now(scheduler, task := scheduler.get(ref)):
+        raise Conflict(f"It cannot run now. {cause}")
+    if task.status in ("failed", "blocked"):
         scheduler.resume(ref)
     scheduler.start(ref)
+
+
+def _resume(scheduler: Scheduler, ref: str) -> None:
+    _require_revived(scheduler.resume(ref))
+
+
+def _resume_group(scheduler: Scheduler, name: str) -> None:
+    before = scheduler.group(name).counts
+    scheduler.resume_group(name)
+    if scheduler.group(name).counts == before:
+        for task in scheduler.list(group=name, status=["blocked"], limit=1).items:
+            _require_revived(scheduler.get(task.id))
+
+
+def _require_revived(task: Task) -> None:
+    if task.status == "blocked" and task.waiting:
+        raise Conflict(f"What it comes after has failed, so it stays blocked. {task.waiting}")
 
 
 def _run_copy(scheduler: Scheduler, given: Fields) -> str:
@@ -132,7 +153,7 @@ def _run_copy(scheduler: Scheduler, given: Fields) -> str:
 def _press_button(button: Button, scheduler: Scheduler, given: Fields) -> str:
     """Whoever acts on an entry of the inbox has seen it."""
     place = button(scheduler, given)
-    if "mark" in given:
+    if given.get("mark"):
         inbox.mark_seen(scheduler, given["mark"])
     return place
 
@@ -145,10 +166,10 @@ _BUTTONS: dict[str, Button] = {
     "/tasks/{id}/run": partial(_on_task, _run_now),
     "/tasks/{id}/again": _run_copy,
     "/tasks/{id}/pause": partial(_on_task, Scheduler.pause),
-    "/tasks/{id}/resume": partial(_on_task, Scheduler.resume),
+    "/tasks/{id}/resume": partial(_on_task, _resume),
     "/tasks/{id}/cancel": partial(_on_task, Scheduler.cancel),
     "/group/pause": partial(_on_group, Scheduler.pause_group),
-    "/group/resume": partial(_on_group, Scheduler.resume_group),
+    "/group/resume": partial(_on_group, _resume_group),
     "/group/cancel": partial(_on_group, Scheduler.cancel_group),
 }
 
@@ -157,13 +178,16 @@ class WebSite:
     def __init__(self, context: HttpContext) -> None:
         self._context = context
         self._sign_ins = SignIn(context)
-        self._repeats = DoubleClicks()
+        self._repeats = Repeats()
+        # What the scheduler said of the task that was saved last, by the address that shows it.
+        self._notes: dict[str, list[str]] = {}
 
     def routes(self) -> list[web.RouteDef]:
         gets: dict[str, Handler] = {
             "": partial(self._show, pages.front_page),
             **{path: partial(self._show, page) for path, page in _PAGES.items()},
             **{path: partial(self._fragment, page) for path, page in _FRAGMENTS.items()},
+            "/notices": partial(self._show, pages.notices),
             "/group.csv": self._download,
         }
         posts: dict[str, Handler] = {
@@ -233,15 +257,19 @@ class WebSite:
     async def _save(self, request: web.Request, given: Fields) -> web.Response:
         if "preview" in given:
             return await self._show(form.form_page, request, given)
+        notes: list[str] = []
         try:
-            task = await self._context.call(form.save, self._scheduler, given)
+            task = await self._context.call(form.save, self._scheduler.noting(notes.append), given)
         except TickworkError as error:
             return await self._show(partial(form.form_page, error=error), request, given, failure(error).status)
-        return _redirect(f"{root_of(request)}/tasks/{task.id}")
+        path = f"{root_of(request)}/tasks/{task.id}{'?saved' if notes else ''}"
+        self._notes = {path: [in_form_words(note) for note in notes]}
+        return _redirect(path)
 
     async def _press(self, button: Button, request: web.Request, given: Fields) -> web.Response:
         act = partial(self._context.call, _press_button, button, self._scheduler, given)
-        return _redirect(root_of(request) + await self._repeats.once((request.path, given), act))
+        press = request.path, given, given.get("nonce") or _nonce()
+        return _redirect(root_of(request) + await self._repeats.once(press, act))
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         response = _redirect("/")
@@ -273,6 +301,8 @@ class WebSite:
             "root": root,
             "path": request.path.removeprefix(root) or "/",
             "form_token": self._sign_ins.form_token(request),
+            "nonce": _nonce(),
+            "notes": self._notes.get(request.path_qs, []),
             "obstacles": self._context.daemon.obstacles(),
             "refresh_ms": view.refresh_ms,
             "kind_of": self._scheduler.settings.kind_of,

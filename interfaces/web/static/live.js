@@ -1,28 +1,36 @@
-// Keeps a page fresh, follows a running turn's output, and sends a button's form without leaving the page.
+// Keeps a page fresh, follows a running turn's output, and sends its forms.
+import { markGone, stays } from "./cards.js";
 import { parse, patch } from "./patch.js";
 
 const FOLLOW_MS = 400;
-const DOUBLE_CLICK_MS = 700;
+const NOTICES_MS = 3000;
+const STILL_MS = 1500;
+const DONE_MS = 5000;
 const PATIENCE_MS = 20000;
+const NO_ANSWER = "Tickwork does not answer, so this page is out of date.";
+const NOT_SENT = "Tickwork did not answer. Nothing here is lost: press the button again once it is back.";
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 let sending = 0;
 let latest = 0;
+let pressedAt = -Infinity;
+let doneTimer;
 
-// Gives the status, and the page if one came. The status is 0 if nothing answers.
+// Gives the status, and the page and its address if one came. The status is 0 if nothing answers.
 export async function request(url, options = {}) {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     const answer = await fetch(url, { signal, headers: { Accept: "text/html" }, ...options });
-    return { status: answer.status, ok: answer.ok || answer.type === "opaqueredirect", page: parse(await answer.text()) };
+    return { status: answer.status, ok: answer.ok, url: answer.url, page: parse(await answer.text()) };
   } catch {
     return { status: 0, ok: false };
   }
 }
 
+// Undefined if the answer is not Tickwork's own, as when a proxy says that it is down.
 function trouble({ status, page }) {
   if (status === 401) return "This browser is signed out. Run “tickwork open”, then come back: nothing here is lost.";
-  return page?.getElementById("cause")?.textContent ?? "Tickwork does not answer, so this page is out of date.";
+  return page?.querySelector("#cause, .editor #error")?.textContent;
 }
 
 function announce(id, text) {
@@ -31,27 +39,40 @@ function announce(id, text) {
   if (banner.textContent !== text) banner.textContent = text;
 }
 
+// Nothing may move under a finger that has just pressed, and may press again.
+async function stillness() {
+  while (performance.now() < pressedAt + STILL_MS) await sleep(pressedAt + STILL_MS - performance.now());
+}
+
+// Of a page that does not change, such as a form, only the notices are refreshed.
 async function refresh() {
   const asked = ++latest;
-  const answer = await request(location.href);
-  // Nothing may move under a pointer that has just clicked, and may click again.
+  const whole = document.querySelector("main").dataset.refreshMs;
+  const answer = await request(whole ? location.href : `${document.body.dataset.root}/notices`);
+  await stillness();
   if (sending || asked !== latest) return;
-  announce("stale", answer.ok ? "" : trouble(answer));
+  if (answer.ok && !document.getElementById("stale").hidden) {
+    announce("refused", "");
+    dispatchEvent(new Event("reconnected"));
+  }
+  announce("stale", answer.ok ? "" : (trouble(answer) ?? NO_ANSWER));
   if (!answer.ok) return;
   const focused = document.activeElement;
-  patch(document.querySelector("main"), answer.page.querySelector("main"));
-  document.title = answer.page.title;
+  const part = whole ? "main" : "obstacles";
+  patch(document.getElementById(part), answer.page.getElementById(part), (gone) => stays(gone, pressedAt));
+  if (whole) document.title = answer.page.title;
   // Moving an element takes the focus from it.
   if (focused !== document.activeElement) focused.focus({ preventScroll: true });
 }
 
 export async function keepFresh() {
-  const { dataset } = document.querySelector("main");
-  const refreshIfWanted = () => dataset.refreshMs && !document.hidden && refresh();
-  document.addEventListener("visibilitychange", refreshIfWanted);
-  while (dataset.refreshMs) {
-    await sleep(Number(dataset.refreshMs));
-    await refreshIfWanted();
+  const refreshIfSeen = () => document.hidden || refresh();
+  document.addEventListener("visibilitychange", refreshIfSeen);
+  addEventListener("online", refreshIfSeen);
+  addEventListener("pointerdown", () => (pressedAt = performance.now()));
+  for (;;) {
+    await sleep(Number(document.querySelector("main").dataset.refreshMs ?? NOTICES_MS));
+    await refreshIfSeen();
   }
 }
 
@@ -78,21 +99,41 @@ function append(log, entry) {
   } else log.append(entry);
 }
 
-export async function sendInPlace(event) {
+// The page is left only once Tickwork has answered, so nothing that was typed is lost.
+export async function send(event) {
   const form = event.target;
-  if (!form.hasAttribute("data-in-place")) return;
+  if (!form.dataset.done) return;
   event.preventDefault();
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   sending += 1;
-  const options = { method: "POST", body: new URLSearchParams(new FormData(form)), redirect: "manual" };
-  const [answer] = await Promise.all([request(form.action, options), sleep(DOUBLE_CLICK_MS)]);
-  announce("refused", answer.ok ? "" : trouble(answer));
+  announce("done", "");
+  const answer = await request(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+  const isEditor = form.matches(".editor");
+  // A refusal has changed nothing. Sent by the browser, the form comes back with the cause beside its field.
+  if (isEditor && !answer.ok && trouble(answer)) form.submit();
+  else announce("refused", answer.ok ? "" : (trouble(answer) ?? NOT_SENT));
   if (answer.ok) {
-    form.reset();
-    form.closest("details")?.removeAttribute("open");
-  }
+    showDone(form);
+    await stillness();
+    if (!isEditor) renew(form);
+  } else event.submitter?.scrollIntoView({ block: "nearest" });
   sending -= 1;
-  await refresh();
+  if (answer.ok && "leadsOn" in form.dataset) location.assign(answer.url);
+  else if (answer.ok) await refresh();
   form.ariaBusy = null;
+}
+
+function showDone(form) {
+  if (form.closest(".question")) markGone(form.closest("[data-card]"), form.dataset.done);
+  announce("done", form.dataset.done);
+  clearTimeout(doneTimer);
+  doneTimer = setTimeout(announce, DONE_MS, "done", "");
+}
+
+function renew(form) {
+  form.reset();
+  form.closest("details")?.removeAttribute("open");
+  // Until the next page has come, another press must still count as the same one.
+  if (!("leadsOn" in form.dataset)) form.elements.nonce.value = Math.random();
 }

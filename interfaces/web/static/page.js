@@ -1,5 +1,5 @@
 // The pages work without script. This adds what moves.
-import { followOutput, keepFresh, request, sendInPlace } from "./live.js";
+import { followOutput, keepFresh, request, send } from "./live.js";
 import { patch } from "./patch.js";
 
 const TYPING_MS = 150;
@@ -23,6 +23,7 @@ function previewWhileTyping(schedule) {
   });
   // After Back, the browser has put the typed text back by then.
   addEventListener("pageshow", show);
+  addEventListener("reconnected", show);
   document.getElementById("ask-preview").hidden = true;
 }
 
@@ -37,7 +38,7 @@ async function findRoot() {
 if (root) {
   keepFresh();
   followOutput();
-  document.addEventListener("submit", sendInPlace);
+  document.addEventListener("submit", send);
   document.getElementById("refused").addEventListener("click", ({ target }) => (target.hidden = true));
   document.getElementById("sort")?.addEventListener("change", ({ target }) => target.form.requestSubmit());
   const schedule = document.getElementById("schedule");

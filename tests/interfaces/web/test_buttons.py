@@ -33,13 +33,15 @@ def test_group_is_paused_resumed_and_cancelled_whole(visitor, scheduler):
 
 
 def test_form_that_is_sent_twice_at_once_acts_once(visitor, scheduler, monkeypatch):
-    monkeypatch.setattr("tickwork.interfaces.web.routes.DOUBLE_CLICK_S", 60)
     started, start = [], Scheduler.start
     monkeypatch.setattr(Scheduler, "start", lambda self, ref: started.append(start(self, ref)))
     task = scheduler.create(HOURLY)
+    press = lambda nonce: visitor.post(f"/tasks/{task.id}/run", nonce=nonce).status  # noqa: E731
     with ThreadPoolExecutor() as clicks:
-        assert {answer.status for answer in clicks.map(visitor.post, [f"/tasks/{task.id}/run"] * 3)} == {303}
+        assert set(clicks.map(press, ["first"] * 3)) == {303}
     assert len(started) == 1
+    press("second")
+    assert len(started) == 2
 
 
 def test_marking_all_as_seen_leaves_what_came_after_the_page_was_shown(visitor, scheduler):

@@ -17,7 +17,7 @@ def test_form_creates_one_task_however_often_it_is_sent(visitor, scheduler):
     fields = visitor.get("/new").fields() | {"userMessage": "a\r\nb", "maxCostUsd": "$.5", "timeoutMs": "2m"}
     fields |= {"agent": "remind", "when": "every day at 9", "tz": "asia/tokyo", "after": "left over"}
     fields |= {"ask": "run", "notifyOn": "failure", "exceptHolidays": "JP"}
-    places = {visitor.post("/new", **fields).headers["Location"] for _ in range(2)}
+    places = {visitor.post("/new", **fields).headers["Location"].removesuffix("?saved") for _ in range(2)}
     (task,) = scheduler.list().items
     assert places == {f"{visitor.root}/tasks/{task.id}"}
     assert (task.user_message, task.schedule) == ("a\nb", Cron("0 9 * * *", "Asia/Tokyo"))
@@ -41,6 +41,8 @@ def test_form_creates_one_task_however_often_it_is_sent(visitor, scheduler):
         ({"maxCostUsd": "0"}, 400, "“Cost limit” must be more than 0"),
         ({"maxCostUsd": "1"}, 400, "price"),
         ({"timeoutMs": "0"}, 400, "longer than zero"),
+        ({"by": "whenever"}, 400, "'whenever'"),
+        ({"fallback": "remind"}, 400, "Only models and coding agents"),
         ({"name": "n" * 201}, 400, "the most is 200"),
         ({"agent": "shell"}, 403, "api.allow does not give the agent shell"),
     ],
@@ -124,3 +126,19 @@ def test_command_can_be_renamed_and_moved_but_not_rewritten(visitor, scheduler):
     assert visitor.post(f"/tasks/{task.id}/reply", userMessage="other").status in (400, 403)
     (stored,) = scheduler.list().items
     assert (stored.name, stored.schedule, stored.user_message) == ("moved", Every(7_200_000), task.user_message)
+
+
+def test_deadline_and_fallback_are_set_shown_and_removed(visitor, scheduler, model, configure):
+    configure(agents={"default": {"url": model.url}, "spare": {"url": model.url}})
+    choices = re.search('name="fallback".*?</select>', visitor.get("/new").html, re.S)[0]
+    assert re.findall('value="(.*?)"', choices) == ["", "default", "spare"]
+    visitor.post("/new", userMessage="hello", when="every day at 02:00", by="08:00", fallback="spare")
+    (task,) = scheduler.list().items
+    assert "Fallback spare Needed by 08:00" in visitor.get(f"/tasks/{task.id}").text
+    edit(visitor, task, by="", fallback="")
+    assert (scheduler.get(task.id).by, scheduler.get(task.id).fallback) == (None, None)
+
+
+def test_what_the_scheduler_remarks_at_creation_is_on_the_page_that_follows(visitor):
+    place = visitor.post("/new", userMessage="hello", notifyOn="failure").headers["Location"]
+    assert "“Report” sends nothing by itself" in visitor.get(place.removeprefix(visitor.root)).text

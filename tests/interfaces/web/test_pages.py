@@ -109,7 +109,7 @@ def test_every_one_of_many_failures_can_be_found(visitor, scheduler):
     scheduler.drain()
     for path in ("/", "/tasks?status=failed,blocked"):
         pages = "".join(page for _, page in walk(visitor, path, "next"))
-        assert len(set(re.findall(r">(cause-\d+)<", pages))) == 62
+        assert len(set(re.findall(r"1: (cause-\d+)<", pages))) == 62
 
 
 def test_group_is_one_row_with_a_page_and_a_file_of_its_own(visitor, scheduler):
@@ -126,14 +126,14 @@ def test_group_is_one_row_with_a_page_and_a_file_of_its_own(visitor, scheduler):
     assert visitor.get("/group.csv?group=other").status == 404
 
 
-def test_each_task_links_to_its_items_as_a_group_and_a_skipped_one_says_so(visitor, scheduler, tmp_path):
+def test_each_task_lists_its_items_as_a_group_and_a_skipped_one_says_so(visitor, scheduler, tmp_path):
     scheduler.create({"userMessage": "a\nb", "agent": "remind", "name": "source"})
     each = {"after": ["source"], "each": True, "if": f"mkdir {tmp_path}/once"}
     task = scheduler.create({"userMessage": "{{item}}!", "agent": "remind", "name": "fan", **each})
     scheduler.drain()
-    query = html.unescape(re.search(r'href="[^"]*/group(\?.*?)"', visitor.get(f"/tasks/{task.id}").html)[1])
-    page = visitor.get(f"/group{query}").text
-    assert "2 of 2 have ended" in page and page.count("It was skipped.") == 1
+    query = html.unescape(re.search(r'href="[^"]*/group.csv(\?.*?)"', visitor.get(f"/tasks/{task.id}").html)[1])
+    for page in (visitor.get(f"/tasks/{task.id}").text, visitor.get(f"/group{query}").text):
+        assert "2 of 2 have ended" in page and page.count("It was skipped.") == 1
     assert visitor.get(f"/group.csv{query}").html.count(",skipped,") == 1
 
 
@@ -232,8 +232,8 @@ def test_failed_item_is_a_click_away_and_what_it_left_behind_offers_no_useless_r
         scheduler.run("hosts")
     latest, earlier = (f"/tasks/{ping.id}/runs/{run.id}" for run in scheduler.runs("ping").items)
     for path in (f"/tasks/{ping.id}", latest):
-        (item,) = re.findall(r'<li id="(t-.*?)"', visitor.get(path).html)
+        (item,) = re.findall(r'/tasks/([^"]*)"><bdi>2<', visitor.get(path).html)
         assert "no route to 2" in visitor.get(f"/tasks/{item}").text
-    assert "have not completed" not in visitor.get(earlier).text
+    assert "<bdi>2<" not in visitor.get(earlier).html
     assert [f'/tasks/{task.id}/run"' in visitor.get("/").html for task in (ping, summary)] == [True, False]
     assert re.search("After ping .* For each item from hosts", visitor.get("/tasks").text)
