@@ -23,7 +23,7 @@ def program(name):
         *os.get_exec_path(),
         "/usr/sbin",
         "/sbin",
-        *(str(CACHE / each / "bin") for each in ("llama.cpp", "ollama")),
+        *(str(CACHE / each / "bin") for each in ("llama.cpp", "ollama", "geckodriver")),
     ]
     return shutil.which(name, path=os.pathsep.join(folders)) or unavailable(
         f"{name} is not installed. docs/development.md says where to get it."

@@ -2,23 +2,18 @@
 
 import pytest
 
-from support.outside import package, program
-from support.servers import PATIENCE_SECONDS
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+from support.browser import PHONE, launched, patient_expect, signed_in
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with package("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium-headless-shell"), args=QUIET)
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
 def expect():
-    expect = package("playwright.sync_api").expect
-    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-    return expect
+    return patient_expect()
 
 
 @pytest.fixture
@@ -35,20 +30,9 @@ def link(deployment, service):
 
 @pytest.fixture
 def sign_in(browser, link):
-    """Gives a page on the inbox, whose `open` goes to a path under the secret root. No script may fail on it."""
+    """No script may fail on the pages that it gives."""
     faults = []
-
-    def sign_in(**options):
-        page = browser.new_context(**options).new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.goto(link())
-        page.root = page.url.rstrip("/")
-        page.open = lambda path: page.goto(page.root + path)
-        page.button = lambda name: page.get_by_role("button", name=name, exact=True)
-        return page
-
-    yield sign_in
+    yield lambda **options: signed_in(browser, link(), faults, **options)
     for context in browser.contexts:
         context.close()
     assert faults == []
@@ -57,6 +41,12 @@ def sign_in(browser, link):
 @pytest.fixture
 def page(sign_in):
     return sign_in()
+
+
+@pytest.fixture
+def screens(sign_in):
+    """The page on a desktop and on a phone."""
+    return [sign_in(), sign_in(**PHONE)]
 
 
 @pytest.fixture

@@ -1,37 +1,6 @@
-import ssl
-import subprocess
-import threading
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-from support.outside import program
-
-
-@contextmanager
-def serving(answer, tls=None):
-    """`answer` takes a request's handler, and gives a status, headers and a body."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = answer(self)
-            self.send_response_only(status)
-            for name, value in headers:
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_POST = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+from support.proxy import serving
 
 
 def lapse(scheduler):
@@ -102,30 +71,3 @@ def test_open_page_says_that_its_sign_in_lapsed_and_keeps_a_half_written_reply(p
     page.bring_to_front()
     expect(page.locator("#stale")).to_be_hidden()
     expect(page.get_by_label("Your reply")).to_have_value("half")
-
-
-def test_page_works_behind_a_proxy_with_tls(browser, expect, scheduler, daily, service, link, tmp_path):
-    pem = tmp_path / "proxy.pem"
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=proxy"
-    subprocess.run([program("openssl"), *command.split(), "-keyout", pem, "-out", pem], check=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(pem)
-
-    def forward(asked):
-        headers = dict(asked.headers) | {"Host": "localhost", "X-Forwarded-Proto": "https"}
-        with closing(HTTPConnection(urlsplit(service[1]).netloc)) as upstream:
-            body = asked.rfile.read(int(headers.get("Content-Length", 0)))
-            upstream.request(asked.command, asked.path, body, headers)
-            answer = upstream.getresponse()
-            return answer.status, answer.getheaders(), answer.read()
-
-    task = daily("hello", name="behind")
-    with serving(forward, tls) as proxy, browser.new_context(ignore_https_errors=True) as context:
-        page = context.new_page()
-        page.goto(link().replace(service[1], proxy))
-        page.get_by_role("link", name="behind").click()
-        page.get_by_role("button", name="Pause").click()
-        expect(page.locator(".lede")).to_contain_text("paused")
-        assert page.url.startswith(proxy)
-        assert [cookie["secure"] for cookie in context.cookies()] == [True]
-    assert scheduler.get(task.id).status == "paused"
