@@ -64,6 +64,17 @@ def test_a_state_directory_in_the_working_directory_stays_hidden(home):
         confined(home, state_dir=home / "work/deep/state")
 
 
+def test_only_what_every_user_can_read_shows_in_the_systems_folders(home, tmp_path, monkeypatch):
+    opt = tmp_path / "opt"
+    write(opt, {"app/open": "open", "app/key": "dummy", "vault/key": "dummy", "vault/work/a": "a", "data/x": "x"})
+    for name in ("app/key", "vault", "vault/work/a", "data"):
+        (opt / name).chmod(0o700)
+    monkeypatch.setattr(sandbox, "_SYSTEM", (*sandbox._SYSTEM, str(opt)))
+    monkeypatch.setattr(sandbox, "_WITH_SECRETS", (str(opt),))
+    box = confined(home, workdir=opt / "vault/work", read=[opt / "data"])
+    assert run(box, f"cat a {opt}/app/* {opt}/vault/key {opt}/data/x").stdout == "aopenx"
+
+
 def test_a_link_that_a_turn_left_on_the_path_shows_nothing(home):
     (home / "work/bin").symlink_to(home / ".ssh")
     box = confined(home, environ={"PATH": f"{home}/work/bin:/usr/bin"})

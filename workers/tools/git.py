@@ -56,6 +56,7 @@ class _Git:
         if top is None:
             raise Refused(f"The working directory {space.root} is not in a git repository.")
         self._top = top
+        self._filters: set[str] = set()
         self.whole = space.root / inside == top
         self.asked = ["--", f":(literal){inside}"]
         self.scope = [*self.asked, ":(exclude,glob)**/.*", ":(exclude,glob)**/.*/**"]
@@ -82,6 +83,7 @@ class _Git:
         if "\ufffd" in filters or filters.endswith(CUT_MARK):
             raise Refused("The repository configures filters that cannot be turned off, so git was not run.")
         self._options += [f"--config-env={key}={repository.EMPTY}" for key in filters.split("\n") if key]
+        self._filters = {key.partition(".")[2].rpartition(".")[0] for key in filters.split("\n")}
         await self._exclude_state_directories()
         return self
 
@@ -111,6 +113,17 @@ class _Git:
         if ended.code and not (may_miss and ended.code == 1):
             raise Refused(f"git failed: {ended.stderr.strip()}")
         return ended.stdout
+
+    async def doubts(self) -> str:
+        """A note on the files that only their filter could compare with what is stored."""
+        if not any(self._filters):
+            return ""
+        listed = await self.run("diff-files", "-z", "--name-only", *_DIFF, *self.scope)
+        if not (touched := listed.split("\ufffd")[:-1]):
+            return ""
+        fields = (await self.run("check-attr", "-z", "filter", "--", *touched, limit=_LISTING_CHARS)).split("\ufffd")
+        names = [path for path, name in zip(fields[::3], fields[2::3], strict=False) if name in self._filters]
+        return f"\n[Git's filters are not run here, so these may be unchanged: {', '.join(names)}]" if names else ""
 
     async def commit(self, name: str) -> str:
         """The hash of a commit. A colon is refused, because it would name a file or a tree outside the scope."""
@@ -232,6 +245,7 @@ async def _diff(context: ToolContext, arguments: DiffArguments) -> str:
     total = await git.run(*command, *_DIFF, "--shortstat", *git.asked)
     summary, *patches = re.split(r"(?m)^(?=diff --(?:git|cc) )", output)
     note = left_out(_changed(total) - _changed(summary))
+    note += "" if arguments.commit else await git.doubts()
     if not output:
         return note.strip() or "(no changes)"
     # The note goes before the patches, whose end may be cut.
@@ -243,7 +257,7 @@ async def _status(context: ToolContext, arguments: StatusArguments) -> str:
     options = ("--short", "--branch", "--untracked-files=normal", "--ignore-submodules=all")
     output = await git.run("status", *options, *git.scope, limit=_LISTING_CHARS)
     total = await git.run("status", *options, *git.asked, limit=_LISTING_CHARS)
-    answer = output.rstrip("\n") + left_out(total.count("\n") - output.count("\n"))
+    answer = output.rstrip("\n") + left_out(total.count("\n") - output.count("\n")) + await git.doubts()
     return answer if "\n" in answer else f"{answer}\n(no changes)"
 
 

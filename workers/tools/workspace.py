@@ -88,13 +88,12 @@ class Workspace:
     def check_writable(self, inside: Path) -> None:
         """Refuse what git or a Python agent would run with the owner's rights."""
         real = self.root / inside
-        folders = [self.root / folder for folder in inside.parents]
-        if real.name.upper() == "HEAD" or any(map(git_settings.is_git_directory, folders)):
+        if git_settings.is_repository_part(self.root, inside):
             raise Refused(f"{inside} is or would be part of a git directory, which tools do not change.")
         if self.scratch:
             return
         protected = list(protection.python_code(self._setup, self.root))
-        for folder in folders:
+        for folder in (self.root / each for each in inside.parents):
             if folder == self.root or os.path.lexists(folder / ".git"):
                 protected += git_settings.obeyed_in(folder)
         resolved = (Path(os.path.realpath(path)) for path in protected)

@@ -45,7 +45,7 @@ class Protection(Struct):
     run_id: str
     read_only: list[str] = []
     watched: dict[str, str | None] = {}
-    """What cannot be made read-only: each link with its target, and with None each path that must stay absent."""
+    """What cannot be made read-only: each link with where it ends, and with None each path that must stay absent."""
     warnings: list[str] = []
 
     @classmethod
@@ -138,4 +138,4 @@ def _steps(top: Path, path: Path) -> list[Path]:
 
 
 def _link(path: Path) -> str | None:
-    return str(path.readlink()) if path.is_symlink() else None
+    return os.path.realpath(path) if path.is_symlink() else None

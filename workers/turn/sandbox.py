@@ -3,16 +3,21 @@
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from ...common.errors import BadInput
 
 # Not /run or /var: a read-only mount does not stop a connection to the sockets there, such as Docker's.
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "opt", "nix/store", "snap", "sys/devices/system/cpu")
+# Services keep their keys here, in files that not every user may read.
+_WITH_SECRETS = ("/etc", "/opt")
 # Only the folders of programs, since files beside them hold tokens, as ~/.cargo/credentials.toml does.
 IN_HOME = (
     ".asdf",
@@ -64,6 +69,20 @@ def _tool_paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
             yield folder.parent
         elif folder.name == "bin":
             yield from (folder.parent / name for name in ("lib", "lib64", "libexec", "include"))
+
+
+@lru_cache(maxsize=8)
+def _restricted(tops: tuple[str, ...], chosen: frozenset[str], _minute: int) -> list[Path]:
+    """What this user may read under `tops` and others may not, outside the `chosen` folders. Kept for a minute."""
+    found, folders = [], list(tops)
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in (entry for entry in entries if entry.path not in chosen):
+                if not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
+                    found += [Path(entry.path)] if os.access(entry, os.R_OK) else []
+                elif entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+    return found
 
 
 def _safe_variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
@@ -146,11 +165,14 @@ class Sandbox:
         private |= {path for path in hide if path not in (*tools, *read)}
         if net:
             tools.append(Path("/etc/resolv.conf").resolve())
+        named = frozenset(str(path) for path in (*tools, *read) if str(path).startswith(_WITH_SECRETS))
+        restricted = _restricted(_WITH_SECRETS, named, int(time.monotonic() // 60))
+        private |= {path for path in restricted if not path.is_relative_to(self.workdir)}
         # Mount nothing from inside the working directory: an earlier turn may have left a symbolic link there.
         outside = [path for path in (*tools, *read) if not self._is_writable(path)]
         self.readable = _outermost(filter(os.path.exists, [*outside, *map(Path.resolve, outside)]), private)
         shown = {*self.readable, self.workdir}
-        self.hidden = sorted(path for path in private if path.is_dir() and _shows_through(path, shown, private))
+        self.hidden = sorted(path for path in private if path.exists() and _shows_through(path, shown, private))
         self.writable = [self.workdir, self.scratch / "home", self.scratch / "tmp"]
         git = self.workdir / ".git"
         self.protected = sorted({*read_only, *([git] if git.exists() and not git.is_symlink() else [])})
@@ -168,7 +190,10 @@ class Sandbox:
         """
         mounts: list[tuple[Path, tuple[str | Path, ...]]] = []
         mounts += [(path, ("--ro-bind-try", path, path)) for path in self.readable]
-        mounts += [(path, ("--tmpfs", path)) for path in self.hidden]
+        folders = list(filter(Path.is_dir, self.hidden))
+        mounts += [
+            (path, ("--tmpfs", path) if path in folders else ("--ro-bind", os.devnull, path)) for path in self.hidden
+        ]
         mounts += [(path, ("--bind", path, path)) for path in self.writable]
         mounts += [(path, ("--bind-try", path, path)) for path in self.pinned]
         mounts += [(path, ("--ro-bind-try", path, path)) for path in self.protected]
@@ -179,7 +204,7 @@ class Sandbox:
         words = [self._program, *_ISOLATION, *(["--share-net"] if self.net else []), "--proc", "/proc", "--dev", "/dev"]
         words += map(str, (*tmp, *(word for _, mount in mounts for word in mount)))
         # Otherwise a write to a path outside would seem to succeed, in memory.
-        words += (word for path in (*self.hidden, "/") for word in ("--remount-ro", str(path)))
+        words += (word for path in (*folders, "/") for word in ("--remount-ro", str(path)))
         return [*words, "--args", str(private_fd), "--chdir", str(self.workdir), "--", *command]
 
     def private_arguments(self) -> str:

@@ -12,20 +12,28 @@ from .repository import GITLINK, Git
 
 # Git waits without end on a named pipe that stands where it expects a file.
 _ASK_S = 10
+_OBJECTS = ("objects", "commondir")
 _INCLUDES = re.compile(r"include(if\..+)?\.path")
 _COMMANDS = re.compile(r"core\.fsmonitor|(filter|diff|merge|hook)\..+\.(clean|smudge|process|textconv|command|driver)")
 # What `git init` and `git clone` write, and a name to commit under.
 _HARMLESS = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks)"
     r"|extensions\.(objectformat|refstorage)|user\.(name|email)"
-    r"|remote\..+\.(url|fetch|tagopt|promisor|partialclonefilter)|branch\..+\.(remote|merge)"
+    r"|remote\..+\.(url|fetch|tagopt)|branch\..+\.(remote|merge)"
 )
 
 
 def is_git_directory(folder: Path) -> bool:
     """Git takes such a folder for a repository whatever its name, when it is run there."""
-    return os.path.lexists(folder / "HEAD") and (
-        os.path.lexists(folder / "objects") or os.path.lexists(folder / "commondir") or (folder / "config").is_file()
+    return os.path.lexists(folder / "HEAD") and any(os.path.lexists(folder / name) for name in _OBJECTS)
+
+
+def is_repository_part(top: Path, inside: Path) -> bool:
+    """Whether a file is in a git directory under `top`, or could make its folder one."""
+    return inside.name.upper() == "HEAD" or any(
+        is_git_directory(top / step.parent)
+        or (step.name.lower() in _OBJECTS and os.path.lexists(top / step.parent / "HEAD"))
+        for step in (inside, *inside.parents)
     )
 
 
@@ -86,8 +94,15 @@ def empty_submodules(folder: Path) -> list[Path]:
 
 def unsafe_parts(repository: Path) -> list[Path]:
     """What in a new repository could run a command. A plain clone has none, which matters if it is the owner's."""
-    if repository.is_symlink() or not repository.is_dir():
-        return [] if _is_registered(repository) else [repository]
+    with suppress(OSError, ValueError):
+        if repository.is_dir() and not repository.is_symlink():
+            return _unsafe_in(repository)
+        if _is_registered(repository):
+            return []
+    return [repository]
+
+
+def _unsafe_in(repository: Path) -> list[Path]:
     found = [repository / name for name in ("commondir", "config.worktree", "rebase-merge")]
     if not _is_harmless(config := repository / "config"):
         found.append(config)

@@ -6,6 +6,7 @@ import subprocess
 import psutil
 import pytest
 
+from support.model_server import tool_call
 from support.repositories import Repo, write
 from support.servers import eventually
 
@@ -200,3 +201,17 @@ def test_a_filtered_file_is_committed_encrypted_or_not_at_all(site, ending):
     assert repo.git("show", f"{run['branch']}:private/new") == "cGxhaW50ZXh0Cg=="
     assert "locked/new" not in repo.files(run["branch"])
     assert "locked/new is not on the branch" in "".join(run["warnings"])
+
+
+@pytest.mark.parametrize("agent", ["codex", "model"], indirect=True)
+def test_the_git_tools_of_a_checkout_cannot_be_pointed_at_the_owners_repository(site):
+    api, repo = site.api, site.repo
+    repo.commit({"src/a.txt": "a\n"})
+    repo.git("switch", "--create", "other")
+    repo.git("commit", "--allow-empty", "--message", "DUMMY-BRANCH")
+    repo.git("switch", "main")
+    log = api.bridged("tickwork", "git_log", {}) if site.agent == "codex" else tool_call("git_log", {})
+    site.in_steps(log, api.write(".git", f"gitdir: {repo.path}/.git"), log, api.say("Done."))
+    site.create("--worktree", "--allow", "read,write", "--workdir", repo.path / "src")
+    assert "a.txt" in site.results()[0]
+    assert "DUMMY-" not in "".join(site.results())

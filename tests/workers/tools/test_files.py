@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from support.repositories import Repo
+from tickwork.workers.specs import Agent
 from tickwork.workers.tools import files
 
 
@@ -183,3 +185,16 @@ def test_writing_does_not_reach_through_a_hard_link(bench):
     assert "hard link" in bench("files.append", path="twin", content="x")
     bench("files.write", path="twin", content="x")
     assert (bench.home / "outside.txt").read_text() == "PRIVATE\n"
+
+
+@pytest.mark.parametrize("tool", ["files.write", "files.append", "files.edit"])
+@pytest.mark.parametrize("path", ["hooks/pre-commit", "shared.cfg", "clean.sh", "bare/config", "new/HEAD", "mine.py"])
+def test_what_git_or_a_python_agent_would_run_is_not_changed(bench, tool, path):
+    repo = Repo(bench.workdir)
+    repo.git("init", "--bare", "bare")
+    for setting in ("core.hooksPath=hooks", "include.path=../shared.cfg", "filter.x.clean=sh clean.sh"):
+        repo.git("config", *setting.split("="))
+    bench.setup.agents["mine"] = Agent(python="mine:run")
+    file = bench.put(path, "# PRIVATE\n")
+    assert "tools do not change" in bench(tool, path=path, **bench.calls[tool])
+    assert file.read_text() == "# PRIVATE\n"

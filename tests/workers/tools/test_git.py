@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from support.repositories import Repo
 from tickwork.workers.tools.git import moment
 
 
@@ -168,7 +169,7 @@ def test_git_runs_nothing_that_the_repository_configures(bench, git):
     os.utime(bench.workdir / "same", (1, 1))
     index = (bench.workdir / ".git/index").read_bytes()
     status, diff, *_ = everything(bench)
-    assert status == "## main\n M a\n M b\n M c"
+    assert status.startswith("## main\n M a\n M b\n M c\n[Git's filters are not run")
     assert diff.count("+two") == 3
     assert "same" not in diff
     assert not ran.exists()
@@ -225,3 +226,14 @@ def test_git_shows_no_key_and_no_other_state_directory(bench, git):
         assert "credentials/config.json" in answer and "Not shown: 4 hidden" in answer
         assert not [word for word in (*names, "SECRET") if word in answer]
     assert "+seen2" in answers[1] and "it holds a key" in answers[1]
+
+
+@pytest.mark.parametrize("tool", ["git.status", "git.diff"])
+def test_a_file_that_only_its_filter_could_compare_is_not_simply_called_changed(bench, tool):
+    repo = Repo(bench.workdir)
+    repo.git("config", "filter.coded.clean", "base64")
+    repo.commit({".gitattributes": "*.bin filter=coded\n", "src/a.bin": "a\n", "src/b.txt": "b\n"})
+    bench.workdir /= "src"
+    for name in ("a.bin", "b.txt"):
+        os.utime(bench.workdir / name, (1, 1))
+    assert "may be unchanged: a.bin]" in bench(tool)
