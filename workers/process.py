@@ -37,6 +37,7 @@ from .protocol import (
     Go,
     OutputStored,
     Permit,
+    Queued,
     Reader,
     Ready,
     Setup,
@@ -141,6 +142,8 @@ class _Worker(asyncio.Protocol):
                 self._set_up(message)
             elif isinstance(message, Answer | Permit) and message.run in self._flights:
                 self._flights[message.run].attempt.answered(message)
+            elif type(message) is Queued and message.run in self._flights:
+                self._flights[message.run].extend(message.ms / 1000)
             elif type(message) is OutputStored and message.run in self._flights:
                 self._flights[message.run].attempt.output.confirmed()
             elif type(message) is Stop and message.run in self._flights:
@@ -245,7 +248,7 @@ class _Flight:
         self._started_at = now_ms()
         self._cancels = 0
         self._timed_out = False
-        self._extended_s = 0.0
+        self._extended_s = self._queued_s = 0.0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(attempt.go.timeout_ms / 1000, self._reach_limit)
         self._task = self._loop.create_task(_execute(attempt))
@@ -255,9 +258,12 @@ class _Flight:
         if not self._cancels:
             self._cancel()
 
+    def extend(self, seconds: float) -> None:
+        self._queued_s += seconds
+
     def _reach_limit(self) -> None:
-        if (owed := self.attempt.waited_s() - self._extended_s) > 0:
-            # Waiting for a permit uses none of the time limit.
+        if (owed := self.attempt.waited_s() + self._queued_s - self._extended_s) > 0:
+            # Waiting for a permit, or in the server's queue, uses none of the time limit.
             self._extended_s += (more := max(owed, _SHORTEST_EXTENSION_S))
             self._timer = self._loop.call_later(more, self._reach_limit)
         # If another turn was blocking the loop, this one may have ended in time. Give it a moment to report that.

@@ -312,6 +312,15 @@ class Permit(Message):
     left_usd: float | None = None
     """For a coding program, what is left of the task's --max-cost-usd."""
     failure: Failure | None = None
+    crowded: bool = False
+    """The server may be at its limit, so a connection that it closes at once counts as a refusal."""
+
+
+class Queued(Message):
+    """The turn's call has waited this much longer in the server's own queue, which is no part of its time limit."""
+
+    run: int
+    ms: int
 
 
 class Called(Message):
@@ -360,7 +369,7 @@ class Finished(Message):
     """The call for which the turn was suspended, if it asks no question."""
 
 
-Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | OutputStored
+Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | Queued | OutputStored
 FromTurn = Stepped | Output | Snapshot | TaskToolCall | PermitRequest | Called | BatchNews | Finished
 Up = Ready | Beat | FromTurn
 

@@ -38,7 +38,7 @@ Drain = tuple[subprocess.Popen[bytes], Callable[[], int]]
 
 @contextmanager
 def _tickwork(wire: str, directory: Path, address: str, prompts: list[str], *, priced: bool = False) -> Iterator[Drain]:
-    agent = {"url": f"http://{address}/v1", "model": "bench", "maxConcurrent": 10_000}
+    agent = {"url": f"http://{address}/v1", "model": "bench"}
     if wire == "anthropic":
         agent |= {"provider": wire, "url": f"http://{address}"}
     if priced:

@@ -8,6 +8,7 @@ from ...workers.pool.pool import Died, Event
 from ...workers.protocol import Called, Failure, Finished, Permit
 from ..pacing.limiter import PacedEndpoint, PacedTurn, Pause
 from ..pacing.status import LimiterStatus
+from ..pacing.window import opening_size
 from ..settings.blocks import Settings
 from .unit_of_work import UnitOfWork
 
@@ -41,10 +42,9 @@ class Pacer:
             agents = [settings.agents[name] for name in names]
             requests = min(filter(None, (agent.requests_per_minute for agent in agents)), default=None)
             tokens = min(filter(None, (agent.tokens_per_minute for agent in agents)), default=None)
+            terms = (requests, tokens), min(filter(None, map(opening_size, agents)), default=None)
             kept = before.get(key)
-            self._shared[key] = (
-                kept if kept and kept.stated == (requests, tokens) else PacedEndpoint((requests, tokens))
-            )
+            self._shared[key] = kept if kept and (kept.stated, kept.opening) == terms else PacedEndpoint(*terms)
             self.endpoints |= dict.fromkeys(names, self._shared[key])
         self._retired |= set(before.values()).difference(self._shared.values())
 
@@ -63,19 +63,19 @@ class Pacer:
                 if pause := endpoint.called(turn, event, now):
                     self.pauses += [(agent, pause) for agent in {turn.agent, *self._agents_of(endpoint)}]
             elif type(event) is Finished:
-                self._end(event.run)
+                self._end(event.run, now)
             elif type(event) is Died:
                 for run in [run for run, (_, turn) in self._turns.items() if turn.worker == event.worker]:
-                    self._end(run)
+                    self._end(run, now)
 
     def permit(self, work: UnitOfWork) -> None:
         """Call this once the tick has committed. It adds to the tick's messages, and says when to wake."""
         self.pauses = []
         for active in work.events.started:
             if endpoint := self.endpoints.get(active.row.agent):
-                turn = PacedTurn(
-                    active.run.seq, active.row.seq, active.row.agent, active.run.worker, active.row.backlog
-                )
+                row, run = active.row, active.run
+                timeout_ms = row.options.timeout_ms or work.settings.tasks.timeout_ms
+                turn = PacedTurn(run.seq, row.seq, row.agent, run.worker, row.backlog, timeout_ms)
                 self._turns[turn.run] = endpoint, turn
                 endpoint.begin(turn)
         for active, request, permit in work.funded:
@@ -91,6 +91,9 @@ class Pacer:
             full = endpoint.room(work.now, backlog=True) <= 0
             for turn, permit in endpoint.permits(work.now):
                 work.messages[turn.worker].append(permit)
+            for wait in endpoint.window.waits(work.now) if endpoint.window else ():
+                if wait.run in self._turns:
+                    work.messages[self._turns[wait.run][1].worker].append(wait)
             if full and endpoint.room(work.now, backlog=True) > 0:
                 work.wake_by(work.now)
             elif (at := endpoint.next_at(work.now)) is not None:
@@ -104,7 +107,7 @@ class Pacer:
 
     def statuses(self, now: int) -> list[LimiterStatus]:
         """Of the limiters that are at work."""
-        found = ((each, each.limiter.status(now)) for each in self._shared.values())
+        found = ((each, each.status(now)) for each in self._shared.values())
         return [
             LimiterStatus(self._agents_of(each), *status)
             for each, status in found
@@ -128,7 +131,7 @@ class Pacer:
                 turn.request = None
                 work.messages[turn.worker].append(Permit(turn.run, failure=failure))
 
-    def _end(self, run: int) -> None:
+    def _end(self, run: int, now: int) -> None:
         if run in self._turns:
             endpoint, turn = self._turns.pop(run)
-            endpoint.end(turn)
+            endpoint.end(turn, now)

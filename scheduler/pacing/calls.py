@@ -104,6 +104,8 @@ class Calls:
 
 
 MINUTE_MS = 60_000
+FORGOTTEN_MS = 600_000
+"""After this long with no call, what was learnt of a server is forgotten."""
 SLACK_MS = 20
 """An even pace makes up for a call that started this late."""
 _EVEN_SHARE = 0.98

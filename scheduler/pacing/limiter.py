@@ -8,11 +8,13 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...workers.protocol import Called, Failure, Permit, PermitRequest
 from ...workers.providers import Quota, Unit
-from .calls import AnnouncedLimit, Calls, KnownLimit, PacedCall, SteadyClock, Tokens
+from .calls import FORGOTTEN_MS, AnnouncedLimit, Calls, KnownLimit, PacedCall, SteadyClock, Tokens
 from .hidden_limits import HiddenLimit
+from .window import Sent, Window
 
 # A limit for a minute can refuse every call for a minute, so only a longer wait is an outage.
 _LONGEST_WAIT_MS = 65_000
@@ -21,8 +23,6 @@ _LONGEST_ERRORS_MS = 5000
 
 Label = Literal["none", "stated", "announced", "rate", "concurrency", "refused"]
 
-# After this long with no call, what refusals taught is forgotten.
-_FORGOTTEN_MS = 600_000
 # Retry-After is in whole seconds, so providers say 1 for any shorter wait too.
 # It stops other calls only if refusals go on.
 _ROUNDED_UP_MS = 1000
@@ -60,6 +60,10 @@ class Limiter:
         """The same, of the input that they were guessed to have."""
         self._last_end = 0
 
+    @property
+    def found_cap(self) -> bool:
+        return self._hidden.cap is not None
+
     def next_at(self, now: int, tokens: int = 0, max_output: int | None = None) -> int:
         """When such a call may start: `now`, or later. Ask again after any call ends, which may bring it forward."""
         steady = self._clock.read(now)
@@ -73,7 +77,7 @@ class Limiter:
 
     def start(self, now: int, tokens: int = 0, max_output: int | None = None) -> PacedCall:
         now, estimate = self._clock.read(now), self._estimate(tokens, max_output)
-        if not self._calls.in_flight and now - max(self._last_end, self._hidden.paused_until) > _FORGOTTEN_MS:
+        if not self._calls.in_flight and now - max(self._last_end, self._hidden.paused_until) > FORGOTTEN_MS:
             self._hidden, self._outages = HiddenLimit(self._calls), _Outages()
         last = self._calls.last_start
         held_ms = min(now, max(last, self._ready_at(estimate))) - last
@@ -325,12 +329,14 @@ class PacedTurn:
     agent: str
     worker: str
     backlog: bool
+    timeout_ms: int
     request: PermitRequest | None = None
     permit: Permit | None = None
     call: tuple[PacedCall, Start] | None = None
     refusal: Failure | None = None
     refusals: int = 0
     not_before: int = 0
+    sent: Sent | None = None
 
 
 class Pause(NamedTuple):
@@ -342,9 +348,12 @@ class Pause(NamedTuple):
 
 
 class PacedEndpoint:
-    def __init__(self, stated: tuple[int | None, int | None]) -> None:
-        self.stated = stated
+    """`opening` is the first size of its window, or None for no window."""
+
+    def __init__(self, stated: tuple[int | None, int | None], opening: int | None) -> None:
+        self.stated, self.opening = stated, opening
         self.limiter = Limiter(*stated)
+        self.window = Window(opening) if opening else None
         self._suspects = _Suspects()
         self._wanting: tuple[set[PacedTurn], set[PacedTurn]] = set(), set()
         """Turns that are in a call or on their way to one: those that someone awaits, and backlog."""
@@ -361,15 +370,19 @@ class PacedEndpoint:
         behind_backlog = not backlog and self._waiting and self._waiting[0][-1].backlog
         if self.limiter.opens_at(now) > now + _HEAD_START_MS and not behind_backlog:
             return 0
-        return self.limiter.turns_wanted() - len(self._wanting[False]) - len(self._wanting[True]) * backlog
+        wanted = self.limiter.turns_wanted()
+        if self.window:
+            wanted = min(wanted, round(1.25 * self.window.size) + 1)
+        return wanted - len(self._wanting[False]) - len(self._wanting[True]) * backlog
 
     def begin(self, turn: PacedTurn) -> None:
         self._wanting[turn.backlog].add(turn)
 
-    def end(self, turn: PacedTurn) -> None:
+    def end(self, turn: PacedTurn, now: int) -> None:
         if turn.call:
             self.limiter.lost(turn.call[0])
-        turn.request = turn.call = None
+            self._end_call(turn, Called(turn.run), now)
+        turn.request = None
         self._wanting[turn.backlog].discard(turn)
 
     def enqueue(self, turn: PacedTurn, request: PermitRequest, permit: Permit) -> None:
@@ -388,9 +401,8 @@ class PacedEndpoint:
                 if turn.refusal and self._suspects.lose_attempt(turn.task):
                     cause = f"{turn.refusal.message} Other requests succeed, so this one seems to be at fault."
                     yield turn, Permit(turn.run, failure=Failure("transport", cause, source="request"))
-                elif self.limiter.next_at(now, request.tokens, request.max_output) <= now:
-                    turn.call = self.limiter.start(now, request.tokens, request.max_output), self._suspects.start()
-                    yield turn, turn.permit
+                elif self._fits_window(turn) and self.limiter.next_at(now, request.tokens, request.max_output) <= now:
+                    yield turn, self._start(turn, request, turn.permit, now)
                 else:
                     return
             turn.request = None
@@ -399,8 +411,11 @@ class PacedEndpoint:
     def next_at(self, now: int) -> int | None:
         """When a waiting call may start, or else when more turns should."""
         times = [self._pausing[0][0]] if self._pausing else []
+        if self.window and (review_at := self.window.next_review_at()):
+            times.append(review_at)
         if self._waiting and (request := self._waiting[0][-1].request):
-            times.append(self.limiter.next_at(now, request.tokens, request.max_output))
+            if self._fits_window(self._waiting[0][-1]):
+                times.append(self.limiter.next_at(now, request.tokens, request.max_output))
         elif (start_at := self.limiter.opens_at(now) - _HEAD_START_MS) > now:
             times.append(start_at)
         return min(times, default=None)
@@ -408,7 +423,8 @@ class PacedEndpoint:
     def called(self, turn: PacedTurn, called: Called, now: int) -> Pause | None:
         if not turn.call:
             return None
-        (call, start), turn.call = turn.call, None
+        call, start = turn.call
+        self._end_call(turn, called, now)
         if called.busy:
             return self._refused(turn, call, start, called, called.busy, now)
         turn.refusal, turn.refusals, turn.not_before = None, 0, 0
@@ -421,6 +437,32 @@ class PacedEndpoint:
             if used:
                 self._suspects.answered(turn.task, start)
         return None
+
+    def status(self, now: int) -> Pace:
+        pace, window = self.limiter.status(now), self.window
+        if pace.label == "none" and window and window.places and pace.in_flight >= 0.9 * round(window.size):
+            limiting = f"the server's own speed, with {round(window.size):,} calls at a time"
+            return pace._replace(label="concurrency", limiting=limiting)
+        return pace
+
+    def _fits_window(self, turn: PacedTurn) -> bool:
+        """Backlog does not count against a call that someone awaits."""
+        if not self.window or len(self.window.in_flight) < (size := round(self.window.size)):
+            return True
+        return not turn.backlog and sum(bool(other.call) for other in self._wanting[False]) < size
+
+    def _start(self, turn: PacedTurn, request: PermitRequest, permit: Permit, now: int) -> Permit:
+        call = self.limiter.start(now, request.tokens, request.max_output)
+        turn.call = call, self._suspects.start()
+        turn.sent = self.window.start(turn.run, turn.timeout_ms, now) if self.window else None
+        return replace(permit, crowded=True) if call.beside or self.limiter.found_cap else permit
+
+    def _end_call(self, turn: PacedTurn, called: Called, now: int) -> None:
+        if called.quotas:
+            self.window = None  # A server that announces a limit is a hosted provider's.
+        elif self.window and turn.sent:
+            self.window.end(turn.sent, called, now)
+        turn.call = turn.sent = None
 
     def _refused(
         self, turn: PacedTurn, call: PacedCall, start: Start, called: Called, busy: Failure, now: int

@@ -20,13 +20,11 @@ from ...workers.specs import (
     Positive,
     SandboxSettings,
     named_agents,
-    on_loopback,
     with_implied,
 )
 from ..validation.spelling import nearest, quote
 
 DEFAULT_URL = "http://127.0.0.1:8080/v1"
-LOOPBACK_CONCURRENCY = 4
 CODING_CONCURRENCY = 2
 CODING_TIMEOUT_MS = 3_600_000
 
@@ -211,6 +209,5 @@ class Settings(Record, kw_only=True, dict=True):
     @cached_property
     def max_concurrent(self) -> dict[str, int]:
         """The agents that have a limit of their own."""
-        local = {name: LOOPBACK_CONCURRENCY for name, agent in self.agents.items() if on_loopback(agent.address)}
-        local |= {name: CODING_CONCURRENCY for name, kind in self.kinds.items() if kind.coding}
-        return local | {name: agent.max_concurrent for name, agent in self.agents.items() if agent.max_concurrent}
+        coding = {name: CODING_CONCURRENCY for name, kind in self.kinds.items() if kind.coding}
+        return coding | {name: agent.max_concurrent for name, agent in self.agents.items() if agent.max_concurrent}

@@ -1,18 +1,21 @@
 """Drains against a scripted provider, in simulated time.
 
 `Drain` has only a limiter, and is quick enough for many scenarios. `led_drain` has the real leader, and is far slower.
+`QueuedDrain` has an endpoint, with its window, and a self-hosted server.
 """
 
 import heapq
 import itertools
+import math
 import random
 from collections import deque
 
 from benchmarks.limits.provider import OUTPUT_TOKENS, Provider
+from benchmarks.limits.queueing import Queue
 from tickwork.common.records import Usage
 from tickwork.scheduler.pacing.calls import Tokens
-from tickwork.scheduler.pacing.limiter import Limiter
-from tickwork.workers.protocol import Failure
+from tickwork.scheduler.pacing.limiter import Limiter, PacedEndpoint, PacedTurn
+from tickwork.workers.protocol import Called, Failure, Permit, PermitRequest
 from tickwork.workers.providers import Quota
 
 EPOCH = 1_800_000_000_000
@@ -107,6 +110,94 @@ class Drain:
 
     def _after(self, delay_ms, action, *arguments):
         self._timeline.add(self.now + delay_ms, action, *arguments)
+
+
+class QueuedDrain:
+    """`fixed` is a `maxConcurrent`. `others` are the calls that a second client keeps in flight.
+
+    `reported` gives the output tokens that the worker reports for an answer of so many.
+    """
+
+    def __init__(self, machine, seed=0, *, fixed=None, others=0, timeout_ms=600_000, reported=lambda tokens: tokens):
+        self.server, self.endpoint = Queue(machine), PacedEndpoint((None, None), None if fixed else 4)
+        self.random, self.now = random.Random(seed), 0
+        self._fixed, self._timeout_ms, self._reported = fixed or math.inf, timeout_ms, reported
+        self._timeline, self._runs, self._arrival = Timeline(), itertools.count(1), 0
+        self._deadlines, self._asked = {}, {}
+        self.failed = self.refused = self.most_in_flight = 0
+        self.scheduled_ms = []
+        """How long each scheduled task took."""
+        for _ in range(others):
+            self._other_call()
+
+    def run(self, rows, *, scheduled_every=None):
+        """Gives the share of the server's best rate that the rows got. Scheduled tasks are of the mean length."""
+        began, work_s, left = self.now, 0, rows
+        while left or self._asked:
+            self.server.advance(self.now / 1000)
+            self._timeline.play_until(self.now)
+            while left and len(self._asked) < self._fixed and self.endpoint.room(self.now, backlog=True) > 0:
+                left -= 1
+                work_s += self._begin(self.random.randint(*self.server.machine.tokens), backlog=True)
+                if scheduled_every and (rows - left) % scheduled_every == 0:
+                    work_s += self._begin(sum(self.server.machine.tokens) // 2, backlog=False)
+            self._permit()
+            server_at = min(self.server.next_end() * 1000, self.now + 1000)
+            wake = min(self._timeline.next_at(math.inf), self.endpoint.next_at(self.now) or math.inf, server_at)
+            self.now = max(self.now + 1, math.ceil(wake)) if self._asked else self.now
+        return work_s * 1000 / (self.now - began) / self.server.machine.best_rate()
+
+    def _begin(self, tokens, *, backlog):
+        turn = PacedTurn(run := next(self._runs), run, "default", "worker", backlog, self._timeout_ms)
+        self._asked[turn] = self.now, tokens
+        self.endpoint.begin(turn)
+        self._timeline.add(self.now + 5, self._ask, turn)
+        return self.server.machine.work_s(tokens)
+
+    def _ask(self, turn):
+        self.endpoint.enqueue(turn, PermitRequest(turn.run, 300), Permit(turn.run))
+
+    def _permit(self):
+        for turn, permit in self.endpoint.permits(self.now):
+            if permit.failure:
+                self._end(turn, failed=True)
+                continue
+            self._deadlines[turn.run] = self.now + self._timeout_ms
+            self._arrival = max(self._arrival, self.now + self.random.randint(1, 3))
+            self._timeline.add(self._arrival, self._arrive, turn, permit)
+        self.most_in_flight = max(self.most_in_flight, len(self._deadlines))
+        for wait in self.endpoint.window.waits(self.now) if self.endpoint.window else ():
+            if self._deadlines.get(wait.run, 0) >= self.now:
+                self._deadlines[wait.run] += wait.ms
+
+    def _arrive(self, turn, permit):
+        work_s = self.server.machine.work_s(self._asked[turn][1]) * self.random.uniform(0.97, 1.03)
+        if not self.server.add(work_s, lambda: self._timeline.add(self.now + 2, self._answer, turn)):
+            self._timeline.add(self.now + 2, self._close, turn, permit)
+
+    def _answer(self, turn):
+        self.endpoint.called(turn, Called(turn.run, Usage(300, self._reported(self._asked[turn][1]))), self.now)
+        self._end(turn, failed=self.now > self._deadlines.pop(turn.run))
+
+    def _close(self, turn, permit):
+        self.refused += 1
+        del self._deadlines[turn.run]
+        if not permit.crowded:
+            return self._end(turn, failed=True)
+        busy = Failure("transport", "Closed.", hold="busy")
+        self.endpoint.called(turn, Called(turn.run, Usage(300, 0), lost=True, busy=busy, status=429), self.now)
+        return self._ask(turn)
+
+    def _end(self, turn, *, failed):
+        self.endpoint.end(turn, self.now)
+        began, _ = self._asked.pop(turn)
+        self.failed += failed
+        if not turn.backlog:
+            self.scheduled_ms.append(self.now - began)
+
+    def _other_call(self):
+        work_s = self.server.machine.work_s(self.random.randint(*self.server.machine.tokens))
+        self.server.add(work_s, lambda: self._timeline.add(self.now + 2, self._other_call))
 
 
 def led_drain(rig, scenario, seconds):

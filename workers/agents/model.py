@@ -79,6 +79,8 @@ class Chat:
         except asyncio.CancelledError:
             self._meter.record(None)
             raise
+        if self._meter.permit.crowded:
+            response = wire.as_busy(response)
         self._meter.record(response)
         return response
 

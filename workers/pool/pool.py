@@ -22,6 +22,7 @@ from ..protocol import (
     Go,
     Permit,
     PermitRequest,
+    Queued,
     Reader,
     Ready,
     Setup,
@@ -330,6 +331,8 @@ class _Member:
                 self.running[message.run] = now + message.timeout_ms / 1000
             elif type(message) is Permit and message.run in self._asking_since:
                 self.running[message.run] += now - self._asking_since.pop(message.run)
+            elif type(message) is Queued and message.run in self.running:
+                self.running[message.run] += message.ms / 1000
             elif type(message) is Stop and message.run in self.running:
                 self._asking_since.pop(message.run, None)
                 self.running[message.run] = min(now, self.running[message.run])

@@ -25,6 +25,7 @@ def calling(rig, cost=None, **request):
 
 
 def test_agent_with_no_listed_price_makes_one_call_until_its_server_has_reported_a_cost(rig):
+    rig.configure(agents={"default": {"maxConcurrent": 100}})
     for _ in range(10):
         rig.create(schedule=at(START))
     (first,) = calling(rig, billing="priced")
@@ -36,7 +37,7 @@ def test_agent_with_no_listed_price_makes_one_call_until_its_server_has_reported
 
 
 def test_only_a_share_of_what_is_left_is_in_flight_and_the_last_call_may_pass_the_limit(rig):
-    rig.configure(budget={"dailyUsd": 20})
+    rig.configure(budget={"dailyUsd": 20}, agents={"default": {"maxConcurrent": 100}})
     for _ in range(100):
         rig.create(schedule=at(START))
     assert len(calling(rig, 1.05)) == 15

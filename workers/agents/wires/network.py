@@ -1,6 +1,7 @@
 """How both wires reach a server: one HTTP request, with a bounded answer."""
 
 import socket
+import time
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -19,6 +20,8 @@ from .wire import Response
 CONNECT_S = 15
 _KEEP_ALIVE_S = 2
 """Shorter than any common server keeps an idle connection, since a POST on one that it has closed costs an attempt."""
+_AT_ONCE_S = 2
+_CLOSED = (aiohttp.ServerDisconnectedError, OSError)
 
 _PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 _SOCKET_OPTIONS = [
@@ -61,6 +64,7 @@ async def opened(
     who: str, method: str, url: URL, headers: Mapping[str, str], body: bytes | None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """The response, with its body yet to be read. No redirect is followed, as it would take the key along."""
+    began, response = time.monotonic(), None
     try:
         async with _session().request(
             method, url, data=body, headers=headers, proxy=_proxy_for(url.origin()), allow_redirects=False
@@ -74,7 +78,9 @@ async def opened(
         raise NoAnswer(wire.unreachable(who, cause or "no connection")) from None
     except (aiohttp.ClientError, OSError) as error:
         cause = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-        raise NoAnswer(wire.broke_off(who, cause or type(error).__name__)) from None
+        at_once = not response and isinstance(error, _CLOSED) and time.monotonic() - began < _AT_ONCE_S
+        broke_off = wire.closed_at_once if at_once else wire.broke_off
+        raise NoAnswer(broke_off(who, cause or type(error).__name__)) from None
 
 
 @cache

@@ -90,7 +90,7 @@ class Completion(NamedTuple):
         return (self.ending or "").lower() in _CUT_ENDINGS
 
 
-Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_limit", "resend"]
+Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_limit", "resend", "wait"]
 
 
 class Refusal(NamedTuple):
@@ -300,6 +300,18 @@ def unreachable(who: str, cause: str) -> Response:
 def broke_off(who: str, cause: str) -> Response:
     """The call may have been paid for, like a `garbled` one."""
     return Response(Refusal(Failure("transport", f"{who} broke off: {cause}")), counts=Counts())
+
+
+def closed_at_once(who: str, cause: str) -> Response:
+    """Some servers refuse a call over their limit in this way. Whether this one did is for `as_busy` to say."""
+    return Response(Refusal(Failure("transport", f"{who} broke off: {cause}"), "wait"), counts=Counts())
+
+
+def as_busy(response: Response) -> Response:
+    """For a call to a crowded server: one that it closed at once is taken as a 429. Any other stays as it is."""
+    if isinstance(refusal := response.outcome, Refusal) and refusal.remedy == "wait":
+        return response._replace(outcome=Refusal(msgspec.structs.replace(refusal.failure, hold="busy"), status=429))
+    return response
 
 
 def garbled(who: str, how: str) -> Response:
