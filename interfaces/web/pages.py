@@ -96,7 +96,12 @@ def spend_page(scheduler: Scheduler, _given: Fields) -> View:
 
 def _spending(scheduler: Scheduler) -> dict[str, Any]:
     days, waste = overview.spending(scheduler)
-    return {"days": days, "budget": scheduler.settings.budget.daily_usd, "waste": waste}
+    return {
+        "days": days,
+        "budget": scheduler.settings.budget.daily_usd,
+        "waste": waste,
+        "batches": overview.batches(scheduler),
+    }
 
 
 def task_page(scheduler: Scheduler, given: Fields) -> View:
@@ -114,6 +119,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "log": _bounded(logs.read(scheduler, latest), _LOG_CHARS) if latest and latest.outcome == "running" else None,
         "may_reply": overview.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
+        "namesake": overview.namesake(scheduler, found),
         "relatives": overview.relatives(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),
         "group": (group := scheduler.group(found.id) if found.each else None),

@@ -11,6 +11,7 @@ from ...common.records import Cron, Every, Outcome, Record, Run, Schedule, Statu
 from ...store import chains, groups, overview, runs, tasks, threads, usage, views
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
+from ..lifecycle.deadlines import Batched, batched
 from ..requests import actions, lookup, rights
 from ..requests.lookup import FAILED, Part
 from ..requests.lookup import holiday_of as holiday_of
@@ -135,14 +136,13 @@ def _gathered(reply: str, limit: int) -> Items | None:
 
 
 class Relatives(Struct):
-    """`cause` is the task that this one replies to, follows up or is an item of. `namesake` is a sentence."""
+    """`cause` is the task that this one replies to, follows up or is an item of."""
 
     cause: Task | None
     is_reply: bool
     replies: list[Task]
     follow_ups: list[Task]
     branches: list[threads.Left]
-    namesake: str | None
 
 
 def relatives(scheduler: Scheduler, task: Task) -> Relatives:
@@ -156,8 +156,19 @@ def relatives(scheduler: Scheduler, task: Task) -> Relatives:
         views.tasks(store, later[-_RELATIVES:]),
         views.tasks(store, threads.follow_ups(store, seq, _RELATIVES)),
         threads.branches(store, seq, _RELATIVES) if task.worktree else [],
-        lookup.namesake(store, seq, task.name),
     )
+
+
+def namesake(scheduler: Scheduler, task: Task) -> str | None:
+    """Says so if another live task has this one's name, which then does not stand for this one."""
+    store = scheduler.state.store
+    live = views.tasks(store, views.named(store, task.name, live=True)) if task.name else []
+    # It is no news that a later task has taken over the name of one that has ended.
+    others = [each.id for each in live if each.id != task.id and each.created_at <= (task.completed_at or views.NEWEST)]
+    if not others:
+        return None
+    fix = "so give a command the id to be sure of the task, or rename one of them."
+    return f"The name {quote(task.name or '')} is also that of {', '.join(others)}, {fix}"
 
 
 def why_not_now(scheduler: Scheduler, task: Task) -> str | None:
@@ -191,6 +202,10 @@ def spend_by_agent(scheduler: Scheduler) -> dict[str, Spent]:
 
 def spending(scheduler: Scheduler) -> tuple[list[DaySpend], list[Waste]]:
     return spend_by_day(scheduler.state, SPEND_DAYS), waste(scheduler.state)
+
+
+def batches(scheduler: Scheduler) -> list[Batched]:
+    return batched(scheduler.state.store)
 
 
 def next_up(scheduler: Scheduler, limit: int) -> list[Task]:

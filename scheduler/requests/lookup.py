@@ -147,15 +147,6 @@ def _until_parent_is_mended(store: Store, row: Row) -> str:
     return f"Resume the group, and this goes on after it: `tickwork task resume --group {groups.group_name(parent)}`"
 
 
-def namesake(store: Store, seq: int, name: str | None) -> str | None:
-    """Says so if another live task has this one's name, which then stands for neither."""
-    live = views.named(store, name, live=True) if name else []
-    if not (others := [tasks.id_of(store, each) for each in live if each != seq]) or seq not in live:
-        return None
-    fix = "so a command now needs an id to tell them apart. Rename or cancel one of them."
-    return f"The name {quote(name or '')} is also that of {', '.join(others)}, {fix}"
-
-
 def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
     """A task for later waits for nothing but its time."""
     return None if row.phase == "scheduled" and not row.is_due(state.clock()) else waits.blocker(row, in_force)

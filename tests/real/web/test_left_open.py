@@ -3,9 +3,11 @@
 import re
 from datetime import UTC, datetime
 
+from support.batch_api import BatchApi
 from support.browser import refresh
 from support.model_server import tool_call
 from support.outside import program
+from support.servers import eventually
 from tickwork.common.records import Cron
 
 
@@ -199,3 +201,26 @@ def test_name_of_a_live_task_is_pointed_out_at_creation(screens, expect, schedul
         scheduler.cancel(first.id)
         refresh(page)
         expect(page.locator("#notices")).to_be_hidden()
+
+
+def test_batch_is_shown_with_its_time_left_and_then_with_what_it_saved(screens, expect, configure, deployment):
+    with BatchApi() as api:
+        api.finishes = 0
+        (deployment.state_dir / "secrets.env").write_text("MODEL_KEY=sk-the-model-key-0123456789\n")
+        configure(agents={"default": api.agent("anthropic")})
+        (page := screens[1]).open("/new")
+        page.get_by_label("Message").fill("Rate this")
+        page.get_by_text("Deadline and fallback").click()
+        page.get_by_label("Needed by").fill("6h")
+        page.button("Create the task").click()
+        expect(page.locator("#notices")).to_contain_text("in a batch")
+        page.open("/")
+        for page in screens:
+            expect(page.locator("#batches")).to_contain_text(re.compile("1 call of default, due by .* 5h 59m.* left"))
+        eventually(lambda: api.running)
+        api.finish()
+        for page in screens:
+            expect(page.locator("#today")).to_contain_text("Batches saved")
+            expect(page.locator("#batches")).to_have_count(0)
+        page.open("/spend")
+        expect(page.locator(".lede")).to_contain_text("Batches saved")
