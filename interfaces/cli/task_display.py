@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ...common.errors import BadInput
-from ...common.records import STATUSES, Cron, Schedule, Status, Task
+from ...common.records import ENDED, STATUSES, Cron, Schedule, Status, Task
 from ...common.text import dollars, last_words
 from ...scheduler import Part, Scheduler
 from ...scheduler.diagnostics import listing, overview
@@ -24,6 +24,7 @@ from .terminal import (
     flat,
     hint,
     id_cell,
+    item_lines,
     on_terminal,
     print_json,
     print_json_list,
@@ -40,6 +41,7 @@ _GROUP_STATUSES: tuple[Status, ...] = ("pending", "paused", "failed", "blocked",
 """The most pressing first, since a group shows as the first that it has, and a terminal may cut off the last."""
 _MESSAGE_CHARS = 200
 _ERROR_LINES = 8
+_ITEMS = 20
 _TITLE_WIDTH = 10
 _MARKS = {"completed": "✓", "failed": "✗", "blocked": "✗", "running": "▶", "skipped": "–", "cancelled": "–"}
 _DETAIL_CHARS = 100
@@ -89,7 +91,7 @@ def list_tasks(invocation: Invocation, /, search: str, sort: str, limit: int, as
 
 def _print_rows(scheduler: Scheduler, items: list[Task | Folded]) -> None:
     names = scheduler.names({ref for item in items if isinstance(item, Task) for ref in item.after or ()})
-    rows = [_row(item, names) if isinstance(item, Task) else _group_row(scheduler, item) for item in items]
+    rows = [_row(scheduler, item, names) if isinstance(item, Task) else _group_row(scheduler, item) for item in items]
     print_table(["ID", "STATUS", "SCHEDULE", "NEXT", "NOTIFY", "TASK"], rows)
     if on_terminal() and any(isinstance(item, Folded) for item in items):
         hint("--group NAME lists the tasks of a group.")
@@ -127,9 +129,12 @@ def _without_local_zone(schedule: Schedule | None) -> Schedule | None:
     return schedule
 
 
-def _row(task: Task, names: Mapping[str, str | None]) -> list[str]:
-    label = text_cell(task.name or task.user_message)
-    return [id_cell(task.id), task.status, _schedule(task, names), _upcoming(task), task.notify or "-", label]
+def _row(scheduler: Scheduler, task: Task, names: Mapping[str, str | None]) -> list[str]:
+    label = text_cell(task.name or (on_terminal() and overview.input_of(scheduler, task)) or task.user_message)
+    status = task.status + " ✗" * bool(
+        task.recurring and task.last_error and task.status not in ENDED and on_terminal()
+    )
+    return [id_cell(task.id), status, _schedule(task, names), _upcoming(task), task.notify or "-", label]
 
 
 @click.command()
@@ -152,14 +157,18 @@ def is_for_people(as_json: bool) -> bool:
 
 
 def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
+    if namesake := overview.namesake(scheduler, task):
+        hint(namesake)
     if not is_for_people(as_json):
         print_json(task)
         return
     latest = overview.latest_slot(scheduler, task)
     click.echo("  ".join([*([click.style(flat(task.name), bold=True)] if task.name else []), task.status, task.id]))
-    for title, text in (*_plan_lines(scheduler, task), *_outcome_lines(task, latest)):
+    for title, text in (*_plan_lines(scheduler, task), *_outcome_lines(task, latest), *_links(scheduler, task)):
         click.echo(wrapped(text, f"{title:<{_TITLE_WIDTH}}"))
-    if task.result and not task.last_error:
+    if items := latest and overview.items_of(scheduler, task, latest.run, _ITEMS):
+        click.echo("\n" + printable("\n".join(item_lines(items, task.name or short_id(task.id)))))
+    elif task.result and not task.last_error:
         click.echo(f"\n{printable(task.result.rstrip())}")
     if parts := scheduler.chain(task.id):
         click.echo("\n" + "\n".join(draw_chain(parts, task.id)))
@@ -216,6 +225,21 @@ def _outcome_lines(task: Task, latest: LatestSlot | None) -> Iterator[tuple[str,
         yield "Error", error_lines(task.last_error, task.last_error_category, _ERROR_LINES)
     if (delivery := task.delivery) and delivery.error and delivery.state != "sent":
         yield "Report", f"{delivery.state}, to {delivery.channel}: {delivery.error}"
+
+
+def _links(scheduler: Scheduler, task: Task) -> Iterator[tuple[str, str]]:
+    def named(*tasks: Task) -> str:
+        return "\n".join(f"{short_id(each.id)}  {excerpt(each.name or each.user_message, 50)}" for each in tasks)
+
+    found = overview.relatives(scheduler, task)
+    if found.cause:
+        yield "Reply to" if found.is_reply else "Made by", named(found.cause)
+    if found.replies:
+        yield "Replies", named(*found.replies)
+    if found.follow_ups:
+        yield "Made", named(*found.follow_ups)
+    if found.branches[1:]:
+        yield "Branches", "\n".join(left.branch for left in found.branches)
 
 
 def _about_run(latest: LatestSlot) -> str:

@@ -9,6 +9,7 @@ from ...store import outbox, overview, tasks, views
 from ..lifecycle import waits
 from ..lifecycle.deadlines import Batched, batched
 from ..pacing.status import LimiterStatus, current
+from ..requests import lookup
 from ..service import Scheduler
 from ..state import State
 from . import obstacles
@@ -85,7 +86,7 @@ def look(scheduler: Scheduler) -> Overview:
     wrong = list(obstacles.find(state))
     backlog, oldest = overview.backlog(store, now)
     pending_reports, failed_reports, _ = outbox.totals(store)
-    coming = views.tasks(store, overview.upcoming(store, now, views.NEWEST, NEXT_SLOTS))
+    coming = lookup.upcoming(store, now, views.NEWEST, NEXT_SLOTS)
     return Overview(
         state_dir=str(state.directory),
         leader=leading(state.directory),

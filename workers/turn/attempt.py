@@ -18,7 +18,7 @@ import msgspec
 from ...common import limits
 from ...common.disk import session_directory
 from ...common.records import Category, Step
-from ...common.text import clean, cut, how_it_ended, one_line
+from ...common.text import clean, cut, how_it_ended, one_line, only_signs_off, uncoloured
 from ..protocol import (
     Answer,
     BatchNews,
@@ -362,12 +362,14 @@ def paragraphs(*texts: str) -> str:
 
 def last_words(printed: str) -> str:
     """As much of the end of a program's output as fits in an error, since the cause usually comes last."""
-    said, room = printed.strip(), limits.ERROR_CHARS - 500
+    said, room = uncoloured(printed).strip(), limits.ERROR_CHARS - 500
     return f"…{said[-room:]}" if len(said) > room else said
 
 
 def exit_failure(what: str, ended: children.Exit, retry_on: Sequence[int] = (), source: Source = "agent") -> Failed:
-    said = last_words(ended.stderr.strip() or ended.stdout_end)
+    # Tests that make runs print why they failed to standard output.
+    output = ended.stdout_end.strip() if only_signs_off(ended.stderr) else ""
+    said = last_words(paragraphs(output, ended.stderr.strip()))
     cause = f": {said}" if said else "."
     retryable = ended.code == EX_TEMPFAIL or ended.code in retry_on
     category: Category = "crash" if ended.code < 0 else "transport" if retryable else "tool"

@@ -193,3 +193,32 @@ def test_task_that_stops_to_ask_says_so_once(deployment, model):
     shown = screen(deployment, "task", "create", "Tidy", "--ask", "shell")
     assert shown.count("tickwork approve a-") == 1 and "suspended to ask" in shown
     assert shown.endswith("Error: 1 task is still queued.\n")
+
+
+def test_make_that_only_signs_off_is_quoted_with_its_output_and_without_colours(scheduler):
+    command = r"printf '\033[31m2 tests failed\033[0m\n'; echo 'make: *** [Makefile:2: test] Error 1' >&2; exit 2"
+    error = scheduler.run(scheduler.create({"userMessage": command, "agent": "shell"}).id).last_error
+    assert "code 2: 2 tests failed\n" in error and error.endswith("Error 1")
+
+
+def test_task_shows_its_items_by_their_input_and_links_to_its_replies(deployment, cli):
+    cli.task("create", "oslo\nlima", "--agent", "remind", "--name", "cities")
+    cli.task("create", "Sun in {{item}}", "--agent", "remind", "--name", "sun", "--after", "cities", "--each")
+    cli("task", "run", "--all-pending")
+    assert "\noslo: Sun in oslo\nlima: Sun in lima\n" in screen(deployment, "task", "show", "sun")
+    assert re.search("  lima$", screen(deployment, "task", "list", "--group", "sun"), re.MULTILINE)
+    reply = cli.task("reply", "cities", "And Rome?")
+    assert re.search(r"Replies +t-\w+  And Rome\?", screen(deployment, "task", "show", "cities"))
+    assert re.search(r"Reply to +t-\w+  cities", screen(deployment, "task", "show", reply["id"]))
+
+
+def test_name_of_a_live_task_is_pointed_out_at_creation(cli):
+    create = ("create", "hello", "--agent", "remind", "--name", "news", "--every", "1h")
+    first = cli.task(*create)
+    assert f"is also that of {first['id']}" in cli("task", *create).stderr
+
+
+def test_status_and_list_pass_over_a_slot_on_a_holiday(cli):
+    cli.task("create", "hi", "--agent", "remind", "--cron", "0 12 25-27 12 *", "--except-holidays", "DE")
+    for arguments in (("status",), ("task", "list")):
+        assert "-12-27" in cli(*arguments).stdout
