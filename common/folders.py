@@ -1,0 +1,63 @@
+"""List the files of a folder or a glob. Hidden files, and those that a program has not finished, are left out."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+from pathlib import Path
+
+from .errors import BadInput
+
+MOST_FILES = 500_000
+_WILDCARD = re.compile(r"[*?[]")
+_ANY_DEPTH = "**"
+# Office and Emacs mark their lock files and drafts at the start of the name, and downloaders at the end.
+_HIDDEN = (".", "~$")
+_PARTIAL = ("~", "#", ".part", ".partial", ".filepart", ".crdownload", ".download", ".opdownload", ".tmp", ".temp")
+
+
+def is_glob(source: str) -> bool:
+    return bool(_WILDCARD.search(source))
+
+
+def split(source: str, workdir: str | None) -> tuple[Path, Sequence[str]]:
+    """The folder that is listed, and a pattern for each level below it. A relative `source` starts at `workdir`."""
+    folder, parts = Path(workdir or "/"), Path(os.path.expanduser(source)).parts  # noqa: PTH111 (keeps `~nobody`)
+    # A folder's own name may have brackets.
+    for part in takewhile(lambda part: not is_glob(part) or os.path.isdir(folder / part), parts):  # noqa: PTH112
+        folder, parts = folder / part, parts[1:]
+    return folder, (*parts, "*") if not parts or parts[-1] == _ANY_DEPTH else parts
+
+
+def files(source: str, workdir: str | None) -> list[os.DirEntry[str]]:
+    """Each has an absolute `path` and a `name`. They are in no order, and only `**` goes down through subfolders.
+
+    Unlike `glob`, it fails if a folder is missing or cannot be read, which would otherwise pass for an empty one.
+    """
+    folder, patterns = split(source, workdir)
+    try:
+        found = list(islice(_matches(str(folder), patterns), MOST_FILES + 1))
+    except OSError as error:
+        raise BadInput(f"The folder {error.filename or folder} cannot be listed: {error.strerror}.") from None
+    if len(found) > MOST_FILES:
+        raise BadInput(f"{source} has more than {MOST_FILES:,} files, which is the limit. Narrow it.")
+    return found
+
+
+def _matches(folder: str, patterns: Sequence[str]) -> Iterator[os.DirEntry[str]]:
+    pattern, rest = patterns[0], patterns[1:]
+    fits = re.compile(fnmatch.translate(pattern)).match
+    if pattern == _ANY_DEPTH:
+        yield from _matches(folder, rest)
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if name.startswith(_HIDDEN) or name.lower().endswith(_PARTIAL) or not fits(name):
+                continue
+            if not rest:
+                if entry.is_file():
+                    yield entry
+            # Links could lead round in a circle.
+            elif name != "lost+found" and entry.is_dir(follow_symlinks=pattern != _ANY_DEPTH):
+                yield from _matches(entry.path, patterns if pattern == _ANY_DEPTH else rest)
