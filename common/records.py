@@ -141,6 +141,7 @@ class Options(Record, kw_only=True, omit_defaults=True):
     each: bool = False
     fallback: Name | None = None
     by: Name | None = None
+    attach: Annotated[tuple[Command, ...], Meta(max_length=limits.ATTACHMENTS)] | None = None
 
     @property
     def grants(self) -> tuple[str, ...]:

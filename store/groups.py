@@ -332,6 +332,15 @@ def cells(store: Store, task: int) -> dict[str, object] | None:
     return json.decode(stored, type=dict[str, object]) if stored else None
 
 
+def is_table_row(store: Store, row: Row) -> bool:
+    return is_named_group(row.group_id or "") and bool(store.all("SELECT 1 FROM inputs WHERE task = ?", [row.seq]))
+
+
+def listed_folder(store: Store, task: int) -> str | None:
+    folder: str | None = store.value("SELECT folder FROM inputs WHERE task = ?", [task])
+    return folder
+
+
 def item_values(store: Store, task: int) -> list[object]:
     """The list from which the present items were made."""
     cells = "SELECT cells FROM inputs WHERE task = tasks.seq"

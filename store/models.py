@@ -254,6 +254,7 @@ class Inbox(Model):
 class Inputs(Model):
     task = IntegerField(primary_key=True)
     cells = TextField()
+    folder = TextField(null=True)
 
 
 class Staged(Model):

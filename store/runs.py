@@ -233,6 +233,7 @@ def absorb(store: Store, run: Open, earlier: Sequence[int]) -> None:
     for seq in earlier:
         for table in ("steps", "output"):
             store.all(f"UPDATE {table} SET run = ? WHERE task = ? AND run = ?", [run.seq, run.task, seq])
+        store.all("UPDATE OR IGNORE run_contents SET run = ? WHERE run = ?", [run.seq, seq])
         query = "DELETE FROM runs WHERE seq = ? RETURNING input_tokens, output_tokens, cost_usd"
         add_usage(store, [(run.seq, Usage(*used)) for used in store.all(query, [seq]) if used[0] is not None])
 
@@ -283,18 +284,33 @@ def trim(store: Store, task: int) -> None:
         )
 
 
-def keep_inputs(store: Store, inputs_json: str) -> str:
-    """Store what a run is handed, once for all the runs that get the same. Gives its digest."""
+def keep(store: Store, run: int, digest: str, data: bytes | None) -> bool:
+    """Keep content for as long as this run. False if it is not stored yet, and no `data` was given."""
+    if not store.all("SELECT 1 FROM contents WHERE digest = ?", [digest]):
+        if data is None:
+            return False
+        store.all("INSERT INTO contents VALUES (?, ?)", [digest, data])
+    store.all("INSERT OR IGNORE INTO run_contents VALUES (?, ?)", [run, digest])
+    return True
+
+
+def content(store: Store, digest: str) -> bytes | None:
+    data: bytes | None = store.value("SELECT data FROM contents WHERE digest = ?", [digest])
+    return data
+
+
+def keep_inputs(store: Store, run: int, inputs_json: str) -> str:
+    """Store what a run is handed. Gives its digest."""
     from hashlib import sha256
 
-    digest = sha256(inputs_json.encode()).hexdigest()
-    store.all("INSERT OR IGNORE INTO contents VALUES (?, ?)", [digest, inputs_json])
+    keep(store, run, digest := sha256(data := inputs_json.encode()).hexdigest(), data)
     return digest
 
 
 def given(store: Store, task: int, run_id: str) -> Given:
     ((message, options, inputs_json),) = store.all(
-        """SELECT coalesce(r.message, v.message, t.message), iif(r.revision = t.revision, t.options, v.options), c.text
+        """SELECT coalesce(r.message, v.message, t.message), iif(r.revision = t.revision, t.options, v.options),
+        CAST(c.data AS TEXT)
         FROM tasks t LEFT JOIN runs r ON r.task = t.seq AND r.id = ?2 LEFT JOIN contents c ON c.digest = r.inputs
         LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, r.revision) WHERE t.seq = ?1""",
         [task, run_id],
@@ -303,9 +319,10 @@ def given(store: Store, task: int, run_id: str) -> Given:
 
 
 def is_outdated(store: Store, task: int, revision: int) -> bool:
-    """Whether the task has had its agent or message edited since a run of this revision began."""
+    """Whether the task has had its agent, message or --attach edited since a run of this revision began."""
     query = """SELECT 1 FROM tasks t LEFT JOIN revisions v ON (v.task, v.revision) = (t.seq, ?2)
-        WHERE t.seq = ?1 AND t.revision != ?2 AND (t.agent, t.message) IS NOT (v.agent, v.message)"""
+        WHERE t.seq = ?1 AND t.revision != ?2
+        AND (t.agent, t.message, t.options -> 'attach') IS NOT (v.agent, v.message, v.options -> 'attach')"""
     return bool(store.all(query, [task, revision]))
 
 

@@ -46,6 +46,7 @@ _SETTINGS: dict[str | None, dict[str, Any]] = {
     "FILE": {"type": click.Path(readable=False, path_type=Path)},
     "GRANTS": {"multiple": True},
     "REF": {"multiple": True},
+    "PATH": {"multiple": True},
     "NAME=VALUE": {"multiple": True},
 }
 _NOT_TEXT = "The message's file is not UTF-8 or UTF-16 text. Save it as UTF-8."
@@ -74,6 +75,7 @@ FLAGS = (
     Flag("--agent", "agent", "NAME", "remind, shell, claude, codex, PROVIDER:MODEL, or one from the settings."),
     Flag("--fallback", "fallback", "AGENT", "Who takes over during the agent's outage or usage limit."),
     Flag("--by", "by", "WHEN", "When the result is needed, such as 08:00 or 6h. Calls then go at half price."),
+    Flag("--attach", "attach", "PATH", "Give the agent this image, PDF or text file. Repeatable."),
     Flag("--context", "context", "JSON", "An object that the agent sees at each run."),
     Flag("--notify", "notify", "CHANNEL", "Report each run to telegram, or to a channel from the settings."),
     Flag("--notify-on", "notifyOn", "WHEN", "always; failure: only what goes wrong; or output: that, and any output."),
@@ -174,7 +176,7 @@ def _read_flag(flag: Flag, value: Any) -> object:
         return documents.read(value)
     if flag.metavar == "USD" and not abs(value) < float("inf"):
         raise BadInput(f"{flag.name} must be an amount such as 0.50, not {value}.")
-    if flag.metavar == "REF":
+    if flag.metavar in ("REF", "PATH"):
         return [readable(each, flag.name) for each in value]
     if flag.metavar == "NAME=VALUE":
         if not all("=" in each for each in value):

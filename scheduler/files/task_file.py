@@ -164,7 +164,7 @@ def _entry(where: str, given: dict[str, Any], now: int) -> FileEntry:
 def _value(word: str, value: Any) -> Any:
     if _FIELDS[word].endswith("Ms"):
         return times.parse_duration(_text(word, value), word)
-    if word == "after" and isinstance(value, str):
+    if word in ("after", "attach") and isinstance(value, str):
         return [value]
     if word in ("allow", "ask") and isinstance(value, str):
         return [] if value == "none" else value.replace(",", " ").split()

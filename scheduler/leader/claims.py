@@ -436,7 +436,7 @@ class Claim:
         if admitted.values:
             go.values = admitted.values
         if options.after:
-            run.inputs = runs.keep_inputs(work.store, as_json(handed))
+            run.inputs = runs.keep_inputs(work.store, number, as_json(handed))
             go.parent_branch = "\n".join(branch.name for branch in inputs.branches(work.store, row)) or None
         if options.if_changed:
             go.snapshot = sessions.last_snapshot(work.store, row)

@@ -17,7 +17,7 @@ from . import inputs, notices, placeholders, policies, transitions
 from .policies import Effects
 
 # What a slot would do, beside its agent, message and input. The values of `env` may be secrets.
-_SHOWN = ("fallback", "workdir", "allow", "context", "if", "ifChanged", "setup", "check", "base")
+_SHOWN = ("fallback", "workdir", "allow", "context", "attach", "if", "ifChanged", "setup", "check", "base")
 
 
 def ask(store: Store, row: Row, question: Question, now: int, patience_ms: int) -> Wait:

@@ -31,6 +31,7 @@ DROPPED_BY: dict[str, tuple[Derived, ...]] = {
     "fresh": _OTHER_WORK,
     "notify_on": _OTHER_WORK,
     "by": _OTHER_WORK,
+    "attach": _OTHER_WORK,
     # A model cannot give a task a command or a value, even one that its own task has.
     "setup": ("follow-up",),
     "env": ("follow-up",),

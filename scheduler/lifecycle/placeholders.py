@@ -1,4 +1,4 @@
-"""The placeholders in a task's --if, --if-changed, --check and --setup, which a row, an item or a delivery fills in.
+"""The placeholders in a task's commands and its --attach, which a row, an item or a delivery fills in.
 
 The commands are stored as they were written, and the values beside the task. A worker puts the two together.
 """
@@ -29,6 +29,7 @@ def _commands(options: Options) -> Iterator[tuple[str, str]]:
     for field, name in COMMANDS.items():
         if "{{" in (command := getattr(options, field) or ""):
             yield name, command
+    yield from (("attach", path) for path in options.attach or () if "{{" in path)
 
 
 @lru_cache(maxsize=64)
@@ -47,7 +48,8 @@ def under(options: Options, *roots: str) -> list[str]:
     names = []
     for field, command in _commands(options):
         template = Template(command, *roots)
-        shell_quoting.require_safe(template.words, field)
+        if field != "attach":
+            shell_quoting.require_safe(template.words, field)
         names += template.names
     return names
 

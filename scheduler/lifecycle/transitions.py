@@ -148,11 +148,11 @@ def run_now(row: Row, now: int, *, rank: int = 0) -> Row:
 
 
 def edit(row: Row, draft: Draft, *, running: bool) -> Row:
-    """Take the draft's agent, message and options. With another agent or message, the steps so far are dropped."""
+    """Take the draft's agent, message and options. Another agent, message or --attach drops the steps so far."""
     if (draft.agent, draft.message, draft.options_json) == (row.agent, row.message, row.options_json):
         return row
     edited = replace(row, revision=row.revision + 1, options_json=draft.options_json)
-    if (draft.agent, draft.message) == (row.agent, row.message):
+    if (draft.agent, draft.message, edited.options.attach) == (row.agent, row.message, row.options.attach):
         return edited
     outside = row.outside_json if draft.message == row.message else draft.outside_json
     turn = row.turn if running else None

@@ -56,10 +56,12 @@ class Admission:
         self._now = now
         self._checked: dict[object, tuple[str, str, str | None]] = {}
 
-    def draft(self, new: NewTask, *, kept: Options | None = None, outside: Sequence[tuple[int, int]] = ()) -> Draft:
+    def draft(
+        self, new: NewTask, *, kept: Options | None = None, outside: Sequence[tuple[int, int]] = (), row: bool = False
+    ) -> Draft:
         """`kept` is what an edited task has now: an option that stays as it is needs no second check.
 
-        `outside` marks the parts of the message that are not the owner's words.
+        `outside` marks the parts of the message that are not the owner's words. `row` says that it is of a table.
         """
         if new.user_message.isspace():
             raise BadInput("The message is blank. Say what the agent should do.", "userMessage")
@@ -67,11 +69,11 @@ class Admission:
             self._check_session(new.session_id)
         agent, values = new.agent or DEFAULT_AGENT, _options_of(new)
         hashable = values if new.context is new.schema is new.env is None else as_json(values)
-        alike = (agent, hashable, kept and (kept.workdir, kept.notify, kept.after))
+        alike = (agent, hashable, row, kept and (kept.workdir, kept.notify, kept.after))
         if not (checked := self._checked.get(alike)):
             options = Options(**dict(zip(_FIELDS, values, strict=True)))
             given = msgspec.to_builtins(options)
-            self._complete(agent, options, kept or Options())
+            self._complete(agent, options, kept or Options(), row=row)
             filled = DEFAULT_DEPENDS_ON.keys() & msgspec.to_builtins(options).keys() - given.keys()
             if len(self._checked) == _REMEMBERED:
                 self._checked.clear()
@@ -126,7 +128,7 @@ class Admission:
             noted = sessions.rights_in(self._state.store, session_id)
             rights.require_session(self._caller, self._settings, session_id, noted)
 
-    def _complete(self, agent: str, options: Options, kept: Options) -> None:
+    def _complete(self, agent: str, options: Options, kept: Options, *, row: bool) -> None:
         """Check the options, and fill in their defaults in place."""
         settings, caller = self._settings, self._caller
         if agent not in settings.agents:
@@ -135,6 +137,8 @@ class Admission:
         kind = settings.kinds[agent]
         if options.allow is None and options.worktree and kind.tools:
             options.allow = WORKTREE_GRANTS
+        elif options.allow is None and row and kind.paced:
+            options.allow = ()  # Describing the tools would cost many times what the row does.
         options.allow = self._grants(agent, options.allow)
         if options.ask is not None:
             options.ask = self._rejoined(options.ask) or None
@@ -159,6 +163,10 @@ class Admission:
             for command in (options.run_if, options.if_changed, options.check, options.setup, options.base)
         ):
             raise BadInput("A command cannot hold a NUL character.")
+        options.attach = tuple(map(clean, options.attach or ())) or None
+        if options.attach and not kind.tools:
+            cause = f"Only a model or a coding agent takes attachments, and {agent} is neither."
+            raise BadInput(f"{cause} Put the path in the message instead.", "attach")
         options.env = rights.check_env(options.env or {}, kept.env or {})
         if options.except_holidays and options.except_holidays != kept.except_holidays:
             options.except_holidays = holidays.resolve(options.except_holidays)

@@ -63,13 +63,20 @@ def edit(
     # A task with no directory must not gain the caller's.
     giver = editor if "workdir" in changes else replace(editor, workdir=task.workdir)
     defaulted = [name for name in tasks.defaulted(state.store, row.seq) if name not in changes]
-    new = _merged(state, task, changes, _to_refill(state, task, changes, defaulted), whole_env=whole_env)
+    refill, of_table = _to_refill(state, task, changes, defaulted), groups.is_table_row(state.store, row)
+    if of_table and "agent" in changes and "allow" in defaulted:
+        refill.append("allow")  # Its default is no tools for a model, and some for a coding agent.
+    new = _merged(state, task, changes, refill, whole_env=whole_env)
     spans = row.outside if new.user_message == row.message else outside or ()
-    draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans)
+    draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans, row=of_table)
     draft.defaulted = " ".join(sorted({*defaulted, *(draft.defaulted or "").split()})) or None
     options, refusal = read_options(draft.options_json), f"{row.id} cannot be changed so"
     rights.require(editor, state.settings, rights.rights_of(draft.agent, options), refusal)
-    if changes.keys() & COMMANDS.values() and not row.item_of and (cells := groups.cells(state.store, row.seq)):
+    if (
+        changes.keys() & {*COMMANDS.values(), "attach"}
+        and not row.item_of
+        and (cells := groups.cells(state.store, row.seq))
+    ):
         placeholders.check_row(options, cells)
     rights.require_asks_kept(caller, task, options, refusal)
     added = {draft.agent, options.fallback} - {row.agent, task.fallback}

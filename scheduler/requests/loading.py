@@ -343,7 +343,7 @@ class _Loader:
             self._has_own_schedules = True
         else:
             new.schedule, new.when = self._shared.schedule, self._shared.when
-        draft = self._admission.draft(new, outside=row.outside if row else ())
+        draft = self._admission.draft(new, outside=row.outside if row else (), row=bool(row))
         if row:
             placeholders.check_row(new, row.cells)
             checksum = crc32(_in_order(row.cells), checksum)

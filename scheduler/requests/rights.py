@@ -62,6 +62,8 @@ class Rights(Struct, array_like=True, omit_defaults=True):
     commands: bool
     files: str | None
     fallback: str | None = None
+    sources: bool = False
+    """It reads what the owner named, wherever that is."""
 
     def line(self) -> str:
         return as_json(self)
@@ -71,7 +73,7 @@ def rights_of(agent: str, options: Options) -> Rights:
     grants = options.grants
     commands = bool(options.run_if or options.if_changed or options.check or options.setup or options.env)
     files = options.workdir if _FILE_GRANTS & set(grants) else None
-    return Rights(agent, tuple(sorted(grants)), commands, files, options.fallback)
+    return Rights(agent, tuple(sorted(grants)), commands, files, options.fallback, bool(options.attach))
 
 
 def grants_open_to(caller: Caller, settings: Settings) -> tuple[str, ...]:
@@ -104,6 +106,8 @@ def require(caller: Caller, settings: Settings, rights: Rights, refusal: str, *,
         raise Forbidden(f"{refusal}: {source} does not give the grant {min(extra)}.", "allow")
     if rights.commands:
         raise Forbidden(f"{refusal}: only the owner may set a command (if, ifChanged, check, setup) or env.")
+    if rights.sources:
+        raise Forbidden(f"{refusal}: only the owner may set attach.", "attach")
     if files and rights.files:
         require_directory(caller, rights.files, refusal)
 
@@ -189,6 +193,7 @@ def require_no_more_than(own: Row, other: Row, settings: Settings, refusal: str)
         not all(name in (own.agent, ours.fallback) or _is_open(settings, name) for name in agents)
         or not set(theirs.grants) <= set(ours.grants)
         or theirs.commands > ours.commands
+        or theirs.sources > ours.sources
         or theirs.files not in (None, ours.files)
     ):
         raise Forbidden(f"{refusal}: it has more rights than this task. Tell the owner in your reply instead.")

@@ -103,6 +103,10 @@ class Webhook(Options, kw_only=True):
     per_minute: Positive = 120
     when: dict[str, Scalar | tuple[Scalar, ...]] | None = None
 
+    def __post_init__(self) -> None:
+        if self.attach:
+            raise ValueError("A webhook cannot have attach. Only the command line, task files and Python set it")
+
 
 class Telegram(Record, kw_only=True):
     owner_user_id: int | None = None

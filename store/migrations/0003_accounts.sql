@@ -68,12 +68,19 @@ ALTER TABLE sessions ADD COLUMN fallbacks TEXT DEFAULT '';
 -- Whoever stores a run that has ended adds it to the inbox, so that opening a run fires no trigger.
 DROP TRIGGER inbox_run_added;
 
--- Large content that runs refer to, stored once. It goes with the last of them.
-CREATE TABLE contents (digest TEXT PRIMARY KEY, text TEXT NOT NULL);
-CREATE INDEX runs_inputs ON runs (inputs) WHERE inputs NOT NULL;
-CREATE TRIGGER contents_release AFTER DELETE ON runs WHEN old.inputs NOT NULL BEGIN
-    DELETE FROM contents WHERE digest = old.inputs AND NOT EXISTS (SELECT 1 FROM runs WHERE inputs = old.inputs);
+-- Inputs and attachments, stored once under their SHA-256. Each goes with the last run that refers to it.
+CREATE TABLE contents (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE run_contents (run INTEGER NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (run, digest)) WITHOUT ROWID;
+CREATE INDEX run_contents_digest ON run_contents (digest);
+CREATE TRIGGER runs_release AFTER DELETE ON runs BEGIN
+    DELETE FROM run_contents WHERE run = old.seq;
 END;
+CREATE TRIGGER contents_release AFTER DELETE ON run_contents BEGIN
+    DELETE FROM contents WHERE digest = old.digest
+    AND NOT EXISTS (SELECT 1 FROM run_contents WHERE digest = old.digest);
+END;
+
+ALTER TABLE inputs ADD COLUMN folder TEXT;     -- see `Draft` in store/tasks.py
 
 -- ==== Accounts ====
 

@@ -16,6 +16,7 @@ LATER = {"userMessage": "true", "schedule": {"kind": "every", "everyMs": 3_600_0
         {"ifChanged": "true"},
         {"check": "true"},
         {"workdir": "/"},
+        {"attach": ["notes.txt"]},
     ],
     ids=str,
 )

@@ -39,6 +39,7 @@ VALUES = {
     "each": True,
     "fallback": "anthropic:claude-haiku-4-5",
     "by": "6h",
+    "attach": ["scan.png"],
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.
 TABLE = """
@@ -72,6 +73,7 @@ on              -     -          -      +
 each            -     -          -      +
 fallback        +     +          +      +
 by              +     -          -      +
+attach          +     -          -      +
 """
 KINDS, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 
