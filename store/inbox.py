@@ -19,12 +19,11 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 """The most pressing first."""
 _CLEARED_AT_ONCE = 10_000
 _RUNS_COMPARED = 1000
+_STILL_FAILED = """(SELECT coalesce(sum(n), 0) FROM group_counts
+    WHERE group_id = subject AND status IN ('failed', 'blocked'))"""
 # A group's failures count only while its rows are still failed. Those of a recurring member stay, as any task's do.
-_COUNT = f"""iif(kind = 'failed' AND {sql_is_named_group("subject")}
-    AND NOT EXISTS (SELECT 1 FROM {RECURRING_TASKS} AND +group_id = subject),
-    min(arrived - seen, (SELECT coalesce(sum(n), 0) FROM group_counts
-        WHERE group_id = subject AND status IN ('failed', 'blocked'))),
-    arrived - seen)"""
+_COUNT = f"""iif(kind = 'failed' AND {sql_is_named_group("subject")} AND {_STILL_FAILED} < arrived - seen
+    AND NOT EXISTS (SELECT 1 FROM {RECURRING_TASKS} AND +group_id = subject), {_STILL_FAILED}, arrived - seen)"""
 # A group is listed once, under the most pressing of its kinds.
 _LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR {_COUNT} AND NOT EXISTS (
     SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead)) AND {_COUNT}))"""

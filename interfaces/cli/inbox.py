@@ -68,13 +68,12 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
         for obstacle in obstacles.current(scheduler):
             hint(obstacle.text)
     # Replies come last. Anything else past the limit must be listed before it counts as seen.
-    clears_all = clear and page.has_all_but_replies
+    clears_all = clear and page.safe_mark == page.mark
     if page.more:
         counts = (f"{kind}: {overview.counted(count)}" for kind, count in page.counts.items())
         hint(f"These are the first {limit:,} ({', '.join(counts)})." + " --limit shows more." * (not clears_all))
     if clear:
-        for mark in [page.mark] if clears_all else filter(None, (entry.mark for entry in page.entries)):
-            unseen.mark_seen(scheduler, mark)
+        unseen.mark_seen(scheduler, page.safe_mark)
     if page.counts.keys() - {"approval", "review"} and not as_json:
         hint("Marked as seen." if clear else "`tickwork inbox --clear` marks them as seen.")
 
@@ -94,6 +93,7 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
     if entry.count > 1:
         yield _about_count(entry)
     if entry.items:
+        yield last_words(entry.text, _CAUSE_CHARS) if entry.kind == "failed" else ""
         yield from item_lines(entry.items, entry.name or task)
     elif run and run.error:
         yield error_lines(run.error, run.error_category, _ERROR_LINES)

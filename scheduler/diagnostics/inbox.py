@@ -63,14 +63,14 @@ class InboxEntry(Record, kw_only=True):
 class InboxPage(Record):
     """A page. `counts` has the entries of each kind on all pages, up to 10,000 of a kind. `mark` covers them all.
 
-    Unless it `has_all_but_replies`, later pages have something more pressing than a plain reply.
+    `safe_mark` is the same, unless later pages have more than plain replies. Then it covers only this page.
     """
 
     entries: list[InboxEntry]
     counts: dict[Kind, int]
     more: bool
     mark: str
-    has_all_but_replies: bool
+    safe_mark: str
 
 
 def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage:
@@ -91,8 +91,8 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
     for kind in inbox.KINDS:
         counts[_public(kind)] += inbox.count(store, kind)
-    reaches_replies = any(row.kind == "reply" for row in listed)
-    return InboxPage(entries, dict(+counts), more, _mark(arrival, shown), reaches_replies or not more)
+    only_replies_left = not more or any(row.kind == "reply" for row in listed)
+    return InboxPage(entries, dict(+counts), more, _mark(arrival, shown), _mark(arrival * only_replies_left, shown))
 
 
 def mark_seen(scheduler: Scheduler, mark: str) -> None:

@@ -6,6 +6,7 @@ const FOLLOW_MS = 400;
 const NOTICES_MS = 3000;
 const STILL_MS = 1500;
 const DONE_MS = 5000;
+const REFUSED_MS = 20000;
 const PATIENCE_MS = 20000;
 const NO_ANSWER = "Tickwork does not answer, so this page is out of date.";
 const NOT_SENT = "Tickwork did not answer. Nothing here is lost: press the button again once it is back.";
@@ -14,7 +15,7 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 let sending = 0;
 let latest = 0;
 let pressedAt = -Infinity;
-let doneTimer;
+const timers = {};
 
 // Gives the status, and the page and its address if one came. The status is 0 if nothing answers.
 export async function request(url, options = {}) {
@@ -33,7 +34,9 @@ function trouble({ status, page }) {
   return page?.querySelector("#cause, .editor #error")?.textContent;
 }
 
-function announce(id, text) {
+function announce(id, text, forMs) {
+  clearTimeout(timers[id]);
+  if (forMs) timers[id] = setTimeout(announce, forMs, id, "");
   const banner = document.getElementById(id);
   banner.hidden = !text;
   if (banner.textContent !== text) banner.textContent = text;
@@ -112,7 +115,7 @@ export async function send(event) {
   const isEditor = form.matches(".editor");
   // A refusal has changed nothing. Sent by the browser, the form comes back with the cause beside its field.
   if (isEditor && !answer.ok && trouble(answer)) form.submit();
-  else announce("refused", answer.ok ? "" : (trouble(answer) ?? NOT_SENT));
+  else announce("refused", answer.ok ? "" : (trouble(answer) ?? NOT_SENT), REFUSED_MS);
   if (answer.ok) {
     showDone(form);
     await stillness();
@@ -126,9 +129,7 @@ export async function send(event) {
 
 function showDone(form) {
   if (form.closest(".question")) markGone(form.closest("[data-card]"), form.dataset.done);
-  announce("done", form.dataset.done);
-  clearTimeout(doneTimer);
-  doneTimer = setTimeout(announce, DONE_MS, "done", "");
+  announce("done", form.dataset.done, DONE_MS);
 }
 
 function renew(form) {

@@ -140,3 +140,15 @@ def test_half_written_reply_outlasts_its_entry(screens, expect, scheduler, daily
     expect(screens[0].locator(".entry")).to_have_count(0)
     screens[1].button("Send").click()
     expect(screens[1].locator("h1")).to_have_text("half")
+
+
+def test_failures_on_later_pages_are_not_cleared_unasked(screens, expect, scheduler):
+    for _ in range(52):
+        scheduler.create({"userMessage": "false", "agent": "shell"})
+    scheduler.drain()
+    for page, left in zip(screens, (27, 2), strict=True):
+        refresh(page)
+        page.get_by_text("Mark as seen…").click()
+        expect(page.button("Mark all as seen")).to_be_in_viewport(ratio=1)
+        page.button("Mark this page as seen").click()
+        expect(page.locator(".entries h2")).to_have_text(f"Went wrong {left}")

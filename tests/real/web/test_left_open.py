@@ -207,8 +207,10 @@ def test_batch_is_shown_with_its_time_left_and_then_with_what_it_saved(screens, 
     with BatchApi() as api:
         api.finishes = 0
         (deployment.state_dir / "secrets.env").write_text("MODEL_KEY=sk-the-model-key-0123456789\n")
-        configure(agents={"default": api.agent("anthropic")})
-        (page := screens[1]).open("/new")
+        configure(agents={"hosted": api.agent("anthropic")})
+        page = screens[1]
+        eventually(lambda: page.open("/new") and page.locator("[value=hosted]").count())
+        page.get_by_label("Agent").select_option("hosted")
         page.get_by_label("Message").fill("Rate this")
         page.get_by_text("Deadline and fallback").click()
         page.get_by_label("Needed by").fill("6h")
@@ -216,7 +218,7 @@ def test_batch_is_shown_with_its_time_left_and_then_with_what_it_saved(screens, 
         expect(page.locator("#notices")).to_contain_text("in a batch")
         page.open("/")
         for page in screens:
-            expect(page.locator("#batches")).to_contain_text(re.compile("1 call of default, due by .* 5h 59m.* left"))
+            expect(page.locator("#batches")).to_contain_text(re.compile("1 call of hosted, due by .* 5h 59m.* left"))
         eventually(lambda: api.running)
         api.finish()
         for page in screens:

@@ -231,7 +231,8 @@ def test_later_runs_hide_no_other_error_warning_or_branch(rig):
     assert [each.error for each in failed.earlier] == ["A tool error.", "A gave_up error."]
     assert (warned.warnings, [each.warnings for each in warned.earlier]) == (["two"], [["one"]])
     assert [each.branch for each in branched.earlier] == ["a"]
-    assert not read(rig, limit=2).has_all_but_replies
+    inbox.mark_seen(rig.scheduler, read(rig, limit=2).safe_mark)
+    assert [entry.kind for entry in read(rig).entries] == ["branch"]
 
 
 def test_group_counts_and_quotes_only_the_rows_that_are_still_failed(rig):
