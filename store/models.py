@@ -255,6 +255,7 @@ class Inputs(Model):
     task = IntegerField(primary_key=True)
     cells = TextField()
     folder = TextField(null=True)
+    originals = TextField(null=True)
 
 
 class Staged(Model):

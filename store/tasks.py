@@ -220,6 +220,8 @@ class Draft(Struct, array_like=True, gc=False):
     """The JSON names of the options that the user did not set, where that matters to an edit."""
     folder: str | None = None
     """The absolute path of the folder whose listing gave `cells_json`. A placeholder of --attach may lead there."""
+    originals_json: str | None = None
+    """The values of the cells that `cells_json` has only as they are shown, such as dates."""
 
 
 class Source(Struct, array_like=True):
@@ -303,8 +305,8 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
             [first],
         )
     store.each(
-        "INSERT INTO inputs VALUES (?, ?, ?)",
-        [(seq, d.cells_json, d.folder) for seq, d in enumerate(drafts, first) if d.cells_json],
+        "INSERT INTO inputs VALUES (?, ?, ?, ?)",
+        [(seq, d.cells_json, d.folder, d.originals_json) for seq, d in enumerate(drafts, first) if d.cells_json],
     )
     return Inserted(drafts, list(seqs.values()), [seqs[name] for name in named])
 

@@ -284,3 +284,6 @@ CREATE TABLE batch_reservations (
 CREATE INDEX batch_reservations_batch ON batch_reservations (batch);
 
 ALTER TABLE spend ADD COLUMN saved_usd REAL NOT NULL DEFAULT 0;  -- by batches, in each day's totals
+
+-- The values of the cells that `cells` has only as they are shown, such as dates and percentages.
+ALTER TABLE inputs ADD COLUMN originals TEXT;
