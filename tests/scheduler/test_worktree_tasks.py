@@ -83,6 +83,20 @@ def test_the_work_of_a_turn_that_is_cut_off_for_good_is_kept(deployment, schedul
     assert "begun" in repo.files(scheduler.runs(task.id).items[0].branch)
 
 
+def test_a_checkout_that_the_leader_finishes_says_what_it_left_out(deployment, scheduler, repo, create):
+    repo.commit({".gitattributes": "*.secret filter=locked\n"})
+    repo.git("config", "filter.locked.required", "true")
+    with deployment.serving() as (serve, _):
+        task = create("echo 1 > a.secret; echo 1 > begun; sleep 100", no_repeat=True)
+        eventually(lambda: list(deployment.state_dir.glob("worktrees/*/files/*/begun")))
+        serve.kill()
+    with deployment.serving():
+        eventually(lambda: not checkouts(deployment))
+    run = scheduler.runs(task.id).items[0]
+    assert repo.git("diff", "--name-only", "main", run.branch) == "begun"
+    assert any("a.secret is not on the branch" in warning for warning in run.warnings)
+
+
 def test_cancelling_between_attempts_removes_the_checkout_with_no_scheduler(deployment, scheduler, create, configure):
     configure(tasks={"backoffInitialMs": 600_000, "backoffMaxMs": 600_000})
     task = create("touch begun; exit 75")

@@ -189,7 +189,7 @@ def test_a_filtered_file_is_committed_encrypted_or_not_at_all(site, ending):
     work = "mkdir private locked; echo plaintext | tee private/new > locked/new; rm .gitattributes; touch begun"
     site.in_steps(api.run(work if ending == "replied" else f"{work}; sleep 100"), api.say("Done."))
     with site.deployment.serving() as (serve, _):
-        task = site.create("--worktree", "--in", "1s", "--no-repeat")
+        task = site.create("--worktree", "--in", "1s")
         if ending == "killed":
             eventually(lambda: list(site.state.glob("worktrees/*/files/*/begun")))
             serve.kill()
