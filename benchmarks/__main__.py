@@ -20,6 +20,7 @@ from .rows import (
     coding,
     configurations,
     crash,
+    deadlines,
     features,
     footprint,
     growth,
@@ -46,7 +47,7 @@ _DEFAULT = _by_name(
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
     *(growth.scale, seeing.seeing, growth.disturbance, growth.endurance),
     *(chains.link, chains.items, chains.waiting),
-    caching.caching,
+    *(caching.caching, deadlines.by),
 )
 _ROWS = _DEFAULT | _by_name(
     limits.limits_tickwork,
