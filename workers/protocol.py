@@ -155,7 +155,9 @@ class Go(Message):
     errand: Errand | None = None
     """Do this, and no turn."""
     values: dict[str, str] | None = None
-    """Of the placeholders in the task's guards and its setup."""
+    """Of the placeholders in the task's guards, its setup and its attachments."""
+    terse: bool = False
+    """It is a table's row with no tools and no schedule, so its model is told as little as possible."""
 
 
 class Stop(Message):

@@ -15,7 +15,7 @@ from ...common.locks import Liveness
 from ...common.records import ASK_RUN, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
-from ...store import accounts, batches, queue, runs, sessions, tasks, threads
+from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
@@ -435,6 +435,8 @@ class Claim:
             go.inputs = handed
         if admitted.values:
             go.values = admitted.values
+        if kind.paced and not (options.grants or row.schedule_json or row.chain_root):
+            go.terse = groups.is_table_row(work.store, row)
         if options.after:
             run.inputs = runs.keep_inputs(work.store, number, as_json(handed))
             go.parent_branch = "\n".join(branch.name for branch in inputs.branches(work.store, row)) or None

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from ...common.errors import BadInput
 from ...common.limits import DAY_MS
-from ...common.records import Options, Record
+from ...common.records import Record
 from ...common.text import dollars
 from ...store.database import as_json
 from ...store.rows import read_options, read_schedule
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 REPLY_TOKENS = 300
 # What a call carries besides the message. A test holds these to the real requests.
 _INSTRUCTION_TOKENS = 250
+_TERSE_TOKENS = 60
 _TOOL_TOKENS = {"read": 450, "tasks": 550, "write": 250, "shell": 100, "fetch": 100}
+# An attachment is read only when its task runs, so it is taken for one image or page.
+_FILE_TOKENS = 2000
 
 
 class Preview(Record):
@@ -62,7 +65,7 @@ def preview(settings: Settings, drafts: Iterable[Draft], now: int) -> Preview:
         if (kind := settings.kinds[draft.agent]).cost != "metered" or kind.coding:
             known &= kind.cost == "free"
             continue
-        sent, received = _tokens(settings.agents[draft.agent], read_options(draft.options_json), draft.message)
+        sent, received = _tokens(settings.agents[draft.agent], draft)
         found.input_tokens += sent
         found.output_tokens += received
         if rates := rates_of(draft.agent):
@@ -94,7 +97,7 @@ def about_deadlines(state: State, drafts: Iterable[Draft], now: int, cap_left: f
             due = by_agent.setdefault(draft.agent, _Due(*times))
             if times[0] - times[1] < due.deadline - due.start:
                 due.deadline, due.start = times
-            sent, received = _tokens(settings.agents[draft.agent], read_options(draft.options_json), draft.message)
+            sent, received = _tokens(settings.agents[draft.agent], draft)
             due.calls += 1
             due.input_tokens += sent
             due.output_tokens += received
@@ -178,11 +181,14 @@ def is_priced(agent: Agent) -> bool:
     return agent.reports_cost or bool(_rates(agent))
 
 
-def _tokens(agent: Agent, options: Options, message: str) -> tuple[int, int]:
+def _tokens(agent: Agent, draft: Draft) -> tuple[int, int]:
+    options = read_options(draft.options_json)
+    terse = draft.cells_json and not (options.grants or draft.schedule_json)
     attached = [as_json(each) for each in (options.context, options.schema) if each]
-    text = "".join([message, agent.system_prompt or "", *attached])
+    text = "".join([draft.message, agent.system_prompt or "", *attached])
     tools = sum(_TOOL_TOKENS.get(grant, 0) for grant in options.grants)
-    sent = ceil(len(text.encode()) / BYTES_PER_TOKEN) + _INSTRUCTION_TOKENS + tools
+    added = (_TERSE_TOKENS if terse else _INSTRUCTION_TOKENS) + tools + _FILE_TOKENS * len(options.attach or ())
+    sent = ceil(len(text.encode()) / BYTES_PER_TOKEN) + added
     return sent, min(filter(None, (REPLY_TOKENS, agent.output_limit, options.max_tokens)))
 
 

@@ -85,3 +85,15 @@ def test_llama_server_gives_a_reply_that_fits_a_schema(llama_server, deployment)
 def test_markers_in_the_prompt_do_not_tempt_a_small_model_to_skip_the_work(llama_server, deployment, message, expected):
     deployment.configure({"agents": {"default": {"url": llama_server, "maxOutputTokens": 200}}})
     assert expected in deployment.task("create", "--message", message, "--allow", "none")["result"]
+
+
+def test_small_model_gives_rows_that_fit_their_schema_and_gives_up_on_none(llama_server, deployment):
+    countries = ["France", "Italy", "Japan", "Spain"]
+    properties = {"capital": {"type": "string", "maxLength": 20}}
+    schema = {"type": "object", "properties": properties, "required": ["capital"], "additionalProperties": False}
+    (deployment.home / "schema.json").write_text(json.dumps(schema))
+    (deployment.home / "rows.csv").write_text("\n".join(["country", *countries]))
+    deployment.configure({"agents": {"default": {"url": llama_server, "maxOutputTokens": 200}}})
+    load = ("create", "--from", "rows.csv", "--group", "g", "--schema", "schema.json")
+    deployment.task(*load, "What is the capital of {{country}}?")
+    assert deployment.task("run", "--all-pending", "--group", "g")["completed"] == len(countries)

@@ -93,6 +93,7 @@ class Chat:
             self._schema,
             reformatting=steps[-1].objection == "schema",
             altered=self._altered,
+            terse_form=prompt.terse_form(self._attempt.turn.options) if self._attempt.go.terse else "",
         )
 
     def _adapt(self, refusal: Refusal, steps: Sequence[Step]) -> bool:

@@ -118,7 +118,8 @@ class CompatibleWire:
 
     def _body(self, request: Request, output_limit: int | None) -> dict[str, Any]:
         body = {"model": self.author} if self.author else {}
-        system = {"role": "system", "content": f"{request.instructions}\n{request.situation}"}
+        told = filter(None, (request.instructions, request.terse_form, request.situation))
+        system = {"role": "system", "content": "\n".join(told)}
         more: dict[str, Any] = {"messages": [system, *map(self._message, request.steps)], "stream": False}
         # These servers enforce a schema with a grammar, which would stop the model from calling a tool.
         if request.schema is not None and (request.reformatting or not request.tools):

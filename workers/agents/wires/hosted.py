@@ -49,6 +49,8 @@ _GIVE_UP = ToolDefinition(
     parameters_json_schema={"type": "object", "properties": {"reason": {"type": "string"}}, "required": ["reason"]},
     strict=False,
 )
+# These put the schema of a structured output in the prompt. Others may only enforce it with a grammar.
+_SHOW_THE_SCHEMA = ("anthropic", "openai", "azure", "google")
 _SAMPLING = {"temperature", "top_p", "top_k"}
 _NEVER_CONNECTED = {
     "ConnectError",
@@ -292,7 +294,8 @@ class HostedWire:
     def _converted(
         self, model: Model, request: Request, credentials: Credentials, output_limit: int | None
     ) -> tuple[list[ModelMessage], ModelSettings, ModelRequestParameters]:
-        parameters = _parameters(request, _can_enforce(model, request.schema))
+        shows_schema = (self._provider.library_name or "").startswith(_SHOW_THE_SCHEMA)
+        parameters = _parameters(request, native=_can_enforce(model, request.schema), shows_schema=shows_schema)
         return _messages(request), self._settings(model, request, credentials, output_limit), parameters
 
     def _answered(self, answer: ModelResponse, received: Received, *, schema_sent: bool) -> Response:
@@ -381,16 +384,22 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _parameters(request: Request, native: bool) -> ModelRequestParameters:
+def _parameters(request: Request, *, native: bool, shows_schema: bool) -> ModelRequestParameters:
     tools = [
         ToolDefinition(
             name=tool["name"], description=tool["description"], parameters_json_schema=tool["parameters"], strict=False
         )
         for tool in (definition["function"] for definition in request.tools)
     ]
+    form = "" if native and shows_schema else request.terse_form
+    told = (
+        InstructionPart(request.instructions),
+        InstructionPart(form),
+        InstructionPart(request.situation, dynamic=True),
+    )
     parameters = ModelRequestParameters(
-        function_tools=[*tools, _GIVE_UP] if native else tools,
-        instruction_parts=[InstructionPart(request.instructions), InstructionPart(request.situation, dynamic=True)],
+        function_tools=[*tools, _GIVE_UP] if native and not request.terse_form else tools,
+        instruction_parts=[part for part in told if part.content],
     )
     if native:
         parameters.output_mode = "native"

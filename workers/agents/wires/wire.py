@@ -38,6 +38,8 @@ class Request(NamedTuple):
     """The work is done, and only the form of the reply is left to correct."""
     altered: bool = False
     """The prompt has changed since the model wrote some of the steps, so their reasoning may no longer be valid."""
+    terse_form: str = ""
+    """For a table's row, it follows the instructions and says how to reply. Such a request is offered no tool."""
 
     def size(self) -> int:
         return len(msgspec.json.encode(self))
