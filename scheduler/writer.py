@@ -243,6 +243,7 @@ class Writer:
     def _write_rows(self) -> None:
         while rows := self._rows:
             self._rows = []
+            rows = [deadlines.note_answer(self.store, row) if row.turn else row for row in rows]
             tasks.save(self.store, rows, self.now)
             self._touched.update([row.session for row in rows])
             self._group_ids.update([row.group_id for row in rows])

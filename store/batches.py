@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from ..common.limits import DAY_MS
 from .database import Store, as_json
 from .rows import Row
 
@@ -57,7 +58,7 @@ class Batch(Struct):
     provider_id: str | None = None
     cancelled_at: int | None = None
     hurried: bool = False
-    """It was cancelled for its deadline."""
+    """Its cut-off has come, so the calls that it does not answer are made as ordinary ones."""
     owner: str | None = None
     """The leader whose `worker` is dealing with it now."""
     worker: str | None = None
@@ -134,10 +135,14 @@ def first_of(store: Store, calls: Gathered, due_by: int, limit: int) -> list[Cal
     return _calls(store, where, [calls.agent, calls.group_id, due_by, limit])
 
 
-def unanswered(store: Store, agent: str, due_by: int) -> tuple[int, int]:
-    """How many calls of an agent must be answered by this time, and their mean input."""
-    query = "SELECT count(*), avg(tokens) FROM batch_calls WHERE state != 'answered' AND agent = ? AND deadline <= ?"
-    count, tokens = store.all(query, [agent, due_by])[0]
+def unanswered(store: Store, agent: str, due_by: int, now: int) -> tuple[int, int]:
+    """How many calls of an agent must be answered by this time, and their mean input.
+
+    Those that were due over a day before are left out, since their tasks may have stopped.
+    """
+    query = """SELECT count(*), avg(tokens) FROM batch_calls
+        WHERE state != 'answered' AND agent = ? AND deadline BETWEEN ? AND ?"""
+    count, tokens = store.all(query, [agent, min(due_by, now) - DAY_MS, due_by])[0]
     return count, round(tokens or 0)
 
 
@@ -177,14 +182,14 @@ def set_deadline(store: Store, run: int, deadline: int) -> None:
     store.all("UPDATE batch_calls SET deadline = ? WHERE run = ?", [deadline, run])
 
 
-def wanted_in(store: Store, batch: int) -> tuple[int, int | None]:
-    """How many of its unanswered calls a task still wants, and the earliest deadline of those."""
-    count, deadline = store.all(
-        """SELECT count(*), min(c.deadline) FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task
+def wanted_in(store: Store, batch: int) -> tuple[int, int, int]:
+    """How many of its calls a task still wants, their earliest deadline, and when the first was gathered."""
+    count, deadline, since = store.all(
+        """SELECT count(*), min(c.deadline), min(c.created_at) FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task
         WHERE c.batch = ? AND t.turn = c.turn AND t.completed_at IS NULL""",
         [batch],
     )[0]
-    return count, deadline
+    return count, deadline or 0, since or 0
 
 
 def restart_deadline(store: Store, row: Row, now: int) -> None:

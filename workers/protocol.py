@@ -286,8 +286,8 @@ class Deferred(Struct, array_like=True, gc=False):
     request: bytes
 
 
-BatchEnd = Literal["ended", "unsent", "busy", "rejected", "lost"]
-"""Why a batch gives no more answers. It may have been billed if it is `lost`: the provider no longer has it."""
+BatchEnd = Literal["ended", "unsent", "busy", "denied", "rejected", "lost"]
+"""Why a batch gives no more answers. `denied` is for the key. A `lost` one is gone, and may have been billed."""
 
 
 class BatchNews(Message):

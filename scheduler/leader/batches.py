@@ -21,9 +21,10 @@ from ...store.database import as_json
 from ...store.queue import Reach
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
-from ...workers.protocol import Answer, BatchNews, Called, Errand, Finished, Go, Permit, PermitRequest
+from ...workers.protocol import Answer, BatchNews, Called, Errand, Failure, Finished, Go, Permit, PermitRequest
 from ...workers.specs import Agent, shown_url
 from ..lifecycle import deadlines, notices, transitions
+from ..lifecycle.deadlines import Load
 from ..schedules.times import format_local
 from . import settlement
 from .pacer import Pacer
@@ -65,6 +66,8 @@ class Batcher:
         """Until when each agent is sent no batch."""
         self._sizes: dict[str, int] = {}
         """The most calls in a batch, for the agents that have found one too many."""
+        self._denied: set[str] = set()
+        """Agents whose key was refused for a batch. If that outlasts their hold, it is good only for ordinary calls."""
 
     def receive(self, work: UnitOfWork, events: Sequence[Event]) -> None:
         if not events or not batches.exist(work.store):
@@ -125,11 +128,14 @@ class Batcher:
         """Send the next batch of these calls if it is time. Gives how soon there is more to do, if that is known."""
         store, now, size = work.store, work.now, self._sizes.get(calls.agent, MOST_CALLS)
         agent = work.settings.agents.get(calls.agent)
-        outlook = self._outlook(work, calls.agent, calls.deadline)
-        if not (agent and deadlines.takes_batches(agent) and deadlines.leaves_time(calls.deadline, now, *outlook)):
+        load = self._load(work, calls.agent, calls.deadline, calls.first_at)
+        if not (agent and deadlines.takes_batches(agent) and deadlines.leaves_time(calls.deadline, now, load)):
             first = batches.first_of(store, calls, calls.deadline, tasks.ROWS_AT_ONCE)
-            _report_if_late(work, first[0], calls.deadline, outlook)
+            _report_if_late(work, first[0], calls.deadline, load)
             _take_back(work, first, "ordinary")
+            return 0
+        if (hold := work.holds.all.get((calls.agent, "all"))) and hold.reason == "failing":
+            _start_afresh(work, batches.first_of(store, calls, queue.FOREVER, tasks.ROWS_AT_ONCE))
             return 0
         if now < self._paused.get(calls.agent, 0) <= now + deadlines.RETRY_MS:
             return None
@@ -147,10 +153,10 @@ class Batcher:
             return 0
         # A command sends only its own tasks, since it has its own keys and limits.
         waiting = [(call, row) for call, row in waiting if reach.wants(queue.claimant(store, row.session)[1])]
-        funded, ended = _fund(work, waiting)
+        funded, stopped = _fund(work, waiting)
         if funded:
             stored.append(self._send(work, calls.agent, agent, funded))
-        return 0 if ended else None
+        return 0 if stopped else None
 
     def _send(self, work: UnitOfWork, name: str, agent: Agent, funded: list[tuple[Permit, bytes]]) -> Batch:
         now, seq = work.now, batches.next_seq(work.store)
@@ -161,30 +167,29 @@ class Batcher:
         self._start_errand(work, batch, Errand(agent, batch.label, calls=calls))
         return batch
 
-    def _outlook(self, work: UnitOfWork, agent: str, deadline: int) -> tuple[int, float | None, int]:
-        """The calls that the agent must answer by this time, its known pace, and how many it may have in flight."""
-        calls, tokens = batches.unanswered(work.store, agent, deadline)
+    def _load(self, work: UnitOfWork, agent: str, deadline: int, since: int) -> Load:
+        calls, tokens = batches.unanswered(work.store, agent, deadline, work.now)
         endpoint = self._pacer.endpoint(agent)
         at_once = work.settings.max_concurrent.get(agent, work.settings.workers.most_turns)
-        return calls, endpoint.limiter.known_pace(tokens) if endpoint else None, at_once
+        return Load(calls, since, endpoint.limiter.known_pace(tokens) if endpoint else None, at_once)
 
     # Errands
 
     def _look(self, work: UnitOfWork, batch: Batch, stored: list[Batch]) -> None:
         """Have a worker find, poll, cancel or collect the batch."""
         store, now = work.store, work.now
-        wanted, deadline = batches.wanted_in(store, batch.seq)
-        if deadline:
-            outlook = self._outlook(work, batch.agent, deadline)
-            batch.hurried = batch.hurried or now >= deadlines.cut_off(deadline, batch.created_at, *outlook)
+        wanted, deadline, since = batches.wanted_in(store, batch.seq)
+        if wanted:
+            load = self._load(work, batch.agent, deadline, since)
+            batch.hurried = now >= deadlines.cut_off(deadline, load)
             if batch.hurried:
-                _report_if_late(work, batches.calls_in(store, batch.seq)[0], deadline, outlook)
+                _report_if_late(work, batches.calls_in(store, batch.seq)[0], deadline, load)
         # A cancel sends the calls that are still wanted to the back of the provider's queue.
         if batch.state == "open" and not batch.cancelled_at and (batch.hurried or 2 * wanted <= batch.size):
             batch.cancelled_at = now
         agent = _as_sent(batch, work.settings.agents.get(batch.agent))
         errand = Errand(agent, batch.label, batch.provider_id, bool(batch.cancelled_at), batch.state == "collected")
-        if not batch.provider_id:
+        if batch.state in ("sending", "doubtful"):
             errand.since, errand.size = batch.created_at, batch.size
             errand.known = [each.provider_id for each in stored if each.provider_id]
             batch.state = "doubtful"
@@ -202,7 +207,7 @@ class Batcher:
             batch.look_at = work.now + deadlines.DOUBT_MS
         if given_up := bool(error) and work.now - batch.created_at > _KEPT_MS:
             self._close(work, batch, BatchNews(0, end="lost"))
-        if batch.state == "collected" and (done or given_up or not batch.provider_id):
+        if batch.state == "collected" and (done or given_up):
             batches.remove(work.store, batch.seq)
             batch.look_at = work.now + deadlines.LONGEST_POLL_MS
         else:
@@ -229,13 +234,18 @@ class Batcher:
         again = news.end in ("unsent", "busy")
         if news.end == "ended":
             again = len(rest) < batch.size or bool(batch.cancelled_at) or now - batch.created_at >= _WORTH_REPEATING_MS
+            self._denied.discard(batch.agent)
             if batch.agent in self._sizes:
                 self._sizes[batch.agent] = min(self._sizes[batch.agent] * 5 // 4, MOST_CALLS)
         elif news.end == "busy":
-            self._paused[batch.agent] = now + deadlines.RETRY_MS
+            self._paused[batch.agent] = batch.look_at = now + deadlines.RETRY_MS
             if batch.provider_id:  # It was taken, and then found to pass the provider's limit on queued tokens.
                 self._sizes[batch.agent] = max(batch.size // 2, _FEWEST_CALLS)
-        elif news.end == "rejected":
+        elif news.end == "denied" and batch.agent not in self._denied:
+            again = True
+            self._denied.add(batch.agent)
+            work.holds.hold_at_once(batch.agent, Failure("auth", news.cause))
+        elif news.end in ("denied", "rejected"):
             warning = f"Its batch was refused, so it made an ordinary call at full price. {news.cause}"
             runs.add_warning(store, [call.run for call in rest], warning)
         elif news.end == "lost":
@@ -259,9 +269,15 @@ def _waiting(work: UnitOfWork, calls: Sequence[Call]) -> list[tuple[Call, Row]]:
     return [(call, row) for call, row in _rows(work, calls) if _waits_for(call, row)]
 
 
-def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple[Permit, bytes]], int]:
-    """The calls that the money covers, with their requests, and how many others were stopped by a spent limit."""
-    permits, funded, stopped, size = settlement.permits(work), [], [], 0
+def _start_afresh(work: UnitOfWork, calls: Sequence[Call]) -> None:
+    """Their tasks wait for the agent or the budget as any task does, and then ask again."""
+    batches.drop(work.store, [call.run for call in calls])
+    work.writer.end_waits([row for _, row in _waiting(work, calls)])
+
+
+def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple[Permit, bytes]], bool]:
+    """The calls that the money covers, with their requests, and whether a spent limit has stopped any others."""
+    permits, funded, held, refused, size = settlement.permits(work), [], [], [], 0
     for call, row in waiting:
         asked = replace(row, agent=call.agent)
         decision = permits.decide(asked, _read_request(call.permit_request))
@@ -269,15 +285,13 @@ def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple
             funded.append((decision, request := batches.body_of(work.store, call.run)))
             if (size := size + len(request)) > _MOST_BYTES:
                 break
+        elif isinstance(decision, Account) and settlement.stop_at(work, asked, decision).hold:
+            held.append(call)
         elif decision:
-            stopped.append(call.run)
-            failure = settlement.stop_at(work, asked, decision) if isinstance(decision, Account) else decision
-            if failure.hold:
-                work.writer.end_waits([row])  # It now waits for the budget, as any task does.
-            else:
-                work.writer.fail_unstarted(row, "blocked", failure)
-    batches.drop(work.store, stopped)
-    return funded, len(stopped)
+            refused.append(call)
+    _start_afresh(work, held)
+    _take_back(work, refused, "ordinary")  # Its turn is refused that call too, and ends with the cause.
+    return funded, bool(held or refused)
 
 
 def _take_answers(work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
@@ -298,10 +312,9 @@ def _take_answers(work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
             if answer.usage
         ]
     )
-    for call, row, answer in answers:
+    for call, _, answer in answers:
         answer.output_limit = _read_permit(call.permit or b"").output_limit
-        if _waits_for(call, row):
-            work.writer.save(transitions.wake(row, work.now, answered=True))
+    work.writer.end_waits([row for call, row in found if _waits_for(call, row)])
     batches.answer(work.store, [(call.run, _pack(answer)) for call, _, answer in answers])
     batches.drop(work.store, [call.run for call, row in found if row.turn != call.turn or row.completed_at])
 
@@ -317,30 +330,32 @@ def _charge(work: UnitOfWork, batch: Batch, calls: list[tuple[Call, Row, Usage |
 
 
 def _take_back(work: UnitOfWork, calls: Sequence[Call], state: Literal["gathered", "ordinary"]) -> None:
-    """A call that no task waits for is forgotten. If its task is resumed, the turn asks again."""
+    """A call is forgotten if its task has been edited, or no longer waits for it. That turn then asks again."""
     if not calls:
         return
-    waiting = _waiting(work, calls)
-    batches.drop(work.store, list({call.run for call in calls} - {call.run for call, _ in waiting}))
-    # The request of a task that was edited meanwhile is out of date.
-    outdated = [(call, row) for call, row in waiting if row.revision != call.revision]
-    batches.drop(work.store, [call.run for call, _ in outdated])
-    for call, row in outdated:
-        fresh = runs.is_outdated(work.store, call.task, call.revision)
-        work.writer.end_waits([replace(row, turn=None) if fresh else row])
-    current = [(call, row) for call, row in waiting if row.revision == call.revision]
-    batches.take_back(work.store, [call.run for call, _ in current], state)
+    kept, forgotten = [], []
+    for call, row in _rows(work, calls):
+        if _waits_for(call, row) and row.revision == call.revision:
+            kept.append((call.run, row))
+            continue
+        forgotten.append(call.run)
+        if row.turn == call.turn:
+            turn = None if runs.is_outdated(work.store, call.task, call.revision) else row.turn
+            edited = replace(row, turn=turn)
+            work.writer.save(transitions.wake(edited, work.now) if _waits_for(call, row) else edited)
+    batches.drop(work.store, forgotten)
+    batches.take_back(work.store, [run for run, _ in kept], state)
     if state == "ordinary":
-        queue.put_first(work.store, [row.session for _, row in current])
-        work.writer.end_waits([row for _, row in current])
+        queue.put_first(work.store, [row.session for _, row in kept])
+        work.writer.end_waits([row for _, row in kept])
 
 
-def _report_if_late(work: UnitOfWork, call: Call, deadline: int, outlook: tuple[int, float | None, int]) -> None:
-    if work.now + deadlines.ordinary_ms(*outlook) <= deadline:
+def _report_if_late(work: UnitOfWork, call: Call, deadline: int, load: Load) -> None:
+    if work.now + load.least_ms <= deadline:
         return
     row = tasks.get(work.store, call.task)
     if channel := batches.channel_of(work.store, row):
-        cause = f"It is due by {format_local(deadline)}, and {outlook[0]:,} of its calls have no answer yet."
+        cause = f"It is due by {format_local(deadline)}, and {load.calls:,} of its calls have no answer yet."
         notices.about_lateness(work.store, channel, row, f"late {row.group_id or row.id} {deadline}", cause, work.now)
 
 

@@ -332,10 +332,10 @@ class Claim:
         ):
             work.writer.release(session.session)
             return
-        if fallback:
-            self._hand_over(admitted, turns[0], fallback)
-        elif admitted.call and admitted.call.state == "answered":
+        if admitted.call and admitted.call.state == "answered":
             self._resume_as_asked(admitted, turns[0], admitted.call)
+        elif fallback:
+            self._hand_over(admitted, turns[0], fallback)
         worker, pid = self._assign(admitted.row)
         # An item runs in a session of its own only so that it can run beside the others.
         owner = admitted.row.item_of
@@ -449,6 +449,7 @@ class Claim:
             go.conversation = threads.conversation(work.store, row.seq, kind.name)
         if admitted.call or options.by:
             deadlines.plan(work.store, work.settings, row, admitted.call, go, work.now)
+            go.defer = go.defer and not work.holds.blocker(row)  # Only an ordinary call can probe a held agent.
         work.messages[worker].append(go)
 
         probe = work.holds.blocker(row) is not None

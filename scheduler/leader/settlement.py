@@ -294,8 +294,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
             turn.redacted,
         )
         work.writer.close_run(row, closed)
-        # A turn that was only cut off still needs its answer.
-        if active.batched and (turn.end != "stopped" or outdated):
+        if active.batched and (outdated or not _keeps_its_call(work, row, turn)):
             runs.absorb(work.store, run, batches.drop_unless_sent(work.store, [row.seq]))
     if deferred:
         _gather(work, active, deferred)
@@ -306,6 +305,12 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         work.between_turns.append(replace(active, ran_ms=active.ran_ms + took_ms))
     else:
         work.release(active)
+
+
+def _keeps_its_call(work: UnitOfWork, row: Row, turn: Finished) -> bool:
+    """A turn that was cut off before it stored a batch's answer as a step is given that answer again."""
+    cut = turn.end == "stopped" or (turn.failure is not None and turn.failure.source == "tickwork")
+    return cut and row.status != "cancelled" and batches.call_of(work.store, row) is not None
 
 
 def _wait(work: UnitOfWork, row: Row, turn: Finished) -> Wait:
@@ -320,6 +325,7 @@ def _gather(work: UnitOfWork, active: ActiveSession, deferred: Deferred) -> None
     step, deadline = sessions.last_step(store, row.turn), deadlines.of(store, row) or work.now
     assert row.turn and step
     asked = run.seq, row.seq, row.turn, step, run.revision, row.agent, row.group_id
+    batches.drop_unless_sent(store, [row.seq])
     batches.add_call(store, Call(*asked, deadline, work.now, request.tokens, msgpack.encode(request)), deferred.request)
 
 

@@ -1,6 +1,7 @@
 """`--by`: when a slot's result is due, how long its calls may wait for a batch, and what an edit does to them."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -28,11 +29,11 @@ QUIET_MS = 1000
 """Calls are sent once no other has joined them for this long."""
 LONGEST_POLL_MS = 60_000
 
-# The lowest limit that a paying account is likely to have: 50 calls a minute.
+# About the lowest limit that a paying account has: 50 calls a minute.
 _GUESSED_PACE = 50 / 60_000
-_CALL_MS = 10_000
+_GUESSED_CALL_MS = 10_000
 # A call may be refused or cut, and a turn may need another.
-_MARGIN = 2
+_MARGIN, _LEAST_MARGIN = 2, 1.25
 
 _deadline = lru_cache(maxsize=64)(times.deadline)
 
@@ -59,25 +60,34 @@ def takes_batches(agent: Agent | None) -> bool:
     return bool(agent and agent.kind().paced and agent.known_provider and agent.known_provider.batches)
 
 
-def ordinary_ms(calls: int, pace: float | None, at_once: int) -> float:
-    """The least time for so many ordinary calls. `pace` is the provider's limit in calls a millisecond, if known."""
-    return calls / min(pace or float("inf"), at_once / _CALL_MS)
+class Load(NamedTuple):
+    """The `calls` that an agent must answer by some deadline, which have waited `since` this time.
 
-
-def cut_off(deadline: int, since: int, calls: int, pace: float | None, at_once: int) -> int:
-    """When to give up on a batch that was sent at `since`, so that ordinary calls can still finish the work.
-
-    With no known limit a low one is assumed, but the batch keeps at least half of the time.
+    `pace` is the provider's limit in calls a millisecond, if it is known, and `at_once` the most turns in flight.
     """
-    needed = _MARGIN * ordinary_ms(calls, pace, at_once)
-    if pace is None:
-        needed = max(needed, min(calls / _GUESSED_PACE, (deadline - since) / 2))
-    return deadline - CANCEL_MS - round(needed)
+
+    calls: int = 0
+    since: int = 0
+    pace: float | None = None
+    at_once: int = 1
+
+    @property
+    def least_ms(self) -> float:
+        return self.calls / self.pace if self.pace else 0
 
 
-def leaves_time(deadline: int, now: int, calls: int = 0, pace: float | None = None, at_once: int = 1) -> bool:
+def cut_off(deadline: int, load: Load) -> int:
+    """When to give up on batches, so that ordinary calls can still finish the work.
+
+    Only a known limit can take more than half of the time from the batches. The rest is a cautious guess.
+    """
+    guess = _MARGIN * load.calls / min(load.pace or _GUESSED_PACE, load.at_once / _GUESSED_CALL_MS)
+    return deadline - CANCEL_MS - round(max(_LEAST_MARGIN * load.least_ms, min(guess, (deadline - load.since) / 2)))
+
+
+def leaves_time(deadline: int, now: int, load: Load | None = None) -> bool:
     """Whether a batch that is sent now would have long enough."""
-    return cut_off(deadline, now, calls, pace, at_once) - now >= SHORTEST_MS
+    return cut_off(deadline, load or Load()) - now >= SHORTEST_MS
 
 
 def next_poll(since: int, now: int) -> int:
@@ -90,6 +100,14 @@ def plan(store: Store, settings: Settings, row: Row, call: batches.Call | None, 
         go.answer = msgpack.decode(batches.body_of(store, call.run), type=BatchAnswer)
     if takes_batches(settings.agents.get(row.agent)) and not (call and call.state == "ordinary"):
         go.defer = leaves_time(of(store, row) or now, now)
+
+
+def note_answer(store: Store, row: Row) -> Row:
+    """Mark a queued task whose next call a batch has answered, whatever has brought it into the queue."""
+    if row.position is None or row.wait_kind:
+        return row
+    call = batches.call_of(store, row)
+    return replace(row, answered=bool(call and call.state == "answered"))
 
 
 def warning(store: Store, row: Row, now: int) -> str | None:

@@ -90,9 +90,9 @@ def park(row: Row, until: Wait) -> Row:
     return suspend(row, until) if row.begun or row.status != "pending" else wait(row, until)
 
 
-def wake(row: Row, now: int, *, answered: bool = False) -> Row:
+def wake(row: Row, now: int) -> Row:
     if row.phase == "suspended":
-        return replace(_enter(row, "resuming", HEAD), answered=answered)
+        return _enter(row, "resuming", HEAD)
     if row.phase == "waiting":
         early = row.scheduled_for == row.slot and row.slot > now
         return _enter(row, "scheduled", row.slot, row.slot) if early else _enter(row, "ready", now)

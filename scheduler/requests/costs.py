@@ -106,13 +106,14 @@ def about_deadlines(state: State, drafts: Iterable[Draft], now: int, cap_left: f
         tokens = due.input_tokens // due.calls, due.output_tokens // due.calls
         stated = agent.requests_per_minute, agent.tokens_per_minute and agent.tokens_per_minute / sum(tokens)
         pace = min((each / 60_000 for each in stated if each), default=None)
-        outlook = due.calls, pace, settings.max_concurrent.get(name, settings.workers.most_turns)
-        batched = deadlines.takes_batches(agent) and deadlines.leaves_time(due.deadline, due.start, *outlook)
+        at_once = settings.max_concurrent.get(name, settings.workers.most_turns)
+        load = deadlines.Load(due.calls, due.start, pace, at_once)
+        batched = deadlines.takes_batches(agent) and deadlines.leaves_time(due.deadline, due.start, load)
         if not deadlines.takes_batches(agent):
             yield f"The agent {name} has no batch API, so it makes ordinary calls. Anthropic and OpenAI have one."
         elif not batched:
             yield f"There is too little time for a batch before {by}, so {name} makes ordinary calls at full price."
-        if pace and due.start + due.calls / pace > due.deadline:
+        if due.start + load.least_ms > due.deadline:
             yield f"At the agent's stated limit the work will be late for {by}. It will still be done."
         if agent.kind().paced and (rates := _rates(agent)):
             yield from _about_money(state, due, rates, cap_left, batched=batched, backlog=due.start == now)

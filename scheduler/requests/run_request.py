@@ -100,15 +100,12 @@ class RunRequest:
         return False
 
     def stalled(self) -> str | None:
-        """Names the stopped process or the approval that holds up the work, if one does."""
+        """Names the stopped process, the approval or the batch that holds up the work, if one does."""
         state = self.state
         head = queue.head(state.store, self._cursor)
-        if (
-            head
-            and head.wait_kind in waits.ENDED_BY_OWNER
-            and self._awaits(head)
-            and (blocker := waits.blocker(head, ()))
-        ):
+        # A drain's progress shows its batches.
+        worth_telling = [*waits.ENDED_BY_OWNER, *["batch"] * bool(self._scope.task)]
+        if head and head.wait_kind in worth_telling and self._awaits(head) and (blocker := waits.blocker(head, ())):
             return blocker.sentence
         return waits.stalled(state, self._cursor) if self._cursor else None
 

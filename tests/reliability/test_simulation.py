@@ -31,6 +31,7 @@ MEETINGS = [
     ("follow-up", "caused by an item", "in a capped group"),
     ("item", "reached a group's cap"),
     *product(["taken over"], [*KINDS, *CIRCUMSTANCES] if SOAK else ["edited", "retried or resumed", "worktree"]),
+    *product(["in a batch"], ["item", "recurring", "in a capped group", "edited", "approved slot"]),
     ("item", "recurring"),
     ("join", "recurring"),
     ("follower", "revised input"),

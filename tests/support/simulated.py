@@ -132,6 +132,17 @@ class Flight:
         self.pool.events.append(Finished(self.go.run, self.started_at, self.pool.clock(), how, **more))
 
 
+@dataclass(eq=False)
+class Errand:
+    """A worker's job on a provider's batch. `simulated_batches.Provider` does it."""
+
+    pool: "Pool"
+    worker: str
+    go: Go
+    awaits_answer: bool = False
+    steps: object = None
+
+
 class Pool:
     """`size` shared workers, and one for a turn that must be alone. It keeps batches as a real worker does."""
 
@@ -140,6 +151,7 @@ class Pool:
         self.problem = None
         self.events = []
         self.flights = []
+        self.errands = []
         self.started = []
         self.unreaped = set()
         """Workers of dead leaders whose processes have not ended yet."""
@@ -184,6 +196,7 @@ class Pool:
         """Another worker takes its place."""
         self.workers[self.workers.index(worker)] = next(self._names)
         self.flights = [flight for flight in self.flights if flight.worker != worker]
+        self.errands = [errand for errand in self.errands if errand.worker != worker]
         self.events.append(Died(worker, reason, "The worker process died.", was_ready))
 
     def _take(self, worker, message):
@@ -191,6 +204,10 @@ class Pool:
             self._batches[worker, message.session] = list(message.turns)
         elif type(message) is Drop:
             self._batches.pop((worker, message.session), None)
+        elif type(message) is Go and message.errand:
+            self.errands.append(Errand(self, worker, message))
+        elif errand := next((errand for errand in self.errands if errand.go.run == message.run), None):
+            errand.awaits_answer = False
         elif type(message) is Go:
             turn = self._batches[worker, message.session].pop(0)
             self.flights.append(Flight(self, worker, turn, message, self.clock()))

@@ -63,8 +63,8 @@ class _Errand:
 
     async def run(self) -> None:
         errand, wire = self._errand, self._wire
-        if errand.collected and errand.provider_id:
-            return await wire.delete(self._keys, errand.provider_id)
+        if errand.collected:
+            return await wire.delete(self._keys, errand.provider_id) if errand.provider_id else None
         if errand.provider_id:
             progress = await wire.poll(self._keys, errand.provider_id)
             if errand.cancel and not (progress.ended or progress.cancelling):
@@ -144,7 +144,10 @@ class _Errand:
         )
 
     async def _refused(self, failure: Failure) -> None:
-        await self._end("busy" if failure.hold in ("busy", "unreachable") else "rejected", failure.message)
+        if failure.hold in ("busy", "unreachable"):
+            await self._end("busy")
+            raise Failed(failure)  # So that `status` shows the cause until the next try.
+        await self._end("denied" if failure.category == "auth" else "rejected", failure.message)
 
     async def _end(self, end: BatchEnd, cause: str = "") -> None:
         cause = self._attempt.surroundings.storable(cause, limits.WARNING_CHARS)

@@ -3,6 +3,7 @@
 import json
 
 from support.simulated import UNREACHABLE
+from support.simulated_batches import AGENT
 from support.simulation.feature import Feature, move
 from support.simulation.model import DAY, HOUR, MINUTE
 from tickwork.common.records import CATEGORIES, Step
@@ -11,7 +12,7 @@ from tickwork.workers.protocol import Failure, Stepped
 AGENTS = {
     "default": {"url": "http://model.invalid/v1"},
     "other": {"url": "http://other.invalid/v1", "apiKeyEnv": "OTHER_KEY"},
-    "priced": {"url": "http://priced.invalid/v1", "inputUsdPerMtok": 3, "outputUsdPerMtok": 15},
+    "priced": AGENT,
     "coder": {"cli": "claude", "maxConcurrent": 2},
     "program": {"command": ["true"]},
 }

@@ -19,8 +19,8 @@ _TIMING = ("catchUp", "maxLateMs")
 _CHAIN = ("after", "on", "each")
 _DROPPED = {
     "item": (*_TIMING, *_CHAIN),
-    "follow-up": (*_TIMING, *_CHAIN, "check", "env"),
-    "reply": (*_TIMING, *_CHAIN, "check"),
+    "follow-up": (*_TIMING, *_CHAIN, "check", "env", "by"),
+    "reply": (*_TIMING, *_CHAIN, "check", "by"),
     "copy": _TIMING,
 }
 

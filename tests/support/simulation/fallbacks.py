@@ -64,7 +64,7 @@ class Fallbacks(Feature):
 
     def started(self, run):
         task = run.task
-        if run.agent == task.agent:
+        if run.agent == task.agent or run.flight.go.answer:
             return
         require(run.agent in self._named(task), "fallback", task, "went to", run.agent, "which nobody named")
         require(self._can_keep(run.agent, task), "fallback", task, "has rules that", run.agent, "cannot keep")

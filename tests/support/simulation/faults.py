@@ -13,6 +13,7 @@ def serve_of(world):
 def kill(world, leader):
     world.rig.leaders.remove(leader)
     orphans = [run.flight.worker for run in world.runs.values() if run.leader is leader]
+    orphans += [errand.worker for errand in leader.pool.errands]
     world.unreaped.update(worker for worker in orphans if world.pick.random() < 0.5)
     world.tally["leader deaths"] += 1
 
@@ -99,7 +100,7 @@ class Faults(Feature):
             run = self.world.runs[message.run]
             unheard = [event for event in self.world.unheard[run.leader.pool] if getattr(event, "run", 0) == run.number]
             sent = run.steps + sum(len(getattr(event, "steps", ())) for event in unheard)
-            require(stored.steps(run.number) == sent, "commit", "a step of", run.task, "was answered and not stored")
+            require(stored.steps(run.number) >= sent, "commit", "a step of", run.task, "was answered and not stored")
 
     def started(self, run):
         on_its_own = run.flight.worker == run.leader.pool.isolated_worker

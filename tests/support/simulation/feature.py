@@ -60,6 +60,9 @@ class Feature:
     def forbids_resume(self, task):
         """True if resuming the task changes nothing."""
 
+    def needs(self, task):
+        """True if a task that has ended must not be pruned yet."""
+
     def owner_cancelled(self, task):
         """The owner cancels this task, which may have ended already."""
 
@@ -99,6 +102,10 @@ class Feature:
     def heard(self, run, event):
         """The leader has committed what a turn told it."""
 
+    def sending_errand(self, go):
+        """This and the next are as the last two, for a worker's errand on a provider's batch."""
+
+    def heard_errand(self, event): ...
     def run_ended(self, run, ending): ...
 
     def skipped(self, task, count):
@@ -127,5 +134,8 @@ class Feature:
 
     def calm(self):
         """In each round of the history's end: remove what keeps tasks from ending."""
+
+    def has_work_left(self):
+        """True if the history must go on though no task has a slot."""
 
     def close(self): ...

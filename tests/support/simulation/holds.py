@@ -61,7 +61,12 @@ class Holds(Feature):
         require(len(self._live_runs()) <= self._concurrency, "bounds", "the pool is over its concurrency")
         require(self._room(run.agent) >= 0, "bounds", run.agent, "is over its maxConcurrent")
         require(not run.solo or self._solo_runs() == 1, "bounds", task, "runs beside another suspect")
-        require(self.now >= self._quiet_until[run.agent], "hold", task, "started before Retry-After had passed")
+        require(
+            run.flight.go.answer or self.now >= self._quiet_until[run.agent],
+            "hold",
+            task,
+            "started before Retry-After had passed",
+        )
         if task.caused and not task.slot.uncapped:
             self._charged_to_cap.add(run)
             require(self._caused_left() >= 0, "bounds", task, "is over the cap on caused turns")
@@ -86,7 +91,7 @@ class Holds(Feature):
         for agent, until in outages.items():
             require(until - now <= 8 * DAY, "bounds", agent, "is held until", until)
         for run in started:
-            if run.agent in outages:
+            if run.agent in outages and not run.flight.go.answer:
                 require(outages[run.agent] <= now and not self._probing(leader, run.agent), "hold", run.task, "began")
                 self._probes.add(run)
         if leader.reach and not leader.pool.problem:

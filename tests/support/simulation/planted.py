@@ -10,14 +10,16 @@ from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
 from tickwork.scheduler.groups import items
 from tickwork.scheduler.leader import settlement, tick
+from tickwork.scheduler.leader.batches import Batcher
 from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions, waits
 from tickwork.scheduler.requests import abilities
-from tickwork.store import accounts, groups, queue, runs, sessions, tasks, threads
+from tickwork.store import accounts, batches, groups, queue, runs, sessions, tasks, threads
 from tickwork.store import approvals as stored_approvals
 from tickwork.store.accounts import Charge
 from tickwork.store.queue import Reach
+from tickwork.workers.agents import batching
 
 
 class Fault(NamedTuple):
@@ -207,6 +209,43 @@ def hands_a_task_to_an_agent_that_cannot_keep_it(_may_take_over):
 @fault(Takeovers, "offers", "idle", "outage_with_work")
 def never_takes_over(_offers):
     return lambda *_: []
+
+
+# Providers' batches
+
+
+@fault(batching._Errand, "_find", "twice|left", "load", "provider_fails")
+def sends_again_without_looking(_find):
+    return lambda errand: errand._end("unsent")
+
+
+@fault(batching._Errand, "_find", "foreign|left", "load", "provider_fails", "other_program")
+def takes_any_batch_for_its_own(find):
+    async def faulty(errand):
+        others = [each for each in errand._wire.batches.values() if not (each.label or each.ended)]
+        return await (errand._wire.poll(None, others[0].id) if others else find(errand))
+
+    return faulty
+
+
+@fault(Batcher, "_end_errand", "left", "load", "cancel_group")
+def forgets_a_batch_that_was_cancelled(end_errand):
+    def faulty(batcher, work, batch, *arguments, **more):
+        end_errand(batcher, work, batch, *arguments, **more)
+        if batch.cancelled_at:
+            batches.remove(work.store, batch.seq)
+
+    return faulty
+
+
+@fault(accounts, "in_batches", "limit", "load", "provider_works")
+def overlooks_what_batches_have_set_aside(_in_batches):
+    return lambda *_: 0
+
+
+@fault(settlement, "_keeps_its_call", "twice", "load", "worker_death")
+def loses_an_answer_with_its_worker(_keeps):
+    return lambda *_: False
 
 
 # What is passed on, and what an edit keeps

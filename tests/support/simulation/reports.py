@@ -26,7 +26,7 @@ class Reports(Feature):
             task.options["notify"] = "telegram"
 
     def started(self, run):
-        if run.flight.turn.options.worktree or run.agent != run.task.agent:
+        if run.flight.turn.options.worktree or run.agent != run.task.agent or run.flight.turn.options.by:
             self._has_news.add(run.task.source if run.task.kind == "item" else run.task)
 
     def slot_ended(self, task, at, outcome):

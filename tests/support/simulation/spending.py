@@ -23,7 +23,7 @@ from tickwork.workers.protocol import Called, Permit, Price
 
 _INPUT_USD, _OUTPUT_USD = 3, 15
 """Of the agent `priced`, for a million tokens."""
-_SIZES = (20, 200, 2000, 20_000)
+SIZES = (20, 200, 2000, 20_000)
 _FLAGS = {"maxCostUsd": "--max-cost-usd", "maxTokens": "--max-tokens"}
 _BACKLOG_SHARE = 0.8
 _ROUNDING = 1e-6
@@ -104,8 +104,11 @@ class Spending(Feature):
         each = task.source if task.kind == "item" else task
         return [self._own(each, "maxCostUsd"), self._own(task, "maxTokens"), *self._inherited.get(each, ())]
 
-    def _limits(self, run):
-        return [*self._daily(run.agent), *self._of_groups(run.task), *self._of_run(run.task)]
+    def _limits(self, task, agent):
+        return [*self._daily(agent), *self._of_groups(task), *self._of_run(task)]
+
+    def permit(self, task, agent):
+        return Call(self.tally["ticks"], self.now // DAY, {each: each.cap for each in self._limits(task, agent)})
 
     def created(self, task):
         if task.group:
@@ -202,18 +205,20 @@ class Spending(Feature):
 
     def act(self, run):
         """Ask for a permit, and then call. Once an answer is whole, the other features say what comes of it."""
-        if run.agent not in MODELS:
+        if run.agent not in MODELS or run.notes.pop("has an answer", False):
             return False
         flight, priced = run.flight, run.agent == "priced"
         heavy = any(cause.group in self._heavy for cause in run.task.causes())
-        tokens, wanted = run.notes.setdefault("sizes", self.pick.choices(_SIZES[-1:] if heavy else _SIZES, k=2))
+        tokens, wanted = run.notes.setdefault("sizes", self.pick.choices(SIZES[-1:] if heavy else SIZES, k=2))
         billing = {"billing": "priced", "price": Price(_INPUT_USD, _OUTPUT_USD)} if priced else {}
         if not flight.may_call(tokens=tokens, cut_at=run.notes.pop("cut at", 0), **billing):
             return True
         limit = flight.permit.output_limit
         used_in, used_out = tokens * (3 if heavy else self.pick.choice((1, 3))), min(wanted, limit or wanted)
         usage = Usage(used_in, used_out, (used_in * _INPUT_USD + used_out * _OUTPUT_USD) / 1e6 if priced else None)
-        self._bill(run, usage)
+        run.notes.setdefault("unheard", []).append(call := run.notes.pop("permitted"))
+        for name in self.bill(run.task, call, usage):
+            self.world.add_trait(run, f"reached {name}")
         if self.chance(0.02):
             flight.pool.kill(flight.worker)
             return True
@@ -225,10 +230,9 @@ class Spending(Feature):
         del run.notes["sizes"]
         return False
 
-    def _bill(self, run, usage):
-        call = run.notes.pop("permitted")
-        call.usage = usage
-        run.notes.setdefault("unheard", []).append(call)
+    def bill(self, task, call, usage):
+        """Gives the names of the limits that the call has reached."""
+        call.usage, reached = usage, []
         self.tally["model calls"] += 1
         for limit, cap in call.caps.items():
             # A limit that an edit gives to a slot is not held to what was in flight before.
@@ -239,9 +243,10 @@ class Spending(Feature):
             # The one call that may pass it is any whose cost was not known when this one was permitted.
             total = sum(limit.amount(each.usage) for each in limit.calls)
             last = max(limit.amount(each.usage) for each in limit.calls if each.heard_at > call.permitted_at)
-            require(total - last <= cap + _ROUNDING, "limit", f"{run.task} took {limit.name} to {total:g} of {cap:g}")
+            require(total - last <= cap + _ROUNDING, "limit", f"{task} took {limit.name} to {total:g} of {cap:g}")
             if total - limit.amount(usage) < cap <= total:
-                self.world.add_trait(run, f"reached {limit.name}")
+                reached.append(limit.name)
+        return reached
 
     # What the leader has on record
 
@@ -266,9 +271,17 @@ class Spending(Feature):
             self._book(run, usage)
 
     def _book(self, run, usage):
-        for limit in self._limits(run):
+        for limit in self._limits(run.task, run.agent):
             limit.booked += limit.amount(usage)
         run.task.slot.paid |= bool(usage.cost_usd) or run.agent == "other"
+
+    def book_batched(self, task, call, usage):
+        """It counts on the day on which it was sent."""
+        call.heard_at = self.tally["ticks"]
+        for limit in (self._days[call.day], *self._of_groups(task), *self._of_run(task)):
+            limit.booked += limit.amount(usage)
+        if task.current:
+            task.current.paid = True
 
     def held_back(self, task):
         if task.slot.wait or self.world.stored.tasks[task.id].wait != "budget":
@@ -312,9 +325,9 @@ class Spending(Feature):
             permit = run.flight.permit
             if not permit or permit is run.notes.get("permit"):
                 continue
-            run.notes["permit"], limits = permit, self._limits(run)
+            run.notes["permit"], limits = permit, self._limits(run.task, run.agent)
             if not permit.failure:
-                run.notes["permitted"] = Call(self.tally["ticks"], self.now // DAY, {each: each.cap for each in limits})
+                run.notes["permitted"] = self.permit(run.task, run.agent)
             elif permit.failure.category == "budget":
                 spent = self.day_is_spent(run.agent) or any(limit.is_spent() for limit in limits)
                 unkeepable = run.agent != "priced" and any(limit.in_dollars and limit.cap for limit in limits)

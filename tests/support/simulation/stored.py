@@ -94,6 +94,15 @@ class Stored:
             run: rest for run, *rest in self._all("SELECT run, input_tokens, output_tokens, cost_usd FROM reservations")
         }
 
+    def batches(self):
+        """Their labels."""
+        return {label for (label,) in self._all("SELECT label FROM batches")}
+
+    def last_step(self, task_id):
+        """The text of the step that the task would go on from."""
+        query = "SELECT max(s.seq), body ->> 'content' FROM tasks t JOIN steps s USING (turn) WHERE t.id = ?"
+        return self._all(query, [task_id])[0][1]
+
     def spent(self):
         return self._value("SELECT total(cost_usd) FROM spend WHERE task = 0")
 

@@ -124,7 +124,12 @@ class Tasks(Feature):
         tied = parents | replies | {cause for task in live for cause in task.causes()}
         for task in list(tasks.values()):
             if task.id in self.world.stored.tasks:
-                require(task in tied or task.kind == "item", "growth", task, "was not pruned")
+                require(
+                    task in tied or task.kind == "item" or self.world.ask("needs", task),
+                    "growth",
+                    task,
+                    "was not pruned",
+                )
                 continue
             followers = [each for each in live if each.status not in ENDED and task in each.parents]
             require(task not in live and not followers, "lost", task, "was pruned before", followers)

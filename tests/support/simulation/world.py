@@ -11,6 +11,7 @@ import msgspec
 from support.simulated import Flight, Leader, Pool, Rig
 from support.simulation.agents import AGENTS, Agents
 from support.simulation.approvals import Approvals
+from support.simulation.batches import Batches
 from support.simulation.chains import Chains
 from support.simulation.commands import Commands
 from support.simulation.derivation import Derivation
@@ -29,10 +30,10 @@ from support.simulation.tasks import Tasks
 from support.simulation.threads import Threads
 from tickwork.common.errors import StoreError
 from tickwork.scheduler.lifecycle import policies
-from tickwork.scheduler.requests import admission, run_request, task_tools
+from tickwork.scheduler.requests import admission, costs, run_request, task_tools
 from tickwork.scheduler.settings.blocks import Settings
 from tickwork.workers.pool.pool import Died
-from tickwork.workers.protocol import Finished, Stepped
+from tickwork.workers.protocol import Finished, Go, Stepped
 
 FEATURES = (
     Tasks,
@@ -43,6 +44,7 @@ FEATURES = (
     Approvals,
     Derivation,
     Edits,
+    Batches,
     Spending,
     Fallbacks,
     Agents,
@@ -202,7 +204,7 @@ class World:
         self.tell("ticked", leader, started)
         if leader.pool.unreaped and self.pick.random() < 0.3:
             leader.pool.unreaped.clear()
-        if not leader.reach and not leader.ticker.active:
+        if not leader.reach and not leader.ticker.active and not leader.ticker.batcher.on_errands:
             self.rig.leaders.remove(leader)
 
     def _follow_results(self, leader):
@@ -210,6 +212,8 @@ class World:
         for event in self.unheard.pop(leader.pool, ()):
             if type(event) is Died:
                 self._after_death(event)
+            elif event.run < 0:
+                self.tell("heard_errand", event)
             elif run := self.runs.get(event.run):
                 self._hear(run, event)
         for run in list(self.runs.values()):
@@ -295,11 +299,11 @@ class World:
         for _ in range(1000):
             self.step(self._calm_round)
             self.step(self.tick, self.rig.leader)
-            if not any(task.slot for task in self.model.tasks.values()):
+            if not any(task.slot for task in self.model.tasks.values()) and not self.ask("has_work_left"):
                 return
             for flight in list(self.rig.pool.flights):
                 flight.reply("[]")
-            if not self.rig.pool.events and not self.rig.scheduler.approvals():
+            if not (self.rig.pool.events or self.rig.pool.errands) and not self.rig.scheduler.approvals():
                 self.rig.clock.now = max(self.rig.now, self.wake_at())
         require(False, "lost", "these never ran:", [task for task in self.model.tasks.values() if task.slot])
 
@@ -329,7 +333,10 @@ class World:
             def send(self, messages):
                 for batch in messages.values():
                     for message in batch:
-                        world.tell("sending", message)
+                        if getattr(message, "run", 0) >= 0:
+                            world.tell("sending", message)
+                        elif type(message) is Go:
+                            world.tell("sending_errand", message)
                 super().send(messages)
 
         (state_dir := self.directory / "state").mkdir(0o700)
@@ -348,6 +355,8 @@ class World:
             mock.patch.object(admission, "_base", lambda options: options.base or "main"),
             mock.patch.multiple("tickwork.workers.turn.sandbox", bubblewrap=str, check_workdir=lambda *_: None),
             mock.patch("shutil.which", str),
+            mock.patch.object(costs, "about_deadlines", lambda *_: ()),
+            self[Batches].provider.installed(),
         ):
             stack.enter_context(patch)
         return stack
