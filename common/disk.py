@@ -39,6 +39,11 @@ def histories_directory(state_dir: str | Path) -> Path:
     return Path(state_dir, "histories")
 
 
+def listings_directory(state_dir: str | Path) -> Path:
+    """A cache with a file for each watch, named by the task's id."""
+    return Path(state_dir, "listings")
+
+
 def modules_directory(state_dir: str | Path) -> Path:
     """It has a note for each module that a Python agent is imported from, outside the state directory."""
     return Path(state_dir, "modules")

@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from .errors import BadInput
@@ -25,8 +25,8 @@ def split(source: str, workdir: str | None) -> tuple[Path, Sequence[str]]:
     """The folder that is listed, and a pattern for each level below it. A relative `source` starts at `workdir`."""
     folder, parts = Path(workdir or "/"), Path(os.path.expanduser(source)).parts  # noqa: PTH111 (keeps `~nobody`)
     # A folder's own name may have brackets.
-    for part in takewhile(lambda part: not is_glob(part) or os.path.isdir(folder / part), parts):  # noqa: PTH112
-        folder, parts = folder / part, parts[1:]
+    while parts and (not is_glob(parts[0]) or os.path.isdir(folder / parts[0])):  # noqa: PTH112
+        folder, parts = folder / parts[0], parts[1:]
     return folder, (*parts, "*") if not parts or parts[-1] == _ANY_DEPTH else parts
 
 

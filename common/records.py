@@ -46,6 +46,10 @@ DEFAULT_GRANTS = ("read", "tasks")
 WORKTREE_GRANTS = ("read", "write", "sandbox")
 NO_REPLY = "NO_REPLY"
 TASK_FAILED = "TASK_FAILED"
+POLL_AGENT = "(poll)"
+"""Stands for the agent in the poll of a watch, which needs nothing of the task's own."""
+FILE_FIELDS = ("path", "name")
+FEED_FIELDS = ("id", "title", "link", "summary", "published")
 
 Message = Annotated[str, Meta(min_length=1, max_length=limits.MESSAGE_CHARS)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
@@ -141,7 +145,23 @@ class Options(Record, kw_only=True, omit_defaults=True):
     each: bool = False
     fallback: Name | None = None
     by: Name | None = None
+    once_per: Command | None = None
+    watch: Command | None = None
     attach: Annotated[tuple[Command, ...], Meta(max_length=limits.ATTACHMENTS)] | None = None
+
+    @property
+    def keeps_keys(self) -> bool:
+        """It is an --each that does each key once, over all of its slots."""
+        return bool(self.once_per or self.watch)
+
+    @property
+    def watches_files(self) -> bool:
+        return bool(self.watch and "://" not in self.watch)
+
+    @property
+    def asks_to_start(self) -> bool:
+        """Most slots of a task that keeps keys have nothing to approve, so each of its items asks instead."""
+        return ASK_RUN in (self.ask or ()) and not self.keeps_keys
 
     @property
     def grants(self) -> tuple[str, ...]:
@@ -302,6 +322,10 @@ class Step(Record, omit_defaults=True):
             self.outcome = "error" if self.content.startswith("Error:") else "exit" if exited else "ok"
         elif self.extra and self.extra.get("objection"):
             self.objection = "check"
+
+
+KEPT = {"kept": True}
+"""The `extra` of a message of the owner's that stays in a recurring task's view."""
 
 
 class Session(Record):

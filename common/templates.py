@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from .limits import NAME_CHARS
 from .text import clean
 
 Spans = list[tuple[int, int]]
@@ -65,3 +66,12 @@ def as_text(value: object) -> str:
     if value is None or value is ABSENT:
         return ""
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def as_key(text: str) -> str:
+    """One that is too long or empty ends in a hash."""
+    from hashlib import sha256
+
+    if 0 < len(text := clean(text)) <= NAME_CHARS:
+        return text
+    return f"{text[: NAME_CHARS // 2]}…{sha256(text.encode()).hexdigest()[:32]}"

@@ -141,6 +141,7 @@ class AsyncScheduler:
     create_many = _call(Scheduler.create_many)
     load = _call(Scheduler.load)
     dry_run = _call(Scheduler.dry_run)
+    dry_run_watch = _call(Scheduler.dry_run_watch)
     get = _call(Scheduler.get)
     list = _call(Scheduler.list)
     runs = _call(Scheduler.runs)

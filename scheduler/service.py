@@ -49,6 +49,7 @@ __all__ = [
     "NO_SCHEDULER",
     "REPLY_TOKENS",
     "Created",
+    "Preview",
     "RunRequest",
     "Scheduler",
     "Standing",
@@ -158,6 +159,10 @@ class Scheduler:
         return loading.preview(
             self.state, self.caller, loading.from_file(self.state, file, self.note, **how), self.note
         )
+
+    def dry_run_watch(self, task: NewTask | Mapping[str, Any]) -> Preview:
+        """What the first slot of a task with `watch` would do, and its likely cost. Nothing is stored."""
+        return creation.preview_watch(self.state, self.caller, _checked(task))
 
     def get(self, ref: str) -> Task:
         """Unlike a list, this says why the task is `waiting`, and gives the `delivery` of its last report."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..common.errors import BadInput
 from ..common.records import Outcome, WaitKind
-from ..store import accounts, batches, chains, inbox, queue, run_requests, runs, sessions, tasks
+from ..store import accounts, batches, chains, inbox, queue, run_requests, runs, sessions, tasks, threads
 from ..store.database import Store
 from ..store.rows import Row, read_options
 from ..store.tasks import Draft, Source
@@ -181,7 +181,9 @@ class Writer:
     def remember(self, row: Row, reply: str) -> None:
         """Add a completed turn to its session's memory. What a follower was handed is for that one slot."""
         if not row.item_of:
-            self._turns.append((row.session, None if row.turn and row.options.after else row.turn, row.message, reply))
+            turn = None if row.turn and row.options.after else row.turn
+            is_reply = bool(row.payer and threads.replied_to(self.store, row.seq))
+            self._turns.append((row.session, turn, row.message, reply, is_reply))
 
     def release(self, session: int) -> None:
         """Give up a session that the leader had taken."""
@@ -216,7 +218,7 @@ class Writer:
         self._closed: list[runs.Closed] = []
         self._repeated: list[tuple[int, runs.Closed]] = []
         self._passed: list[tuple[int, Row, runs.Passed]] = []
-        self._turns: list[tuple[int, str | None, str, str]] = []
+        self._turns: list[tuple[int, str | None, str, str, bool]] = []
         self._released: list[int] = []
         self._held: list[int] = []
         """Sessions that this leader has taken. They are pointed at their heads only when they are released."""

@@ -84,7 +84,8 @@ class Child(Struct, gc=False):
 
 
 def exist(store: Store) -> bool:
-    return bool(store.all("SELECT 1 FROM links LIMIT 1"))
+    """A watch needs no link: it counts from its first poll."""
+    return bool(store.value("SELECT EXISTS (SELECT 1 FROM links) OR EXISTS (SELECT 1 FROM item_keys)"))
 
 
 def set_parents(store: Store, rows: Sequence[tuple[Row, Sequence[str]]]) -> None:
@@ -224,8 +225,9 @@ def branches(store: Store, parent: str) -> list[Branch]:
     found = store.all("SELECT seq, c.slot FROM tasks LEFT JOIN chain_slots c ON c.task = seq WHERE id = ?", [parent])
     for task_and_slot in found:
         own = """SELECT max(seq) FROM runs WHERE task = ?1 AND attempt > 0 AND slot = coalesce(?2, slot)"""
-        of_items = """SELECT (SELECT max(seq) FROM runs WHERE task = i.seq) FROM tasks i
-            WHERE item_of = ?1 AND +group_id NOT NULL AND +created_at = coalesce(?2, created_at)"""
+        of_items = f"""SELECT (SELECT max(seq) FROM runs WHERE task = i.seq) FROM tasks i
+            WHERE item_of = ?1 AND +group_id NOT NULL AND iif((SELECT listed_slot FROM tasks WHERE seq = ?1),
+                gathered = ({own}), +created_at = coalesce(?2, created_at))"""
         query = f"""SELECT branch, commit_id FROM runs WHERE seq IN ({own} UNION ALL {of_items})
             AND +branch NOT NULL ORDER BY task"""
         return [Branch(*row) for row in store.all(query, task_and_slot)]

@@ -2,8 +2,10 @@
 
 A group's id says where its members come from. `group:NAME` has the tasks that were loaded under that name, and is also
 how `after` names them. `items:TASK_ID` has the items of that --each task's current slot, keyed by position from 1.
+If the task keeps keys, it has those of all slots instead: see `item_keys`.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct, json
@@ -251,7 +253,8 @@ def group_runs(store: Store, group_id: str) -> GroupRuns:
     return GroupRuns(nominal_usd, warned, key, read_warnings(warnings))
 
 
-_CURRENT = "item_of = ?1 AND +group_id IS NOT NULL"
+_CURRENT = "item_of = ?1 AND +group_id IS NOT NULL AND gathered IS (SELECT max(gathered) FROM tasks WHERE item_of = ?1)"
+"""The items of the latest slot. For a task that keeps keys, they are those that it gathered last."""
 
 
 class Used(Struct):
@@ -267,7 +270,8 @@ class Used(Struct):
 
 def items_slot(store: Store, task: int) -> int | None:
     """The slot that a task's present items are for."""
-    slot: int | None = store.value(f"SELECT created_at FROM tasks WHERE {_CURRENT} ORDER BY seq DESC LIMIT 1", [task])
+    made = f"SELECT created_at FROM tasks WHERE {_CURRENT} ORDER BY seq DESC LIMIT 1"
+    slot: int | None = store.value(f"SELECT coalesce(listed_slot, ({made})) FROM tasks WHERE seq = ?1", [task])
     return slot
 
 
@@ -291,21 +295,43 @@ def reply_bytes(store: Store, task: int) -> int:
 
 
 def replies(store: Store, task: int) -> list[str | None]:
-    found = store.all(f"SELECT CAST(key AS INTEGER), result FROM tasks WHERE {_CURRENT}", [task])
-    return [reply for _, reply in sorted(found)]
+    return [reply for _, reply in sorted(store.all(f"SELECT seq, result FROM tasks WHERE {_CURRENT}", [task]))]
+
+
+def tally(store: Store, task: int) -> tuple[int, int]:
+    """How many items there are, and how many have a reply."""
+    count, replied = store.all(f"SELECT count(*), count(result) FROM tasks WHERE {_CURRENT}", [task])[0]
+    return count, replied
+
+
+def failed_items(store: Store, task: int) -> list[FailedMember]:
+    """Those that did not complete, unless the owner denied them."""
+    query = f"""SELECT key, id, last_error_category, last_error FROM tasks t
+        WHERE {_CURRENT} AND +status != 'completed' AND NOT {DENIED} ORDER BY seq"""
+    return [FailedMember(*row) for row in store.all(query, [task])]
+
+
+def failed_by_items(store: Store, each: Row, slot: int) -> bool:
+    """Whether the task's latest run is that of this slot, and gathered the latest items."""
+    query = f"""SELECT attempt > 0 AND worker IS NULL AND outcome = 'failed' AND (slot = ?2 OR NOT ?3)
+        AND EXISTS (SELECT 1 FROM tasks WHERE {_CURRENT} AND coalesce(gathered, runs.seq) = runs.seq)
+        FROM runs WHERE task = ?1 AND (attempt > 0 OR outcome = 'failed') ORDER BY seq DESC LIMIT 1"""
+    return bool(store.value(query, [each.seq, slot, each.recurring]))
 
 
 _RUNS = f"runs WHERE task IN (SELECT seq FROM tasks WHERE {_CURRENT})"
+_RUNS_OF_GROUP = "runs WHERE task IN (SELECT seq FROM tasks WHERE item_of = ?1 AND +group_id NOT NULL {})"
 
 
 def items_used(store: Store, task: int) -> Used:
     since = "coalesce((SELECT max(seq) FROM runs WHERE task = ?1 AND attempt > 0), 0)"
     sums = "min(started_at), sum(input_tokens), sum(output_tokens), sum(cost_usd), sum(nominal_usd), max(model)"
-    return Used(*store.all(f"SELECT {sums} FROM {_RUNS} AND +seq > {since}", [task])[0])
+    ungathered = _RUNS_OF_GROUP.format("AND gathered IS NULL")
+    return Used(*store.all(f"SELECT {sums} FROM {ungathered} AND +seq > {since}", [task])[0])
 
 
 def items_cost(store: Store, task: int) -> float | None:
-    cost: float | None = store.value(f"SELECT sum(cost_usd) FROM {_RUNS}", [task])
+    cost: float | None = store.value(f"SELECT sum(cost_usd) FROM {_RUNS_OF_GROUP.format('')}", [task])
     return cost
 
 
@@ -344,11 +370,22 @@ def listed_folder(store: Store, task: int) -> str | None:
 def item_values(store: Store, task: int) -> list[object]:
     """The list from which the present items were made."""
     cells = "SELECT cells FROM inputs WHERE task = tasks.seq"
-    found = store.all(f"SELECT CAST(key AS INTEGER), ({cells}) FROM tasks WHERE {_CURRENT}", [task])
+    found = store.all(f"SELECT seq, ({cells}) FROM tasks WHERE {_CURRENT}", [task])
     return [json.decode(value) for _, value in sorted(found)]
 
 
 def retire_items(store: Store, each: Row) -> None:
     """Empty an --each task's group. Its items stay until `pruning.remove_retired_items` removes them."""
-    store.all("UPDATE tasks SET group_id = NULL, key = NULL WHERE group_id = ?", [of_items(each)])
-    store.all("DELETE FROM group_counts WHERE group_id = ?", [of_items(each)])
+    if not each.options.keeps_keys:
+        retire(store, each, members(store, of_items(each)))
+
+
+def retire(store: Store, each: Row, items: Sequence[int]) -> None:
+    group_id = of_items(each)
+    query = (
+        "UPDATE tasks SET group_id = NULL, key = NULL, gathered = NULL WHERE seq IN (SELECT value FROM json_each(?))"
+    )
+    left = Counter(store.column(f"{query} RETURNING status", [as_json(items)]))
+    query = "UPDATE group_counts SET n = n - ? WHERE group_id = ? AND status = ?"
+    store.each(query, [(count, group_id, status) for status, count in left.items()])
+    store.all("DELETE FROM group_counts WHERE group_id = ? AND NOT n", [group_id])

@@ -61,6 +61,8 @@ class Tasks(Model):
     accounts = TextField(null=True)
     answered = IntegerField()
     by_since = IntegerField(null=True)
+    listed_slot = IntegerField(null=True)
+    gathered = IntegerField(null=True)
 
 
 class Keys(Model):
@@ -172,6 +174,7 @@ class Transcripts(Model):
     turn = TextField(null=True)
     message = TextField()
     reply = TextField()
+    kept = IntegerField()
 
 
 class RunRequests(Model):

@@ -142,7 +142,9 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
 
 def remove_retired_items(store: Store, each: int) -> None:
     """Items of earlier slots stay only while their turn is being stopped, or a follow-up draws on their limits."""
-    retired = f"item_of = ? AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
+    retired = (
+        f"item_of = ? AND gathered IS NULL AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
+    )
     _delete(store, store.column(f"SELECT seq FROM tasks WHERE {retired} AND id NOT IN ({_LIMITING})", [each]))
 
 
@@ -160,6 +162,7 @@ def _delete(store: Store, seqs: Sequence[int]) -> list[str]:
         store.all(f"{rows.removal.format(table)} WHERE task {_THESE}", tasks.params)
     for of_task in (Spend, Repeats, Inputs, ChainSlots, Keys):
         store.all(of_task.delete().where(of_task.task.in_(tasks)))
+    store.all(f"DELETE FROM item_keys WHERE task {_THESE}", tasks.params)
     group_ids = {group_id for _, _, group_id in gone}
     groups.forget_empty(store, group_ids)
     inbox.forget(store, [task for task, _, _ in gone], group_ids)

@@ -9,9 +9,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from ..common.records import POLL_AGENT
 from .database import Store, as_json
 from .models import Holds
-from .rows import SELECT, Isolation, Row
+from .rows import IS_WATCH, SELECT, Isolation, Row
 
 FOREVER = 2**62
 NAMES_FALLBACK = "?"
@@ -23,7 +24,7 @@ _REQUESTER = """coalesce((SELECT r.request FROM run_requests r WHERE r.session =
 _KEY = "agent, backlog, capped, isolation, answered, requester, fallbacks"
 # Backlog is ready from the moment that its session joined the queue, so that sessions take turns.
 _POINT_AT_HEAD = f"""({_KEY}, ready_at) = (
-    SELECT t.agent, t.backlog, t.capped, t.isolation, t.answered, {_REQUESTER},
+    SELECT iif({IS_WATCH}, '{POLL_AGENT}', t.agent), t.backlog, t.capped, t.isolation, t.answered, {_REQUESTER},
         iif(instr(t.options, '"fallback":'), '{NAMES_FALLBACK}', ''), iif(t.phase = 'suspended', NULL,
         max(coalesce(t.due_at, 0), t.backlog * min(coalesce(sessions.ready_at, :now), :now)))
     FROM tasks t WHERE t.session = sessions.seq AND t.position IS NOT NULL ORDER BY t.position, t.seq LIMIT 1)"""

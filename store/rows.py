@@ -1,5 +1,6 @@
 """A task as the store keeps it."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Literal
 
@@ -118,6 +119,13 @@ class Row(Struct, frozen=True, gc=False):
         return self.anchor is not None or self.chain_root is not None
 
     @property
+    def is_watch(self) -> bool:
+        """Damaged options make no watch. `IS_WATCH` is the same condition in SQL."""
+        with suppress(msgspec.DecodeError):
+            return '"watch":' in self.options_json and bool(self.options.watch)
+        return False
+
+    @property
     def begun(self) -> bool:
         return self.phase in BEGUN
 
@@ -137,6 +145,7 @@ decode_schedule = msgspec.json.Decoder(Schedule).decode
 read_options = lru_cache(maxsize=256)(decode_options)
 read_schedule = lru_cache(maxsize=256)(decode_schedule)
 
+IS_WATCH = """instr(t.options, '"watch":') AND json_valid(t.options) AND t.options ->> '$.watch' NOT NULL"""
 _RENAMED = {"trigger": "trigger_source"}
 COLUMNS = [_RENAMED.get(name, name.removesuffix("_json")) for name in Row.__struct_fields__]
 SELECT = ", ".join(f"t.{column}" for column in COLUMNS)

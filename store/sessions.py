@@ -5,10 +5,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from peewee import SQL
 
 from ..common import limits
-from ..common.records import Session, Step
+from ..common.records import KEPT, Session, Step
 from ..common.text import cut
 from . import database
 from .database import Store, as_json
@@ -17,6 +18,7 @@ from .rows import Row
 
 _read_step = msgspec.json.Decoder(Step).decode
 _PAGE = 32
+_KEPT = f"FROM transcripts WHERE session = ?1 AND kept ORDER BY seq DESC LIMIT {limits.REPLIES_KEPT}"
 _LAST_STEP = "SELECT max(seq) FROM steps WHERE turn = ?1"
 
 
@@ -55,17 +57,21 @@ def steps_of_run(store: Store, task: int, run_id: str) -> list[Step]:
     return [_read_step(body) for body in bodies]
 
 
-def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str]]) -> None:
-    """Each is a session, the turn that holds its steps if it had any, the message and the reply."""
+def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str, bool]]) -> None:
+    """Each is a session, the turn that holds any steps, the message, the reply and whether it is a `task reply`."""
     store.each(
-        "INSERT INTO transcripts (session, turn, message, reply) VALUES (?, ?, ?, ?)",
-        [(session, turn, message, cut(reply, limits.TOOL_OUTPUT_CHARS)) for session, turn, message, reply in turns],
+        "INSERT INTO transcripts (session, turn, message, reply, kept) VALUES (?, ?, ?, ?, ?)",
+        [(*start, cut(reply, limits.TOOL_OUTPUT_CHARS), kept) for *start, reply, kept in turns],
     )
 
 
-def history(store: Store, session: int, chars: int) -> tuple[tuple[Step, ...], ...]:
-    """The latest whole turns that fit in `chars`, oldest first. The very latest is given even if it does not fit."""
-    turns: list[tuple[Step, ...]] = []
+def history(store: Store, session: int, chars: int, *, keep: bool = False) -> tuple[tuple[Step, ...], ...]:
+    """The latest whole turns that fit in `chars`, oldest first. The very latest is given even if it does not fit.
+
+    With `keep`, the owner's replies are given however old they are, and their first steps are marked as `KEPT`.
+    """
+    turns: dict[int, tuple[Step, ...]] = {}
+    kept = store.all(f"SELECT seq, message, reply {_KEPT}", [session]) if keep and chars else []
     before = 2**62
     while chars > 0:
         page = store.all(
@@ -73,16 +79,19 @@ def history(store: Store, session: int, chars: int) -> tuple[tuple[Step, ...], .
             f" ORDER BY seq DESC LIMIT {_PAGE}",
             [session, before],
         )
-        for _, turn, message, reply in page:
+        for seq, turn, message, reply in page:
             steps = remembered_steps(store, turn, message, reply)
             chars -= sum(map(_size, steps))
             if chars < 0 and turns:
                 break
-            turns.append(steps)
+            turns[seq] = steps
         if len(page) < _PAGE:
             break
         before = page[-1][0]
-    return tuple(reversed(turns))
+    for seq, message, reply in kept:
+        first, *rest = turns.get(seq) or (Step("user", message), Step("assistant", reply))
+        turns[seq] = replace(first, extra=KEPT), *rest
+    return tuple(turns[seq] for seq in sorted(turns))
 
 
 def remembered_steps(store: Store, turn: str | None, message: str, reply: str) -> tuple[Step, ...]:
@@ -100,8 +109,9 @@ def _size(step: Step) -> int:
 
 def trim_turns(store: Store, sessions: Sequence[int]) -> None:
     store.each(
-        """DELETE FROM transcripts WHERE session = ?1 AND seq <= (
-            SELECT seq FROM transcripts WHERE session = ?1 ORDER BY seq DESC LIMIT 1 OFFSET ?2)""",
+        f"""DELETE FROM transcripts WHERE session = ?1 AND seq <= (
+            SELECT seq FROM transcripts WHERE session = ?1 ORDER BY seq DESC LIMIT 1 OFFSET ?2)
+        AND (NOT kept OR seq NOT IN (SELECT seq {_KEPT}))""",
         [(session, limits.TURNS_KEPT) for session in sessions],
     )
 

@@ -151,6 +151,11 @@ def name_of(store: Store, seq: int) -> str | None:
     return name
 
 
+def key_of(store: Store, seq: int) -> str | None:
+    key: str | None = store.value("SELECT key FROM tasks WHERE seq = ?", [seq])
+    return key
+
+
 def label(store: Store, seq: int) -> str:
     return str(store.value("SELECT coalesce(name, id) FROM tasks WHERE seq = ?", [seq]))
 

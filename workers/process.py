@@ -35,6 +35,7 @@ from .protocol import (
     Failure,
     Finished,
     Go,
+    Listing,
     OutputStored,
     Permit,
     Queued,
@@ -285,7 +286,7 @@ class _Flight:
         self._timer.cancel()
         self._timer = self._loop.call_later(_CANCEL_AGAIN_S, self._cancel)
 
-    def _finish(self, task: asyncio.Task[str | None]) -> None:
+    def _finish(self, task: asyncio.Task[str | Listing | None]) -> None:
         self._timer.cancel()
         attempt = self.attempt
         storable = attempt.surroundings.storable
@@ -317,8 +318,8 @@ class _Flight:
         elif error:
             finished.failure = _failure(error)
             finished.failure.message = storable(finished.failure.message, limits.ERROR_CHARS)
-        elif (reply := task.result()) is None:
-            finished.end = "skipped"
+        elif not isinstance(reply := task.result(), str):
+            finished.end, finished.listing = "skipped", reply
         else:
             finished.end, finished.reply = "replied", _reply(attempt.surroundings, reply)
             finished.redacted = attempt.was_redacted(finished.reply)
@@ -337,11 +338,14 @@ def _failure(error: BaseException) -> Failure:
     return Failure("crash" if passing else "tool", f"{type(error).__name__}: {error}", source="tickwork")
 
 
-async def _execute(attempt: Attempt) -> str | None:
+async def _execute(attempt: Attempt) -> str | Listing | None:
     """The reply, or None if a guard says that there is nothing to do. An errand has none."""
     if errand := attempt.go.errand:
         await (await imported(f"{agents.__name__}.batching")).run_errand(attempt, errand)
         return None
+    if attempt.turn.options.watch:
+        listing: Listing = await (await imported(f"{agents.__name__}.watch")).poll(attempt)
+        return listing
     name = attempt.turn.agent
     agent = attempt.setup.agents.get(name)
     if not agent:

@@ -156,6 +156,8 @@ class Go(Message):
     """Do this, and no turn."""
     values: dict[str, str] | None = None
     """Of the placeholders in the task's guards, its setup and its attachments."""
+    key: str | None = None
+    """Of an item with a checkout, if its task has --once-per or is a watch."""
     terse: bool = False
     """It is a table's row with no tools and no schedule, so its model is told as little as possible."""
 
@@ -341,6 +343,21 @@ class Called(Message):
     """A coding program has ended, and its subscription covered its last calls."""
 
 
+class Listing(Struct, array_like=True):
+    """What a source lists now: `size` entries, each a key and its value as JSON.
+
+    If it says which keys are `gone`, it has only what differs from the listing whose digest the turn was given.
+    """
+
+    size: int
+    entries: dict[str, str]
+    gone: list[str] | None = None
+    digest: str | None = None
+    problem: str | None = None
+    """Why something was left out."""
+    folder: str | None = None
+
+
 class Finished(Message):
     """A turn is over and its processes are dead. `steps` are those not yet sent in `Stepped`."""
 
@@ -369,6 +386,8 @@ class Finished(Message):
     """A secret was taken out of the reply."""
     deferred: Deferred | None = None
     """The call for which the turn was suspended, if it asks no question."""
+    listing: Listing | None = None
+    """What the poll of a watch has found."""
 
 
 Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | Queued | OutputStored

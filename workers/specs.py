@@ -84,6 +84,7 @@ COMMAND = Kind(runner="programs:command", setting="command")
 PYTHON = Kind(runner="programs:function", setting="python", history=True)
 SHELL = Kind(runner="programs:shell", name="shell", runs_message=True, cost="free")
 REMIND = Kind(runner="programs:remind", name="remind", echoes=True, confined=True, cost="free")
+POLL = Kind(runner="", confined=True, cost="free")
 UNKNOWN = Kind(runner="")
 """Stands for an agent that a task names and the settings no longer have."""
 

@@ -18,7 +18,7 @@ from ...common.stamps import now_ms
 from ...common.text import dollars
 from ...scheduler import Scheduler
 from ...scheduler.schedules import schedules, times
-from ...scheduler.service import REPLY_TOKENS
+from ...scheduler.service import REPLY_TOKENS, Preview
 from ...scheduler.settings import config
 from ...scheduler.validation import documents
 from . import terminal
@@ -71,6 +71,8 @@ FLAGS = (
     Flag("--after", "after", "REF", "Run after this task, or group:NAME, in place of a schedule. Repeatable."),
     Flag("--on", "on", "OUTCOME", "With --after: success (the default), failure or any."),
     Flag("--each", "each", None, "With --after: run once for each item of the reply, as {{item}}."),
+    Flag("--once-per", "oncePer", "TEMPLATE", "With --each: do each key once over all slots, such as '{{item.id}}'."),
+    Flag("--watch", "watch", "SOURCE", "Run once for each new file of a folder or glob, or entry of a feed's URL."),
     Flag("--name", "name", "NAME", "A name that commands take in place of the id."),
     Flag("--agent", "agent", "NAME", "remind, shell, claude, codex, PROVIDER:MODEL, or one from the settings."),
     Flag("--fallback", "fallback", "AGENT", "Who takes over during the agent's outage or usage limit."),
@@ -247,6 +249,7 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         raise click.UsageError("Standard input can give the message or the rows, not both.")
     flags[_MESSAGE] = _given_message(flags, text)
     how = {flag.field: flags[flag.field] for flag in _FILE_FLAGS if flags[flag.field] is not None}
+    previews_watch = file is None and flags["watch"] and how.pop("dry_run", False)
     if file is None and (stray := [flag.name for flag in _FILE_FLAGS if flag.field in how]):
         raise click.UsageError(f"{stray[0]} is for the tasks of a file. Add --from FILE.")
     with naming(_FLAG_OF_FIELD):
@@ -263,7 +266,12 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         if file is not None:
             _load(scheduler, file, fields, as_json, **how)
             return
-        due = schedule is None or (isinstance(schedule, At) and schedule.at <= now_ms())
+        if previews_watch:
+            _print_preview(
+                scheduler.dry_run_watch(fields), as_json, "The first slot would run", "item", "--max-cost-usd"
+            )
+            return
+        due = not flags["watch"] and (schedule is None or (isinstance(schedule, At) and schedule.at <= now_ms()))
         if waits := due and not detach and not paused and scheduler.runs_on_create():
             scheduler.require_same_settings(fields.get("agent"))
         task = scheduler.create(fields, start=not detach)
@@ -281,7 +289,7 @@ def _load(
 ) -> None:
     how |= {"message": fields.get("userMessage"), "defaults": fields}
     if dry_run:
-        _dry_run(scheduler, file, how, as_json)
+        _print_preview(scheduler.dry_run(file, **how), as_json, "This would add", "task", "--max-total-usd")
         return
     loaded = scheduler.load(file, **how)
     group = quote(loaded.group)
@@ -297,19 +305,18 @@ def _load(
         hint(f"Stored. Run those that are due with: tickwork task run --group {group}")
 
 
-def _dry_run(scheduler: Scheduler, file: IO[bytes], how: dict[str, Any], as_json: bool) -> None:
-    preview = scheduler.dry_run(file, **how)
+def _print_preview(preview: Preview, as_json: bool, would: str, noun: str, cap: str) -> None:
     if not is_for_people(as_json):
         print_json(preview)
     elif preview.first_message:
         click.echo(terminal.wrapped(preview.first_message, "First message: "))
-    hint(f"Nothing was stored. This would add {preview.count:,} task{'s' * (preview.count != 1)}.")
+    hint(f"Nothing was stored. {would} {preview.count:,} {noun}{'s' * (preview.count != 1)}.")
     if preview.likely_cost_usd is None:
         hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
     elif preview.likely_cost_usd:
         hint(
             f"Likely cost: {dollars(preview.likely_cost_usd)}, for one call each and a reply of up to {REPLY_TOKENS} "
-            "tokens. Tool calls and reasoning cost more; --max-total-usd sets a cap."
+            f"tokens. Tool calls and reasoning cost more; {cap} sets a cap."
         )
 
 

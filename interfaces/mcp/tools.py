@@ -74,6 +74,7 @@ class Definition(Arguments, kw_only=True):
     each: Annotated[
         bool | None, about("Run once for each line or JSON item of the one task before. {{item}} inserts it.")
     ] = None
+    once_per: Annotated[str | None, about("With each: do each key only once, such as {{item.id}}.")] = None
     context: Annotated[dict[str, Any] | None, about("Data that is shown to the agent at each run.")] = None
     agent: Annotated[str | None, about("remind sends the prompt itself, with no model. Default: a model.")] = None
     fallback: Annotated[str | None, about("The agent that takes over while that one is unavailable.")] = None

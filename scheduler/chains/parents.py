@@ -51,7 +51,9 @@ def rule(store: Store, row: Row, slot: int | None) -> Ruling:
         else _of_task(found.get(parent), parent, slot)
         for parent in after
     ]
-    return _decide(standings, options.on or "success")
+    ruling = _decide(standings, options.on or "success")
+    # Though its parent has nothing, it may have items to try again or to gather.
+    return Ruling("run", ruling.by) if ruling.action == "skip" and options.keeps_keys else ruling
 
 
 def is_left_behind(store: Store, row: Row) -> bool:

@@ -1,19 +1,23 @@
 """Carry what happens to a task on to those that come after it, and to its items, in the same commit."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from msgspec import DecodeError
 from msgspec.structs import replace
 
 from ...common.errors import Conflict
-from ...common.records import ASK_RUN, ENDED, Wait
+from ...common.records import ENDED, Wait
 from ...store import chains, groups, queue, run_requests, runs, tasks, threads
 from ...store.chains import Ending
 from ...store.rows import Row
 from ...store.runs import Passed
+from ...workers.protocol import Failure, Listing
 from ..groups import items as each
+from ..groups import once
 from ..lifecycle import notices, policies, transitions
+from ..lifecycle.inputs import UnusableInput
 from ..lifecycle.policies import Effects, Verdict
 from . import parents
 
@@ -97,8 +101,8 @@ class Chains:
     def cancel_below(self, row: Row) -> None:
         self._change(sorted(set(chains.all_after(self._store, row.id))), self._cancelled)
 
-    def fan_out(self, row: Row) -> None:
-        if each.fan_out(self._writer, row):
+    def fan_out(self, row: Row, listing: Listing | None = None) -> None:
+        if once.fan_out(self._writer, row, listing) if row.options.keeps_keys else each.fan_out(self._writer, row):
             self.reconsider([row.seq])
 
     # What the writer reports
@@ -115,6 +119,10 @@ class Chains:
         for row, verdict in verdicts:
             self._after_verdict(row, verdict)
         self._stop_below([row for row in rows if row.status in ("paused", "cancelled")])
+        if waiting := [row.id for row in rows if row.item_of and row.wait_kind]:
+            self.reconsider(
+                seq for seq, _ in tasks.waiting_on_tasks(store, waiting)
+            )  # Their slot may end without them.
         ended = [row for row in rows if row.completed_at or (row.chain_root and row.phase == "idle")]
         for row in ended:
             if row.chain_root and row.status == "paused":
@@ -170,7 +178,7 @@ class Chains:
         if not (ended := {row.id: row for row in rows}):
             return
         for paused, stop in ((True, self._stopped_after_turn), (False, self._cancelled)):
-            seqs = [row.seq for row in rows if (row.status == "paused") == paused]
+            seqs = [row.seq for row in rows if (row.status == "paused") == paused and not _keeps_items(row)]
             self._change(groups.live_items(self._store, seqs) if seqs else [], stop)
         if waiters := tasks.waiting_on_tasks(self._store, ended):
             run_requests.pass_on(self._store, [(ended[key], seq) for seq, key in waiters], self._writer.now)
@@ -178,7 +186,8 @@ class Chains:
 
     def _pass_over(self, root: Row, below: list[int], passed: Passed) -> None:
         """Slots of the root that did not run are skipped all the way down."""
-        store, busy = self._store, passed.reason in ("chain_busy", "overlap")
+        # What a watch does not see in one slot, it sees in the next.
+        store, busy = self._store, passed.reason in ("chain_busy", "overlap") and not root.is_watch
         cause = STILL_RUNNING if busy else f"{tasks.label(store, root.seq)} did not run. {passed.why}"
         rows = [row for row in tasks.get_many(store, below) if row.status != "cancelled"]
         skipped = Passed("skipped", passed.slot, passed.count, cause, "dependency" if busy else None)
@@ -197,7 +206,7 @@ class Chains:
             # The followers of a denied task are judged by their --on instead.
             above = chains.parents(store, [child.parent for child in children])
             self._change([child.seq for child in children if not above[child.parent].denied], self._cancelled)
-        if paused := [row.seq for row in stopped if row.status == "paused" and not row.chain_root]:
+        if paused := [row.seq for row in stopped if row.status == "paused" and not (row.chain_root or row.manual)]:
             self._change(groups.live_items(store, paused), self._paused)
 
     def _change(self, seqs: list[int], transition: Callable[[Row], Row]) -> None:
@@ -229,6 +238,12 @@ class Chains:
         self._resumed.discard(row.seq)
         if resumed and row.status == "pending":
             self._revive_below(row)
+            if options.keeps_keys:
+                self._restart_items(row)
+                return
+        if options.watch and row.wait_kind == "task":
+            once.await_items(writer, row)
+            return
         if row.begun or row.wait_kind not in (None, "task") or runs.is_running(store, row):
             return
         if not options.after:
@@ -254,9 +269,16 @@ class Chains:
             if resumed or row.phase == "ready" or (awaited and threads.replied_to(store, awaited)):
                 self._start(row)
             else:
-                each.await_items(writer, row)
+                (once if options.keeps_keys else each).await_items(writer, row)
         else:
             self._obey(row, slot, parents.rule(store, row, slot))
+
+    def _restart_items(self, row: Row) -> None:
+        try:
+            once.restart(self._writer, row)
+        except UnusableInput as error:
+            self._writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
+        self.reconsider([row.seq])
 
     def _obey(self, stored: Row, slot: int | None, ruling: parents.Ruling) -> None:
         writer, now, by = self._writer, self._writer.now, ruling.by
@@ -281,7 +303,7 @@ class Chains:
 
     def _start(self, row: Row) -> None:
         """An --each needs no worker, so it queues only if it has to ask first."""
-        if row.options.each and ASK_RUN not in (row.options.ask or ()):
+        if row.options.each and not row.options.asks_to_start:
             self.fan_out(row)
         else:
             self._writer.save(transitions.wake(row, self._writer.now))
@@ -299,6 +321,13 @@ class Chains:
             elif root and slot and chains.latest_slot(store, child.seq) == (slot, "left_behind"):
                 chains.begin_slot(store, [child.seq], root, slot)
                 self.resume(child.seq)
+
+
+def _keeps_items(row: Row) -> bool:
+    """Whether its items outlast the end of its slot."""
+    with suppress(DecodeError):
+        return row.status == "pending" and row.options.keeps_keys
+    return False
 
 
 def _ending(verdict: Verdict) -> Ending | None:

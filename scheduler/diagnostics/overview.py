@@ -116,7 +116,7 @@ def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | 
     store = scheduler.state.store
     row = tasks.get(store, scheduler.find(task.id))
     is_latest = runs.seq_of(store, row.seq, run.id) == runs.latest_attempt(store, row.seq)
-    if not is_latest or groups.items_slot(store, row.seq) != run.slot:
+    if not is_latest or row.options.keeps_keys or groups.items_slot(store, row.seq) != run.slot:
         return _gathered(run.reply or "", limit)
     group_id, first = groups.of_items(row), []
     seqs = sorted(groups.unfinished(store, row.seq))[:limit] + groups.members(store, group_id, ["completed"])[:limit]

@@ -1,7 +1,7 @@
 """The slot of an --each task: split its input into items, wait for them, and gather their replies."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -29,7 +29,7 @@ _ARRAY_END = re.compile(r".*\](?=\.?[ \t\r]*$)", re.MULTILINE | re.DOTALL)
 _SPREAD_JSON = re.compile(r"""^[\[{][ \t\r]*\n(?:[ \t]|["{\[])""", re.MULTILINE)
 
 
-def split(reply: str) -> list[object]:
+def split(reply: str, most: float = limits.ITEMS) -> list[object]:
     """A JSON array, alone, in a code fence or among sentences; or else the lines that are not empty."""
     text = reply.removeprefix("\ufeff").strip()
     if text == NO_REPLY:
@@ -39,7 +39,7 @@ def split(reply: str) -> list[object]:
     for candidate in (text, *only_block) if only_block else (_without_prose(text),):
         if candidate.startswith("["):
             with suppress(msgspec.DecodeError):
-                return _within_limit(_array(candidate))
+                return _within_limit(_array(candidate), most)
             _refuse_broken_array(candidate)
         elif candidate.startswith("{") and "\n" in candidate and isinstance(placeholders.with_fields(candidate), dict):
             raise UnusableInput("The reply is one JSON object, not a list. Have that task reply with an array.")
@@ -47,7 +47,7 @@ def split(reply: str) -> list[object]:
         raise UnusableInput("The reply has JSON among its lines, but not as one array. Give that task a --schema.")
     # A reply that is one code block means the lines in it.
     lines = only_block[0] if only_block and _FENCE.fullmatch(text) else text
-    return _within_limit([line.strip() for line in re.split("[\r\n]", lines) if line.strip()])
+    return _within_limit([line.strip() for line in re.split("[\r\n]", lines) if line.strip()], most)
 
 
 def _without_prose(text: str) -> str:
@@ -74,38 +74,44 @@ def _refuse_broken_array(text: str) -> None:
         raise UnusableInput("The reply starts like a JSON array, and is not valid JSON. Give that task a --schema.")
 
 
-def _within_limit(found: Sequence[object]) -> list[object]:
-    if len(found) > limits.ITEMS:
-        raise UnusableInput(
-            f"The task before it gave {len(found):,} items, and the limit is {limits.ITEMS:,}. None ran."
-        )
+def _within_limit(found: Sequence[object], most: float) -> list[object]:
+    if len(found) > most:
+        raise UnusableInput(f"The task before it gave {len(found):,} items, and the limit is {most:,}. None ran.")
     return list(found)
 
 
-def _drafts(store: Store, row: Row, values: Sequence[object]) -> list[Draft]:
+def placeholders_of(row: Row) -> list[str]:
+    return [*Template(row.message, "item").names, *placeholders.under(row.options, "item")]
+
+
+def require_fields(names: Sequence[str], values: Sequence[object]) -> None:
+    for name in sorted(set(names)) if values else ():
+        if all(placeholders.of_item([name], value)[name] is ABSENT for value in values):
+            raise UnusableInput(f"No item has {{{{{name}}}}}. The first is: {cut(as_text(values[0]), 200)}")
+
+
+def drafts(store: Store, row: Row, values: Mapping[str, object]) -> list[Draft]:
+    """An item for each key. A task that keeps keys gets those that fit the limit on size, and the rest wait."""
     options_json = as_json(derivation.options_for("item", row.options))
     rights = "\n".join(sessions.rights_in(store, sessions.id_of(store, row.session)))
-    template = Template(row.message, "item")
-    names = list({*template.names, *placeholders.under(row.options, "item")})
-    absent, size, made = set(names), 0, []
-    for number, (value, item_id) in enumerate(zip(values, sorted(new_id("t") for _ in values), strict=True), 1):
-        found = placeholders.of_item(names, value)
-        absent -= {name for name, each in found.items() if each is not ABSENT}
-        texts = {name: clean(as_text(each)) for name, each in found.items()}
+    template, size, made = Template(row.message, "item"), 0, list[Draft]()
+    for (key, value), item_id in zip(values.items(), sorted(new_id("t") for _ in values), strict=True):
+        texts = {name: clean(as_text(each)) for name, each in placeholders.of_item(template.names, value).items()}
         inserted = [texts[name] for name in template.names]
         if (size := size + template.length(inserted)) > limits.ITEMS_BYTES:
+            if made and row.options.keeps_keys:
+                break
             raise UnusableInput(f"The items' messages come to more than {limits.ITEMS_BYTES:,} characters. None ran.")
         message, outside = template.fill(inserted)
-        draft = Draft(item_id, str(number), None, None, row.agent, message, options_json, rights, None, None, None)
+        draft = Draft(item_id, key, None, None, row.agent, message, options_json, rights, None, None, None)
         draft.outside_json, draft.cells_json = as_json(outside) if outside else None, as_json(value)
         made.append(draft)
-    if absent:
-        raise UnusableInput(f"No item has {{{{{min(absent)}}}}}. The first is: {cut(as_text(values[0]), 200)}")
     return made
 
 
 NO_ITEMS = "The task before it gave no items."
 ALL_SKIPPED = "Its condition said of each item that there was nothing to do."
+NONE_DONE = "Each new item was denied, or skipped by its condition."
 
 
 def fan_out(writer: Effects, row: Row) -> bool:
@@ -120,58 +126,66 @@ def fan_out(writer: Effects, row: Row) -> bool:
     try:
         # The parent may have been run again since the items were made, and two lists must not be mixed.
         values = groups.item_values(store, row.seq) or split(inputs.of(store, row)[0].text)
-        drafts = _drafts(store, row, values) if values else []
+        require_fields(placeholders_of(row), values)
+        made = drafts(store, row, {str(number): value for number, value in enumerate(values, 1)})
     except inputs.UnusableInput as error:
         writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
         return False
-    if not drafts:
+    if not made:
         writer.conclude(row, policies.skip(row, NO_ITEMS, now))
         return False
-    _restart(writer, row, {draft.key: draft for draft in drafts})
-    writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), drafts)
+    numbers = groups.unfinished(store, row.seq)
+    unfinished = tasks.get_many(store, list(numbers))
+    for item in edited(writer, unfinished, [made[int(numbers[item.seq]) - 1] for item in unfinished]):
+        writer.save(going_on(item, now))
+    writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), made)
     run_requests.pass_on(store, [(row, seq) for seq in groups.unfinished(store, row.seq)], now)
     writer.save(transitions.wait(row, Wait("task", row.id)))
     return True
 
 
-def _restart(writer: Effects, row: Row, drafts: dict[str | None, Draft]) -> None:
-    """The task may have been edited since its items were made."""
-    store, now = writer.store, writer.now
-    keys = groups.unfinished(store, row.seq)
-    unfinished = tasks.get_many(store, list(keys))
+def edited(writer: Effects, items: Sequence[Row], made: Sequence[Draft]) -> Iterator[Row]:
+    """The items as they would be made now, since their task may have been edited. The caller saves them."""
+    store = writer.store
     # Whoever is running one must read it again, even if that is the leader that writes this.
-    queue.refresh(store, [item.session for item in unfinished], now, by=None)
-    for item in unfinished:
-        draft = drafts[keys[item.seq]]
-        edited = writer.edit(item, transitions.edit(item, draft, running=runs.is_running(store, item)), draft)
-        writer.save(transitions.wake(edited, now) if item.status == "pending" else transitions.resume(edited, now))
+    queue.refresh(store, [item.session for item in items], writer.now, by=None)
+    for item, draft in zip(items, made, strict=True):
+        yield writer.edit(item, transitions.edit(item, draft, running=runs.is_running(store, item)), draft)
+
+
+def going_on(item: Row, now: int) -> Row:
+    return transitions.wake(item, now) if item.status == "pending" else transitions.resume(item, now)
 
 
 def await_items(writer: Effects, row: Row) -> None:
-    store, group_id = writer.store, groups.of_items(row)
-    if item := groups.live_member(store, group_id, tasks.seq_of(store, row.wait_key)):
+    store = writer.store
+    if item := groups.live_member(store, groups.of_items(row), tasks.seq_of(store, row.wait_key)):
         writer.save(transitions.wait(row, Wait("task", tasks.id_of(store, item))))
-    elif set(groups.counts(store, group_id)) <= {"completed"} and not groups.any_replied(store, group_id):
-        writer.conclude(row, policies.skip(row, ALL_SKIPPED, writer.now))
     else:
-        _gather(writer, row)
+        gather(writer, row, writer.number_run(), groups.items_used(store, row.seq), writer.now)
 
 
-def _gather(writer: Effects, stored: Row) -> None:
-    """End the slot, with one run and one report for all of its items."""
+def gather(writer: Effects, stored: Row, number: int, used: groups.Used, busy_until: int) -> None:
+    """End the slot, with one run of this `number` and one report for all of its items."""
     store, now = writer.store, writer.now
-    used = groups.items_used(store, stored.seq)
+    total, replied = groups.tally(store, stored.seq)
+    if not (failure := _failure(store, stored, total)) and not replied:
+        cause = NONE_DONE if stored.options.keeps_keys else ALL_SKIPPED
+        writer.conclude(stored, policies.skip(stored, cause, busy_until))
+        return
     warnings = list(islice(dict.fromkeys(groups.item_warnings(store, stored.seq)), limits.WARNINGS_PER_RUN))
     row = replace(stored, attempts=stored.attempts + 1, started_at=used.started_at or now)
-    run = runs.Closed(writer.number_run(), "failed", used.started_at or now, now, model=used.model)
-    if failure := _failure(store, row):
-        told = verdict = policies.end_slot(row, "failed", failure, now, paid=bool(used.cost_usd))
+    run = runs.Closed(number, "failed", used.started_at or now, now, model=used.model)
+    if failure:
+        # A key is paid for only a few times, so one bad item is no cause to slow the task down.
+        paid = bool(used.cost_usd) and not row.options.keeps_keys
+        told = verdict = policies.end_slot(row, "failed", failure, now, busy_until=busy_until, paid=paid)
         run.error, run.error_category = failure.message, failure.category
     else:
         replies = groups.replies(store, row.seq)
         result = as_json(replies)
-        row = policies.succeeded(stored, result, None, run.started_at, now)
-        verdict = policies.end_slot(row, "completed", None, now)
+        row = policies.succeeded(stored, result, stored.digest, run.started_at, now)
+        verdict = policies.end_slot(row, "completed", None, now, busy_until=busy_until)
         told = replace(verdict, row=replace(verdict.row, result=_readable(replies)))
         run.outcome, run.reply = "completed", cut(result, limits.REPLY_CHARS)
         run.redacted = groups.any_item_redacted(store, row.seq)
@@ -195,15 +209,10 @@ def _add_run(store: Store, row: Row, run: runs.Closed, used: groups.Used, warnin
     inbox.add(store, [run.seq])
 
 
-def _failure(store: Store, row: Row) -> Failure | None:
-    counts = groups.counts(store, groups.of_items(row))
-    if unfinished := [status for status in counts if status != "completed"]:
-        first = groups.first_with(store, groups.of_items(row), unfinished)
-        assert first
-        total = sum(counts.values())
-        tally = failed_items(total - counts.get("completed", 0), total)
-        cause = f"{tally} Item {first.key} ({first.id}): {first.error or 'It was cancelled.'}"
-        return Failure(first.category or "tool", cut(cause, limits.ERROR_CHARS))
+def _failure(store: Store, row: Row, total: int) -> Failure | None:
+    if failed := groups.failed_items(store, row.seq):
+        cause = f"{failed_items(len(failed), total)} {inputs.about_item(store, row, failed[0])}"
+        return Failure(failed[0].category or "tool", cut(cause, limits.ERROR_CHARS))
     if (size := groups.reply_bytes(store, row.seq)) > limits.ITEMS_BYTES:
         cause = f"The items' replies come to {size:,} bytes, and the limit is {limits.ITEMS_BYTES:,}."
         return Failure("tool", f"{cause} Have the items write to files, and reply with the paths.")

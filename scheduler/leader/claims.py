@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ...common import limits
 from ...common.errors import StoreError
 from ...common.locks import Liveness
-from ...common.records import ASK_RUN, Cron, Options, Step, Wait
+from ...common.records import POLL_AGENT, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
 from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads
@@ -20,7 +20,7 @@ from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
-from ...workers.specs import Kind
+from ...workers.specs import POLL, Kind
 from ..lifecycle import approvals, deadlines, inputs, notices, placeholders, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
 from ..requests import abilities
@@ -29,6 +29,7 @@ from .takeover import Takeovers
 from .unit_of_work import ActiveSession, UnitOfWork
 
 _UNLIMITED = 2**31
+_POLL_MS = 600_000
 _LIGHT_GRANTS = {"read", "write", "tasks", "fetch"}
 _likeness = attrgetter("agent", "backlog", "capped", "isolation")
 """Tasks that are alike in these wait in one ready queue."""
@@ -110,6 +111,8 @@ class _Plan(Struct, gc=False):
 
 def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
     kind, options = settings.kind_of(agent), read_options(options_json)
+    if kind is POLL:
+        return _Plan(kind, Options(), _POLL_MS, False)
     guarded = options.run_if or options.if_changed or options.check or options.worktree
     spawns = not kind.confined or kind.coding or guarded or not _LIGHT_GRANTS.issuperset(options.grants)
     return _Plan(kind, options, options.timeout_ms or settings.timeout_ms(kind), bool(spawns))
@@ -178,9 +181,14 @@ class Gates:
         if (options.after or row.has_recurring_schedule) and not writer.chains.may_start(row):
             return None
         handed = inputs.of(work.store, row) if options.after or row.item_of else ()
-        asks = options.ask and ASK_RUN in options.ask
-        if asks and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms):
+        if (
+            options.ask
+            and options.asks_to_start
+            and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms)
+        ):
             return None
+        if options.watch:
+            return Admitted(row, (), (), None, {})
         if options.each:
             writer.chains.fan_out(row)
             return None
@@ -326,6 +334,7 @@ class Claim:
                 queues.append(ready)
 
     def _begin(self, session: Taken, fallback: str | None) -> None:
+        session.rows = [replace(row, agent=POLL_AGENT) if row.is_watch else row for row in session.rows]
         work, turns = self._work, self._batch(session.rows)
         if not (turns and self._may_run(session.rows[0], fallback)) or not (
             admitted := self._admit(session.rows[0], deleted=session.deleted)
@@ -427,7 +436,8 @@ class Claim:
         work.writer.open_run(run)
         go = Go(row.session, number, run.id, row.slot, attempt, plan.timeout_ms)
         if kind.history and not options.fresh:
-            go.history = sessions.history(work.store, row.session, work.settings.agents[row.agent].history_chars)
+            chars = work.settings.agents[row.agent].history_chars
+            go.history = sessions.history(work.store, row.session, chars, keep=row.recurring)
         if kind.resumes and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
             go.decision = approvals.decision_on_call(work.store, row, work.now)
@@ -444,7 +454,9 @@ class Claim:
             go.snapshot = sessions.last_snapshot(work.store, row)
         if options.worktree:
             go.name, go.branch = tasks.name_of(work.store, row.item_of or row.seq), threads.branch(work.store, row.seq)
-            go.item_of = tasks.get(work.store, row.item_of).id if row.item_of else None
+            each = tasks.get(work.store, row.item_of) if row.item_of else None
+            go.item_of = each.id if each else None
+            go.key = tasks.key_of(work.store, row.seq) if each and each.options.keeps_keys else None
         if kind.coding and not steps:
             go.conversation = threads.conversation(work.store, row.seq, kind.name)
         if admitted.call or options.by:

@@ -72,6 +72,9 @@ def tidy(state: State) -> None:
     with store.transaction():
         accounts.forget_before(store, accounts.TOTAL, local_day(now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
     locks.sweep(state.directory)
+    for cache in disk.listings_directory(state.directory).glob("t-*"):
+        if not (watch := tasks.find(store, cache.name)) or watch.status == "cancelled":
+            cache.unlink(missing_ok=True)
     for cache in histories_directory(state.directory).glob("*"):
         with disk.held_folder(cache, create=False) as unused:
             if unused and time.time() - cache.stat().st_mtime > _HISTORY_KEPT_S:

@@ -20,6 +20,7 @@ from ...workers.protocol import (
     Drop,
     Failure,
     Finished,
+    Listing,
     Output,
     OutputStored,
     Permit,
@@ -30,7 +31,7 @@ from ...workers.protocol import (
     TaskToolCall,
 )
 from ..accounts.permits import Permits
-from ..lifecycle import approvals, deadlines, notices, policies
+from ..lifecycle import approvals, deadlines, notices, policies, transitions
 from ..lifecycle.policies import Verdict
 from ..requests import abilities
 from ..schedules.times import local_day
@@ -245,6 +246,16 @@ def _after_death(work: UnitOfWork, died: Died) -> None:
 
 def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     release_reservation(work, turn.run)
+    if turn.listing:
+        _after_poll(work, active, turn.listing)
+        return
+    if turn.skip_cause and active.row.item_of:
+        each = tasks.get(work.store, active.row.item_of)
+        if each.recurring and active.row.status == "pending":
+            _await_review(work, active, each, turn.skip_cause)
+            return
+        # A skipped item would count as done.
+        turn = replace(turn, end="failed", failure=Failure("tool", turn.skip_cause, source="guard"), skip_cause=None)
     if turn.steps:
         active = _with_steps(work, active, turn.steps)
     if turn.reply is not None and (late := deadlines.warning(work.store, active.row, work.now)):
@@ -311,6 +322,25 @@ def _keeps_its_call(work: UnitOfWork, row: Row, turn: Finished) -> bool:
     """A turn that was cut off before it stored a batch's answer as a step is given that answer again."""
     cut = turn.end == "stopped" or (turn.failure is not None and turn.failure.source == "tickwork")
     return cut and row.status != "cancelled" and batches.call_of(work.store, row) is not None
+
+
+def _after_poll(work: UnitOfWork, active: ActiveSession, listing: Listing) -> None:
+    """A poll that went well leaves no run. The slot gets one when it ends, as that of any --each does."""
+    row = replace(active.row, agent=tasks.get(work.store, active.row.seq).agent)
+    work.writer.erase_run(active.run)
+    work.release(active)
+    if row.revision == active.run.revision and (row.status == "pending" or (row.status == "paused" and row.manual)):
+        work.writer.chains.fan_out(row, listing)
+    else:
+        work.writer.conclude(row, policies.requeue(row, "interrupted"))
+
+
+def _await_review(work: UnitOfWork, active: ActiveSession, each: Row, cause: str) -> None:
+    """The item has not run, and its task's next slot wakes it."""
+    work.writer.erase_run(active.run)
+    work.release(active)
+    work.writer.save(transitions.wait(active.row, Wait("task", "review")))
+    notices.about_stall(work.store, each, f"review {each.id} {each.last_success_at}", cause, work.now)
 
 
 def _wait(work: UnitOfWork, row: Row, turn: Finished) -> Wait:

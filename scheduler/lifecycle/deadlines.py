@@ -39,13 +39,12 @@ _deadline = lru_cache(maxsize=64)(times.deadline)
 
 
 def of(store: Store, row: Row) -> int | None:
-    """The deadline of the task's current slot. An item has that of its --each task."""
+    """The deadline of the task's current slot. An item has that of the slot that started it."""
     if not (by := row.options.by):
         return None
-    if row.item_of:
-        row = tasks.get(store, row.item_of)
-    schedule = (tasks.get(store, row.chain_root) if row.chain_root else row).schedule
-    return read(by, batches.deadline_start(store, row), schedule)
+    each = tasks.get(store, row.item_of) if row.item_of else row
+    schedule = (tasks.get(store, each.chain_root) if each.chain_root else each).schedule
+    return read(by, batches.deadline_start(store, row if each.options.keeps_keys else each), schedule)
 
 
 def read(by: str, start: int, schedule: Schedule | None) -> int | None:

@@ -23,6 +23,8 @@ DROPPED_BY: dict[str, tuple[Derived, ...]] = {
     "after": ("item", *_OTHER_WORK),
     "on": ("item", *_OTHER_WORK),
     "each": ("item", *_OTHER_WORK),
+    "once_per": ("item", *_OTHER_WORK),
+    "watch": ("item", *_OTHER_WORK),
     # What the source's own work needs, and must give.
     "run_if": _OTHER_WORK,
     "if_changed": _OTHER_WORK,
@@ -47,6 +49,8 @@ def options_for(kind: Derived, source: Options) -> Options:
         # It adds to the same branch, which must still pass.
         options.check = source.check
     elif kind == "item":
-        # Items have no history, and the approval of their task's slot covers them all.
-        options.fresh, options.ask = True, tuple(grant for grant in source.ask or () if grant != ASK_RUN) or None
+        options.fresh = True
+        if source.asks_to_start:
+            # The approval of their task's slot covers all items.
+            options.ask = tuple(grant for grant in source.ask or () if grant != ASK_RUN) or None
     return options

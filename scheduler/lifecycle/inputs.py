@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from ...common import limits
-from ...common.records import ASK_RUN
-from ...common.templates import as_text
+from ...common.templates import as_text, look_up
 from ...common.text import CUT_MARK
-from ...store import chains, groups, threads
-from ...store.database import Store
+from ...store import chains, groups, tasks, threads
+from ...store.database import Store, as_json
 from ...store.rows import Row
 from ...store.runs import Branch
 from ...workers.protocol import Input
@@ -27,12 +27,11 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
         return (Input(None, as_text(groups.item_value(store, row.seq))),)
     if not (after := row.options.after):
         return ()
-    if (size := chains.said_bytes(store, after, row.slot, _OVERHEAD_BYTES)) > limits.INPUT_BYTES:
-        raise UnusableInput(
-            f"The tasks before it hand on {size:,} bytes, and the limit is {limits.INPUT_BYTES:,}. "
-            "Have them write to files, and reply with the paths."
-        )
+    _require_size(chains.said_bytes(store, after, row.slot, _OVERHEAD_BYTES))
     said = chains.said(store, after, row.slot)
+    if row.options.on == "any":
+        said = [part for each in said for part in _with_items(store, each, row.slot)]
+        _require_size(sum(len(each.text.encode()) for each in said))
     revisions = revised(store, row)
     for each in said:
         if not each.failed and each.id in revisions and (text := revisions[each.id].text):
@@ -50,6 +49,32 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
     return tuple(Input(each.label, each.text, bool(each.failed)) for each in said)
 
 
+def _require_size(size: int) -> None:
+    if size > limits.INPUT_BYTES:
+        raise UnusableInput(
+            f"The tasks before it hand on {size:,} bytes, and the limit is {limits.INPUT_BYTES:,}. "
+            "Have them write to files, and reply with the paths."
+        )
+
+
+def _with_items(store: Store, said: chains.Said, slot: int) -> list[chains.Said]:
+    """An --each whose items failed has the replies of the others to hand on, and then each error."""
+    each = tasks.find(store, said.id) if said.failed and said.gathered else None
+    if not (each and groups.failed_by_items(store, each, slot)):
+        return [said]
+    _require_size(groups.reply_bytes(store, each.seq))
+    good = [reply for reply in groups.replies(store, each.seq) if reply is not None]
+    replies = replace(said, failed=False, text=as_json(good), redacted=groups.any_item_redacted(store, each.seq))
+    errors = [about_item(store, each, item) for item in groups.failed_items(store, each.seq)[1:]]
+    return [replies] * bool(good) + [replace(said, text="\n".join([said.text, *errors]))]
+
+
+def about_item(store: Store, each: Row, item: groups.FailedMember) -> str:
+    """The key of a file is a hash, which tells the owner nothing."""
+    value = each.options.watches_files and groups.item_value(store, tasks.seq_of(store, item.id) or 0)
+    return f"Item {as_text(look_up(value, ['name'])) or item.key} ({item.id}): {item.error or 'It was cancelled.'}"
+
+
 def branches(store: Store, row: Row) -> list[Branch]:
     """Those that its parents' latest slots left."""
     found = {branch.name: branch for parent in row.options.after or () for branch in chains.branches(store, parent)}
@@ -59,7 +84,7 @@ def branches(store: Store, row: Row) -> list[Branch]:
 
 def revised(store: Store, row: Row) -> dict[str, threads.Revised]:
     """By the parent's id. A follower with --ask run takes a parent's work as the owner's replies have revised it."""
-    if ASK_RUN not in (row.options.ask or ()):
+    if not row.options.asks_to_start:
         return {}
     parents = chains.parents(store, row.options.after or ())
     return {parent.id: threads.revised(store, parent.seq) for parent in parents.values()}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...common import locks
 from ...common.locks import SERVE
-from ...common.records import ENDED, WaitingFor, WaitKind
+from ...common.records import ENDED, POLL_AGENT, WaitingFor, WaitKind
 from ...store import chains, groups, queue, run_requests, runs, tasks, threads
 from ...store.groups import group_name
 from ...store.queue import EVERY_AGENT, Hold, ReadyQueue
@@ -94,7 +94,8 @@ def blocker(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> Blocker | None:
 
 def covers(hold: Hold, task: Row | ReadyQueue) -> bool:
     in_scope = hold.scope == "all" or bool(getattr(task, hold.scope))
-    return hold.agent in (task.agent, EVERY_AGENT) and in_scope and not task.answered
+    agent = POLL_AGENT if isinstance(task, Row) and task.is_watch else task.agent
+    return hold.agent in (agent, EVERY_AGENT) and in_scope and not task.answered
 
 
 TAKEOVER_MS = 60_000
@@ -212,6 +213,8 @@ def why_waiting(state: State, row: Row, blocker: Blocker | None) -> str | None:
 
 def about_chain(state: State, row: Row) -> str:
     store, key = state.store, row.wait_key or ""
+    if row.item_of:
+        return "Too many branches of its task await review. Once fewer do, it runs at the next slot."
     after = chains.parents_of(store, [row.seq])
     if row.chain_root and not chains.has_open_slot(store, row.seq):
         return f"It waits for the next slot of {tasks.label(store, row.chain_root)}."

@@ -13,7 +13,19 @@ from msgspec.structs import replace
 
 from ...common import functions, limits, shell_quoting
 from ...common.errors import BadInput, Forbidden, NotFound
-from ...common.records import ASK_RUN, GRANTS, WORKTREE_GRANTS, At, Cron, NewTask, Options, Schedule, Task, is_sandboxed
+from ...common.records import (
+    ASK_RUN,
+    GRANTS,
+    WORKTREE_GRANTS,
+    At,
+    Cron,
+    Every,
+    NewTask,
+    Options,
+    Schedule,
+    Task,
+    is_sandboxed,
+)
 from ...common.stamps import new_id
 from ...common.templates import Template, words_around
 from ...common.text import clean
@@ -27,12 +39,12 @@ from ..lifecycle import placeholders
 from ..schedules import holidays, schedules, times
 from ..state import State
 from ..validation.spelling import quote
-from . import abilities, costs, lookup, rights
+from . import abilities, costs, lookup, rights, watches
 from .rights import Caller
 
 DEFAULT_AGENT = "default"
 MAX_STEPS = 25
-DEFAULT_DEPENDS_ON = {"allow": "worktree", "maxSteps": "agent", "base": "workdir"}
+DEFAULT_DEPENDS_ON = {"allow": "worktree", "maxSteps": "agent", "base": "workdir", "each": "watch"}
 """A task keeps the defaults that it was made with, but an edit of the option on the right fills these in again."""
 _REFUSAL = "This task is not allowed"
 _REMEMBERED = 1000
@@ -99,8 +111,10 @@ class Admission:
         key = None if new.key is None else clean(str(new.key))
         name = new.name and clean(new.name)
         message = clean(new.user_message)
-        if (outside or new.each) and self._settings.kinds[agent].runs_message:
-            words = Template(message, "item").words if new.each else words_around(message, outside)
+        if new.watch:
+            watches.require_fields(message, new)
+        if (outside or new.each or new.watch) and self._settings.kinds[agent].runs_message:
+            words = Template(message, "item").words if new.each or new.watch else words_around(message, outside)
             shell_quoting.require_safe(words)
         options_json, may, defaulted = checked
         draft = Draft(
@@ -114,6 +128,8 @@ class Admission:
         if new.when and new.schedule:
             raise BadInput("A task has one schedule, but when and schedule were given. Keep one.", "when")
         given = schedules.from_words(when=new.when, now=self._now) if new.when else new.schedule
+        if new.watch and not given:
+            given = Every(max(watches.default_interval(new), self._shortest_interval()))
         return schedules.check(given, self._now, self._shortest_interval()) if given else None
 
     def _shortest_interval(self) -> int:
@@ -144,6 +160,7 @@ class Admission:
             options.ask = self._rejoined(options.ask) or None
             abilities.require_asks(settings, agent, options)
             self._require_known(tuple(each for each in options.ask or () if each != ASK_RUN), "ask")
+        watches.check(options)
         if options.after is not None or options.each or options.on:
             options.after = _resolve_parents(self._state, caller, options, self._listed or kept.after or ())
         if not options.workdir:
@@ -151,6 +168,8 @@ class Admission:
         elif options.workdir != kept.workdir:
             options.workdir = self._directory(options.workdir)
         rights.require(caller, settings, rights.rights_of(agent, options), _REFUSAL)
+        if options.watches_files and options.watch != kept.watch and not settings.workers.ray_address:
+            watches.require_folder(options)
         if options.fallback:
             self._check_fallback(agent, options)
         options.max_steps = options.max_steps or (None if kind.coding else MAX_STEPS)
@@ -285,8 +304,8 @@ TWO_WAYS = "--after takes the place of a schedule. Leave one out; in an edit, wi
 def _resolve_parents(state: State, caller: Caller, options: Options, settled: Container[str]) -> tuple[str, ...] | None:
     """`after` as it is stored, with ids for names. Those that are `settled` are left as they are."""
     after = tuple(dict.fromkeys(ref if ref in settled else _parent(state, caller, ref) for ref in options.after or ()))
-    if not after and (options.each or options.on):
-        flag = "each" if options.each else "on"
+    if not after and (options.on or (options.each and not options.watch)):
+        flag = "each" if options.each and not options.watch else "on"
         raise BadInput(f"--{flag} is for a task that comes after another. Add --after, or leave it out.", flag)
     if options.each:
         _check_each(options, after)
@@ -317,7 +336,7 @@ def _parent(state: State, caller: Caller, ref: str) -> str:
 
 
 def _check_each(options: Options, after: tuple[str, ...]) -> None:
-    if after[1:] or groups.is_named_group(after[0]):
+    if after[1:] or any(map(groups.is_named_group, after)):
         raise BadInput("--each takes its items from the reply of one task. Give one --after, and no group.", "each")
     if options.on not in (None, "success"):
         raise BadInput(f"--each needs a reply to take its items from, so it cannot run --on {options.on}.", "on")

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ...common import limits
 from ...common.errors import BadInput, Forbidden, NotFound, TickworkError
 from ...common.locks import SERVE
 from ...common.records import ENDED, NewTask, Task
-from ...common.templates import Template
+from ...common.templates import Template, as_text
 from ...common.text import clean
 from ...store import keys, tasks, views
 from ...store.database import Store, as_json
-from ...store.rows import Row
+from ...store.rows import Row, read_options
 from ...store.tasks import Draft, Source
-from ..lifecycle import derivation
+from ..lifecycle import derivation, placeholders
 from ..lifecycle.derivation import Derived
 from ..schedules.times import format_local
 from ..state import State
@@ -82,6 +82,24 @@ def create(
     if settings.run_on_create or not due:
         state.wake_leaders()
     return row.seq, True
+
+
+def preview_watch(state: State, caller: Caller, new: NewTask) -> costs.Preview:
+    """What the first slot would do. No file is read, so copies of one are each counted."""
+    from ...workers.agents import watch
+
+    if not new.watch:
+        raise BadInput("The task has no watch, so there is nothing to list.", "watch")
+    draft = Admission(state, caller, now := state.clock()).draft(new)
+    options = read_options(draft.options_json)
+    template, of_items = Template(draft.message, "item"), as_json(derivation.options_for("item", options))
+
+    def item(entry: object) -> Draft:
+        found = placeholders.of_item(template.names, entry)
+        message, _ = template.fill([as_text(found[name]) for name in template.names])
+        return replace(draft, message=message, options_json=of_items)
+
+    return costs.preview(state.settings, map(item, watch.look(options, state.settings.fetch)), now)
 
 
 def derived(store: Store, source: Row, kind: Derived, message: str, **own: Any) -> NewTask:

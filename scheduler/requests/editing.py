@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...common.errors import BadInput, Conflict
 from ...common.records import COMMANDS, Cron, NewTask, Schedule, Task
 from ...common.templates import Spans
-from ...store import chains, groups, runs, sessions, tasks, views
+from ...store import chains, groups, item_keys, runs, sessions, tasks, views
 from ...store.rows import Row, read_options
 from ...store.tasks import Draft
 from ..lifecycle import placeholders, policies, transitions
@@ -136,7 +136,8 @@ def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> 
     """Give a task a definition that has been admitted. Gives the row to save."""
     store, now, running = writer.store, writer.now, runs.is_running(writer.store, row)
     edited = transitions.edit(row, draft, running=running)
-    if rescheduled := with_schedule and draft.schedule_json != row.schedule_json:
+    # A task that becomes a watch gets a schedule unasked.
+    if rescheduled := (with_schedule or not row.schedule_json) and draft.schedule_json != row.schedule_json:
         actions.record_dropped(writer, row, policies.RESCHEDULED, running=running)
         edited = replace(edited, schedule_json=draft.schedule_json, anchor=draft.anchor, owed_until=None, manual=False)
         slot = policies.next_future_slot(edited, now) if edited.has_recurring_schedule else draft.slot
@@ -144,7 +145,7 @@ def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> 
     edited = writer.edit(row, edited, draft)
     sessions.note_rights(store, row.session, draft.rights)
     _rechain(writer, row, edited, rescheduled=rescheduled)
-    if edited.revision != row.revision and edited.options.after:
+    if edited.revision != row.revision and (edited.options.after or edited.options.watch):
         writer.chains.resume(row.seq)
     return edited
 
@@ -154,9 +155,14 @@ def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> Non
     if options.after and edited.schedule_json:
         raise BadInput(admission.TWO_WAYS, "after")
     relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
-    if relinked or not options.each:
+    kept_keys = item_keys.listed_slot(store, row.seq) is not None
+    # The items of a task that keeps keys depend on no slot or parent, and cannot be mixed with others.
+    if kept_keys != options.keeps_keys or not (kept_keys or (options.each and not relinked)):
         if groups.has_live(store, groups.of_items(row)):
             raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")
-        groups.retire_items(store, row)
+        if items := groups.members(store, groups.of_items(row)):
+            groups.retire(store, row, items)
+        if kept_keys:
+            item_keys.set_listed_slot(store, row.seq, None)
     if relinked or (rescheduled and chains.exist(store)):
         writer.relink([row.seq])

@@ -73,7 +73,9 @@ def rights_of(agent: str, options: Options) -> Rights:
     grants = options.grants
     commands = bool(options.run_if or options.if_changed or options.check or options.setup or options.env)
     files = options.workdir if _FILE_GRANTS & set(grants) else None
-    return Rights(agent, tuple(sorted(grants)), commands, files, options.fallback, bool(options.attach))
+    return Rights(
+        agent, tuple(sorted(grants)), commands, files, options.fallback, bool(options.attach or options.watch)
+    )
 
 
 def grants_open_to(caller: Caller, settings: Settings) -> tuple[str, ...]:
@@ -107,7 +109,7 @@ def require(caller: Caller, settings: Settings, rights: Rights, refusal: str, *,
     if rights.commands:
         raise Forbidden(f"{refusal}: only the owner may set a command (if, ifChanged, check, setup) or env.")
     if rights.sources:
-        raise Forbidden(f"{refusal}: only the owner may set attach.", "attach")
+        raise Forbidden(f"{refusal}: only the owner may set attach or watch.")
     if files and rights.files:
         require_directory(caller, rights.files, refusal)
 

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from ...common.records import DEFAULT_GRANTS, Count, Duration, Message, Name, Options, Record
+from ...common.records import DEFAULT_GRANTS, POLL_AGENT, Count, Duration, Message, Name, Options, Record
 from ...workers.providers import PROVIDERS
 from ...workers.specs import (
+    POLL,
     UNKNOWN,
     Agent,
     ByAgent,
@@ -104,8 +105,8 @@ class Webhook(Options, kw_only=True):
     when: dict[str, Scalar | tuple[Scalar, ...]] | None = None
 
     def __post_init__(self) -> None:
-        if self.attach:
-            raise ValueError("A webhook cannot have attach. Only the command line, task files and Python set it")
+        if name := "attach" if self.attach else self.watch and "watch":
+            raise ValueError(f"A webhook cannot have {name}. Only the command line, task files and Python set it")
 
 
 class Telegram(Record, kw_only=True):
@@ -177,7 +178,7 @@ class Settings(Record, kw_only=True, dict=True):
         try:
             return self.kinds[agent]
         except KeyError:
-            return UNKNOWN
+            return POLL if agent == POLL_AGENT else UNKNOWN
 
     def fallbacks(self, agent: str, first: str | None = None) -> list[str]:
         """Who takes over from the agent, in order. `first` is a task's own choice. A cycle ends at a repeat."""

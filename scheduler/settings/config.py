@@ -303,8 +303,11 @@ def _complete(settings: Settings) -> Settings:
             raise _broken(f"webhooks.{name}.sessionId", "is required when sessionMode is named")
         if webhook.secret == "":
             raise _broken(f"webhooks.{name}.secret", "is empty. Give it a value, or remove it to require the API key")
-        if chained := next((key for key in ("after", "on", "each") if getattr(webhook, key)), None):
-            raise _broken(f"webhooks.{name}.{chained}", "is for chains, and a delivery's task follows none. Remove it")
+        if chained := next((key for key in ("after", "on", "each", "once_per") if getattr(webhook, key)), None):
+            raise _broken(
+                f"webhooks.{name}.{chained.replace('_p', 'P')}",
+                "is for chains, and a delivery's task follows none. Remove it",
+            )
         _check_filter(f"webhooks.{name}.when", webhook.when or {})
     for name, server in settings.mcp_servers.items():
         if not (server.disabled or server.unsupported) and bool(server.command) == bool(server.url):

@@ -287,3 +287,25 @@ ALTER TABLE spend ADD COLUMN saved_usd REAL NOT NULL DEFAULT 0;  -- by batches, 
 
 -- The values of the cells that `cells` has only as they are shown, such as dates and percentages.
 ALTER TABLE inputs ADD COLUMN originals TEXT;
+
+-- ==== Only what is new ====
+
+-- See store/item_keys.py.
+CREATE TABLE item_keys (
+    seq INTEGER PRIMARY KEY,
+    task INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    unlisted_at INTEGER,                 -- since when the listings have lacked it
+    value TEXT
+);
+CREATE UNIQUE INDEX item_keys_task ON item_keys (task, key);
+CREATE INDEX item_keys_new ON item_keys (task) WHERE value NOT NULL;
+CREATE INDEX item_keys_unlisted ON item_keys (task, unlisted_at) WHERE unlisted_at NOT NULL;
+
+ALTER TABLE tasks ADD COLUMN listed_slot INTEGER;  -- the latest slot whose listing the task took in
+ALTER TABLE tasks ADD COLUMN gathered INTEGER;     -- for an item of such a task, the run that has its outcome
+DROP INDEX tasks_items;
+CREATE INDEX tasks_items ON tasks (item_of, gathered) WHERE item_of IS NOT NULL;
+
+ALTER TABLE transcripts ADD COLUMN kept INTEGER NOT NULL DEFAULT 0;  -- the turn of a `task reply`
+CREATE INDEX transcripts_kept ON transcripts (session) WHERE kept;

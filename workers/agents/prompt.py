@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from ...common import limits
-from ...common.records import NO_REPLY, TASK_FAILED, Options, Step, ToolCall
+from ...common.records import KEPT, NO_REPLY, TASK_FAILED, Options, Step, ToolCall
 from ...common.templates import OUTSIDE_TAG, marked
-from ...common.text import clean, cut, one_line
+from ...common.text import CUT_MARK, clean, cut, one_line
 from ..protocol import Input, TurnSpec
 from ..specs import Agent
 from ..tools.tool import NAME_CHARS, spelled
@@ -197,6 +197,7 @@ OUTCOME_UNKNOWN = (
     "It was not run again. Find out whether it did before you repeat it."
 )
 _NO_RESULT = "The turn ended before this call had a result."
+_KEPT_ANSWER_CHARS = 300
 _LEAST_BUDGET = 200
 # Some servers name no reason, so None counts as well.
 _WHOLE = {
@@ -213,11 +214,26 @@ class Unusable(Exception):
 
 
 def fit_history(history: Sequence[Sequence[Step]], budget: int) -> list[Step]:
-    """The latest whole turns that fit `budget` characters. If the newest does not, keep its message and reply."""
+    """What fits `budget` characters: the latest turns, and in up to half of it the older ones that are kept."""
+    history = [turn for turn in history if turn]
+    kept, room = {}, budget // 2
+    for number, turn in reversed(list(enumerate(history))):
+        if turn[0].extra == KEPT and room > 2 * len(CUT_MARK):
+            said = [Step("user", cut(turn[0].content, room - 2 * len(CUT_MARK)))]
+            kept[number] = [
+                *said,
+                Step("assistant", cut(turn[-1].content, min(_KEPT_ANSWER_CHARS, room - history_size(said)))),
+            ]
+            room -= history_size(kept[number])
+    latest = _latest(history, budget - (budget // 2 - room))
+    older = [kept[number] for number in sorted(kept) if number < len(history) - len(latest)]
+    return [step for turn in (*older, *latest) for step in turn]
+
+
+def _latest(history: Sequence[Sequence[Step]], budget: int) -> list[list[Step]]:
+    """The latest whole turns that fit. If the newest does not, keep its message and reply."""
     turns: list[list[Step]] = []
     for stored in reversed(history):
-        if not stored:
-            continue
         turn = _completed(stored)
         if history_size(turn) > budget:
             if turns or budget < _LEAST_BUDGET:
@@ -226,7 +242,7 @@ def fit_history(history: Sequence[Sequence[Step]], budget: int) -> list[Step]:
             turn = [Step("user", message), Step("assistant", cut(turn[-1].content, budget - len(message)))]
         budget -= history_size(turn)
         turns.append(turn)
-    return [step for turn in reversed(turns) for step in turn]
+    return turns[::-1]
 
 
 def sendable(steps: Sequence[Step], author: str, result_chars: int) -> list[Step]:

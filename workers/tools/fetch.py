@@ -58,12 +58,12 @@ class _Download(NamedTuple):
     url: str
     status: int
     type: str
-    charset: str
+    charset: str | None
     body: bytes
     cut: bool
 
 
-async def _download(address: str, allow_private: tuple[str, ...]) -> _Download:
+async def download(address: str, allow_private: tuple[str, ...]) -> _Download:
     await imported("aiohttp")  # It is heavy, and most turns fetch nothing.
     import aiohttp
     from yarl import URL
@@ -115,7 +115,7 @@ async def _get(url: "URL", allow_private: tuple[str, ...]) -> "_Download | URL":
             body = bytearray()
             while len(body) <= BODY_BYTES and (chunk := await response.content.read(64 * limits.KIB)):
                 body += chunk
-            charset = response.charset or "utf-8"
+            charset = response.charset
             cut = len(body) > BODY_BYTES
             return _Download(str(url), response.status, response.content_type, charset, bytes(body[:BODY_BYTES]), cut)
     except aiohttp.ClientConnectorError:
@@ -134,9 +134,15 @@ class FetchArguments(Arguments):
 
 async def _fetch(context: ToolContext, arguments: FetchArguments) -> str:
 
-    page = await _download(arguments.url, context.setup.fetch.allow_private)
+    page = await download(arguments.url, context.setup.fetch.allow_private)
     ended = await run_script(
-        "page_script.py", page.type, page.charset, page.url, stdin=page.body, limit=BODY_BYTES, timeout_s=_CONVERT_S
+        "page_script.py",
+        page.type,
+        page.charset or "utf-8",
+        page.url,
+        stdin=page.body,
+        limit=BODY_BYTES,
+        timeout_s=_CONVERT_S,
     )
     heading = f"HTTP {page.status}, {page.type}, from {page.url}"
     if ended.code:

@@ -32,6 +32,8 @@ async def _require_review(attempt: Attempt) -> None:
     if len(waiting) < most or await _exists(repository, _branch(attempt)):
         return
     cause = f"{len(waiting)} branches of this task await review in {repository.top}, such as {waiting[0]}."
+    if attempt.go.key:
+        raise Skipped(f"{cause} Its new items wait until fewer than {most} do.")
     if attempt.go.item_of:
         # A skipped item would count as done, and its task as a success.
         raise failed("tool", f"{cause} No item runs until fewer than {most} do.", "guard")

@@ -39,6 +39,7 @@ VALUES = {
     "each": True,
     "fallback": "anthropic:claude-haiku-4-5",
     "by": "6h",
+    "oncePer": "{{item}}",
     "attach": ["scan.png"],
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.
@@ -73,6 +74,8 @@ on              -     -          -      +
 each            -     -          -      +
 fallback        +     +          +      +
 by              +     -          -      +
+oncePer         -     -          -      +
+watch           .     -          -      +
 attach          +     -          -      +
 """
 KINDS, *ROWS = (line.split() for line in TABLE.strip().splitlines())
@@ -120,7 +123,8 @@ def test_derived_task_has_what_the_table_says(rig, everything, kind):
     # No one task can have every option, so one has a schedule and the other a parent.
     shapes = [{"after": [rig.create("list")], "ifChanged": None, "exceptHolidays": None}]
     if kind != "item":
-        shapes.append({"schedule": every(HOUR), "on": None, "each": False})
+        shapes.append({"schedule": every(HOUR), "on": None, "each": False, "oncePer": None})
+        shapes.append({"watch": ".", "on": None, "ifChanged": None})
     found = {}
     for shape in shapes:
         source = rig.create("Do {{item}}", **everything | shape)

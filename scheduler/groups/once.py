@@ -1,0 +1,136 @@
+"""The slots of an --each that does each key once: one with --once-per, or a watch.
+
+A slot makes items for the keys that are new, and gathers the items that have ended. One that has to wait stays, and a
+later slot gathers it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from ...common import limits
+from ...common.records import Wait
+from ...common.templates import Template, as_key, as_text
+from ...store import groups, item_keys, pruning, queue, run_requests, tasks
+from ...store.database import Store, as_json
+from ...store.rows import Row
+from ...store.tasks import Source
+from ...workers.protocol import Failure, Listing
+from ..lifecycle import inputs, placeholders, policies, transitions, waits
+from ..lifecycle.inputs import UnusableInput
+from ..lifecycle.policies import Effects
+from ..schedules.schedules import next_slot
+from . import items
+
+COMEBACKS = 3
+NOTHING_NEW = "Nothing is new."
+STILL_WAITING = "Its items are waiting, and a later slot will have their replies."
+
+
+def fan_out(writer: Effects, row: Row, listing: Listing | None) -> bool:
+    """As `items.fan_out`. A watch has a `listing`, and a follower has its parent's reply."""
+    store, now = writer.store, writer.now
+    try:
+        if listing or not groups.has_items(store, row):
+            added = _take_in(writer, row, listing or _from_parent(store, row))
+            if listing and listing.problem and not added and not item_keys.any_ended(store, row.seq):
+                raise UnusableInput(listing.problem)
+    except UnusableInput as error:
+        writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
+        return False
+    run_requests.pass_on(store, [(row, seq) for seq in item_keys.live(store, row.seq)], now)
+    writer.save(_waiting(replace(row, digest=listing and listing.digest), Wait("task", row.id), now))
+    return True
+
+
+def _from_parent(store: Store, row: Row) -> Listing:
+    values, template = (
+        items.split(inputs.of(store, row)[0].text, most=math.inf),
+        Template(row.options.once_per or "", "item"),
+    )
+    items.require_fields([*template.names, *items.placeholders_of(row)], values)
+    entries: dict[str, str] = {}
+    for value in values:
+        found = placeholders.of_item(template.names, value)
+        parts = [as_text(found[name]) for name in template.names]
+        # Items that lack the key's fields must not pass for one another.
+        entries.setdefault(as_key(template.fill(parts)[0] if any(parts) else as_text(value)), as_json(value))
+    return Listing(len(entries), entries)
+
+
+def _take_in(writer: Effects, row: Row, listing: Listing) -> bool:
+    """Make items for the new keys, and bring back those that are owed. False if there are none of either."""
+    store = writer.store
+    if listing.size:
+        item_keys.note_listed(store, row.seq, listing.entries, listing.gone, writer.now)
+        item_keys.forget_unlisted(store, row, writer.now)
+    # A file may have been renamed since its item was made.
+    moved = item_keys.update_values(store, row, listing.entries) if row.options.watches_files else []
+    owed = [*item_keys.undone(store, row, COMEBACKS), *item_keys.stopped(store, row.seq)]
+    _update(writer, row, moved, owed)
+    new = item_keys.new(store, row.seq, limits.ITEMS - len(item_keys.live(store, row.seq)))
+    if drafts := items.drafts(store, row, {key: msgspec.json.decode(value) for key, value in new.items()}):
+        keys, drafts = list(new)[: len(drafts)], [replace(draft, folder=listing.folder) for draft in drafts]
+        # A key that was forgotten may still have its old item.
+        if old := item_keys.members_with(store, row, keys) + item_keys.beyond_kept(store, row.seq):
+            groups.retire(store, row, old)
+            pruning.remove_retired_items(store, row.seq)
+        item_keys.take(store, row.seq, keys)
+        last = tasks.last_seq(store)
+        writer.insert(Source(row.slot, "item", row.trigger, groups.of_items(row), item_of=row.seq), drafts)
+        if item_keys.listed_slot(store, row.seq) is not None:
+            item_keys.cap(store, row.seq, after=last)
+    item_keys.set_listed_slot(store, row.seq, row.slot)
+    return bool(drafts or owed)
+
+
+def restart(writer: Effects, row: Row) -> None:
+    """The task was resumed or edited. That reaches each item that is not done, even one that was given up."""
+    undone = item_keys.undone(writer.store, row, math.inf)
+    _update(writer, row, item_keys.live(writer.store, row.seq), [*undone, *item_keys.stopped(writer.store, row.seq)])
+
+
+def _update(writer: Effects, row: Row, changed: Sequence[int], owed: Sequence[int]) -> None:
+    """Give these items the task's present definition, and queue those that are `owed`."""
+    store, now, going_on = writer.store, writer.now, set(owed)
+    for part in tasks.parts(sorted({*changed, *owed})):
+        rows = tasks.get_many(store, part)
+        drafts = [items.drafts(store, row, {"": groups.item_value(store, item.seq)})[0] for item in rows]
+        item_keys.reopen(store, [item.seq for item in rows if item.completed_at and item.seq in going_on], now)
+        for item in items.edited(writer, rows, drafts):
+            capped = item.capped or item.completed_at is not None
+            writer.save(replace(items.going_on(item, now), capped=capped) if item.seq in going_on else item)
+
+
+def await_items(writer: Effects, row: Row) -> None:
+    """Wait for the items that can go on. Those that need the owner hold up no slot, and the rest only this one."""
+    store, now = writer.store, writer.now
+    live, deadline = tasks.get_many(store, item_keys.newest_of_each_wait(store, row.seq)), None
+    if row.recurring and not row.last_slot:
+        schedule = policies.repeating(tasks.get(store, row.chain_root) if row.chain_root else row)
+        deadline = next_slot(*schedule, max(row.slot, now))
+        live = [item for item in live if item.wait_kind not in ("task", *waits.ENDED_BY_OWNER)]
+        if live and next_slot(*schedule, row.slot) <= now:
+            holds = queue.holds(store)
+            live = [item for item in live if not waits.blocker(item, holds)]
+    if live:
+        writer.save(_waiting(row, Wait("task", live[-1].id, deadline), now))
+        return
+    # If the next slot has just come, that one still polls.
+    busy_until = min(now, (row.wait_until or now + 1) - 1)
+    if not item_keys.any_ended(store, row.seq):
+        cause = STILL_WAITING if item_keys.live(store, row.seq) else NOTHING_NEW
+        writer.conclude(row, policies.skip(row, cause, busy_until))
+        return
+    used, run = groups.items_used(store, row.seq), writer.number_run()
+    item_keys.gather(store, row.seq, run)
+    items.gather(writer, row, run, used, busy_until)
+
+
+def _waiting(row: Row, until: Wait, now: int) -> Row:
+    """A watch that is paused, and was run by hand, sees that slot through."""
+    if row.status == "pending":
+        return transitions.wait(row, until)
+    return transitions.suspend(transitions.wake(row, now), until)

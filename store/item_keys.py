@@ -1,0 +1,127 @@
+"""The keys that a --once-per task or a watch remembers, and its items, which stay in its group over all slots.
+
+A key has its `value` until an item is made for it. From then on it is never new, and the item answers for it.
+An item is open until a slot has `gathered` its outcome.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ..common import limits
+from . import groups
+from .database import Store, as_json
+from .rows import Row
+
+_THESE = "IN (SELECT value FROM json_each(?2))"
+_OPEN = "item_of = ?1 AND gathered IS NULL AND +group_id NOT NULL"
+# An item that found its slot's --max-cost-usd spent has not run.
+_FAILURES = """SELECT count(*) FROM runs WHERE task = t.seq AND outcome IN ('failed', 'blocked') AND attempt > 0
+    AND (error_category != 'budget' OR input_tokens NOT NULL)"""
+
+
+def listed_slot(store: Store, task: int) -> int | None:
+    slot: int | None = store.value("SELECT listed_slot FROM tasks WHERE seq = ?", [task])
+    return slot
+
+
+def set_listed_slot(store: Store, task: int, slot: int | None) -> None:
+    store.all("UPDATE tasks SET listed_slot = ? WHERE seq = ?", [slot, task])
+
+
+def note_listed(store: Store, task: int, entries: Mapping[str, str], gone: Sequence[str] | None, now: int) -> None:
+    """`entries` has each key's value as JSON. With no list of the keys that are `gone`, all others are."""
+    store.all(
+        """INSERT INTO item_keys (task, key, value) SELECT ?1, key, value FROM json_each(?2) WHERE TRUE
+        ON CONFLICT DO UPDATE SET unlisted_at = NULL, value = iif(value NOT NULL, excluded.value, NULL)
+        WHERE unlisted_at NOT NULL OR value != excluded.value""",
+        [task, as_json(entries)],
+    )
+    store.all(
+        f"""UPDATE item_keys SET unlisted_at = ?3
+        WHERE task = ?1 AND key {"NOT" * (gone is None)} {_THESE} AND +unlisted_at IS NULL""",
+        [task, as_json(list(entries) if gone is None else gone), now],
+    )
+
+
+def forget_unlisted(store: Store, each: Row, now: int) -> None:
+    store.all(
+        """DELETE FROM item_keys AS k WHERE task = ? AND unlisted_at <= ?
+        AND NOT EXISTS (SELECT 1 FROM tasks WHERE group_id = ? AND key = k.key AND +gathered IS NULL)""",
+        [each.seq, now - limits.KEYS_DAYS_KEPT * limits.DAY_MS, groups.of_items(each)],
+    )
+
+
+def new(store: Store, task: int, limit: int) -> dict[str, str]:
+    """The first keys that have no item yet, with their values."""
+    waiting = "item_keys INDEXED BY item_keys_new WHERE task = ? AND value NOT NULL"
+    return dict(store.all(f"SELECT key, value FROM {waiting} ORDER BY seq LIMIT ?", [task, max(limit, 0)]))
+
+
+def take(store: Store, task: int, keys: Sequence[str]) -> None:
+    store.all(f"UPDATE item_keys SET value = NULL WHERE task = ?1 AND key {_THESE}", [task, as_json(keys)])
+
+
+def members_with(store: Store, each: Row, keys: Sequence[str]) -> list[int]:
+    query = f"SELECT seq FROM tasks WHERE group_id = ?1 AND key {_THESE}"
+    return store.column(query, [groups.of_items(each), as_json(keys)])
+
+
+def update_values(store: Store, each: Row, entries: Mapping[str, str]) -> list[int]:
+    """Give the items that have not completed the values that are now listed. Gives those that changed."""
+    return store.column(
+        """UPDATE inputs SET cells = listed.value FROM (
+            SELECT t.seq, j.value FROM json_each(?) j CROSS JOIN tasks t ON t.group_id = ? AND t.key = j.key
+            WHERE +t.status != 'completed') listed
+        WHERE task = listed.seq AND cells != listed.value RETURNING task""",
+        [as_json(entries), groups.of_items(each)],
+    )
+
+
+def live(store: Store, task: int) -> list[int]:
+    return store.column(f"SELECT seq FROM tasks WHERE {_OPEN} AND completed_at IS NULL", [task])
+
+
+def newest_of_each_wait(store: Store, task: int) -> list[int]:
+    """One live item for each set of those that are alike in what may stop them."""
+    query = f"SELECT max(seq) FROM tasks WHERE {_OPEN} AND completed_at IS NULL GROUP BY +wait_kind, capped"
+    return store.column(query, [task])
+
+
+def stopped(store: Store, task: int) -> list[int]:
+    """The items that are paused, or wait for a later slot."""
+    return store.column(f"SELECT seq FROM tasks WHERE {_OPEN} AND (+status = 'paused' OR +wait_kind = 'task')", [task])
+
+
+def undone(store: Store, each: Row, most_failures: float) -> list[int]:
+    """The items that have ended without completing or being denied, and have failed at most so often."""
+    return store.column(
+        f"""SELECT t.seq FROM group_counts c CROSS JOIN tasks t INDEXED BY tasks_status
+        ON t.status = c.status AND t.seq BETWEEN c.oldest AND c.newest AND +t.group_id = c.group_id
+        WHERE c.group_id = ? AND c.n AND c.status IN ('failed', 'blocked', 'cancelled')
+        AND NOT {groups.DENIED} AND ({_FAILURES}) <= ?""",
+        [groups.of_items(each), most_failures],
+    )
+
+
+def reopen(store: Store, items: Sequence[int], now: int) -> None:
+    """Their deadlines count from now."""
+    store.all(f"UPDATE tasks SET gathered = NULL, by_since = ?1 WHERE seq {_THESE}", [now, as_json(items)])
+
+
+def cap(store: Store, task: int, after: int) -> None:
+    """Have the items that were added after this task count against the daily limit on caused turns."""
+    store.all(f"UPDATE tasks SET capped = TRUE WHERE {_OPEN} AND seq > ?2", [task, after])
+
+
+def any_ended(store: Store, task: int) -> bool:
+    return bool(store.all(f"SELECT 1 FROM tasks WHERE {_OPEN} AND completed_at NOT NULL LIMIT 1", [task]))
+
+
+def gather(store: Store, task: int, run: int) -> None:
+    store.all(f"UPDATE tasks SET gathered = ?2 WHERE {_OPEN} AND completed_at NOT NULL", [task, run])
+
+
+def beyond_kept(store: Store, task: int) -> list[int]:
+    return store.column(
+        "SELECT seq FROM tasks WHERE item_of = ? AND gathered NOT NULL ORDER BY gathered DESC LIMIT -1 OFFSET ?",
+        [task, limits.ITEMS_KEPT],
+    )

@@ -1,0 +1,72 @@
+"""The poll of a watch. A child process makes the listing, so a huge folder or a hostile feed holds up no other turn."""
+
+import asyncio
+import sys
+from operator import itemgetter
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ...common import folders, limits
+from ...common.disk import listings_directory
+from ...common.errors import BadInput
+from ...common.records import Options
+from ..protocol import Listing
+from ..specs import FetchSettings
+from ..tools import fetch
+from ..tools.tool import Refused
+from ..turn import children
+from ..turn.attempt import Attempt, Failed, failed, last_words
+from . import listing
+
+_PARSE_S = 30
+_PASSING = (408, 425, 429)
+
+
+async def poll(attempt: Attempt) -> Listing:
+    options, turn = attempt.turn.options, attempt.turn
+    source = options.watch or ""
+    cache = listings_directory(attempt.setup.state_dir) / turn.task_id
+    request = listing.Request(source, options.workdir, options.once_per, str(cache), turn.digest)
+    if not options.watches_files:
+        request.feed = await _download(source, attempt.setup.fetch)
+    ended = await children.run(
+        [sys.executable, "-P", "-X", "utf8", "-m", listing.__name__],
+        cwd=Path("/"),
+        env=attempt.secrets.environment(tool=False),
+        stdin=msgspec.msgpack.encode(request),
+        limit=limits.FILE_BYTES,
+        timeout_s=_PARSE_S if request.feed else None,
+    )
+    if ended.code:
+        raise failed("tool", last_words(ended.stderr) or f"{source} took too long to read.", "tickwork")
+    found = msgspec.json.decode(ended.stdout, type=Listing)
+    if request.feed:
+        found.entries = {key: attempt.secrets.redact(value) for key, value in found.entries.items()}
+    return found
+
+
+def look(options: Options, settings: FetchSettings) -> list[listing.Entry]:
+    """What the source has now, for a dry run."""
+    source = options.watch or ""
+    if options.watches_files:
+        return sorted(map(listing.file_entry, folders.files(source, options.workdir)), key=itemgetter("path"))
+    try:
+        return list(dict(listing.feed_entries(asyncio.run(_download(source, settings)))).values())
+    except Failed as error:
+        raise BadInput(str(error), "watch") from None
+
+
+async def _download(url: str, settings: FetchSettings) -> listing.Feed:
+    """The owner has named the host, so it may be private. One that it redirects to may not."""
+    try:
+        page = await fetch.download(url, (*settings.allow_private, urlsplit(url).hostname or ""))
+    except Refused as error:
+        raise failed("transport", f"The feed {url} cannot be read. {error}", "tickwork") from None
+    if page.status != 200:
+        passing = page.status >= 500 or page.status in _PASSING
+        raise failed("transport" if passing else "tool", f"The feed {url} answered HTTP {page.status}.", "tickwork")
+    if page.cut:
+        raise failed("tool", f"The feed {url} is larger than the limit of {fetch.BODY_BYTES:,} bytes.", "tickwork")
+    return listing.Feed(page.url, page.charset, page.body)
