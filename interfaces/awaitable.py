@@ -155,6 +155,7 @@ class AsyncScheduler:
     diff = _call(Scheduler.diff)
     results = _iterate(Scheduler.results)
     results_csv = _iterate(Scheduler.results_csv)
+    write_results = _call(Scheduler.write_results)
     group = _call(Scheduler.group)
     edit = _call(Scheduler.edit)
     cancel = _call(Scheduler.cancel)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import actions, creation, editing, groups, loading, lookup, reconciler, replies, rights
+from .requests import actions, creation, editing, groups, loading, lookup, reconciler, replies, results, rights
 from .requests.admission import DEFAULT_AGENT
 from .requests.costs import REPLY_TOKENS, Preview
 from .requests.creation import key_of, next_local
@@ -37,6 +37,7 @@ from .settings import config
 from .settings.blocks import Settings
 from .state import State
 from .validation import documents
+from .validation.sources import Source
 from .writer import writing
 
 if TYPE_CHECKING:
@@ -150,15 +151,15 @@ class Scheduler:
         entries = enumerate(map(documents.encode, new), 1)
         return self._load(loading.of_entries(entries, "Task", group, defaults, max_total_usd))
 
-    def load(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Created:
-        """`create_many` from a file: a task from each line of JSON or, with a `message`, from each row of a table."""
-        return self._load(loading.from_file(self.state, file, self.note, **how))
+    def load(self, file: Source, **how: Unpack[loading.FileOptions]) -> Created:
+        """`create_many` from a path, an open file or dicts. With a `message`, each row fills that in."""
+        with loading.from_source(self.state, file, self.note, **how) as given:
+            return self._load(given)
 
-    def dry_run(self, file: IO[bytes], **how: Unpack[loading.FileOptions]) -> Preview:
+    def dry_run(self, file: Source, **how: Unpack[loading.FileOptions]) -> Preview:
         """What `load` would add, and its likely cost. Nothing is stored."""
-        return loading.preview(
-            self.state, self.caller, loading.from_file(self.state, file, self.note, **how), self.note
-        )
+        with loading.from_source(self.state, file, self.note, **how) as given:
+            return loading.preview(self.state, self.caller, given, self.note)
 
     def dry_run_watch(self, task: NewTask | Mapping[str, Any]) -> Preview:
         """What the first slot of a task with `watch` would do, and its likely cost. Nothing is stored."""
@@ -224,7 +225,13 @@ class Scheduler:
 
     def results_csv(self, group: str) -> Iterator[str]:
         """The input's columns and each task's outcome: the header and then each row, as text with its line end."""
-        return groups.as_csv(self.state.store, lookup.members(self.state, group))
+        return results.as_csv(*results.table(self.state.store, lookup.members(self.state, group)), self.note)
+
+    def write_results(self, group: str, path: str | Path) -> int:
+        """The same table as a .csv, .xlsx, .jsonl or .parquet file. Gives the number of rows."""
+        members = lookup.members(self.state, group)
+        results.write(self.state.store, members, Path(path), self.note)
+        return len(members)
 
     def group(self, name: str) -> Group:
         return groups.view(self.state, name)

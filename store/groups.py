@@ -79,6 +79,8 @@ class Member(Struct):
     message: str
     options_json: str
     cells_json: str | None
+    originals_json: str | None
+    branch: str | None
     cost_usd: float | None
 
 
@@ -219,13 +221,41 @@ def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
 def inputs(store: Store, seqs: Sequence[int]) -> Iterator[Member]:
     for part in in_parts(store, seqs):
         for row in store.all(
-            """SELECT t.seq, t.key, t.message, t.options, cells,
+            """SELECT t.seq, t.key, t.message, t.options, cells, originals,
+                (SELECT branch FROM runs WHERE task = t.seq AND branch NOT NULL ORDER BY seq DESC LIMIT 1),
                 iif(t.item_of, (SELECT sum(cost_usd) FROM runs WHERE task = t.seq),
                     (SELECT sum(cost_usd) FROM spend WHERE task = t.seq AND (cost_usd OR NOT unpriced_tokens)))
             FROM json_each(?) j CROSS JOIN tasks t ON t.seq = j.value LEFT JOIN inputs ON task = t.seq""",
             [as_json(part)],
         ):
             yield Member(*row)
+
+
+class Measured(Struct):
+    """What the average task of a sample used, over all of its attempts. `by_deadline` is whether most had --by."""
+
+    tasks: int
+    message_bytes: float
+    input_tokens: float
+    output_tokens: float
+    cost_usd: float | None
+    by_deadline: bool
+
+
+def measured(store: Store, agent: str, group_id: str | None, opening: str = "") -> Measured | None:
+    """Of the latest 1,000 completed members of a group, or of any group, those whose message has this opening."""
+    among = "group_id = ?3" if group_id else "+group_id IS NOT ?3"
+    ((count, *averages),) = store.all(
+        f"""SELECT count(*), avg(size), avg(sent), avg(received), avg(cost), avg(due) > 0.5 FROM (
+            SELECT octet_length(t.message) AS size, total(input_tokens) AS sent, total(output_tokens) AS received,
+                sum(cost_usd) AS cost, t.options ->> '$.by' NOT NULL AS due
+            FROM (SELECT * FROM tasks WHERE status = 'completed' AND {among} ORDER BY seq DESC LIMIT 1000) t
+            CROSS JOIN runs r ON r.task = t.seq AND r.revision = t.revision AND coalesce(r.agent, t.agent) = ?1
+            WHERE t.schedule IS NULL AND t.chain_root IS NULL AND substr(t.message, 1, length(?2)) = ?2
+            GROUP BY t.seq HAVING sent)""",
+        [agent, opening, group_id],
+    )
+    return Measured(count, *averages) if count else None
 
 
 class GroupRuns(Struct):

@@ -106,16 +106,24 @@ def _outcome(run: Run) -> str:
 @click.command()
 @click.option("--group", required=True, metavar="NAME", help="The group that `task create --from` printed.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print the input's columns and the outcomes, for a spreadsheet.")
+@click.option(
+    "-o", "--output", type=click.Path(), metavar="FILE", help="Write those as .csv, .xlsx, .jsonl or .parquet."
+)
 @click.pass_obj
-def results(invocation: Invocation, group: str, as_csv: bool) -> None:
-    """Print a group's replies as JSON Lines or CSV, in the order of its file.
+def results(invocation: Invocation, group: str, as_csv: bool, output: str | None) -> None:
+    """Print or write a group's replies, in the order of its file.
 
     \b
     Examples:
       tickwork task results --group batch > replies.jsonl
-      tickwork task results --group batch --csv > replies.csv
+      tickwork task results --group batch -o replies.xlsx
     """
-    if as_csv:
+    if output is not None:
+        if as_csv and not output.lower().endswith(".csv"):
+            raise click.UsageError("With -o, the file's name says its form. Leave out --csv.")
+        count = invocation.scheduler.write_results(group, output)
+        hint(f"Wrote {count:,} row{'s' * (count != 1)} to {output}.")
+    elif as_csv:
         # CSV has no escapes, so only a terminal gets control characters written out.
         shown = printable if on_terminal() else str
         for line in invocation.scheduler.results_csv(group):
@@ -125,7 +133,7 @@ def results(invocation: Invocation, group: str, as_csv: bool) -> None:
         rows = [(each.key, each.status, text_cell(each.last_error or each.result or "-")) for each in first]
         print_table(("KEY", "STATUS", "RESULT"), rows)
         more = f"These are the first {_RESULTS_SHOWN}. " * (len(rows) == _RESULTS_SHOWN)
-        hint(f"{more}For every result in full, add --csv, or pipe this for JSON Lines.")
+        hint(f"{more}For every result in full, add -o FILE or --csv, or pipe this for JSON Lines.")
     else:
         print_json_lines(invocation.scheduler.results(group))
 

@@ -226,11 +226,17 @@ def _read_message(file: IO[bytes]) -> str:
 @click.option("--session", metavar="ID", shell_complete=complete_sessions, help="The conversation to join or start.")
 @click.option("--detach", is_flag=True, help="Only store the task; do not wait for it.")
 @click.option("--paused", is_flag=True, help="Store it paused, until `task resume`.")
-@click.option("--from", "file", type=click.File("rb"), metavar="FILE", help="CSV, TSV or JSON Lines; - is stdin.")
+@click.option(
+    "--from",
+    "file",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="A table, JSON Lines, a folder or a glob; - is stdin.",
+)
 @_options(_FILE_FLAGS)
 @terminal.as_json
 @click.pass_obj
-def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, as_json: bool, **flags: Any) -> None:
+def create(invocation: Invocation, /, text: str | None, file: str | None, as_json: bool, **flags: Any) -> None:
     """Create a task, or a file of them.
 
     A task with no schedule runs now, and the command waits for it. --from only stores: a task for each row, with its
@@ -243,9 +249,10 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
       tickwork task create --when "weekdays at 9" --message-file standup.md
       tickwork task create --from reviews.csv --message "Rate this: {{text}}" --dry-run
       tickwork task create --from prompts.jsonl --group batch --max-tokens 5000
+      tickwork task create --from "scans/*.pdf" --attach "{{path}}" "Who sent this?"
     """
     session, detach, paused = flags["session"], flags["detach"], flags["paused"]
-    if file is sys.stdin.buffer and (text == "-" or flags["message_file"] is file):
+    if file == "-" and (text == "-" or flags["message_file"] is sys.stdin.buffer):
         raise click.UsageError("Standard input can give the message or the rows, not both.")
     flags[_MESSAGE] = _given_message(flags, text)
     how = {flag.field: flags[flag.field] for flag in _FILE_FLAGS if flags[flag.field] is not None}
@@ -264,7 +271,7 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
         if session is not None:
             fields["sessionId"] = terminal.session_id(scheduler, session)
         if file is not None:
-            _load(scheduler, file, fields, as_json, **how)
+            _load(scheduler, sys.stdin.buffer if file == "-" else file, fields, as_json, **how)
             return
         if previews_watch:
             _print_preview(
@@ -285,7 +292,12 @@ def create(invocation: Invocation, /, text: str | None, file: IO[bytes] | None, 
 
 
 def _load(
-    scheduler: Scheduler, file: IO[bytes], fields: dict[str, Any], as_json: bool, dry_run: bool = False, **how: Any
+    scheduler: Scheduler,
+    file: IO[bytes] | str,
+    fields: dict[str, Any],
+    as_json: bool,
+    dry_run: bool = False,
+    **how: Any,
 ) -> None:
     how |= {"message": fields.get("userMessage"), "defaults": fields}
     if dry_run:
@@ -313,11 +325,16 @@ def _print_preview(preview: Preview, as_json: bool, would: str, noun: str, cap: 
     hint(f"Nothing was stored. {would} {preview.count:,} {noun}{'s' * (preview.count != 1)}.")
     if preview.likely_cost_usd is None:
         hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
+    elif preview.likely_cost_usd and preview.measured_rows:
+        hint(f"Likely cost: {dollars(preview.likely_cost_usd)}, going by the {preview.measured_rows:,} that have run.")
     elif preview.likely_cost_usd:
         hint(
             f"Likely cost: {dollars(preview.likely_cost_usd)}, for one call each and a reply of up to {REPLY_TOKENS} "
             f"tokens. Tool calls and reasoning cost more; {cap} sets a cap."
         )
+    if preview.days != 1:
+        span = f"take {preview.days:,} days" if preview.days else "wait"
+        hint(f"That is more than budget.dailyUsd leaves for a group today, so it will {span} unless you raise that.")
 
 
 @click.command()

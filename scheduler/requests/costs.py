@@ -3,15 +3,19 @@
 from collections.abc import Iterable, Iterator
 from functools import cache
 from math import ceil, inf
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
+import msgspec
 from msgspec import Meta, Struct
 
 from ...common.errors import BadInput
 from ...common.limits import DAY_MS
 from ...common.records import Record
+from ...common.templates import words_around
 from ...common.text import dollars
-from ...store.database import as_json
+from ...store import groups
+from ...store.database import Store, as_json
+from ...store.groups import Measured
 from ...store.rows import read_options, read_schedule
 from ...store.tasks import Draft
 from ...workers.providers import BATCH_TIER, BYTES_PER_TOKEN
@@ -36,9 +40,9 @@ _FILE_TOKENS = 2000
 
 
 class Preview(Record):
-    """The tasks that a load would add. Each is taken to make one model call, with a reply of `REPLY_TOKENS`.
+    """The tasks that a load would add. With no `measured_rows`, each counts as a call with a reply of `REPLY_TOKENS`.
 
-    `likely_cost_usd` is null if one of them has an agent whose cost is not known.
+    `likely_cost_usd` is null if one of them has an agent whose cost is not known. `days` is as `days_for` gives it.
     """
 
     count: int = 0
@@ -46,36 +50,80 @@ class Preview(Record):
     likely_cost_usd: float | None = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
+    measured_rows: int = 0
+    days: int | None = 1
 
 
 class _Cap(Record):
     max_total_usd: Annotated[float, Meta(gt=0, le=1e6)] | None
 
 
-def preview(settings: Settings, drafts: Iterable[Draft], now: int) -> Preview:
+class Estimate(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+
+
+def estimate(agent: Agent, draft: Draft, measured: Measured | None, *, batched: bool = False) -> Estimate:
+    """For one turn. It is like the `measured` ones but for its message's length; with none, it makes one call."""
     from ...workers.agents.prices import rate_for
     from ...workers.agents.wires.wire import Counts
 
-    found, cost, known = Preview(), 0.0, True
-    rates_of = cache(lambda name: _rates(settings.agents[name]))
+    def price(sent: int, received: int, batched: bool) -> float:
+        return rate_for(rates, sent, BATCH_TIER if batched else None).cost(Counts(input=sent, output=received))
+
+    kind = agent.kind()
+    if kind.cost != "metered" or (kind.coding and not measured):  # A coding turn makes any number of calls.
+        return Estimate(0, 0, 0.0 if kind.cost == "free" else None)
+    rates = () if kind.coding else _rates(agent)
+    sent, received = _tokens(agent, draft, measured)
+    if not measured:
+        return Estimate(sent, received, price(sent, received, batched) if rates else None)
+    was_batched = measured.by_deadline and deadlines.takes_batches(agent)
+    # Scaling what was billed keeps any saving from a cache.
+    if measured.cost_usd and rates and (listed := price(round(measured.input_tokens), received, was_batched)):
+        return Estimate(sent, received, measured.cost_usd * price(sent, received, batched) / listed)
+    return Estimate(sent, received, measured.cost_usd)
+
+
+def _measured(store: Store, group_id: str, draft: Draft) -> Measured | None:
+    """The group's own rows, or else those of another that began with the same words, as after a trial on a few."""
+    if own := groups.measured(store, draft.agent, group_id):
+        return own
+    opening = words_around(draft.message, msgspec.json.decode(draft.outside_json or "[]"))[0]
+    return groups.measured(store, draft.agent, None, opening) if opening.strip() else None
+
+
+def preview(state: State, drafts: Iterable[Draft], group_id: str) -> Preview:
+    found, cost, known, now = Preview(), 0.0, True, state.clock()
+    samples: dict[str, Measured | None] = {}
+    backlog = 0.0
     for draft in drafts:
         found.count += 1
         found.first_message = found.first_message or draft.message
-        # A coding turn makes any number of calls.
-        if (kind := settings.kinds[draft.agent]).cost != "metered" or kind.coding:
-            known &= kind.cost == "free"
-            continue
-        sent, received = _tokens(settings.agents[draft.agent], draft)
-        found.input_tokens += sent
-        found.output_tokens += received
-        if rates := rates_of(draft.agent):
-            times = _times(draft, now)
-            batched = times and deadlines.takes_batches(settings.agents[draft.agent]) and deadlines.leaves_time(*times)
-            cost += rate_for(rates, sent, BATCH_TIER if batched else None).cost(Counts(input=sent, output=received))
-        else:
-            known = False
+        if draft.agent not in samples:
+            samples[draft.agent] = _measured(state.store, group_id, draft)
+        agent, times = state.settings.agents[draft.agent], _times(draft, now)
+        batched = bool(times and deadlines.takes_batches(agent) and deadlines.leaves_time(*times))
+        likely = estimate(agent, draft, samples[draft.agent], batched=batched)
+        found.input_tokens += likely.input_tokens
+        found.output_tokens += likely.output_tokens
+        cost += likely.cost_usd or 0
+        backlog += 0 if draft.schedule_json else likely.cost_usd or 0
+        known &= likely.cost_usd is not None
     found.likely_cost_usd = float(f"{cost:.3g}") if known else None
+    found.measured_rows = sum(each.tasks for each in samples.values() if each)
+    found.days = days_for(state, backlog)
     return found
+
+
+def days_for(state: State, cost_usd: float) -> int | None:
+    """The days, counting today, over which the daily budget spreads a backlog. None if it allows none."""
+    budget = state.settings.budget
+    beyond_today = cost_usd - max(Today(state.store, budget, state.clock()).usd_left(backlog=True), 0)
+    if beyond_today <= 0:
+        return 1
+    return 1 + ceil(beyond_today / (budget.daily_usd * BACKLOG_SHARE)) if budget.daily_usd else None
 
 
 class _Due(Struct):
@@ -88,16 +136,21 @@ class _Due(Struct):
     output_tokens: int = 0
 
 
-def about_deadlines(state: State, drafts: Iterable[Draft], now: int, cap_left: float = inf) -> Iterator[str]:
+def about_deadlines(
+    state: State, drafts: Iterable[Draft], now: int, cap_left: float = inf, group_id: str | None = None
+) -> Iterator[str]:
     """What the owner should know at once about new tasks with --by. `cap_left` is of their group's cap."""
     settings = state.settings
     by_agent: dict[str, _Due] = {}
+    samples: dict[str, Measured | None] = {}
     for draft in drafts:
         if times := _times(draft, now):
             due = by_agent.setdefault(draft.agent, _Due(*times))
             if times[0] - times[1] < due.deadline - due.start:
                 due.deadline, due.start = times
-            sent, received = _tokens(settings.agents[draft.agent], draft)
+            if draft.agent not in samples:
+                samples[draft.agent] = _measured(state.store, group_id, draft) if group_id else None
+            sent, received = _tokens(settings.agents[draft.agent], draft, samples[draft.agent])
             due.calls += 1
             due.input_tokens += sent
             due.output_tokens += received
@@ -182,7 +235,10 @@ def is_priced(agent: Agent) -> bool:
     return agent.reports_cost or bool(_rates(agent))
 
 
-def _tokens(agent: Agent, draft: Draft) -> tuple[int, int]:
+def _tokens(agent: Agent, draft: Draft, measured: Measured | None) -> tuple[int, int]:
+    if measured:
+        longer = (len(draft.message.encode()) - measured.message_bytes) / BYTES_PER_TOKEN
+        return max(round(measured.input_tokens + longer), 1), round(measured.output_tokens)
     options = read_options(draft.options_json)
     terse = draft.cells_json and not (options.grants or draft.schedule_json)
     attached = [as_json(each) for each in (options.context, options.schema) if each]

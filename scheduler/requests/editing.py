@@ -66,7 +66,7 @@ def edit(
     refill, of_table = _to_refill(state, task, changes, defaulted), groups.is_table_row(state.store, row)
     if of_table and "agent" in changes and "allow" in defaulted:
         refill.append("allow")  # Its default is no tools for a model, and some for a coding agent.
-    new = _merged(state, task, changes, refill, whole_env=whole_env)
+    new = _merged(state, task, changes, refill, whole_env=whole_env, from_row=outside is not None)
     spans = row.outside if new.user_message == row.message else outside or ()
     draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans, row=of_table)
     draft.defaulted = " ".join(sorted({*defaulted, *(draft.defaulted or "").split()})) or None
@@ -89,14 +89,20 @@ def edit(
     return edited
 
 
-def _merged(state: State, task: Task, changes: Mapping[str, Any], refill: list[str], *, whole_env: bool) -> NewTask:
+def _merged(
+    state: State, task: Task, changes: Mapping[str, Any], refill: list[str], *, whole_env: bool, from_row: bool
+) -> NewTask:
     """The task with the changes laid over it. It has a schedule only if they give one."""
     stored = msgspec.to_builtins(task)
     fields = {name: stored[name] for name in EDITABLE} | dict.fromkeys(["schedule", *refill]) | dict(changes)
     if isinstance(env := changes.get("env"), dict) and not whole_env:
         fields["env"] = {name: value for name, value in ((task.env or {}) | env).items() if value is not None}
-    tz = (given := fields.pop("tz", None)) and documents.convert(given, str, "tz")
-    new = documents.convert({k: v for k, v in fields.items() if v is not None or k not in EDITABLE}, NewTask)
+    tz = (zone := fields.pop("tz", None)) and documents.convert(zone, str, "tz")
+    # A stored message has been checked. A row's, which `from_row` marks, may be longer than one that is typed.
+    checked = fields["userMessage"] if from_row or fields["userMessage"] == task.user_message else None
+    given = {k: v for k, v in fields.items() if v is not None or k not in EDITABLE}
+    new = documents.convert(given | {"userMessage": "-"} if checked else given, NewTask)
+    new.user_message = checked or new.user_message
     return _in_zone(new, task.schedule, tz, state.clock())
 
 

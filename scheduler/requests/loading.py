@@ -5,10 +5,9 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain, starmap
-from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, TypedDict, cast
 from zlib import crc32
 
 import msgspec
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 
 from ...common import limits, templates
 from ...common.errors import BadInput, StoreError, TickworkError
-from ...common.limits import MESSAGE_CHARS, NAME_CHARS
+from ...common.limits import NAME_CHARS, REPLY_CHARS
 from ...common.locks import Lock
 from ...common.records import Name, NewTask, Options
 from ...common.templates import ABSENT, Spans, Template
@@ -28,8 +27,10 @@ from ...store.keys import KeyedTask
 from ...store.rows import read_options
 from ...store.tasks import Draft, Source, Spool
 from ..lifecycle import placeholders
+from ..settings.blocks import Settings
 from ..state import State
-from ..validation import documents, tables
+from ..validation import batch_files, documents, sources, tables
+from ..validation.cells import Originals
 from ..validation.spelling import flag_word, quote
 from ..writer import Writer, writing
 from . import costs
@@ -46,43 +47,59 @@ class Filled(Struct, gc=False):
     outside: Spans
     key: str | None
     cells: dict[str, object]
+    originals: Originals | None = None
+    folder: str | None = None
+    own: dict[str, Any] | None = None
+    """The fields of its task that the row itself gives."""
 
 
 def _read_rows(
-    file: IO[bytes],
-    message: str,
-    options: Options,
-    key: str | None,
-    encoding: str | None,
-    scratch: Path,
-    note: Callable[[str], None],
+    table: sources.Table, message: str, options: Options, key: str | None, note: Callable[[str], None]
 ) -> Iterator[tuple[int, Filled]]:
-    """Each row after the number of its line. `key` is the column that names the rows."""
-
-    template = Template(message)
+    """Each row after its number. `key` is the column that names the rows."""
+    template, noun = Template(message), table.noun
     require_placeholder(template, options)
     inserted = 0 if _is_bare(template) else len(template.names)
-    gaps = first_gap = 0
-    last: tuple[int, dict[str, object]] = 0, {}
-    for last in tables.read(
-        file,
-        [*template.names, *placeholders.columns(options), *([] if key is None else [key])],
-        scratch,
-        note,
-        encoding,
-    ):
-        number, cells = last
+    gaps = first_gap = number = 0
+    cells: dict[str, object] = {}
+    wanted = [*template.names, *placeholders.columns(options), *([] if key is None else [key])]
+    for number, cells, originals in table.rows(wanted):
         try:
-            filled = Filled(*fill(template, cells), None if key is None else _key(key, cells), cells)
+            filled = Filled(*fill(template, cells), None if key is None else _key(key, cells), cells, originals)
         except BadInput as error:
-            raise BadInput(f"Line {number}: {error} Nothing was stored.") from None
+            raise BadInput(f"{noun} {number}: {error} Nothing was stored.") from None
+        if table.folder:
+            filled.folder, filled.key = table.folder, filled.key or _file_key(str(cells["path"]), table.folder)
         if len(filled.outside) < inserted:
             gaps, first_gap = gaps + 1, first_gap or number
         yield number, filled
     if gaps:
-        note(f"Rows with an empty value in their message: {gaps:,}. The first is on line {first_gap}.")
-    if _TOTAL.fullmatch(str(next(filter(None, last[1].values()), ""))):
-        note(f"Line {last[0]} looks like a row of totals, and counts as a task too.")
+        note(f"Rows with an empty value in their message: {gaps:,}. The first is on {noun.lower()} {first_gap}.")
+    if _TOTAL.fullmatch(str(next(filter(None, cells.values()), ""))):
+        note(f"{noun} {number} looks like a row of totals, and counts as a task too.")
+
+
+def _read_lines(file: IO[bytes], settings: Settings, shared: NewTask, note: Callable[[str], None]) -> "Entries":
+    """Each line is a whole task, or a request for OpenAI's batch API."""
+    left_out: set[str] = set()
+    agent_of = {agent.model: name for name, agent in reversed(settings.agents.items()) if agent.kind().paced}
+    for number, line in tables.read_json_lines(file):
+        if not batch_files.is_request(line):
+            yield number, line
+            continue
+        try:
+            cells = documents.decode(line, dict[str, object])
+            request = batch_files.read(cells)
+            _check_length(len(request.message))
+            filled = Filled(request.message or " ", [], _key("custom_id", cells), cells)
+        except BadInput as error:
+            raise BadInput(f"Line {number}: {error} Nothing was stored.") from None
+        agent = shared.agent or agent_of.get(request.model) or f"openai:{request.model}"
+        filled.own = {"agent": agent, "schema": shared.schema or request.schema}
+        left_out |= request.left_out
+        yield number, filled
+    if left_out:
+        note(f"The agent's own settings apply in place of the file's {', '.join(map(quote, sorted(left_out)))}.")
 
 
 def require_placeholder(template: Template, options: Options) -> None:
@@ -97,15 +114,25 @@ def fill(template: Template, cells: dict[str, object]) -> tuple[str, Spans]:
     """A template that is one placeholder alone makes that column the prompt, which is then no outside data."""
     texts = {name: tables.text(name, cells) for name in dict.fromkeys(template.names)}
     values = [texts[name] for name in template.names]
-    if (length := template.length(values)) > MESSAGE_CHARS:
-        raise BadInput(
-            f"The message would have {length:,} characters, and the most is {MESSAGE_CHARS:,}. "
-            "Shorten the row, or give the name of a file for the agent to read."
-        )
+    _check_length(template.length(values))
     message, spans = template.fill(values)
     if not message.strip():
         raise BadInput(f"{quote(template.names[0])} is empty, so the message would be blank. Fill or remove the row.")
     return message, [] if _is_bare(template) else spans
+
+
+def _check_length(length: int) -> None:
+    if length > REPLY_CHARS:
+        raise BadInput(
+            f"The message would have {length:,} characters, and the most is {REPLY_CHARS:,}. "
+            "Shorten the row, or put the text in a file and --attach that."
+        )
+
+
+def _file_key(path: str, folder: str) -> str:
+    """A file is known by its path in the folder, since a new one can come anywhere in the listing."""
+    key = path.removeprefix(clean(folder)).lstrip("/")
+    return key if len(key) <= NAME_CHARS else f"{crc32(key.encode()):08x}…{key[9 - NAME_CHARS :]}"
 
 
 def _is_bare(template: Template) -> bool:
@@ -155,9 +182,10 @@ def of_entries(entries: Entries, noun: str, group: str | None, defaults: Mapping
     return Load(entries, noun, name, defaults, costs.read_cap(cap))
 
 
-def from_file(
+@contextmanager
+def from_source(
     state: State,
-    file: IO[bytes],
+    source: sources.Source,
     note: Callable[[str], None],
     *,
     group: str | None = None,
@@ -166,15 +194,24 @@ def from_file(
     message: str | None = None,
     key: str | None = None,
     encoding: str | None = None,
-) -> Load:
+) -> Iterator[Load]:
+    """The entries can be read while the block lasts."""
     if message is None and (key, encoding) != (None, None):
         raise BadInput('--key and --encoding are for a table. Say how a row becomes a message: --message "{{COLUMN}}"')
-    entries = (
-        tables.read_json_lines(file)
-        if message is None
-        else _read_rows(file, message, _shared(defaults), key, encoding, state.directory, note)
-    )
-    return of_entries(entries, "Line", group, defaults, max_total_usd)
+    shared = _shared(defaults)
+    with sources.opened(source, state.directory, note, encoding) as table:
+        entries: Entries
+        if message is not None:
+            entries = _read_rows(table, message, shared, key, note)
+        elif table.text:
+            entries = _read_lines(table.text, state.settings, shared, note)
+        elif sources.is_dicts(source):
+            entries = enumerate(map(documents.encode, cast(Iterable[object], source)), 1)
+        else:
+            raise BadInput(
+                'Say how each row becomes a message: --message "Rate this: {{COLUMN}}". A file has {{path}}.'
+            )
+        yield of_entries(entries, table.noun, group, defaults, max_total_usd)
 
 
 def _shared(defaults: Mapping[str, Any]) -> NewTask:
@@ -206,7 +243,7 @@ def preview(state: State, caller: Caller, given: Load, note: Callable[[str], Non
         loading.check_group()
         for sentence in loading.about_deadlines():
             note(sentence)
-        return costs.preview(state.settings, loading.new_drafts(), state.clock())
+        return costs.preview(state, loading.new_drafts(), groups.named_group(given.group))
 
 
 def finish_dead_loads(state: State) -> None:
@@ -289,7 +326,9 @@ class _Loader:
             return []
         cap = self._load.max_total_usd or accounts.cap_of(self._store, self._group_id) or math.inf
         left = cap - accounts.spent(self._store, accounts.Account("group", self._group_id))
-        return list(costs.about_deadlines(self._state, self.new_drafts(), self._source.created_at, left))
+        return list(
+            costs.about_deadlines(self._state, self.new_drafts(), self._source.created_at, left, self._group_id)
+        )
 
     def new_drafts(self) -> Iterator[Draft]:
         """Those whose keys the group does not have. A key that it has must come with the same content."""
@@ -337,7 +376,9 @@ class _Loader:
                     setattr(new, field, value)
         else:
             row = entry
-            new = replace(self._shared, user_message=row.message, key=row.key, schedule=None, when=None)
+            new = replace(
+                self._shared, user_message=row.message, key=row.key, schedule=None, when=None, **row.own or {}
+            )
         checksum = crc32(_in_order(replace(new, paused=False) if new.paused else new))
         if new.schedule or new.when:
             self._has_own_schedules = True
@@ -347,7 +388,8 @@ class _Loader:
         if row:
             placeholders.check_row(new, row.cells)
             checksum = crc32(_in_order(row.cells), checksum)
-            draft.cells_json = as_json(row.cells)
+            draft.cells_json, draft.folder = as_json(row.cells), row.folder
+            draft.originals_json = as_json(row.originals) if row.originals else None
         draft.checksum = checksum
         return draft
 

@@ -64,14 +64,17 @@ def encode(value: object) -> bytes:
     elif isinstance(value, Mapping) and callable(value.get("agent")):
         value = {**value, "agent": functions.name_of(value["agent"])}
     try:
-        return msgspec.json.encode(value, enc_hook=_path_as_text)
+        return msgspec.json.encode(value, enc_hook=_as_builtin)
     except UnicodeEncodeError:
-        return json.dumps(msgspec.to_builtins(value, enc_hook=_path_as_text)).encode()
+        return json.dumps(msgspec.to_builtins(value, enc_hook=_as_builtin)).encode()
     except (TypeError, RecursionError, OverflowError) as error:
         raise BadInput(f"A task holds only what JSON can: {error}.") from None
 
 
-def _path_as_text(value: object) -> str:
+def _as_builtin(value: object) -> object:
+    """A path is its text, and a Pydantic class its schema."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
     if not isinstance(value, os.PathLike):
         raise TypeError(f"it has an object of the type {type(value).__name__}")
     return os.fsdecode(value)

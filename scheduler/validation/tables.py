@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 from unicodedata import normalize
 
 from ...common import limits
@@ -18,20 +18,21 @@ from ...common.errors import BadInput
 from ...common.templates import ABSENT, as_text, look_up
 from ...common.text import clean
 from . import documents
+from .cells import Cells
 from .spelling import quote
 
 _MOST_LISTED = 50
 
 _TOO_LARGE = f"The file has over {limits.FILE_LINES:,} lines or {limits.FILE_BYTES:,} bytes. Split it."
+EXPANDS = f"It expands to over {limits.FILE_LINES:,} rows or {limits.EXPANDED_BYTES:,} bytes. Split it."
 
-Cells = dict[str, Any]
 Note = Callable[[str], None]
+_Records = Iterator[tuple[int, list[str]]]
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ONE_COLUMN = "\x1f"
 """A separator that no text has, for a file whose header has none."""
 _HEAD_LINES = 100
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _NUMERIC = re.compile(r"[-+$€£]?\d|$")
 _LABEL = re.compile(r"(?i)(?!(?:n/?a|nan|null|none|unknown|\W*)$)[-+$€£]?+\D")
@@ -105,32 +106,26 @@ def _folded(name: str) -> str:
 
 def read_json_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """The lines of a JSON Lines file that are not blank, each with its number."""
-    _check_size(file)
-    size, begun = 0, False
+    begun = False
     for number, line in enumerate(iter(partial(file.readline, limits.BODY_BYTES + 2), b""), 1):
-        size += len(line)
         if not begun and (first := line.removeprefix(b"\xef\xbb\xbf").strip()):
             begun = True
             _check_layout(first)
         if len(line) > limits.BODY_BYTES and len(line.rstrip(b"\r\n")) > limits.BODY_BYTES:
             raise BadInput(f"Line {number} is longer than {limits.BODY_BYTES:,} bytes. Put one task on each line.")
-        if size > limits.FILE_BYTES or number > limits.FILE_LINES:
+        if number > limits.FILE_LINES:
             raise BadInput(_TOO_LARGE)
         if line[:1] == b"{" or line.removeprefix(b"\xef\xbb\xbf").strip():
             yield number, line
 
 
-def _check_size(file: IO[bytes]) -> None:
-    """Refuse too large a file up front, in a hundredth of the time that reading it takes. A pipe is checked later."""
-    if isinstance(file, io.TextIOBase):
-        raise BadInput('The file is open as text. Open it as bytes: open(path, "rb").', "file")
-    if not file.seekable():
-        return
+def check_size(file: IO[bytes], *, by_lines: bool) -> None:
+    """Refuse too large a file up front, in a hundredth of the time that reading it takes."""
     start = file.tell()
     if (size := file.seek(0, os.SEEK_END) - start) > limits.FILE_BYTES:
         raise BadInput(_TOO_LARGE)
     file.seek(start)
-    if sum(file.read(limits.MIB).count(b"\n") for _ in range(0, size, limits.MIB)) > limits.FILE_LINES:
+    if by_lines and sum(file.read(limits.MIB).count(b"\n") for _ in range(0, size, limits.MIB)) > limits.FILE_LINES:
         raise BadInput(_TOO_LARGE)
     file.seek(start)
 
@@ -154,25 +149,43 @@ def _check_layout(first_line: bytes) -> None:
 
 
 def read(
-    file: IO[bytes], wanted: Sequence[str], scratch: Path, note: Note, encoding: str | None = None
+    file: IO[bytes], wanted: Sequence[str], note: Note, encoding: str | None = None
 ) -> Iterator[tuple[int, Cells]]:
     """Each row that is not empty, after the line on which it starts. The header is the row with the `wanted` names.
 
-    `note` is told of lines that were left out or look wrong. A pipe is first copied to a nameless file in `scratch`.
+    `note` is told of lines that were left out or look wrong.
     """
-    with _seekable(file, scratch) as source:
-        _check_size(source)
-        lines = _lines(source, _stated_encoding(source) or encoding or "utf-8")
-        head = _head(lines)
-        if first := next((line for line in head if line.strip()), None):
-            lines = chain(head, lines)
-            # JSON under a comment or a Markdown fence is read as JSON, so that the error names that line.
-            first = next((line for line in head if line.strip() and not line.startswith(("#", "//", "```"))), first)
-            yield from _objects(first, lines) if _JSON.match(first) else _rows(lines, head, _header(head, wanted), note)
+    lines = _lines(file, _stated_encoding(file) or encoding or "utf-8")
+    head = _head(lines)
+    if not (first := next((line for line in head if line.strip()), None)):
+        return
+    lines = chain(head, lines)
+    # JSON under a comment or a Markdown fence is read as JSON, so that the error names that line.
+    first = next((line for line in head if line.strip() and not line.startswith(("#", "//", "```"))), first)
+    if _JSON.match(first):
+        yield from _objects(first, lines)
+        return
+    readings = {separator: list(_first_rows(head, separator)) for separator in (*_SEPARATORS, _ONE_COLUMN)}
+    header = _header(readings, wanted)
+    yield from _rows(_records(islice(lines, header.start, None), header), header, readings[header.separator], note)
+
+
+def of_sheet(rows: Iterable[list[str]], wanted: Sequence[str], note: Note) -> Iterator[tuple[int, Cells]]:
+    """`read`, for rows that are split already."""
+    records = ((number, cells) for number, cells in enumerate(rows, 1) if any(map(str.strip, cells)))
+    head = [_Header(number - 1, _ONE_COLUMN, cells) for number, cells in islice(records, _HEAD_LINES)]
+    if not head:
+        raise BadInput("The sheet is empty.")
+    header = _header({_ONE_COLUMN: head}, wanted)
+    first = [(row.start + 1, row.cells) for row in head if row.start >= header.start]
+    return _rows(chain(first, records), header, head, note)
 
 
 @contextmanager
-def _seekable(file: IO[bytes], scratch: Path) -> Iterator[IO[bytes]]:
+def seekable(file: IO[bytes], scratch: Path) -> Iterator[IO[bytes]]:
+    """A pipe is copied to a nameless file in `scratch`."""
+    if isinstance(file, io.TextIOBase):
+        raise BadInput('The file is open as text. Open it as bytes: open(path, "rb").', "file")
     if file.seekable():
         yield file
         return
@@ -189,8 +202,6 @@ def _stated_encoding(file: IO[bytes]) -> str | None:
     """The encoding that the file's byte order mark names, if it has one."""
     start = file.read(4)
     file.seek(-len(start), io.SEEK_CUR)
-    if start.startswith(_WORKBOOKS):
-        raise BadInput("The file is a workbook or an archive. Save the sheet as CSV.")
     return next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), None)
 
 
@@ -240,8 +251,8 @@ def _objects(first: str, lines: Iterable[str]) -> Iterator[tuple[int, Cells]]:
             yield number, documents.decode(line, Cells, f"Line {number}")
 
 
-def _header(head: list[str], wanted: Sequence[str]) -> _Header:
-    rows = {separator: list(_first_rows(head, separator)) for separator in (*_SEPARATORS, _ONE_COLUMN)}
+def _header(rows: Mapping[str, list[_Header]], wanted: Sequence[str]) -> _Header:
+    """`rows` has the first ones as each separator splits them."""
     found = sorted(
         (row for row in chain(*rows.values()) if all(matching(name, _names(row)) for name in wanted)),
         key=lambda row: (row.start, -len(row.cells), row.separator != _ONE_COLUMN),
@@ -263,6 +274,7 @@ def _header(head: list[str], wanted: Sequence[str]) -> _Header:
 def _first_rows(head: list[str], separator: str) -> Iterator[_Header]:
     import csv
 
+    csv.field_size_limit(max(csv.field_size_limit(), limits.BODY_BYTES))
     reader, start = csv.reader(head, delimiter=separator, skipinitialspace=True), 0
     with suppress(csv.Error):  # Reading the file itself names the line.
         for cells in reader:
@@ -287,18 +299,18 @@ def _names(header: _Header) -> list[str]:
     return [cell.strip() for cell in header.cells]
 
 
-def _rows(lines: Iterator[str], head: list[str], header: _Header, note: Note) -> Iterator[tuple[int, Cells]]:
+def _rows(records: _Records, header: _Header, head: list[_Header], note: Note) -> Iterator[tuple[int, Cells]]:
     """As in a spreadsheet, a row may stop short or have empty cells to spare. A value is never split or dropped."""
-    if any(re.search(r"\w", line) for line in list(islice(lines, header.start))):
+    if any(re.search(r"\w", "".join(row.cells)) for row in head if row.start < header.start):
         note(f"The header is on line {header.start + 1}. What is above it was left out.")
-    sample = [row for row in _first_rows(head, header.separator) if row.start > header.start]
+    sample = [row for row in head if row.start > header.start]
     if labels := _label_rows(header, sample):
         where = f"Line {labels[0]} looks" if len(labels) == 1 else f"Lines {labels[0]} and {labels[1]} look"
         note(f"{where} like labels of the columns. Each row counts as a task, so remove any that is not one.")
     titles, given = _names(header), len(header.cells)
     # If every row is wider than the header, that is the table's shape, and no slip in one value.
     width = max(given, min(len(row.cells) for row in sample) if sample[1:] else 0)
-    names = _distinct(titles + [""] * (width - given))
+    names = distinct(titles + [""] * (width - given))
     named = max(position for position, title in enumerate(titles, 1) if title)
     remarks, first_lines, number = Counter[str](), dict[str, int](), 0
 
@@ -306,7 +318,7 @@ def _rows(lines: Iterator[str], head: list[str], header: _Header, note: Note) ->
         remarks[what] += 1
         first_lines.setdefault(what, number)
 
-    for number, cells in islice(_records(lines, header), 1, None):
+    for number, cells in islice(records, 1, None):
         row = dict(zip_longest(names[:named], cells[:named], fillvalue=""))
         if len(cells) > named:
             # A space after a surplus separator is the mark of a sentence that lacks its quotes.
@@ -325,7 +337,7 @@ def _rows(lines: Iterator[str], head: list[str], header: _Header, note: Note) ->
         note(f"Rows {what}: {count:,}. The first is on line {first_lines[what]}. Each counts as a task.")
 
 
-def _records(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterator[str], header: _Header) -> _Records:
     """The header and each row below it that is not empty, after the line on which it starts."""
     import csv
 
@@ -372,14 +384,14 @@ def _label_rows(header: _Header, rows: list[_Header]) -> list[int]:
     return []
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
     """A column with no name of its own is given one."""
-    distinct: dict[str, None] = {}
+    taken: dict[str, None] = {}
     for position, name in enumerate(names, 1):
-        while not name or name in distinct:
+        while not name or name in taken:
             name = f"{name} (column {position})".strip()
-        distinct[name] = None
-    return list(distinct)
+        taken[name] = None
+    return list(taken)
 
 
 def _too_wide(number: int, cells: int, names: int, separator: str) -> BadInput:

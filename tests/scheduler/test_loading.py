@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from support.command import Command
-from tickwork.common.limits import MESSAGE_CHARS
+from tickwork.common.limits import REPLY_CHARS
 from tickwork.scheduler import BadInput, Scheduler
 from tickwork.scheduler.requests import loading
 from tickwork.store import tasks
@@ -165,7 +165,7 @@ def test_json_lines_give_nested_values_and_no_value_is_filled_in_twice(scheduler
         ("id,text\n1,a\n2,b\n3,c\n1,d\n", {"key": "id"}, "Line 5: line 2 has the key '1' too"),
         ("id,text\n1,a\n ,b\n", {"key": "id"}, "Line 3: The key in 'id' must have"),
         ("id,text\n1,a\n2,\n", {"message": "{{text}}"}, "Line 3: 'text' is empty"),
-        pytest.param("text\na\nb\nc\n" + "x" * MESSAGE_CHARS, {}, "Line 5: The message would have 16,005", id="long"),
+        pytest.param("text\na\nb\nc\n" + "x" * REPLY_CHARS, {}, "Line 5: The message would have 200,005", id="long"),
         ("id,text\n1,a\n", {"message": None}, "If it is CSV"),
         (lines("a"), {"message": None, "key": "id"}, "for a table"),
         ("text\na\n", {"max_total_usd": 0}, "maxTotalUsd"),

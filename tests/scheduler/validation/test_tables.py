@@ -16,7 +16,7 @@ ROWS = [{"id": "1", "text": 'Très bon, "crème" brûlée'}, {"id": "2", "text":
 
 def read(data, *wanted, note=lambda _: None, encoding=None):
     file = io.BytesIO(data.encode() if isinstance(data, str) else data)
-    return list(tables.read(file, wanted or ["text"], None, note, encoding))
+    return list(tables.read(file, wanted or ["text"], note, encoding))
 
 
 def cells(*arguments, **how):
@@ -161,8 +161,8 @@ def test_pipe_is_read_like_a_file_and_leaves_nothing(tmp_path):
     reading, writing = os.pipe()
     os.write(writing, PLAIN.encode("utf-16"))
     os.close(writing)
-    with os.fdopen(reading, "rb") as pipe:
-        assert [row for _, row in tables.read(pipe, ["text"], tmp_path, print)] == ROWS
+    with os.fdopen(reading, "rb") as pipe, tables.seekable(pipe, tmp_path) as file:
+        assert [row for _, row in tables.read(file, ["text"], print)] == ROWS
     assert list(tmp_path.iterdir()) == []
 
 
@@ -180,10 +180,9 @@ def test_pipe_is_read_like_a_file_and_leaves_nothing(tmp_path):
         ('""\n', "The columns are: none."),
         ("Text,TEXT\na,b\n", "could mean the columns 'Text' and 'TEXT'"),
         ("text,text\na,b\n", "could mean the columns"),
-        pytest.param("id,text\n1," + "x" * 200_000, "Line 2 has a cell of over", id="long cell"),
+        pytest.param('id,text\n1,"' + "x\n" * 600_000, "Line 2 has a cell of over", id="long cell"),
         pytest.param("text\n" + "x" * (limits.BODY_BYTES + 1), "Line 2 is longer", id="long line"),
         pytest.param(("text\n" + "é ü ß\n" * 30_000).encode() + b"\xe9\n", "Line 30002 is not utf-8", id="mixed"),
-        (b"PK\x03\x04\x14\x00", "Save the sheet as CSV"),
         ('# Exported\n{"text": "a"}\n', "comments are not allowed"),
         ('[{"text": "a"}]', "JSON array"),
         ('{"text": "a"}\n5\n', "Line 2"),
