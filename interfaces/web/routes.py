@@ -1,7 +1,9 @@
 """The web page's routes. Each form answers with a redirect, or with a page that says what was wrong."""
 
 import asyncio
+import math
 import os
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from importlib.resources import files
@@ -39,6 +41,7 @@ _STATIC = {
     **dict.fromkeys(("page.js", "live.js", "patch.js", "cards.js"), "text/javascript"),
     "icon.svg": "image/svg+xml",
 }
+DOUBLE_CLICK_S = 0.7
 Button = Callable[[Scheduler, Fields], str]
 """Acts, and gives the path of the page to show next."""
 Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
@@ -64,10 +67,6 @@ def _html(text: str, status: int) -> web.Response:
     return web.Response(body=body, status=status, content_type="text/html", charset="utf-8", headers=_HEADERS)
 
 
-def _nonce() -> str:
-    return os.urandom(8).hex()
-
-
 def _redirect(path: str) -> web.Response:
     return web.Response(status=303, headers=_HEADERS | {"Location": path})
 
@@ -80,22 +79,30 @@ async def _static(name: str, _request: web.Request) -> web.Response:
 class Repeats:
     """A form that is sent again, by a double click or after its answer was lost, gets the answer of the first time.
 
-    A form's `nonce` changes once it has been answered, so a button that is pressed anew acts again.
+    It is the same press if it has the same `nonce`, or if it comes at once: with no script, the second click of a
+    double one may land on the next page, which has a new nonce. Only the latest press is kept.
     """
 
     def __init__(self) -> None:
-        self._latest: tuple[object, asyncio.Task[str]] | None = None
+        self._form: object = None
+        self._nonce: str | None = None
+        self._acting: asyncio.Task[str] | None = None
+        self._ended_at = math.inf
 
-    async def once(self, what: object, act: Callable[[], Coroutine[Any, Any, str]]) -> str:
-        if not self._latest or self._latest[0] != what:
-            self._latest = what, asyncio.create_task(act())
-            self._latest[1].add_done_callback(self._forget_if_refused)
+    async def once(self, path: str, given: Fields, act: Callable[[], Coroutine[Any, Any, str]]) -> str:
+        form, nonce = (path, {**given, "nonce": None}), given.get("nonce")
+        is_same = (nonce and nonce == self._nonce) or time.monotonic() < self._ended_at + DOUBLE_CLICK_S
+        if not (self._acting and form == self._form and is_same):
+            self._form, self._nonce, self._ended_at = form, nonce, math.inf
+            self._acting = asyncio.create_task(act())
+            self._acting.add_done_callback(self._end)
         # A browser drops the first request when it sends the second.
-        return await asyncio.shield(self._latest[1])
+        return await asyncio.shield(self._acting)
 
-    def _forget_if_refused(self, acting: asyncio.Task[str]) -> None:
-        if (acting.cancelled() or acting.exception()) and self._latest and self._latest[1] is acting:
-            self._latest = None
+    def _end(self, acting: asyncio.Task[str]) -> None:
+        refused = acting.cancelled() or acting.exception()
+        if acting is self._acting:
+            self._acting, self._ended_at = None if refused else acting, time.monotonic()
 
 
 def _on_task(action: Callable[[Scheduler, str], object], scheduler: Scheduler, given: Fields) -> str:
@@ -268,8 +275,7 @@ class WebSite:
 
     async def _press(self, button: Button, request: web.Request, given: Fields) -> web.Response:
         act = partial(self._context.call, _press_button, button, self._scheduler, given)
-        press = request.path, given, given.get("nonce") or _nonce()
-        return _redirect(root_of(request) + await self._repeats.once(press, act))
+        return _redirect(root_of(request) + await self._repeats.once(request.path, given, act))
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         response = _redirect("/")
@@ -301,7 +307,7 @@ class WebSite:
             "root": root,
             "path": request.path.removeprefix(root) or "/",
             "form_token": self._sign_ins.form_token(request),
-            "nonce": _nonce(),
+            "nonce": os.urandom(8).hex(),
             "notes": self._notes.get(request.path_qs, []),
             "obstacles": self._context.daemon.obstacles(),
             "refresh_ms": view.refresh_ms,

@@ -33,6 +33,7 @@ def test_group_is_paused_resumed_and_cancelled_whole(visitor, scheduler):
 
 
 def test_form_that_is_sent_twice_at_once_acts_once(visitor, scheduler, monkeypatch):
+    monkeypatch.setattr("tickwork.interfaces.web.routes.DOUBLE_CLICK_S", 0)
     started, start = [], Scheduler.start
     monkeypatch.setattr(Scheduler, "start", lambda self, ref: started.append(start(self, ref)))
     task = scheduler.create(HOURLY)
@@ -41,6 +42,8 @@ def test_form_that_is_sent_twice_at_once_acts_once(visitor, scheduler, monkeypat
         assert set(clicks.map(press, ["first"] * 3)) == {303}
     assert len(started) == 1
     press("second")
+    monkeypatch.setattr("tickwork.interfaces.web.routes.DOUBLE_CLICK_S", 60)
+    press("the next page's")
     assert len(started) == 2
 
 
