@@ -90,7 +90,7 @@ def preview_watch(state: State, caller: Caller, new: NewTask) -> costs.Preview:
 
     if not new.watch:
         raise BadInput("The task has no watch, so there is nothing to list.", "watch")
-    draft = Admission(state, caller, now := state.clock()).draft(new)
+    draft = Admission(state, caller, state.clock()).draft(new)
     options = read_options(draft.options_json)
     template, of_items = Template(draft.message, "item"), as_json(derivation.options_for("item", options))
 
@@ -99,7 +99,7 @@ def preview_watch(state: State, caller: Caller, new: NewTask) -> costs.Preview:
         message, _ = template.fill([as_text(found[name]) for name in template.names])
         return replace(draft, message=message, options_json=of_items)
 
-    return costs.preview(state.settings, map(item, watch.look(options, state.settings.fetch)), now)
+    return costs.preview(state, map(item, watch.look(options, state.settings.fetch)), group_id="")
 
 
 def derived(store: Store, source: Row, kind: Derived, message: str, **own: Any) -> NewTask:
