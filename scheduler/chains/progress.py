@@ -33,6 +33,7 @@ class Chains:
         self._unsettled: dict[int, None] = {}
         self._resumed: set[int] = set()
         self._verdicts: list[tuple[Row, Verdict]] = []
+        self._listings: dict[int, Listing] = {}
 
     def reconsider(self, seqs: Iterable[int]) -> None:
         self._unsettled.update(dict.fromkeys(seqs))
@@ -42,6 +43,11 @@ class Chains:
         if chains.exist(self._store):
             self._resumed.add(seq)
             self.reconsider([seq])
+
+    def take_in(self, seq: int, listing: Listing) -> None:
+        """A watch has polled. Some of its items may end in this same tick, so their rows are written first."""
+        self._listings[seq] = listing
+        self.reconsider([seq])
 
     def repeat_slot(self, row: Row) -> None:
         """Rerun this task for the chain's latest slot, reusing its parents' replies."""
@@ -234,6 +240,9 @@ class Chains:
     def _settle(self, row: Row) -> None:
         """Decide what a task does next: wait for its chain's next slot, for its items or for a parent, or go on."""
         store, writer, options = self._store, self._writer, row.options
+        if listing := self._listings.pop(row.seq, None):
+            self.fan_out(row, listing)
+            return
         resumed = row.seq in self._resumed
         self._resumed.discard(row.seq)
         if resumed and row.status == "pending":

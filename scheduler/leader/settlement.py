@@ -326,11 +326,11 @@ def _keeps_its_call(work: UnitOfWork, row: Row, turn: Finished) -> bool:
 
 def _after_poll(work: UnitOfWork, active: ActiveSession, listing: Listing) -> None:
     """A poll that went well leaves no run. The slot gets one when it ends, as that of any --each does."""
-    row = replace(active.row, agent=tasks.get(work.store, active.row.seq).agent)
+    row = active.row
     work.writer.erase_run(active.run)
     work.release(active)
     if row.revision == active.run.revision and (row.status == "pending" or (row.status == "paused" and row.manual)):
-        work.writer.chains.fan_out(row, listing)
+        work.writer.chains.take_in(row.seq, listing)
     else:
         work.writer.conclude(row, policies.requeue(row, "interrupted"))
 

@@ -73,10 +73,10 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
     if row.status in ("completed", "cancelled"):
         raise Conflict(f"{row.id} is {row.status}, and cannot be resumed. Create a new task.")
     if row.status == "pending":
-        if row.chain_root and row.options.each and chains.latest_slot(state.store, row.seq)[1] == "failure":
+        if row.options.keeps_keys:
+            writer.chains.resume(row.seq)  # Its items run now, and the next slot hands their replies on.
+        elif row.chain_root and row.options.each and chains.latest_slot(state.store, row.seq)[1] == "failure":
             writer.chains.repeat_slot(row)
-        elif row.options.keeps_keys:
-            writer.chains.resume(row.seq)
         return row
     if parents.is_left_behind(state.store, row):
         return row  # It is its parent that has to be resumed.

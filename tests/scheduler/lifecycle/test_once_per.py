@@ -237,6 +237,24 @@ def test_follower_on_any_gets_the_good_replies_beside_the_errors(rig, kind, fiel
     assert (replies, errors.count("A tool error."), "Item" in failure) == ('["B","D"]', 2, False)
 
 
+def test_item_follows_its_renamed_file_unless_it_has_just_completed(rig):
+    def poll(flight, folder):
+        entries = {name: json.dumps({"path": f"{folder}/{name}"}) for name in "ab"}
+        flight.end("skipped", listing=Listing(2, entries))
+
+    watch = rig.create("{{item.path}}", watch=".", ask=["run"])
+    rig.run_now(watch)
+    poll(*rig.tick(), "old")
+    rig.tick()
+    rig.scheduler.approve(min(rig.scheduler.approvals(), key=lambda each: each.arguments["message"]).id)
+    rig.run_now(watch)
+    item, again = sorted(rig.tick(), key=lambda flight: flight.turn.task_id == watch)
+    item.reply()
+    poll(again, "new")
+    assert not rig.settle()
+    assert [approval.arguments["message"] for approval in rig.scheduler.approvals()] == ["new/b"]
+
+
 def test_once_per_cannot_be_dropped_while_an_item_is_live(rig):
     feed = Source(rig, "each", ask=["shell"])
     feed.slots("a", lambda flight: flight.ask())
