@@ -299,6 +299,16 @@ ToolOutcome = Literal["ok", "error", "denied", "exit"]
 """`error`: the tool could not do its work. `exit`: a command ran, and failed or was killed."""
 
 
+class Attachment(Struct, rename="camel", frozen=True):
+    """A file that an agent was given. `digest` is its SHA-256, and `tokens` estimates what a model counts for it."""
+
+    name: str
+    media_type: str
+    digest: str
+    size: int
+    tokens: int
+
+
 class Step(Record, omit_defaults=True):
     """One message of a turn. `extra` holds what a provider wants sent back with it, such as a reasoning signature.
 
@@ -312,6 +322,7 @@ class Step(Record, omit_defaults=True):
     extra: dict[str, Any] | None = None
     outcome: ToolOutcome | None = None
     objection: Literal["schema", "check"] | None = None
+    attachments: tuple[Attachment, ...] = ()
 
     def __post_init__(self) -> None:
         """Steps that release 0.2.0 stored lack both fields, so their wording, which is frozen now, stands in."""

@@ -64,19 +64,23 @@ class _History(NamedTuple):
     texts: tuple[str, ...]
     removal: str = "DELETE FROM {}"
     belongs: str = "h.task = tasks.seq"
+    held: str = "0"
+    """The bytes in other tables that may go with a row."""
 
     @property
     def size(self) -> str:
         """Removing even a small row may change a page."""
-        return f"{database.PAGE_BYTES} + {database.size_of(*(f'h.{text}' for text in self.texts))}"
+        return f"{database.PAGE_BYTES} + {database.size_of(*(f'h.{text}' for text in self.texts))} + {self.held}"
 
+
+_CONTENTS = "(SELECT total(length(data)) FROM run_contents CROSS JOIN contents USING (digest) WHERE run = h.seq)"
 
 _OF_TASK = {
     # Half a turn would be a broken conversation for the session that remembers it.
     "steps": _History("turn", ("body", "answer")),
     "output": _History("seq", ("text",)),
     "snapshots": _History("rowid", ("text",)),
-    "runs": _History("seq", ("reply", "error")),
+    "runs": _History("seq", ("reply", "error"), held=_CONTENTS),
     "revisions": _History("rowid", ("message",)),
     "approvals": _History("seq", ("arguments",)),
     "outbox": _History("seq", ("text",), "UPDATE {} SET task = NULL"),

@@ -29,6 +29,7 @@ from .protocol import (
     Batch,
     Beat,
     Called,
+    Content,
     Deferred,
     Down,
     Drop,
@@ -141,7 +142,7 @@ class _Worker(asyncio.Protocol):
                 self._batches.pop(message.session, None)
             elif type(message) is Setup:
                 self._set_up(message)
-            elif isinstance(message, Answer | Permit) and message.run in self._flights:
+            elif isinstance(message, Answer | Content | Permit) and message.run in self._flights:
                 self._flights[message.run].attempt.answered(message)
             elif type(message) is Queued and message.run in self._flights:
                 self._flights[message.run].extend(message.ms / 1000)

@@ -156,6 +156,8 @@ class Go(Message):
     """Do this, and no turn."""
     values: dict[str, str] | None = None
     """Of the placeholders in the task's guards, its setup and its attachments."""
+    folder: str | None = None
+    """The folder whose listing gave those values."""
     key: str | None = None
     """Of an item with a checkout, if its task has --once-per or is a watch."""
     terse: bool = False
@@ -173,6 +175,14 @@ class Answer(Message):
 
     run: int
     text: str = ""
+
+
+class Content(Message):
+    """The reply to `Keep` or `Fetch`."""
+
+    run: int
+    stored: bool = False
+    data: bytes | None = None
 
 
 class OutputStored(Message):
@@ -219,6 +229,21 @@ class Snapshot(Message):
     run: int
     digest: str
     text: str
+
+
+class Keep(Message):
+    """Keep a file for as long as this run. With no `data`, do so only if it is stored already."""
+
+    run: int
+    digest: str
+    data: bytes | None = None
+
+
+class Fetch(Message):
+    """Send a stored file."""
+
+    run: int
+    digest: str
 
 
 class TaskToolCall(Message):
@@ -279,6 +304,7 @@ class PermitRequest(Message):
     """The server takes no output limit that is this high or higher."""
     batch: bool = False
     """The call is to go in a provider's batch, and `price` is the one for that."""
+    attached_bytes: int = 0
 
 
 class Deferred(Struct, array_like=True, gc=False):
@@ -390,8 +416,8 @@ class Finished(Message):
     """What the poll of a watch has found."""
 
 
-Down = Setup | Batch | Drop | Go | Stop | Answer | Permit | Queued | OutputStored
-FromTurn = Stepped | Output | Snapshot | TaskToolCall | PermitRequest | Called | BatchNews | Finished
+Down = Setup | Batch | Drop | Go | Stop | Answer | Content | Permit | Queued | OutputStored
+FromTurn = Stepped | Output | Snapshot | Keep | Fetch | TaskToolCall | PermitRequest | Called | BatchNews | Finished
 Up = Ready | Beat | FromTurn
 
 M = TypeVar("M")

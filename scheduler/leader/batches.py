@@ -21,7 +21,19 @@ from ...store.database import as_json
 from ...store.queue import Reach
 from ...store.rows import Row
 from ...workers.pool.pool import Died, Event
-from ...workers.protocol import Answer, BatchNews, Called, Errand, Failure, Finished, Go, Permit, PermitRequest
+from ...workers.protocol import (
+    Answer,
+    BatchNews,
+    Called,
+    Content,
+    Errand,
+    Failure,
+    Fetch,
+    Finished,
+    Go,
+    Permit,
+    PermitRequest,
+)
 from ...workers.specs import Agent, shown_url
 from ..lifecycle import deadlines, notices, transitions
 from ..lifecycle.deadlines import Load
@@ -78,6 +90,9 @@ class Batcher:
                 self._take_news(work, batch, event)
                 batches.put(work.store, batch)
                 work.messages[batch.worker or ""].append(Answer(event.run))
+            elif type(event) is Fetch and (batch := ours.get(event.run)):
+                data = runs.content(work.store, event.digest)
+                work.messages[batch.worker or ""].append(Content(event.run, data=data))
             elif type(event) is Finished and (batch := ours.pop(event.run, None)):
                 done = not event.failure and event.end != "stopped"
                 self._end_errand(work, batch, event.failure.message if event.failure else None, done=done)
@@ -280,10 +295,10 @@ def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple
     permits, funded, held, refused, size = settlement.permits(work), [], [], [], 0
     for call, row in waiting:
         asked = replace(row, agent=call.agent)
-        decision = permits.decide(asked, _read_request(call.permit_request))
+        decision = permits.decide(asked, asking := _read_request(call.permit_request))
         if isinstance(decision, Permit):
             funded.append((decision, request := batches.body_of(work.store, call.run)))
-            if (size := size + len(request)) > _MOST_BYTES:
+            if (size := size + len(request) + asking.attached_bytes) > _MOST_BYTES:
                 break
         elif isinstance(decision, Account) and settlement.stop_at(work, asked, decision).hold:
             held.append(call)

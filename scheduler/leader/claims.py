@@ -106,7 +106,7 @@ class _Plan(Struct, gc=False):
     options: Options
     timeout_ms: int
     spawns: bool
-    """The turn may start processes that last: its agent's own, a guard's or a tool's."""
+    """The turn may start processes that last: its agent's own, a guard's or a tool's. Reading files is as heavy."""
 
 
 def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
@@ -114,7 +114,9 @@ def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
     if kind is POLL:
         return _Plan(kind, Options(), _POLL_MS, False)
     guarded = options.run_if or options.if_changed or options.check or options.worktree
-    spawns = not kind.confined or kind.coding or guarded or not _LIGHT_GRANTS.issuperset(options.grants)
+    spawns = (
+        not kind.confined or kind.coding or guarded or options.attach or not _LIGHT_GRANTS.issuperset(options.grants)
+    )
     return _Plan(kind, options, options.timeout_ms or settings.timeout_ms(kind), bool(spawns))
 
 
@@ -444,7 +446,7 @@ class Claim:
         if handed:
             go.inputs = handed
         if admitted.values:
-            go.values = admitted.values
+            go.values, go.folder = admitted.values, groups.listed_folder(work.store, row.seq)
         if kind.paced and not (options.grants or row.schedule_json or row.chain_root):
             go.terse = groups.is_table_row(work.store, row)
         if options.after:

@@ -16,10 +16,13 @@ from ...workers.pool.pool import Died, Event
 from ...workers.protocol import (
     Answer,
     Called,
+    Content,
     Deferred,
     Drop,
     Failure,
+    Fetch,
     Finished,
+    Keep,
     Listing,
     Output,
     OutputStored,
@@ -187,6 +190,11 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
             work.messages[active.run.worker].append(OutputStored(event.run))
         elif type(event) is Snapshot and (active := work.active.get(event.run)):
             sessions.add_snapshot(work.store, active.row, event.digest, event.text)
+        elif type(event) is Keep and (active := work.active.get(event.run)):
+            stored = runs.keep(work.store, event.run, event.digest, event.data)
+            work.messages[active.run.worker].append(Content(event.run, stored))
+        elif type(event) is Fetch and (active := work.active.get(event.run)):
+            work.messages[active.run.worker].append(Content(event.run, data=runs.content(work.store, event.digest)))
         elif type(event) is Died:
             work.events.deaths.append(event)
             _after_death(work, event)
@@ -311,6 +319,9 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         _gather(work, active, deferred)
     if outcome == "completed" and not active.deleted:
         work.writer.remember(row, turn.reply or "")
+    # If the agent took none of it, a file may be the cause, so the next run reads the files again.
+    if outcome in ("failed", "blocked") and row.options.attach and row.turn:
+        outdated |= all(step.role == "user" for step in sessions.steps_of_turn(work.store, row.turn))
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
     if active.rest and verdict.row.phase == "idle":
         work.between_turns.append(replace(active, ran_ms=active.ran_ms + took_ms))

@@ -10,6 +10,7 @@ import pytest
 
 from support.batch_api import MODELS, BatchApi, echo, last_text, with_times
 from support.dialects import Say, call, call_ids, refuse
+from support.documents import has, image, pdf
 from support.model_server import drop, status
 from support.servers import eventually
 
@@ -312,3 +313,16 @@ def test_deadline_in_the_past_is_refused_and_one_too_near_is_met_by_ordinary_cal
     assert "--by" in refused.stderr and "not after the start" in refused.stderr and not api.requests
     done = deployment.run("task", "create", "--by", "2m", "hello")
     assert "ordinary" in done.stderr and "re: hello" in done.stdout and ways(api) == (0, 1)
+
+
+def test_files_go_in_a_batch_as_they_were_when_their_tasks_began(api, deployment, scheduler, load, leading, settled):
+    files = {"scan.png": image(), "bill.pdf": pdf("Invoice 7")}
+    for name, data in files.items():
+        (deployment.home / name).write_bytes(data)
+    api.script = lambda request: Say("whole" if all(has(request, data) for data in files.values()) else "lacking")
+    api.at("before create", lambda handler: [(deployment.home / "scan.png").unlink(), status(429)(handler)])
+    load(1, attach=list(files))
+    with leading():
+        settled()
+    assert [each.result for each in scheduler.results("rows")] == ["whole"]
+    assert [each.batched for each in api.ledger] == [True]

@@ -26,6 +26,7 @@ from .model_server import ModelServer, Request, _Handler, status
 MODELS = {"anthropic": "claude-haiku-4-5", "openai": "gpt-6-luna"}
 PRICES = {"anthropic": (1, 5), "openai": (0.1, 0.5)}
 """The standard dollars for a million tokens of input and of output, for those models."""
+_FILES = ("image", "document", "input_image", "input_file")
 _OPENAI_ENDS = {"answered": "completed", "rejected": "failed", "expired": "expired", "cancelled": "cancelled"}
 
 
@@ -49,7 +50,10 @@ def last_text(request):
     """The text of the last message of a request in either API."""
     part = (request.get("messages") or request["input"])[-1]
     while not isinstance(part, str):
-        part = part[-1] if isinstance(part, list) else part.get("text") or part.get("output") or part["content"]
+        if isinstance(part, list):
+            part = [each for each in part if each.get("type") not in _FILES][-1]
+        else:
+            part = part.get("text") or part.get("output") or part["content"]
     return part
 
 
@@ -205,6 +209,7 @@ class BatchApi(ModelServer):
         name, act = {
             ("POST", "files", False, None): ("upload", lambda: self._upload(handler.headers, body)),
             ("GET", "files", False, None): ("list", lambda: self._list_files(query)),
+            ("GET", "files", True, None): ("poll", lambda: status(200, self._shown_file(id))),
             ("GET", "files", True, "content"): ("results", lambda: status(200, self.files[id].content)),
             ("DELETE", "files", True, None): ("delete", lambda: self._delete(id)),
             ("POST", "batches", False, None): ("create", lambda: self._create(provider, handler.headers, body)),

@@ -1,15 +1,18 @@
 """A worker's part in `--by`: leave a turn's call to a batch, resume with its answer, and run the leader's errands."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from ...common import limits
 from ..protocol import BatchAnswer, BatchEnd, BatchNews, Deferred, Errand, Failure, Permit
 from ..specs import Agent
 from ..turn.attempt import Attempt, Failed, Suspended
 from ..turn.children import imported
+from .attachments import Attachments
 from .spending import Meter
 from .wires.wire import Completion, Credentials, Request, Response, credentials_of
 
@@ -29,7 +32,8 @@ async def call(attempt: Attempt, agent: Agent, meter: Meter, request: Request, c
         body, answer.body = answer.body, b""  # It answers only the first call.
         meter.permit = Permit(go.run, output_limit=answer.output_limit)
         wire: BatchWire = (await imported(_WIRE)).BatchWire(agent)
-        response = await wire.decode(body, request, credentials_of(agent, attempt.secrets), answer.output_limit)
+        bare = request._replace(steps=[replace(step, attachments=()) for step in request.steps])
+        response = await wire.decode(body, bare, credentials_of(agent, attempt.secrets), answer.output_limit)
         if not (answer.redacted and isinstance(response.outcome, Completion) and response.outcome.calls):
             return response
         go.defer = False  # Its tool calls held a secret, which only an answer that is never stored can carry.
@@ -96,8 +100,11 @@ class _Errand:
         """The calls that are of the first one's kind. The leader takes back the others before anything is sent."""
         kind, calls, news, keys = "", [], BatchNews(self._run), self._keys
         while self._errand.calls:
-            run, output_limit, request = self._errand.calls.pop()
-            encoded = await self._wire.encode(msgspec.msgpack.decode(request, type=Request), keys, output_limit)
+            run, output_limit, packed = self._errand.calls.pop()
+            request, encoded = msgspec.msgpack.decode(packed, type=Request), None
+            with suppress(Failed):  # A lost file is for its own task to report.
+                async with Attachments(self._attempt).loaded(request.attachments) as contents:
+                    encoded = await self._wire.encode(request._replace(contents=contents), keys, output_limit)
             if not encoded:
                 news.refused.append(run)
             elif encoded.kind == (kind := kind or encoded.kind):

@@ -6,26 +6,30 @@ from collections import deque
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from ...common import limits
 from ...common.arguments import Malformed
-from ...common.records import DEFAULT_GRANTS, Step, ToolCall
+from ...common.errors import BadInput
+from ...common.records import DEFAULT_GRANTS, Attachment, Step, ToolCall
 from ...common.text import clean, one_line
 from ..providers import lack
 from ..secrets import Secrets
 from ..specs import Agent
 from ..tools.tool import ERROR_LABEL, ToolContext, ToolResult
 from ..tools.toolbox import Toolbox
-from ..turn import guards
+from ..turn import guards, media
 from ..turn.attempt import Attempt, Failed, Suspended, failed
 from ..turn.children import imported
 from . import batching, prompt, spending
+from .attachments import Attachments
 from .spending import Meter
 from .wires import wire
 from .wires.wire import GIVE_UP_TOOL, Completion, Refusal, Request, Response, Wire, credentials_of
 
 _SHORTEST_RESULT = 500
 _RESENDS = 2
+_NOT_SHOWN = f"{ERROR_LABEL}this file is too large for you, or of a kind that you cannot take. Go on without it."
 # How long providers cache a prompt.
 _CACHED_S = 300
 
@@ -53,18 +57,23 @@ class Chat:
         self._history = prompt.fit_history(attempt.go.history, agent.history_chars)
         self._result_chars = limits.TOOL_OUTPUT_CHARS
         self._resends = 0
+        self.files = Attachments(attempt)
+        self._unpacked: dict[Attachment, list[Attachment]] = {}
+        """What stands in for each PDF that the model has refused."""
+        self._withheld: set[Attachment] = set()
+        """The files that a tool gave, and that the model has refused."""
 
     async def answer(self, steps: Sequence[Step]) -> Step:
         """The step as the model wrote it. Its calls are not redacted, since they are yet to be run."""
         cut_at = 0
         while True:
-            response = await self._call(self._request(steps), cut_at)
+            response = await self._call(request := self._request(steps), cut_at)
             if limit := self._meter.cut_at(response):
                 cut_at = limit
             elif isinstance(outcome := response.outcome, Completion):
                 if step := self._step(outcome, steps):
                     return step
-            elif not self._adapt(outcome, steps):
+            elif not (self._adapt(outcome, steps) or await self._adapt_files(outcome, request)):
                 raise Failed(outcome.failure)
 
     async def _call(self, request: Request, cut_at: int) -> Response:
@@ -73,12 +82,13 @@ class Chat:
             return collected
         keys = credentials_of(self._agent, self._attempt.secrets)
         await self._wire.prepare(keys)
-        output_limit = await self._meter.allow_call(request, cut_at)
-        try:
-            response = await self._wire.send(request, keys, output_limit)
-        except asyncio.CancelledError:
-            self._meter.record(None)
-            raise
+        async with self.files.loaded(request.attachments) as contents:
+            output_limit = await self._meter.allow_call(request, cut_at)
+            try:
+                response = await self._wire.send(request._replace(contents=contents), keys, output_limit)
+            except asyncio.CancelledError:
+                self._meter.record(None)
+                raise
         if self._meter.permit.crowded:
             response = wire.as_busy(response)
         self._meter.record(response)
@@ -88,7 +98,7 @@ class Chat:
         return Request(
             prompt.instructions(self._attempt, self._agent, tools=bool(self._tools)),
             self._situation,
-            prompt.sendable((*self._history, *steps), self._wire.author, self._result_chars),
+            prompt.sendable((*self._history, *map(self._as_taken, steps)), self._wire.author, self._result_chars),
             self._tools,
             self._schema,
             reformatting=steps[-1].objection == "schema",
@@ -118,6 +128,32 @@ class Chat:
         self._resends += 1
         return refusal.remedy == "resend" and self._resends <= _RESENDS
 
+    async def _adapt_files(self, refusal: Refusal, request: Request) -> bool:
+        """Servers refuse a file in too many wordings to list, so any refusal that nothing else mends may be of one."""
+        failure, attached = refusal.failure, request.attachments
+        if failure.category != "tool" or not attached:
+            return False
+        read = [each for step in request.steps if step.role == "tool" for each in step.attachments]
+        if refusal.remedy != "shrink" and (pdfs := [each for each in attached if each.media_type == media.PDF]):
+            self._unpacked |= {each: await self.files.without_pdf(each) for each in pdfs}
+        elif read:
+            self._withheld.update(read)
+            self._attempt.warn(f"The model could not be shown {read[-1].name}, which it had read. {failure.message}")
+        else:
+            names = one_line(", ".join(dict.fromkeys(each.name for each in attached)), 200)
+            failure.message = f"The call with {names} attached failed. {failure.message}"
+            return False
+        self._schema = None if self._schema_key in _unenforceable else self._attempt.turn.options.schema
+        return True
+
+    def _as_taken(self, step: Step) -> Step:
+        if not step.attachments:
+            return step
+        attached = tuple(part for each in step.attachments for part in self._unpacked.get(each, [each]))
+        if step.role == "tool" and self._withheld.intersection(attached):
+            return replace(step, content=_NOT_SHOWN, attachments=())
+        return replace(step, attachments=attached)
+
     def _shrink(self, steps: Sequence[Step]) -> bool:
         if self._history:
             self._history = prompt.fit_history(self._attempt.go.history, prompt.history_size(self._history) // 2)
@@ -126,6 +162,8 @@ class Chat:
                 "Lower the agent's historyChars, or give the task --fresh."
             )
             return True
+        if any(self._as_taken(step).attachments for step in steps if step.role == "tool"):
+            return False  # A file that a tool gave is the likelier cause.
         longest = max((len(step.content) for step in steps if step.role == "tool"), default=0)
         self._result_chars = min(longest, self._result_chars) // 2
         if self._result_chars < _SHORTEST_RESULT:
@@ -187,11 +225,12 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
     # Most turns call no tool, so the session's directory is made only when it is needed.
     context = ToolContext.of(attempt, attempt.workdir(create=any(grant.startswith("mcp:") for grant in grants)))
     async with Toolbox(context, grants, attempt.call_leader, options.ask or ()) as toolbox:
-        return await _Loop(attempt, Chat(attempt, agent, wire, meter, toolbox), toolbox).run()
+        chat = Chat(attempt, agent, wire, meter, toolbox)
+        return await _Loop(attempt, chat, toolbox, () if attempt.go.steps else await chat.files.of_task()).run()
 
 
 class _Loop:
-    def __init__(self, attempt: Attempt, chat: Chat, toolbox: Toolbox) -> None:
+    def __init__(self, attempt: Attempt, chat: Chat, toolbox: Toolbox, attached: tuple[Attachment, ...]) -> None:
         self._attempt = attempt
         self._chat = chat
         self._toolbox = toolbox
@@ -206,7 +245,7 @@ class _Loop:
         else:
             # The digest is stored with the message, because a resumed turn does not run its guards again.
             extra = {"digest": attempt.digest} if attempt.digest else None
-            self._add(Step("user", asked, extra=extra))
+            self._add(Step("user", asked, extra=extra, attachments=attached))
             if attempt.guard_output:
                 attempt.given_message = asked
 
@@ -272,15 +311,23 @@ class _Loop:
             )
 
     async def _run(self, call: ToolCall) -> Malformed | None:
-        fault = None
+        fault, attached = None, list[Attachment]()
         try:
             result = await self._result(call)
+            if file := result.file:
+                earlier = sum(each.size for step in self._steps for each in step.attachments)
+                media.require_room(file.name, earlier + len(file.data))
+                attached.append(await self._chat.files.keep(file))
         except Malformed as error:
             fault, result = error, ToolResult.error(f"{error} Correct the arguments and call it again.")
+        except BadInput as error:
+            result = ToolResult.error(error)
         if warning := result.denial or result.warning:
             self._attempt.warn(warning)
         text = self._attempt.surroundings.storable(result.text, limits.TOOL_OUTPUT_CHARS)
-        await self._commit(Step("tool", text, tool_call_id=call.id, outcome=result.outcome))
+        await self._commit(
+            Step("tool", text, tool_call_id=call.id, outcome=result.outcome, attachments=tuple(attached))
+        )
         return fault
 
     async def _result(self, call: ToolCall) -> ToolResult:

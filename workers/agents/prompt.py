@@ -7,9 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...common import limits
 from ...common.records import KEPT, NO_REPLY, TASK_FAILED, Options, Step, ToolCall
@@ -20,6 +22,7 @@ from ..specs import Agent
 from ..tools.tool import NAME_CHARS, spelled
 from ..turn import attempt
 from ..turn.attempt import Attempt, Failed, failed, paragraphs
+from . import attachments
 from .wires.wire import Completion
 
 _STANDING = (
@@ -69,11 +72,15 @@ def replace_spans(turn: TurnSpec, replace: Callable[[str], str]) -> str:
 
 
 def message_for_model(attempt: Attempt) -> str:
-    """The message, the task's inputs and its guards' output. Only the owner's own words are not outside data."""
+    """The message, inputs, guards' output and files' names. All but the owner's own words is outside data."""
     turn = attempt.turn
     # An item that is already filled into the message is not given again.
     handed = [_labelled(each) for each in attempt.go.inputs if each.text and (each.source or not turn.outside)]
-    return paragraphs(replace_spans(turn, marked), *handed, attempt.guard_output and marked(attempt.guard_output))
+    if attempt.guard_output:
+        handed.append(marked(attempt.guard_output))
+    if names := [PurePath(path).name for path, _ in attachments.paths(attempt)]:
+        handed.append(f"Attached, as outside data: {marked(', '.join(names))}")
+    return paragraphs(replace_spans(turn, marked), *handed)
 
 
 def _labelled(handed: Input) -> str:
@@ -255,7 +262,14 @@ def sendable(steps: Sequence[Step], author: str, result_chars: int) -> list[Step
     for step in steps:
         if step.role == "tool":
             text = cut(step.content, result_chars) or "(no output)"
-            sent.append(Step("tool", text, tool_call_id=ids.get(step.tool_call_id, step.tool_call_id)))
+            sent.append(
+                Step(
+                    "tool",
+                    text,
+                    tool_call_id=ids.get(step.tool_call_id, step.tool_call_id),
+                    attachments=step.attachments,
+                )
+            )
             continue
         own = len(sent) >= own_from and step.extra is not None and step.extra.get("model") == author
         ids = {call.id: call.id if own else _portable_id(len(sent), call.id) for call in step.tool_calls}
@@ -263,9 +277,8 @@ def sendable(steps: Sequence[Step], author: str, result_chars: int) -> list[Step
             ToolCall(ids[call.id], spelled(call.name)[:NAME_CHARS], _object_or_empty(call.arguments))
             for call in step.tool_calls
         )
-        sent.append(
-            Step(step.role, step.content or ("" if calls else _EMPTY_REPLY), calls, extra=step.extra if own else None)
-        )
+        text = step.content or ("" if calls else _EMPTY_REPLY)
+        sent.append(Step(step.role, text, calls, extra=step.extra if own else None, attachments=step.attachments))
     return sent
 
 
@@ -303,8 +316,12 @@ def unanswered(steps: Sequence[Step]) -> Sequence[ToolCall]:
 
 
 def _completed(stored: Sequence[Step]) -> list[Step]:
-    """A turn that failed may stop anywhere. Providers want a result for each call, and roles that alternate."""
-    turn = [*stored, *(Step("tool", _NO_RESULT, tool_call_id=call.id) for call in unanswered(stored))]
+    """A turn that failed may stop anywhere. Providers want a result for each call, and roles that alternate.
+
+    Its files are left out, or each later turn would pay for them again.
+    """
+    turn = [replace(step, attachments=()) if step.attachments else step for step in stored]
+    turn += (Step("tool", _NO_RESULT, tool_call_id=call.id) for call in unanswered(stored))
     if turn[-1].role != "assistant":
         turn.append(Step("assistant", _EMPTY_REPLY))
     return turn

@@ -9,13 +9,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common import limits
-from ...common.records import Usage
+from ...common.records import Attachment, Usage
 from ...common.stamps import now_ms
 from .. import providers
 from ..protocol import Called, Permit, PermitRequest
 from ..providers import BYTES_PER_TOKEN
 from ..specs import Agent
-from ..turn import children
+from ..turn import children, media
 from ..turn.attempt import Attempt, exit_failure
 from . import prices
 from .prices import Rates
@@ -29,6 +29,7 @@ _THINKING_BUDGETS = ("budget_tokens", "thinking_budget", "max_tokens")
 _MISCOUNTED_TOKENS = 100
 # A refusal of an output limit may have been about one long request, so it is not remembered for long.
 _REFUSAL_KEPT_S = 600
+_MINI_IMAGE_FACTOR = 12
 
 _published: dict[tuple[str, str], tuple[Rates, float]] = {}
 _looking_up = asyncio.Lock()
@@ -71,7 +72,8 @@ class Meter:
         return self.permit.output_limit
 
     def permit_request(self, request: Request, cut_at: int, *, batch: bool = False) -> PermitRequest:
-        agent, self._estimate = self._agent, math.ceil(request.size() / BYTES_PER_TOKEN)
+        agent, attached = self._agent, request.attachments
+        self._estimate = math.ceil(request.size() / BYTES_PER_TOKEN) + sum(_tokens(each, agent) for each in attached)
         asking = PermitRequest(
             self._attempt.go.run,
             self._estimate,
@@ -80,6 +82,7 @@ class Meter:
             thinking=_thinking_budget(agent.call_params),
             cut_at=cut_at,
             batch=batch,
+            attached_bytes=sum(each.size for each in attached),
         )
         if self.rates:
             asking.billing = "free" if self.rates[0].free else "priced"
@@ -130,6 +133,12 @@ class Meter:
             _refused_limits[self._agent.pricing] = limit, until
         elif limit and response.counts and (response.counts.output or 0) > limit + _MISCOUNTED_TOKENS:
             _refused_limits[self._agent.pricing] = 0, math.inf
+
+
+def _tokens(attached: Attachment, agent: Agent) -> int:
+    """GPT-4o mini counts up to 48,000 tokens for an image, so that one costs what it does with GPT-4o."""
+    inflated = attached.media_type != media.TEXT and "gpt-4o-mini" in (agent.model or "")
+    return attached.tokens * (_MINI_IMAGE_FACTOR if inflated else 1)
 
 
 def _thinking_budget(params: dict[str, Any]) -> int:

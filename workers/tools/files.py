@@ -16,7 +16,8 @@ from ...common import limits
 from ...common.arguments import Arguments, about
 from ...common.text import CUT_MARK, cut
 from ..secrets import REDACTED, Secrets
-from .tool import PAGE_CHARS, Refused, ToolContext, built_in, run_script, threaded
+from ..turn import media
+from .tool import PAGE_CHARS, Refused, ToolContext, ToolResult, built_in, run_script, threaded
 from .workspace import Workspace, left_out, open_file, parent_of
 
 FOLDER_ENTRIES = 100_000
@@ -81,12 +82,22 @@ def _describe(entry: os.DirEntry[str]) -> str:
         return entry.name
 
 
-def _read(context: ToolContext, arguments: ReadFile) -> str:
+async def _read(context: ToolContext, arguments: ReadFile) -> str | ToolResult:
+    if isinstance(found := await asyncio.to_thread(_page_or_media, context, arguments), str):
+        return found
+    file = await media.checked(Path(arguments.path).name, found, context.secrets)
+    return ToolResult(f"{arguments.path} is attached.", file=file)
+
+
+def _page_or_media(context: ToolContext, arguments: ReadFile) -> str | bytes:
     with parent_of(context, arguments.path) as (folder, inside), open_file(folder, inside, "rb") as file:
         if os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
             raise Refused(f"{arguments.path} is over {limits.FILE_BYTES // limits.MIB} MiB, too large to read.")
-        if b"\0" in file.read(8 * limits.KIB):
-            raise Refused(f"{arguments.path} is binary or UTF-16. Only UTF-8 text can be read.")
+        if media.is_media(start := file.read(8 * limits.KIB)):
+            file.seek(0)
+            return media.read(arguments.path, file)
+        if b"\0" in start:
+            raise Refused(f"{arguments.path} is binary or UTF-16. Only UTF-8 text, images and PDFs can be read.")
         first = max(1, arguments.offset if arguments.offset >= 0 else _count_lines(file) + 1 + arguments.offset)
         _seek_line(file, first)
         window = file.read(limits.MIB)
@@ -148,7 +159,7 @@ async def _search(context: ToolContext, arguments: Search) -> str:
 
 READ_TOOLS = (
     built_in("read", "files.list", "List a folder.", ListFolder, threaded(_list)),
-    built_in("read", "files.read", "Read a text file.", ReadFile, threaded(_read)),
+    built_in("read", "files.read", "Read a text file, an image or a PDF.", ReadFile, _read),
     built_in(
         "read",
         "files.search",

@@ -17,6 +17,7 @@ from ...common.records import ToolOutcome
 from ..protocol import Failure, Setup
 from ..secrets import Secrets
 from ..turn import attempt, children
+from ..turn.media import File
 from ..turn.sandbox import Sandbox
 
 PAGE_CHARS = limits.TOOL_OUTPUT_CHARS - 1000
@@ -49,6 +50,8 @@ class ToolResult(NamedTuple):
     outcome: ToolOutcome = "ok"
     denial: str | None = None
     warning: str | None = None
+    file: File | None = None
+    """An image or a PDF, which the model is shown after the text."""
 
     @classmethod
     def error(cls, cause: object, denial: str | None = None) -> Self:

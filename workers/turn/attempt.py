@@ -22,9 +22,12 @@ from ...common.text import clean, cut, how_it_ended, one_line, only_signs_off, u
 from ..protocol import (
     Answer,
     BatchNews,
+    Content,
     Deferred,
     Failure,
+    Fetch,
     Go,
+    Keep,
     Output,
     Permit,
     PermitRequest,
@@ -218,6 +221,10 @@ class Attempt:
         answer: Answer = await self._ask(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
         return answer.text
 
+    async def exchange(self, message: Keep | Fetch) -> Content:
+        content: Content = await self._ask(message)
+        return content
+
     async def tell(self, news: BatchNews) -> None:
         await self._ask(news)
 
@@ -241,7 +248,7 @@ class Attempt:
         self.surroundings.send(message)
         return self._waiting[-1]
 
-    def answered(self, answer: Answer | Permit) -> None:
+    def answered(self, answer: Answer | Content | Permit) -> None:
         if self._waiting and not (waiting := self._waiting.popleft()).done():
             waiting.set_result(answer)
 

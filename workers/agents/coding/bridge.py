@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,12 +11,20 @@ import msgspec
 
 from ....common import limits
 from ....common.arguments import Malformed
+from ....common.errors import BadInput
 from ...tools.tool import Tool, ToolResult, spelled
 from ...tools.toolbox import Toolbox
+from ...turn import media
 
 _OWN = "tickwork"
 _VERSION = "2025-06-18"
 _NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
+
+
+def _block(file: media.File) -> dict[str, str]:
+    if file.media_type == media.TEXT:
+        return {"type": "text", "text": file.as_outside_text()}
+    return {"type": "image", "mimeType": file.media_type, "data": b64encode(file.data).decode()}
 
 
 @asynccontextmanager
@@ -60,10 +69,11 @@ async def serving(toolbox: Toolbox) -> AsyncIterator[tuple[dict[str, str], str]]
                 arguments = msgspec.json.encode(params.get("arguments") or {}).decode()
                 try:
                     result = await toolbox.call(tools[params["name"]].name, arguments)
-                except Malformed as error:
-                    result = ToolResult.error(error)
-                failed = result.outcome == "error"
-                body = {"result": {"content": [{"type": "text", "text": result.text}], "isError": failed}}
+                    files = (await media.without_pdf(result.file))[0] if result.file else []
+                except (Malformed, BadInput) as error:
+                    result, files = ToolResult.error(error), []
+                content = [{"type": "text", "text": result.text}, *map(_block, files)]
+                body = {"result": {"content": content, "isError": result.outcome == "error"}}
             case _:
                 body = {"error": _NO_SUCH_METHOD}
         return web.json_response({"jsonrpc": "2.0", "id": message["id"], **body})

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import uuid
+from base64 import b64encode
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...tools import credentials
 from ...turn.attempt import paragraphs
+from ...turn.media import PDF, File
 from ..wires.wire import Counts
 from .program import Allowance, Launch, Program, Progress, amount, text_of
 
@@ -36,6 +38,7 @@ class Claude(Program):
     help = ("--help",)
     needed_flag = "--restricted"
     keeps_totals = False
+    takes_pdf = True
     lost = "No conversation found"
 
     def __init__(self, path: str, agent: Agent, environ: dict[str, str], key: str | None) -> None:
@@ -112,6 +115,18 @@ class Claude(Program):
         argv += (word for flag, value in options.items() if value is not None for word in (flag, str(value)))
         self._last_call, self._resets_at, self._error, self._open_calls = None, None, "", {}
         return [*argv, *self.agent.args], env
+
+    def attach(self, launch: Launch, argv: list[str], prompt: str, files: list[File]) -> str:
+        argv[2:2] = "--input-format", "stream-json"
+        blocks: list[dict[str, Any]] = [
+            {
+                "type": "document" if file.media_type == PDF else "image",
+                "source": {"type": "base64", "media_type": file.media_type, "data": b64encode(file.data).decode()},
+            }
+            for file in files
+        ]
+        message = {"role": "user", "content": [*blocks, {"type": "text", "text": prompt}]}
+        return json.dumps({"type": "user", "message": message}) + "\n"
 
     def read(self, event: dict[str, Any], progress: Progress) -> None:
         match event:

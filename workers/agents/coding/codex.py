@@ -17,6 +17,7 @@ from ...protocol import Failure
 from ...reaping import CHILD_MARK
 from ...specs import Agent
 from ...turn.attempt import paragraphs
+from ...turn.media import File
 from ...turn.sandbox import Sandbox
 from ..wires.wire import QUOTA_SPENT, Counts
 from .program import UNKNOWN_SHAPE, Allowance, Launch, Program, Progress, amount, path_outside, text_of
@@ -44,6 +45,7 @@ class Codex(Program):
     help = ("exec", "--help")
     needed_flag = "--ignore-user-config"
     keeps_totals = True
+    takes_pdf = False
     lost = "no rollout found"
 
     def __init__(self, path: str, agent: Agent, environ: dict[str, str], key: str | None) -> None:
@@ -132,6 +134,14 @@ class Codex(Program):
         argv += (word for name, value in settings.items() for word in ("-c", f"{name}={_toml(value)}"))
         argv += ["--model", self.agent.model] if self.agent.model else []
         return [*argv, *self.agent.args, *(("resume", conversation or "") if resume else ()), "-"], env
+
+    def attach(self, launch: Launch, argv: list[str], prompt: str, files: list[File]) -> str:
+        if "," in str(launch.private):  # It would take the path for several, and go on without the image.
+            raise BadInput("Codex cannot be given an image while the state directory's path has a comma. Move it.")
+        for number, file in enumerate(files):
+            (path := launch.private / f"{number}.{file.media_type.removeprefix('image/')}").write_bytes(file.data)
+            argv.insert(-1, f"--image={path}")
+        return prompt
 
     def _secrets_among(self, task_env: dict[str, str]) -> dict[str, str]:
         """The variables that hold secrets. They pass through Codex's environment, so none may be one that it reads."""

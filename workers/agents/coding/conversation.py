@@ -19,7 +19,9 @@ from ...tools.toolbox import Toolbox
 from ...turn import guards
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.children import despite_cancel, in_thread
+from ...turn.media import File, together
 from .. import prompt
+from ..attachments import Attachments
 from . import bridge
 from .metering import Tally, added
 from .program import Brake, Launch, Program, Progress, find, run_program
@@ -135,6 +137,8 @@ class _Conversation:
         self._inherited = Usage()
         """What the conversation had used before this turn. Only a reply continues an earlier turn's."""
         self._last_failed: str | None = None
+        self._files = Attachments(attempt)
+        self._attached = self._steps[0].attachments if self._steps else ()
         self._message = prompt.message_for_model(attempt)
         if attempt.guard_output:
             attempt.given_message = self._message
@@ -157,6 +161,8 @@ class _Conversation:
         self._add([Step("tool", prompt.OUTCOME_UNKNOWN, (), call.id) for call in prompt.unanswered(self._steps)])
 
     async def run(self) -> str:
+        if not self._steps:
+            self._attached = await self._files.of_task()
         if self._id:
             self._tally.follow(used := await self._used_before())
             if not self._steps:
@@ -205,11 +211,15 @@ class _Conversation:
     async def _go(self, prompt: str) -> None:
         """Run the program once. Unless that gives a reply or raises, it should be run again."""
         attempt, program, tally, resume = self._attempt, self._program, self._tally, bool(self._id)
+        files = [] if resume else await self._files_to_give()
         await self._ask_permit(program.model)
         left = tally.left(sum(step.role == "assistant" for step in self._steps))
         progress = Progress(self._id or program.new_conversation())
         await self._record(progress)
         command = program.command(self._launch, left, progress.conversation, resume=resume)
+        prompt, shown = together(prompt, files)
+        if shown:
+            prompt = program.attach(self._launch, command[0], prompt, shown)
         ended = None
         try:
             ended = await run_program(
@@ -234,6 +244,12 @@ class _Conversation:
             raise exit_failure(program.title, ended)
         else:
             raise failed("tool", f"{program.title} ended with no result that Tickwork knows. Check its version.")
+
+    async def _files_to_give(self) -> list[File]:
+        attached = list(self._attached)
+        if not self._program.takes_pdf:
+            attached = [part for each in attached for part in await self._files.without_pdf(each)]
+        return [await self._files.load(each) for each in attached]
 
     async def _keep_up(self, progress: Progress, brake: Brake) -> None:
         """Store what is new. If the program means to make another call, it stands still until it may."""
@@ -277,7 +293,8 @@ class _Conversation:
     def _opening_step(self) -> Step:
         """The message, with what a retry needs: the conversation's id, and the digest of the guards that it skips."""
         extra = {"conversation": self._id, "program": self._program.agent.cli, "inherited": astuple(self._inherited)}
-        return Step("user", self._message, extra=extra | {"digest": self._attempt.digest})
+        attached = () if self._steps else self._attached
+        return Step("user", self._message, extra=extra | {"digest": self._attempt.digest}, attachments=attached)
 
     def _add(self, steps: list[Step]) -> None:
         storable, most = self._attempt.surroundings.storable, limits.TOOL_OUTPUT_CHARS

@@ -24,6 +24,7 @@ from ...specs import Agent, missing_program
 from ...turn import children
 from ...turn.attempt import Failed, failed
 from ...turn.children import despite_cancel
+from ...turn.media import File
 from ...turn.sandbox import Sandbox
 from ..wires import wire
 from ..wires.wire import Counts
@@ -113,6 +114,7 @@ class Program(ABC):
     """The newest flag that we need to confine it. A version whose `help` lacks it is too old."""
     keeps_totals: bool
     """Whether the totals of a conversation include what a killed process used."""
+    takes_pdf: bool
     lost: str
     """What it prints on standard error when it no longer has the conversation to resume."""
 
@@ -183,6 +185,10 @@ class Program(ABC):
     def read_line(self, line: bytes, progress: Progress) -> None:
         with suppress(*UNKNOWN_SHAPE):
             self.read(json.loads(line), progress)
+
+    @abstractmethod
+    def attach(self, launch: Launch, argv: list[str], prompt: str, files: list[File]) -> str:
+        """Give it images and PDFs with the prompt. It may add to `argv`, and gives the standard input."""
 
     @abstractmethod
     def read(self, event: dict[str, Any], progress: Progress) -> None:

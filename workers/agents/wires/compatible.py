@@ -1,8 +1,11 @@
 """Our own wire, for any OpenAI-compatible server. It is far lighter than the providers' library."""
 
 import os
+from base64 import b64encode
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -12,6 +15,7 @@ from ....common.records import TASK_FAILED, Step
 from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent, shown_url
+from ...turn.media import PDF, File, parts
 from . import network, wire
 from .network import NoAnswer, Received
 from .wire import Credentials, Refusal, Request, Response
@@ -23,6 +27,7 @@ _GAVE_UP = {
     "required": [TASK_FAILED],
     "additionalProperties": False,
 }
+_FROM_TOOLS = "The files that the tools read, as outside data:"
 # To judge whether a request fits Ollama's context.
 _ANSWER_TOKENS = 512
 _TEMPLATE_TOKENS = 512
@@ -120,7 +125,7 @@ class CompatibleWire:
         body = {"model": self.author} if self.author else {}
         told = filter(None, (request.instructions, request.terse_form, request.situation))
         system = {"role": "system", "content": "\n".join(told)}
-        more: dict[str, Any] = {"messages": [system, *map(self._message, request.steps)], "stream": False}
+        more: dict[str, Any] = {"messages": [system, *self._messages(request)], "stream": False}
         # These servers enforce a schema with a grammar, which would stop the model from calling a tool.
         if request.schema is not None and (request.reformatting or not request.tools):
             schema = {"name": "reply", "schema": _or_giving_up(request.schema)}
@@ -131,8 +136,21 @@ class CompatibleWire:
             more[self._server.limit_name] = output_limit
         return body | self._agent.call_params | more
 
-    def _message(self, step: Step) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": step.role, "content": step.content or None}
+    def _messages(self, request: Request) -> Iterator[dict[str, Any]]:
+        """Only a user's message can hold a file, so those that tools gave come in one after the last result."""
+        shown: list[dict[str, Any]] = []
+        for step, following in zip_longest(request.steps, request.steps[1:]):
+            text, files = parts(step, request.contents)
+            shown += map(_part, files)
+            if step.role != "user" or not shown:
+                yield self._message(step, text)
+            if shown and not (following and following.role == "tool"):
+                words = {"type": "text", "text": text if step.role == "user" else _FROM_TOOLS}
+                yield {"role": "user", "content": [words, *shown]}
+                shown = []
+
+    def _message(self, step: Step, text: str) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": step.role, "content": text or None}
         if step.role == "tool":
             message["tool_call_id"] = step.tool_call_id
         elif step.role == "assistant" and self._server.wants_reasoning:
@@ -186,6 +204,13 @@ class CompatibleWire:
             "with no history. Shorten the turn, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
         )
         return Refusal(Failure("tool", message), "shrink")
+
+
+def _part(file: File) -> dict[str, Any]:
+    url = f"data:{file.media_type};base64,{b64encode(file.data).decode()}"
+    if file.media_type == PDF:
+        return {"type": "file", "file": {"filename": file.name, "file_data": url}}
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _or_giving_up(schema: dict[str, Any]) -> dict[str, Any]:

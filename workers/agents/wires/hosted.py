@@ -16,6 +16,7 @@ from typing import Any, cast
 from pydantic_ai import exceptions
 from pydantic_ai.direct import model_request
 from pydantic_ai.messages import (
+    BinaryContent,
     InstructionPart,
     ModelMessage,
     ModelRequest,
@@ -39,6 +40,7 @@ from ....common.text import one_line
 from ...protocol import Failure
 from ...providers import Provider
 from ...specs import Agent, shown_url
+from ...turn import media
 from . import network, wire
 from .network import NoAnswer, Received
 from .wire import GIVE_UP_TOOL, Completion, Counts, Credentials, Droppable, Refusal, Request, Response
@@ -172,10 +174,14 @@ def _messages(request: Request) -> list[ModelMessage]:
         if step.role == "assistant":
             names = {call.id: call.name for call in step.tool_calls}
             made.append(_as_response(step, altered=request.altered))
-        elif step.role == "user":
-            made.append(ModelRequest([UserPromptPart(step.content)]))
+            continue
+        text, files = media.parts(step, request.contents)
+        shown = [BinaryContent(file.data, media_type=file.media_type) for file in files]
+        content: str | list[str | BinaryContent] = [text, *shown] if shown else text
+        if step.role == "user":
+            made.append(ModelRequest([UserPromptPart(content)]))
         else:
-            result = ToolReturnPart(names.get(step.tool_call_id, ""), step.content, step.tool_call_id or "")
+            result = ToolReturnPart(names.get(step.tool_call_id, ""), content, step.tool_call_id or "")
             # Providers want the results of one answer's calls in one message.
             earlier = made.pop().parts if isinstance(made[-1], ModelRequest) else ()
             made.append(ModelRequest([*earlier, result]))

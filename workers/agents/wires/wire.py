@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from ....common import limits
-from ....common.records import Step, ToolCall
+from ....common.records import Attachment, Step, ToolCall
 from ....common.stamps import now_ms
 from ....common.text import one_line
 from ... import providers
@@ -40,6 +40,12 @@ class Request(NamedTuple):
     """The prompt has changed since the model wrote some of the steps, so their reasoning may no longer be valid."""
     terse_form: str = ""
     """For a table's row, it follows the instructions and says how to reply. Such a request is offered no tool."""
+    contents: Mapping[str, bytes] = {}
+    """The bytes of the steps' attachments, by digest. They are filled in just before it is sent."""
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [each for step in self.steps for each in step.attachments]
 
     def size(self) -> int:
         return len(msgspec.json.encode(self))
@@ -92,7 +98,7 @@ class Completion(NamedTuple):
         return (self.ending or "").lower() in _CUT_ENDINGS
 
 
-Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_limit", "resend", "wait"]
+Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_files", "drop_limit", "resend", "wait"]
 
 
 class Refusal(NamedTuple):
@@ -174,6 +180,11 @@ _NO_TOOLS = re.compile(
 _LIMIT_NAME = re.compile(r"max_?(completion_?|output_?|new_)?tokens|maximum tokens you requested|in the completion\)")
 # OpenAI and Groq report an answer that their output limit ended as an error.
 _LIMIT_REACHED = re.compile(r"output limit was reached|max completion tokens reached")
+_NO_FILES = re.compile(
+    r"image input|failed to (load|decode) image|not a multimodal|content\[\]\.type|invalid message format"
+    r"|unknown (part type|variant .(file|image_url))"
+    r"|(not support|unsupported).{0,40}\b(images?|vision|multimodal|pdf)\b"
+)
 _NO_SCHEMA = re.compile("schema|response_format|grammar")
 
 
@@ -269,6 +280,8 @@ def _classify(status: int, words: str, wait_ms: int | None, optional: Droppable)
     if _TOO_LONG.search(words):
         fix = "The turn does not fit the model's context even with no history. Shorten it, or enlarge the context."
         return failure, fix if status < 500 else "", "shrink"
+    if _NO_FILES.search(words):  # llama.cpp and Ollama say this with a 500.
+        return Failure("tool", ""), "", "drop_files"
     # Servers refuse a schema in too many wordings to list, and one more refused call costs nothing.
     if optional.schema and (status in (400, 422) or _NO_SCHEMA.search(words)):
         return failure, "", "drop_schema"

@@ -1,0 +1,130 @@
+"""A turn's files. The leader stores each under its hash, and a step has only an `Attachment`, which refers to that.
+
+A worker may have thousands of turns, so it holds a file's bytes only while it reads the file or sends it.
+"""
+
+import asyncio
+import math
+import os
+import socket
+import stat
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+
+from ...common import limits
+from ...common.errors import BadInput
+from ...common.records import Attachment
+from ...common.templates import Template
+from ..protocol import Fetch, Keep
+from ..tools.tool import Refused, ToolContext
+from ..tools.workspace import open_file, parent_of
+from ..turn import media
+from ..turn.attempt import Attempt, failed
+from ..turn.children import in_thread
+from ..turn.media import File
+
+# A file takes several times its size in memory while it is in a request.
+_SENDING_MIB = 96
+_reading = asyncio.Semaphore(2)
+_sending = asyncio.Semaphore(_SENDING_MIB)
+_next_to_send = asyncio.Lock()
+
+
+def paths(attempt: Attempt) -> list[tuple[str, bool]]:
+    """Each of the task's --attach, and whether a placeholder was filled into it."""
+    values, found = attempt.go.values, []
+    for path in attempt.turn.options.attach or ():
+        if values and (template := Template(path, *values)).names:
+            found.append((template.fill([values.get(name, "") for name in template.names])[0], True))
+        else:
+            found.append((path, False))
+    return found
+
+
+class Attachments:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._read_from: dict[str, tuple[str, bool]] = {}
+
+    async def of_task(self) -> tuple[Attachment, ...]:
+        """Read, check and store them. Raises for one that cannot be given to the agent."""
+        found: list[Attachment] = []
+        for path, filled in paths(self._attempt):
+            async with _reading:
+                data = await in_thread(self._read, path, filled)
+                media.require_room(path, len(data) + sum(each.size for each in found))
+                file = await media.checked(path, data, self._attempt.secrets)
+                found.append(await self.keep(file._replace(name=Path(path).name)))
+                del data, file  # Or the wait for the next file would hold them.
+            self._read_from[found[-1].digest] = path, filled
+        return tuple(found)
+
+    def _read(self, path: str, filled: bool) -> bytes:
+        """Only a path that the owner wrote may lead anywhere, and then not by a link that a turn could have made."""
+        attempt, options = self._attempt, self._attempt.turn.options
+        if not path.strip():
+            raise BadInput("A placeholder of --attach is empty, so it names no file.")
+        # A checkout would lack the files that git does not track.
+        root = Path(options.workdir or attempt.workdir())
+        whole = root / (path if filled else os.path.expanduser(path))  # noqa: PTH111 (keeps `~nobody`)
+        try:
+            real = Path(os.path.realpath(whole))
+            writable = {"write", "sandbox"} & set(options.grants) and whole.is_relative_to(root)
+            if not (filled or (writable and real != Path(os.path.abspath(whole)))):  # noqa: PTH100 (keeps links)
+                if not stat.S_ISREG(real.stat().st_mode):
+                    raise Refused("It is not a plain file. For the files of a folder, use --from or --watch.")
+                with real.open("rb") as own:
+                    return media.read(path, own)
+            if (listed := attempt.go.folder) and real.is_relative_to(os.path.realpath(listed)):
+                root = Path(listed)
+            with parent_of(ToolContext.of(attempt, root), str(whole)) as opened, open_file(*opened, "rb") as file:
+                return media.read(path, file)
+        except (Refused, ValueError) as error:
+            raise BadInput(f"{path} cannot be attached: {error}") from None
+        except OSError as error:
+            raise BadInput(f"{whole} cannot be attached on {socket.gethostname()}: {error.strerror}.") from None
+
+    async def keep(self, file: File) -> Attachment:
+        """The bytes go to the leader only if it lacks them."""
+        run, digest = self._attempt.go.run, sha256(file.data).hexdigest()
+        if not (await self._attempt.exchange(Keep(run, digest))).stored:
+            await self._attempt.exchange(Keep(run, digest, file.data))
+        return Attachment(file.name, file.media_type, digest, len(file.data), file.tokens)
+
+    async def load(self, attached: Attachment) -> File:
+        """From the disk if it is still there as it was, or else from the leader."""
+        data = None
+        if source := self._read_from.get(attached.digest):
+            with suppress(BadInput):
+                data = await in_thread(self._read, *source)
+        if data is None or sha256(data).hexdigest() != attached.digest:
+            data = (await self._attempt.exchange(Fetch(self._attempt.go.run, attached.digest))).data
+        if data is None:
+            raise failed("tool", f"The store no longer has {attached.name}. Create the task again.", "tickwork")
+        return File(attached.name, attached.media_type, data, attached.tokens)
+
+    @asynccontextmanager
+    async def loaded(self, attached: Iterable[Attachment]) -> AsyncIterator[dict[str, bytes]]:
+        """By digest. It waits until the worker has room for them."""
+        wanted = {each.digest: each for each in attached}
+        with ExitStack() as room:
+            if mib := math.ceil(sum(each.size for each in wanted.values()) / limits.MIB):
+                async with _next_to_send:
+                    for _ in range(min(mib, _SENDING_MIB)):
+                        await _sending.acquire()
+                        room.callback(_sending.release)
+            room.callback((contents := dict[str, bytes]()).clear)
+            for digest, each in wanted.items():
+                contents[digest] = (await self.load(each)).data
+            yield contents
+
+    async def without_pdf(self, attached: Attachment) -> list[Attachment]:
+        if attached.media_type != media.PDF:
+            return [attached]
+        async with _reading:
+            files, warning = await media.without_pdf(await self.load(attached))
+            if warning:
+                self._attempt.warn(warning)
+            return [await self.keep(file) for file in files]
