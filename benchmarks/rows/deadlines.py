@@ -21,9 +21,9 @@ _BILLED, _RECORDED, _BATCHED = "Billed, $", "Recorded, $", "In batches, %"
 _TWICE, _SECONDS, _PSS = "Rows paid twice", "Seconds", "Peak PSS, MiB"
 _STALLS = {"never finishes": 0, "finishes 70%": 0.7}
 _DEADLINE_S = 90
-# Tickwork allows ten minutes for a cancel and ten seconds for a call. It is told that this provider is quicker.
+# Tickwork allows ten minutes for a cancel, and gives a batch at least five. It is told that this provider is quicker.
 _CANCEL_S = 5
-_HURRIED = {"CANCEL_MS": 2000 * _CANCEL_S, "SHORTEST_MS": 5000, "_CALL_MS": 1000}
+_HURRIED = {"CANCEL_MS": 2000 * _CANCEL_S, "SHORTEST_MS": 5000}
 
 
 def by(rig: Rig) -> Table:

@@ -32,6 +32,9 @@ _OPENAI_ENDS = {"answered": "completed", "rejected": "failed", "expired": "expir
 
 def with_times(python, **times):
     """The `tickwork` command, with other values for the times that allow for a real provider's minutes."""
+    from tickwork.scheduler.lifecycle import deadlines
+
+    assert set(times) <= set(vars(deadlines))
     setting = f"from tickwork.scheduler.lifecycle import deadlines; vars(deadlines).update({times})"
     return [python, "-P", "-c", f"{setting}; from tickwork.interfaces.cli.main import main; main()"]
 
