@@ -32,6 +32,7 @@ LONGEST_POLL_MS = 60_000
 # About the lowest limit that a paying account has: 50 calls a minute.
 _GUESSED_PACE = 50 / 60_000
 _GUESSED_CALL_MS = 10_000
+_LAST_TURN_MS = 60_000
 # A call may be refused or cut, and a turn may need another.
 _MARGIN, _LEAST_MARGIN = 2, 1.25
 
@@ -81,12 +82,13 @@ def cut_off(deadline: int, load: Load) -> int:
     Only a known limit can take more than half of the time from the batches. The rest is a cautious guess.
     """
     guess = _MARGIN * load.calls / min(load.pace or _GUESSED_PACE, load.at_once / _GUESSED_CALL_MS)
+    guess += 2 * LONGEST_POLL_MS + _LAST_TURN_MS  # The cut-off and the batch's end are each seen only at a poll.
     return deadline - CANCEL_MS - round(max(_LEAST_MARGIN * load.least_ms, min(guess, (deadline - load.since) / 2)))
 
 
 def leaves_time(deadline: int, now: int, load: Load | None = None) -> bool:
     """Whether a batch that is sent now would have long enough."""
-    return cut_off(deadline, load or Load()) - now >= SHORTEST_MS
+    return cut_off(deadline, load or Load(since=now)) - now >= SHORTEST_MS
 
 
 def next_poll(since: int, now: int) -> int:

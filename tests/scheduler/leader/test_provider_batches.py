@@ -166,6 +166,16 @@ def test_ordinary_calls_are_made_at_once_where_no_batch_can_be(desk, rig, fields
 # Deadlines
 
 
+def test_lone_call_meets_its_deadline_when_the_cancel_takes_as_long_as_it_may(desk, rig):
+    (task,), desk.cancels_end = desk.load(1, by="1h"), False
+    desk.play(HOUR, until=lambda: any(batch.cancelled for batch in desk.provider.running))
+    desk.play(deadlines.CANCEL_MS)
+    desk.cancels_end = True
+    desk.play(max(START + HOUR - MINUTE // 2 - rig.now, 0))
+    assert desk.results([task]) == ["ordinary: g0"]
+    assert not rig.runs(task)[0].warnings
+
+
 @pytest.mark.parametrize("answered", [0, 70])
 def test_deadline_is_met_at_the_providers_limit_when_a_batch_never_ends(desk, rig, answered):
     rig.configure(agents={"default": AGENT | {"requestsPerMinute": 2}})
@@ -198,9 +208,9 @@ def test_rest_of_a_batch_goes_ahead_of_other_backlog(desk, rig):
 @pytest.mark.parametrize(
     ("calls", "a_minute", "at_once", "minutes"),
     [
-        (500, None, 1000, 20),
+        (500, None, 1000, 23),
         (20_000, None, 1000, 180),
-        (20_000, 1000, 1000, 40),
+        (20_000, 1000, 1000, 43),
         (20_000, 1000, 4, 180),
         (20_000, 100, 1000, 250),
     ],
