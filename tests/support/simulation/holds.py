@@ -109,6 +109,7 @@ class Holds(Feature):
                 task.session in busy
                 or len(self._live_runs()) >= self._concurrency
                 or self._room(agent) <= 0
+                or self._window_is_full(leader, agent)
                 or (slot.solo and self._solo_runs())
                 or (slot.alone and not leader.pool.room(isolated=True))
                 or (task.caused and not slot.uncapped and self._caused_left() <= 0)
@@ -138,6 +139,11 @@ class Holds(Feature):
     def _room(self, agent):
         limit = self.world.settings["agents"][agent].get("maxConcurrent") or 1000
         return limit - sum(run.agent == agent for run in self._live_runs())
+
+    def _window_is_full(self, leader, agent):
+        """How many calls a self-hosted server is given is the product's choice, which has tests of its own."""
+        endpoint = leader.ticker.pacer.endpoint(agent)
+        return bool(endpoint and endpoint.window) and endpoint.room(self.now, backlog=True) <= 0
 
     def _caused_left(self):
         return self._cap - self._caused[self.now // DAY] - len(self._charged_to_cap & set(self._live_runs()))
