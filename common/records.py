@@ -148,6 +148,7 @@ class Options(Record, kw_only=True, omit_defaults=True):
     once_per: Command | None = None
     watch: Command | None = None
     attach: Annotated[tuple[Command, ...], Meta(max_length=limits.ATTACHMENTS)] | None = None
+    rounds: Count | None = None
 
     @property
     def keeps_keys(self) -> bool:

@@ -105,6 +105,7 @@ FLAGS = (
     Flag("--if-changed", "ifChanged", "CMD", "Skip the turn if CMD prints what it did at the last success."),
     Flag("--check", "check", "CMD", "CMD gets the reply on standard input, and must exit 0."),
     Flag("--schema", "schema", "FILE", "The reply must be JSON that fits this JSON Schema."),
+    Flag("--rounds", "rounds", "N", "Goes at --check or --schema, each with --max-steps and --timeout. Default: 2."),
     Flag("--catch-up", "catchUp", "N", "After downtime, run the latest N slots. Default: 1."),
     Flag("--max-late", "maxLateMs", "DURATION", "Miss a slot instead of running it later than this."),
     Flag("--except-holidays", "exceptHolidays", "PLACE", "Skip slots on its public holidays: US, GB-ENG, DE-BE."),

@@ -34,6 +34,7 @@ LABELS = {
     "ask": "Ask me",
     "maxAttempts": "Attempts",
     "maxSteps": "Steps",
+    "rounds": "Rounds",
     "timeoutMs": "Time limit",
     "maxCostUsd": "Cost limit",
     "sessionId": "Session",
@@ -76,6 +77,7 @@ def _several(text: str, _name: str) -> list[str]:
 _READERS: dict[str, Callable[[str, str], object]] = {
     "maxAttempts": _whole_number,
     "maxSteps": _whole_number,
+    "rounds": _whole_number,
     "maxCostUsd": _dollars,
     "timeoutMs": _time_limit,
     "after": _several,

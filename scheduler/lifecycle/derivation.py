@@ -30,6 +30,7 @@ DROPPED_BY: dict[str, tuple[Derived, ...]] = {
     "if_changed": _OTHER_WORK,
     "check": _OTHER_WORK,
     "schema": _OTHER_WORK,
+    "rounds": _OTHER_WORK,
     "fresh": _OTHER_WORK,
     "notify_on": _OTHER_WORK,
     "by": _OTHER_WORK,
@@ -47,7 +48,7 @@ def options_for(kind: Derived, source: Options) -> Options:
     options = replace(source, **{name: getattr(_UNSET, name) for name, kinds in DROPPED_BY.items() if kind in kinds})
     if kind == "reply" and source.worktree:
         # It adds to the same branch, which must still pass.
-        options.check = source.check
+        options.check, options.rounds = source.check, source.rounds
     elif kind == "item":
         options.fresh = True
         if source.asks_to_start:

@@ -41,6 +41,7 @@ VALUES = {
     "by": "6h",
     "oncePer": "{{item}}",
     "attach": ["scan.png"],
+    "rounds": 5,
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.
 TABLE = """
@@ -77,6 +78,7 @@ by              +     -          -      +
 oncePer         -     -          -      +
 watch           .     -          -      +
 attach          +     -          -      +
+rounds          +     -          +      +
 """
 KINDS, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 
