@@ -329,6 +329,11 @@ class HiddenLimit:
         if not self.per_ms and self._opening < 2 * (call.beside + 1):
             self._opening += 1
 
+    def open_to(self, calls: int) -> None:
+        """So many may start with no gap between them, if none has been refused yet."""
+        if self._refusal_ms is None:
+            self._opening = max(self._opening, calls)
+
     def is_news(self, now: float, call: PacedCall) -> bool:
         """Notes a refusal. One of a call that started before we last acted says nothing about what we did."""
         took_ms = min(now - call.started, _SLOWEST_REFUSAL_MS)

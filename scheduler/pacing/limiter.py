@@ -125,6 +125,9 @@ class Limiter:
         else:
             hidden.slow_down(now, call, wait_ms)
 
+    def open_to(self, calls: int) -> None:
+        self._hidden.open_to(calls)
+
     def lost(self, call: PacedCall) -> None:
         """For a call with no response. The provider may have counted it, so it stays spent."""
         self._calls.in_flight.discard(call)
@@ -436,6 +439,8 @@ class PacedEndpoint:
             self.limiter.answered(call, now, used, called.quotas)
             if used:
                 self._suspects.answered(turn.task, start)
+            if self.window:
+                self.limiter.open_to(round(self.window.size))  # The window is a careful start of its own.
         return None
 
     def status(self, now: int) -> Pace:

@@ -190,7 +190,7 @@ class Window:
         self._quickest_ms = min(self._quickest_ms, took_ms / work)
         least_ms = work * self._quickest_ms
         shown = self._places.shown_by(call, now, overtaken, least_ms)
-        self._places.add(shown, self._answers, self._answers + max(round(_PLACES_ROUNDS * self.size), _RECENT))
+        self._places.add(shown, self._answers, self._answers + round(_PLACES_ROUNDS * max(self.size, _RECENT)))
         if calls < min(self.places + 0.5, self.size / 2):
             return  # The server had little to do, so this says nothing of how much it can.
         self._answers += 1
@@ -200,8 +200,9 @@ class Window:
         level = self._levels.setdefault(round(math.log2(calls)), _Level())
         level.add(calls, work, took_ms)
         level.expires = self._answers + round(min(level.answers, _LEVEL_ROUNDS) * self.size)
-        # An answer at full speed adds two calls, as in TCP's slow start. A slow one adds less: measuring takes time.
-        self.size = min(self.size + min(2, 2.5 * least_ms / took_ms), self._best_size(self.places))
+        # An answer at full speed adds eight calls. A slowed one adds far less, which leaves time to measure.
+        speed = least_ms / took_ms
+        self.size = min(self.size + 2 * speed + 6 * speed**3, self._best_size(self.places))
 
     def _best_size(self, places: int) -> float:
         self._levels = {key: level for key, level in self._levels.items() if level.expires > self._answers}
