@@ -52,7 +52,7 @@ def _tickwork(wire: str, directory: Path, address: str, prompts: list[str], *, p
 
 
 @contextmanager
-def _peer(name: str, directory: Path, address: str, prompts: list[str]) -> Iterator[Drain]:
+def peer(name: str, directory: Path, address: str, prompts: list[str]) -> Iterator[Drain]:
     rows, finished, log = directory / "rows.txt", directory / "finished", directory / "log"
     rows.write_text("\n".join(prompts))
 
@@ -73,7 +73,7 @@ _SYSTEMS = {
     "tickwork": partial(_tickwork, "openai"),
     "tickwork-priced": partial(_tickwork, "openai", priced=True),
     "tickwork-anthropic": partial(_tickwork, "anthropic"),
-    **{name: partial(_peer, name) for name in ("curator", "deluge", "sdk")},
+    **{name: partial(peer, name) for name in ("curator", "deluge", "sdk")},
 }
 
 

@@ -46,16 +46,16 @@ class Queue:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.waiting: deque[tuple[float, Callable[[], object]]] = deque()
+        self._waiting: deque[tuple[float, Callable[[], object], Callable[[], bool]]] = deque()
         self._running: list[tuple[float, int, Callable[[], object]]] = []
         self._now = self._progress = 0.0
         self._numbers = count()
 
-    def add(self, work_s: float, answer: Callable[[], object]) -> bool:
-        """Whether the call was taken."""
+    def add(self, work_s: float, answer: Callable[[], object], gone: Callable[[], bool] = lambda: False) -> bool:
+        """Whether the call was taken. It is dropped if its caller has `gone` by its turn."""
         if self.machine.closes and len(self._running) >= self.machine.places:
             return False
-        self.waiting.append((work_s, answer))
+        self._waiting.append((work_s, answer, gone))
         self._fill()
         return True
 
@@ -74,6 +74,7 @@ class Queue:
         self._now = now
 
     def _fill(self) -> None:
-        while self.waiting and len(self._running) < self.machine.places:
-            work_s, answer = self.waiting.popleft()
-            heapq.heappush(self._running, (self._progress + work_s, next(self._numbers), answer))
+        while self._waiting and len(self._running) < self.machine.places:
+            work_s, answer, gone = self._waiting.popleft()
+            if not gone():
+                heapq.heappush(self._running, (self._progress + work_s, next(self._numbers), answer))

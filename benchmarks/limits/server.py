@@ -11,8 +11,8 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Any
@@ -27,9 +27,18 @@ _ERRORS = {
 }
 
 
+Respond = Callable[[bytes, dict[str, Any], Callable[[], bool]], Awaitable[bytes]]
+"""Gives the HTTP response, from the request's first line, its body, and a test of whether the caller has gone."""
+
+
+def serving(provider: Provider) -> AbstractContextManager[str]:
+    """Gives its HOST:PORT. It runs on `time.monotonic`."""
+    return listening(lambda line, request, _: _respond(provider, b"/messages" in line, request))
+
+
 @contextmanager
-def serving(provider: Provider) -> Iterator[str]:
-    """Gives its HOST:PORT. It runs in a thread, on `time.monotonic`."""
+def listening(respond: Respond, host: str = "127.0.0.1") -> Iterator[str]:
+    """Gives its HOST:PORT. It runs in a thread."""
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
@@ -37,17 +46,17 @@ def serving(provider: Provider) -> Iterator[str]:
                 head = await reader.readuntil(b"\r\n\r\n")
                 length = _LENGTH.search(head)
                 request = json.loads(await reader.readexactly(int(length[1]))) if length else {}
-                writer.write(await _respond(provider, b"/messages" in head.partition(b"\r\n")[0], request))
+                writer.write(await respond(head.partition(b"\r\n")[0], request, reader.at_eof))
         writer.close()
 
     stop = asyncio.Event()
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         loop = runner.get_loop()
-        server = loop.run_until_complete(asyncio.start_server(converse, "127.0.0.1", 0, backlog=2048))
+        server = loop.run_until_complete(asyncio.start_server(converse, host, 0, backlog=2048))
         thread = threading.Thread(target=loop.run_until_complete, args=(stop.wait(),))
         thread.start()
         try:
-            yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            yield f"{host}:{server.sockets[0].getsockname()[1]}"
         finally:
             loop.call_soon_threadsafe(stop.set)
             thread.join()
@@ -64,23 +73,28 @@ async def _respond(provider: Provider, anthropic: bool, request: dict[str, Any])
         decision = Decision(400, announcement=provider.announcement(time.monotonic()))
     await asyncio.sleep(decision.latency_s)
     if decision.status == 200:
-        answer = (_message if anthropic else _completion)(request["model"], tokens)
+        answer = (_message if anthropic else completion)(request["model"], tokens)
     else:
         kind, message = _ERRORS[decision.status]
         answer = {"type": "error", "error": {"type": kind, "message": message}}
-    body = json.dumps(answer)
-    headers: dict[str, object] = {"content-type": "application/json", "content-length": len(body)}
+    headers: dict[str, object] = {}
     if decision.retry_after_s:
         headers["retry-after"] = decision.retry_after_s
     if decision.announcement:
         headers |= (_anthropic_headers if anthropic else _openai_headers)(decision.announcement)
+    return http(decision.status, answer, headers)
+
+
+def http(status: int, answer: dict[str, Any], headers: dict[str, object]) -> bytes:
+    body = json.dumps(answer)
+    headers = {"content-type": "application/json", "content-length": len(body), **headers}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"HTTP/1.1 {decision.status} {HTTPStatus(decision.status).phrase}\r\n{lines}\r\n{body}".encode()
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}\r\n{body}".encode()
 
 
-def _completion(model: str, tokens: int) -> dict[str, Any]:
+def completion(model: str, tokens: int, output: int = OUTPUT_TOKENS) -> dict[str, Any]:
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "ok"}}
-    usage = {"prompt_tokens": tokens, "completion_tokens": OUTPUT_TOKENS, "total_tokens": tokens + OUTPUT_TOKENS}
+    usage = {"prompt_tokens": tokens, "completion_tokens": output, "total_tokens": tokens + output}
     return {"id": "c", "object": "chat.completion", "created": 1, "model": model, "choices": [choice], "usage": usage}
 
 

@@ -8,14 +8,17 @@ import sys
 from pathlib import Path
 
 from ..checks import require
+from ..limits.self_hosted import FAILED, SCHEDULED, SHARE
 from ..rig import Rig
 from ..table import Figures, Table
 
 MEAN = "Geometric mean"
 _OURS = {"tickwork": "Tickwork", "tickwork-anthropic": "Tickwork, Anthropic's API"}
 _PEERS = {"curator": "Curator", "deluge": "lm-deluge", "sdk": "OpenAI SDK, 64 at a time"}
-# A network with only loopback, so that no library can reach a real provider or report home.
-_OFFLINE = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+_LAN = "192.168.77.1"
+# A network with no way out, so that no library can reach a real provider or report home.
+_NETWORK = f'ip link set lo up && ip address add {_LAN}/32 dev lo && exec "$@"'
+_OFFLINE = ("unshare", "--map-root-user", "--net", "sh", "-c", _NETWORK, "sh")
 
 
 def limits(rig: Rig) -> Table:
@@ -40,6 +43,23 @@ def limits_priced(rig: Rig) -> Table:
     return table
 
 
+def self_hosted(rig: Rig) -> Table:
+    """To the peers one address is like another, so they have only loopback."""
+    seconds = rig.size(45)
+    table = Table(f"A drain of {seconds} s of rows from a server that queues")
+    ours = {"Tickwork": ("tickwork", "127.0.0.1"), "Tickwork, on the LAN": ("tickwork", _LAN)}
+    sides = ours | {label: (system, "127.0.0.1") for system, label in _PEERS.items()}
+    runs = {label: _drains(rig, system, seconds, "self_hosted", host) for label, (system, host) in sides.items()}
+    for server in runs["Tickwork"]:
+        for label, by_server in runs.items():
+            table.add(f"{server}: {label}", by_server[server])
+    each = [run for label in ours for run in runs[label].values()]
+    table.at_least("Tickwork: least share of the best, %", min(run[SHARE] for run in each), 90)
+    table.at_most("Tickwork: rows failed", sum(run.get(FAILED, math.inf) for run in each), 0)
+    table.at_most("Tickwork: highest median for a scheduled task, calls", max(run[SCHEDULED] for run in each), 3)
+    return table
+
+
 def _compare(rig: Rig, systems: dict[str, str]) -> Table:
     """Each system runs once, since a run is eight drains of over a minute."""
     seconds = rig.size(65)
@@ -61,7 +81,7 @@ def _compare(rig: Rig, systems: dict[str, str]) -> Table:
     return table
 
 
-def _drains(rig: Rig, system: str, seconds: int) -> dict[str, Figures]:
+def _drains(rig: Rig, system: str, seconds: int, module: str = "drains", *more: str) -> dict[str, Figures]:
     with rig.directory() as directory:
         env = {
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
@@ -70,7 +90,7 @@ def _drains(rig: Rig, system: str, seconds: int) -> dict[str, Figures]:
             "OPENAI_API_KEY": "dummy-key",
             "ANTHROPIC_API_KEY": "dummy-key",
         }
-        command = [*_OFFLINE, sys.executable, "-m", "benchmarks.limits.drains", system, str(directory), str(seconds)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        command = [sys.executable, "-m", f"benchmarks.limits.{module}", system, str(directory), str(seconds), *more]
+        done = subprocess.run([*_OFFLINE, *command], env=env, capture_output=True, text=True)
     require(done.returncode == 0, f"{system} drains on a network of its own: {done.stderr[-1500:]}")
     return dict(json.loads(done.stdout))
