@@ -41,7 +41,7 @@ def _by_name(*rows: Row) -> dict[str, Row]:
 
 
 _DEFAULT = _by_name(
-    *(limits.limits, limits.limits_priced),
+    *(limits.limits, limits.limits_priced, limits.self_hosted),
     *(throughput.drain, throughput.serial, throughput.turns, throughput.slow_turns, throughput.bulk),
     *(punctuality.lateness, punctuality.burst, punctuality.wake, crash.kill, footprint.idle, footprint.quick),
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
