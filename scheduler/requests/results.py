@@ -234,10 +234,10 @@ def _write_parquet(header: list[str], rows: Rows, file: IO[bytes], note: Note) -
             pickle.dump(columns, spool)
             parts += 1
         types = [pyarrow.null() if len(found) < 2 or found in _MIXABLE else None for found in classes]
-        for columns in spooled():
-            types = [
-                kind and _widened(kind, each) for kind, each in zip(types, map(_typed, columns, classes), strict=True)
-            ]
+        # The second round checks the early rows against a type that later ones widened.
+        for columns in chain.from_iterable(spooled() for _ in range(2)):
+            typed = map(_typed, columns, classes)
+            types = [kind and _widened(kind, values) for kind, values in zip(types, typed, strict=True)]
         stored = [pyarrow.string() if kind in (None, pyarrow.null()) else kind for kind in types]
         with ParquetWriter(file, schema := pyarrow.schema(zip(header, stored, strict=True))) as writer:
             for columns in spooled():
@@ -267,7 +267,7 @@ def _widened(kind: Any, values: list[object]) -> Any:
         schemas = [pyarrow.schema({"": each}) for each in (kind, pyarrow.array(values).type)]
         schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
         write_table(schema.empty_table(), io.BytesIO())  # Parquet cannot hold every type, such as an empty object.
-        return schema.types[0]
+        return pyarrow.array(values, schema.types[0]).type
     return None
 
 

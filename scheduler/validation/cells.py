@@ -72,10 +72,15 @@ def split(row: Mapping[str, object]) -> tuple[Cells, Originals]:
         else:
             kind = next((word for word, each in _TYPES.items() if isinstance(value, each)), "bytes")
             cells[name] = cell[:]
-            # msgspec writes no subclass, such as pandas' Timestamp, and JSON has no infinity.
-            stored = value.isoformat() if isinstance(value, date) else repr(value) if kind == "float" else value
-            originals[name] = kind, stored, cell.number_format
+            originals[name] = kind, _storable(value), cell.number_format
     return cells, originals
+
+
+def _storable(value: object) -> object:
+    """msgspec writes no subclass, such as pandas' Timestamp, and JSON has no infinity."""
+    if isinstance(value, timedelta):
+        return timedelta(value.days, value.seconds, value.microseconds)
+    return str(value) if isinstance(value, date | float) else value
 
 
 def checked(row: object) -> tuple[Cells, Originals]:
@@ -109,7 +114,7 @@ def _formatted(number: float, code: str) -> str | None:
     words = [_literal(token) for token in tokens]
     for index, token in enumerate(tokens):
         if token[:2].upper() in ("E+", "E-"):
-            power = amount.adjusted() if amount else 0
+            power = Context(len(fraction) + 1, ROUND_HALF_UP).plus(amount).adjusted() if amount else 0
             amount, words[index] = amount.scaleb(-power), f"{token[0]}{power:+0{len(token) - 1}}"
     amount = amount.quantize(Decimal(1).scaleb(-len(fraction)), context=_ROUNDING)
     left, _, right = f"{amount:f}".partition(".")

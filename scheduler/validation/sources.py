@@ -21,6 +21,8 @@ Rows = Iterator[tuple[int, Cells, Originals]]
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = (b"PAR1", b"PARE")
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet")
 _PARQUET_ROWS_AT_ONCE = 256
 
 
@@ -61,6 +63,10 @@ def opened(source: Source, scratch: Path, note: tables.Note, encoding: str | Non
         start = file.read(4)
         file.seek(-len(start), os.SEEK_CUR)
         tables.check_size(file, by_lines=start not in _WORKBOOKS + _PARQUET)
+        if start.startswith(_GZIP):
+            raise BadInput(f"{name} is compressed. Pipe it in: gunzip -c FILE | tickwork task create --from - …")
+        if name.lower().endswith(_NOT_TEXT) and start not in _WORKBOOKS + _PARQUET:
+            raise BadInput(f"{name} is damaged, or is not what its name says. If it holds CSV, rename it.")
         if sheet is not None and start not in _WORKBOOKS:
             raise BadInput(f"{name} is no workbook, so it has no sheets. Leave out #{sheet}.")
         if start in _WORKBOOKS + _PARQUET:

@@ -128,7 +128,7 @@ def _rows(
         row = []
         for column, value in enumerate(values, sheet.start[1]):
             if isinstance(value, str | calamine.CellError):
-                row.append(value if isinstance(value, str) else value.value)
+                row.append((value or cells.shown(None)) if isinstance(value, str) else value.value)
                 continue
             look = by_column.get(column) if at == index and type(value) in (int, float) else None
             exact = int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

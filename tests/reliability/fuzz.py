@@ -13,13 +13,18 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import atheris
 import msgspec
 
+TESTS = Path(__file__).parents[1]
+sys.path.append(str(TESTS))
+
 with atheris.instrument_imports(include=["tickwork"]):
+    from support.workbooks import as_parquet, ods, unzipped, xlsx, zipped
     from tickwork.common.errors import BadInput
     from tickwork.common.records import Cron, NewTask
     from tickwork.common.text import clean
@@ -27,7 +32,7 @@ with atheris.instrument_imports(include=["tickwork"]):
     from tickwork.scheduler.files import crontab_import, task_file
     from tickwork.scheduler.schedules import phrases, schedules, times, zones  # noqa: F401 (`schedules` loads it late)
     from tickwork.scheduler.settings import config
-    from tickwork.scheduler.validation import documents, tables
+    from tickwork.scheduler.validation import batch_files, cells, documents, tables, workbooks
     from tickwork.workers import providers
     from tickwork.workers.agents.coding import claude, codex
     from tickwork.workers.agents.coding.program import Progress
@@ -36,6 +41,8 @@ with atheris.instrument_imports(include=["tickwork"]):
 
 NOW = 1_798_880_400_000
 ZONE = "Europe/Berlin"
+XLSX = unzipped(xlsx(["text", "n"], [date(2027, 3, 1), (0.5, "0%")], [True, "#N/A"]))
+SHEET = "xl/worksheets/sheet1.xml"
 TASK = b'{"userMessage": "hi", "agent": "remind", "context": {"a": [1.5, null]}, "allow": ["read"], "schedule": %s}'
 TASKS = [
     TASK % b'{"kind": "cron", "expression": "0 9 * * *", "tz": "UTC"}',
@@ -124,8 +131,36 @@ def table(data, scheduler):
 
 def rows(data, _):
     """The reader alone, which takes far more inputs in its minute than a whole load."""
-    found = list(tables.read(io.BytesIO(data), ["text"], None, lambda _: None))
+    found = list(tables.read(io.BytesIO(data), ["text"], lambda _: None))
     assert [number for number, _ in found] == sorted({number for number, _ in found})
+
+
+def number_format(data, _):
+    for number in (0, 1234.5, -0.05, 1e300):
+        cells.shown(number, clean(text(data)))
+
+
+def batch_line(data, _):
+    batch_files.read(documents.decode(data, cells.Cells))
+
+
+def parquet(data, scheduler):
+    scheduler.dry_run(io.BytesIO(b"PAR1" + data), message="Rate {{text}}")
+
+
+def sheet(data, _):
+    """The XML of a sheet in a whole archive, since a changed archive only fails its checksum.
+
+    The reader's process takes any exception for a damaged file, so only a crash, a hang or its memory is a finding.
+    """
+    file = ods(data.decode(errors="replace")) if data.startswith(b"<table") else zipped(XLSX | {SHEET: data})
+    with suppress(Exception):
+        list(workbooks._read(io.BytesIO(file), None, ["text"], lambda _: None))
+
+
+def workbook(data, scheduler):
+    """Through the reader's process, and so only a few inputs a second."""
+    scheduler.dry_run(io.BytesIO(data), message="Rate {{text}}")
 
 
 def crontab(data, scheduler):
@@ -221,6 +256,19 @@ PARSERS = {
         b'n\ttext\nNumber\tWhy?\n"{""ImportId"":1}"\t\n1\ta\t\n2\t"b" \t\nn\ttext\n',
         "\ufefftext|a\r1|2".encode("utf-16-le"),
     ],
+    number_format: [b'_("$"* #,##0.00_);[Red]\\(0.0,,%\\);"-"??;@', b"[$\xe2\x82\xac-407]000-00.#E+00"],
+    batch_line: [
+        b'{"custom_id": "a", "url": "/v1/responses", "body": {"model": "m", "input": "t", "text": {"format": {}}}}',
+        b'{"body": {"model": "m", "messages": [{"role": "assistant", "content": [{"type": "text", "text": "t"}]}]}}',
+    ],
+    parquet: [as_parquet(text=["a", None], day=[date(2027, 3, 1)] * 2, tags=[[1], []])[4:]],
+    sheet: [
+        XLSX[SHEET],
+        b'<table:table-row table:number-rows-repeated="2"><table:table-cell office:value-type="string"><text:p>text'
+        b'</text:p></table:table-cell><table:table-cell office:value="1"><text:p>1%</text:p></table:table-cell>'
+        b"</table:table-row>",
+    ],
+    workbook: [zipped(XLSX), (TESTS / "scheduler" / "workbooks" / "shown.xls").read_bytes()],
     crontab: [
         b'MAILTO=a\nCRON_TZ=Asia/Tokyo\nA = "b"\nHOME=/\n# Save\n30 2 * * mon-fri /bin/cat%a\\%b &\n@reboot x\n',
         b"SHELL=/bin/sh\nPATH=/bin\n@daily root sh -c '(a &)'\n*/5 * * * * root ssh -p 1 -f a; nice setsid b\n",
@@ -262,7 +310,7 @@ def fuzz(parser, runs):
             f"-atheris_runs={runs}",
             "-seed=1",
             "-max_total_time=60",
-            "-max_len=600",
+            f"-max_len={max(600, *map(len, PARSERS[parser]))}",
             "-timeout=10",
             "-rss_limit_mb=1024",
             "-verbosity=0",

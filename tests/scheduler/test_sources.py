@@ -49,6 +49,7 @@ def load(scheduler):
         (2_500_000, '0.0,,"M"', "2.5M"),
         (5551234567, "(000) 000-0000", "(555) 123-4567"),
         (0.00123, "0.00E+00", "1.23E-03"),
+        (999.9, "0.00E+00", "1.00E+03"),
         (0.75, "# ?/?", "0.75"),
         (7, "[>5]0.0;0", "7"),
         (7, ";;;", "7"),
@@ -137,6 +138,15 @@ def test_bad_file_is_named_with_the_cause_and_nothing_is_stored(scheduler, load,
     assert scheduler.list().items == []
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [("a.xlsx", b"", "damaged"), ("a.parquet", b"\xff\0", "damaged"), ("a.csv.gz", b"\x1f\x8b\x08", "compressed")],
+)
+def test_file_that_is_no_text_gets_no_advice_on_encodings(load, name, data, cause):
+    with pytest.raises(BadInput, match=f"^{name} is {cause}"):
+        load(data, name=name)
+
+
 def test_workbook_that_expands_past_the_limit_is_refused_unread(load):
     data = bytearray(xlsx(["text"], ["a"]))
     size = data.rindex(b"PK\x01\x02") + 24
@@ -173,6 +183,14 @@ def test_folder_has_a_row_for_each_file_and_a_new_file_is_all_that_a_second_load
     for source, cause in ("*.png", "has no files"), ("absent.csv", "absent.csv cannot be read"):
         with pytest.raises(BadInput, match=cause):
             load(source)
+
+
+def test_file_of_a_folder_outside_the_working_directory_can_be_attached(scheduler, model, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "a.txt").write_text("Buy lemons")
+    scheduler.load(tmp_path / "notes", message="Summarize", group="g", defaults={"attach": ["{{path}}"]})
+    assert scheduler.drain(group="g").completed == 1
+    assert "Buy lemons" in json.dumps(model.requests[0].messages)
 
 
 def test_dicts_are_rows_under_a_message_and_whole_tasks_without(scheduler, load):

@@ -98,10 +98,16 @@ def test_parquet_keeps_its_values_and_a_workbook_has_as_text_what_it_cannot_hold
     }
 
 
-def test_column_of_several_types_is_text_in_parquet_and_the_command_says_so(cli, scheduler):
-    scheduler.load([{"text": 1, "a": {}}, {"text": True, "a": {}}], message="{{text}}", group="g")
+def test_column_of_several_types_is_text_in_parquet_and_the_command_says_so(cli, scheduler, monkeypatch):
+    monkeypatch.setattr(results, "_ROWS_AT_ONCE", 1)
+    given = [{"text": 1, "a": {}, "n": 2**53 + 1}, {"text": True, "a": {}, "n": 0.5}]
+    scheduler.load(given, message="{{text}}", group="g")
     assert "as text, since" in cli("task", "results", "--group", "g", "-o", "out.parquet").stderr
-    assert inputs(read(Path("out.parquet")), ["text", "a"]) == {"text": ["1", "true"], "a": ["{}", "{}"]}
+    assert inputs(read(Path("out.parquet")), given[0]) == {
+        "text": ["1", "true"],
+        "a": ["{}", "{}"],
+        "n": ["9007199254740993", "0.5"],
+    }
 
 
 @pytest.mark.parametrize("how", [["--csv"], ["-o", "out.csv"]])
@@ -124,6 +130,12 @@ def test_file_that_cannot_be_written_whole_says_why_and_keeps_its_old_content(cl
     before = set(Path().iterdir())
     assert cause in cli("task", "results", "--group", "g", "-o", name, code=1).stderr
     assert (Path("out.xlsx").read_text(), set(Path().iterdir())) == ("old", before)
+
+
+def test_subclasses_of_times_such_as_pandas_has_come_back_as_times(scheduler, written):
+    row = {"at": type("Timestamp", (datetime,), {})(2027, 3, 1, 9), "took": type("Timedelta", (timedelta,), {})(1, 2)}
+    scheduler.load([row], message="{{at}}", group="g")
+    assert inputs(written("parquet"), row) == {"at": [datetime(2027, 3, 1, 9)], "took": [timedelta(1, 2)]}
 
 
 def test_items_of_an_each_are_written_as_rows_are(scheduler, written):
