@@ -173,4 +173,5 @@ class AsyncScheduler:
     run = _call(Scheduler.run, waits=True)
     wait = _call(Scheduler.wait, waits=True)
     drain = _call(Scheduler.drain, waits=True)
+    trial = _call(Scheduler.trial, waits=True)
     tick = _call(Scheduler.tick, waits=True)

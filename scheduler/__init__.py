@@ -3,12 +3,15 @@
 from ..common.errors import BadInput, Conflict, Forbidden, NotFound, StoreError, TickworkError, Waiting
 from ..common.records import Approval, At, Cron, Drain, Every, NewTask, Run, Session, Step, Task
 from .requests.lookup import Page, Part
+from .requests.trials import Candidate, Case, Trial
 from .service import Created, Scheduler
 
 __all__ = [
     "Approval",
     "At",
     "BadInput",
+    "Candidate",
+    "Case",
     "Conflict",
     "Created",
     "Cron",
@@ -26,5 +29,6 @@ __all__ = [
     "StoreError",
     "Task",
     "TickworkError",
+    "Trial",
     "Waiting",
 ]

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..common import functions
-from ..common.errors import NotFound
+from ..common.errors import NotFound, Waiting
 from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
@@ -24,7 +24,20 @@ from .lifecycle import waits
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import actions, creation, editing, groups, loading, lookup, reconciler, replies, results, rights
+from .requests import (
+    actions,
+    creation,
+    editing,
+    groups,
+    loading,
+    lookup,
+    reconciler,
+    redoing,
+    replies,
+    results,
+    rights,
+    trials,
+)
 from .requests.admission import DEFAULT_AGENT
 from .requests.costs import REPLY_TOKENS, Preview
 from .requests.creation import key_of, next_local
@@ -33,6 +46,7 @@ from .requests.groups import Group
 from .requests.lookup import Page, Part, Stream
 from .requests.rights import Caller
 from .requests.run_request import RunRequest, leave_to_serve, select_due, select_task
+from .requests.trials import SAMPLE, Trial
 from .settings import config
 from .settings.blocks import Settings
 from .state import State
@@ -49,6 +63,7 @@ __all__ = [
     "EDITABLE",
     "NO_SCHEDULER",
     "REPLY_TOKENS",
+    "SAMPLE",
     "Created",
     "Preview",
     "RunRequest",
@@ -265,7 +280,7 @@ class Scheduler:
         return self._change(ref, actions.resume)
 
     def edit_group(self, group: str, changes: Mapping[str, Any]) -> int:
-        """Edit each task that may still run. `maxTotalUsd` sets the cap, and a message is a template for the rows."""
+        """Edit each task but those cancelled. `maxTotalUsd` sets the cap, and a message is a template for the rows."""
         editing.preload(changes)
         return groups.edit(self.state, self.caller, group, changes)
 
@@ -305,12 +320,37 @@ class Scheduler:
         session: str | None = None,
         group: str | None = None,
         include_future: bool = False,
+        again: bool = False,
         progress: Progress | None = None,
         metrics_file: str | Path | None = None,
     ) -> Drain:
-        """Run all that is due, retries included, and wait for it."""
+        """Run all that is due, retries included, and wait for it. `again` also redoes the group's outdated results."""
+        if again:
+            self.note(redoing.in_words(redoing.redo(self.state, self.caller, group)))
         request = self.ask_to_drain(session=session, group=group, include_future=include_future)
         return wait_for(request, self.note, progress=progress, metrics_file=metrics_file)
+
+    def trial(
+        self,
+        ref: str | None = None,
+        *,
+        group: str | None = None,
+        sample: int = SAMPLE,
+        agents: Sequence[str] = (),
+        message: str | None = None,
+        schema: Any = None,
+        expect: str | None = None,
+        progress: Progress | None = None,
+    ) -> Trial:
+        """Try a change on a task's latest runs or on a sample of a group's rows. It changes nothing but spend."""
+        plan = {"sample": sample, "agents": agents, "message": message, "schema": schema, "expect": expect}
+        checked = documents.decode(documents.encode(plan), trials.Plan)
+        with trials.running(self.state, self.caller, ref, group, checked) as running:
+            try:
+                wait_for(running.request, self.note, progress=progress, interrupted="The trial is cancelled.")
+            except Waiting as error:
+                return running.report(str(error))
+            return running.report()
 
     def tick(self, *, limit: int | None = None) -> Drain:
         """Give each task that is due now one attempt, and wait for those."""

@@ -203,10 +203,10 @@ def totals(store: Store, group_id: str, *, with_scheduled: bool) -> Totals:
 
 
 def first_of_each_agent(store: Store, group_id: str) -> dict[str, int]:
-    """Among the tasks that may still run."""
+    """Among the tasks that are not cancelled."""
     return dict(
         store.all(
-            """SELECT agent, min(+seq) FROM tasks WHERE group_id = ? AND +status NOT IN ('completed', 'cancelled')
+            """SELECT agent, min(+seq) FROM tasks WHERE group_id = ? AND +status != 'cancelled'
             GROUP BY agent""",
             [group_id],
         )

@@ -8,6 +8,7 @@ from ..common.records import Outcome
 from . import queue
 from .database import Store
 from .models import Runs, Tasks
+from .rows import CASE, TRIAL
 from .runs import read_warnings
 from .tasks import RECURRING_TASKS, RECURS
 
@@ -115,18 +116,23 @@ def denied_since(store: Store, since: int) -> int:
 
 
 def backlog(store: Store, now: int) -> tuple[int, int | None]:
-    """How many due tasks wait, and the oldest slot at the front of a queue. Scheduled ones count up to 10,000."""
+    """How many due tasks wait, and the oldest slot at the front of a queue. Scheduled ones count up to 10,000.
+
+    The cases of trials are left out.
+    """
     waiting: int = store.value(
-        """SELECT sum(n) - (SELECT count(*) FROM tasks WHERE wait_kind = 'task')
+        f"""SELECT sum(n)
+            - (SELECT coalesce(sum(n), 0) FROM group_counts WHERE group_id GLOB '{TRIAL}*' AND status = 'pending')
+            - (SELECT count(*) FROM tasks WHERE wait_kind = 'task')
             - (SELECT count(*) FROM tasks WHERE wait_kind IN ('approval', 'batch') AND schedule IS NULL)
             - (SELECT count(*) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
-                WHERE r.outcome = 'running' AND t.status = 'pending' AND t.schedule IS NULL)
+                WHERE r.outcome = 'running' AND t.status = 'pending' AND t.schedule IS NULL AND t.item_of IS NOT {CASE})
         FROM counts WHERE status = 'pending' AND kind != 'scheduled'"""
     )
     slots = []
     for ready in queue.ready_queues(store):
         front = f"""FROM sessions s CROSS JOIN tasks t ON t.session = s.seq
-            WHERE {queue.IN_QUEUE} AND s.ready_at <= ?8 AND t.position <= ?8"""
+            WHERE {queue.IN_QUEUE} AND s.ready_at <= ?8 AND t.position <= ?8 AND t.item_of IS NOT {CASE}"""
         parameters = [*ready.key, now]
         slots += store.column(
             f"SELECT max(t.slot, coalesce(t.due_at, 0)) {front} ORDER BY s.ready_at LIMIT 1", parameters

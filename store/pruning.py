@@ -141,7 +141,7 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
     """Gives the number of tasks removed, and the ids of the sessions that went with them."""
     gone = store.column(f"SELECT seq FROM tasks WHERE seq {_THESE} AND +{_PRUNABLE}", [as_json(candidates), ended_by])
     items = store.column(f"SELECT seq FROM tasks WHERE item_of {_THESE}", [as_json(gone)])
-    return len(gone), _delete(store, [*gone, *items])
+    return len(gone), delete(store, [*gone, *items])
 
 
 def remove_retired_items(store: Store, each: int) -> None:
@@ -149,10 +149,10 @@ def remove_retired_items(store: Store, each: int) -> None:
     retired = (
         f"item_of = ? AND gathered IS NULL AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
     )
-    _delete(store, store.column(f"SELECT seq FROM tasks WHERE {retired} AND id NOT IN ({_LIMITING})", [each]))
+    delete(store, store.column(f"SELECT seq FROM tasks WHERE {retired} AND id NOT IN ({_LIMITING})", [each]))
 
 
-def _delete(store: Store, seqs: Sequence[int]) -> list[str]:
+def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
     usage.keep_of_pruned(store, seqs)
     store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))

@@ -28,6 +28,11 @@ BEGUN: frozenset[Phase] = frozenset(("retrying", "interrupted", "resuming", "sus
 Isolation = Literal["none", "worker", "solo"]
 """A suspect in a worker's death gets a `worker` of its own. Suspects in a leader's also run `solo`, one at a time."""
 
+TRIAL = "trial:"
+"""The id of a trial's group is this and the name of its caller's lock."""
+CASE = -1
+"""The stored `item_of` of a trial's case. So every list leaves it out as it does an item, though it is of no task."""
+
 
 class Row(Struct, frozen=True, gc=False):
     """Only the functions of `scheduler/lifecycle/transitions.py` make one row from another."""
@@ -126,6 +131,11 @@ class Row(Struct, frozen=True, gc=False):
         return False
 
     @property
+    def is_case(self) -> bool:
+        """It is one case of a trial."""
+        return self.group_id is not None and self.group_id.startswith(TRIAL)
+
+    @property
     def begun(self) -> bool:
         return self.phase in BEGUN
 
@@ -148,4 +158,4 @@ read_schedule = lru_cache(maxsize=256)(decode_schedule)
 IS_WATCH = """instr(t.options, '"watch":') AND json_valid(t.options) AND t.options ->> '$.watch' NOT NULL"""
 _RENAMED = {"trigger": "trigger_source"}
 COLUMNS = [_RENAMED.get(name, name.removesuffix("_json")) for name in Row.__struct_fields__]
-SELECT = ", ".join(f"t.{column}" for column in COLUMNS)
+SELECT = ", ".join(f"nullif(t.item_of, {CASE})" if column == "item_of" else f"t.{column}" for column in COLUMNS)

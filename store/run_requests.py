@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..common.records import Drain, WaitKind
 from .database import Store, as_json
 from .queue import FOREVER
-from .rows import Row
+from .rows import CASE, Row
 
 PART = 10_000
 Bound = tuple[int, int, int]
@@ -183,8 +183,9 @@ def parked(store: Store, scope: Scope, kinds: Sequence[WaitKind]) -> tuple[int |
 
 
 def mark(store: Store) -> Mark:
-    # An open run may yet be erased, and then the numbers after the last closed one are used again.
-    closed = store.value("SELECT seq FROM runs WHERE outcome != 'running' ORDER BY seq DESC LIMIT 1") or 0
+    # An open run or a trial's may yet be removed, and then the numbers after the last of the others are used again.
+    lasting = f"outcome != 'running' AND (SELECT item_of FROM tasks WHERE seq = task) IS NOT {CASE}"
+    closed = store.value(f"SELECT seq FROM runs WHERE {lasting} ORDER BY seq DESC LIMIT 1") or 0
     return Mark(closed + 1, store.column("SELECT seq FROM runs WHERE outcome = 'running'"))
 
 

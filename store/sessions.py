@@ -19,6 +19,7 @@ from .rows import Row
 _read_step = msgspec.json.Decoder(Step).decode
 _PAGE = 32
 _KEPT = f"FROM transcripts WHERE session = ?1 AND kept ORDER BY seq DESC LIMIT {limits.REPLIES_KEPT}"
+_END = 2**62
 _LAST_STEP = "SELECT max(seq) FROM steps WHERE turn = ?1"
 
 
@@ -65,14 +66,16 @@ def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str, boo
     )
 
 
-def history(store: Store, session: int, chars: int, *, keep: bool = False) -> tuple[tuple[Step, ...], ...]:
+def history(
+    store: Store, session: int, chars: int, *, keep: bool = False, before: int = _END
+) -> tuple[tuple[Step, ...], ...]:
     """The latest whole turns that fit in `chars`, oldest first. The very latest is given even if it does not fit.
 
     With `keep`, the owner's replies are given however old they are, and their first steps are marked as `KEPT`.
     """
     turns: dict[int, tuple[Step, ...]] = {}
-    kept = store.all(f"SELECT seq, message, reply {_KEPT}", [session]) if keep and chars else []
-    before = 2**62
+    query = f"SELECT * FROM (SELECT seq, message, reply {_KEPT}) WHERE seq < ?2"
+    kept = store.all(query, [session, before]) if keep and chars else []
     while chars > 0:
         page = store.all(
             "SELECT seq, turn, message, reply FROM transcripts WHERE session = ? AND seq < ?"
@@ -92,6 +95,22 @@ def history(store: Store, session: int, chars: int, *, keep: bool = False) -> tu
         first, *rest = turns.get(seq) or (Step("user", message), Step("assistant", reply))
         turns[seq] = replace(first, extra=KEPT), *rest
     return tuple(turns[seq] for seq in sorted(turns))
+
+
+def history_before(store: Store, row: Row, chars: int, run: int) -> tuple[tuple[Step, ...], ...]:
+    """The `history` that this run had. A turn does not name its run, so the first since then is found by its reply."""
+    session = row.session
+    since = """FROM tasks t CROSS JOIN runs r ON r.task = t.seq
+        WHERE t.session = ?1 AND r.seq >= ?2 AND +outcome = 'completed'"""
+    if not (first := store.all(f"SELECT reply {since} ORDER BY r.seq LIMIT 1", [session, run])):
+        return history(store, session, chars, keep=row.recurring)
+    ((reply,),) = first
+    before = store.value(
+        f"""SELECT seq FROM transcripts WHERE session = ?1 AND reply = ?4 ORDER BY seq DESC
+        LIMIT 1 OFFSET (SELECT count(*) - 1 {since} AND reply IS ?3)""",
+        [session, run, reply, cut(reply or "", limits.TOOL_OUTPUT_CHARS)],
+    )
+    return history(store, session, chars, keep=row.recurring, before=before or 0)
 
 
 def remembered_steps(store: Store, turn: str | None, message: str, reply: str) -> tuple[Step, ...]:

@@ -162,6 +162,8 @@ class Go(Message):
     """Of an item with a checkout, if its task has --once-per or is a watch."""
     terse: bool = False
     """It is a table's row with no tools and no schedule, so its model is told as little as possible."""
+    replay: bytes | None = None
+    """For a case of a trial, its `Replay` as MessagePack."""
 
 
 class Stop(Message):

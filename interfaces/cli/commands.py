@@ -23,6 +23,7 @@ TASK_COMMANDS = {
     "results": "history:results",
     "edit": "task_definition:edit",
     "run": "task_actions:run",
+    "try": "trials:try_change",
     "reply": "task_actions:reply",
     "tick": "task_actions:tick",
     "pause": "task_actions:pause",

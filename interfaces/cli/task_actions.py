@@ -27,7 +27,7 @@ _CAUSE_LINES = 4
 
 @click.command()
 @terminal.optional_task_id
-@click.option("--again", is_flag=True, help="If the task has ended, run a copy of it.")
+@click.option("--again", is_flag=True, help="Run a copy of an ended task, or redo what an edit changed in a group.")
 @click.option("--all-pending", is_flag=True, help="Run all that is due, retries included.")
 @terminal.in_session
 @terminal.in_group
@@ -44,6 +44,7 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
     Examples:
       tickwork task run standup
       tickwork task run --again t-5f0c
+      tickwork task run --group reviews --again
       tickwork task run --all-pending
       tickwork task run --all-pending --group batch --metrics-file drain.prom
     """
@@ -51,8 +52,8 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
         raise click.UsageError("Give either a task's ID, or --all-pending or --group NAME.")
     if ref is not None and any(value not in (None, False) for value in what.values()):
         raise click.UsageError("--session, --include-future and --metrics-file go with --all-pending, not with an ID.")
-    if again and ref is None:
-        raise click.UsageError("--again goes with a task's ID.")
+    if again and ref is None and what["group"] is None:
+        raise click.UsageError("--again goes with a task's ID, or with --group NAME.")
     scheduler = invocation.scheduler
     if ref is not None:
         _run_one(scheduler, scheduler.get(ref), again, as_json)
@@ -60,8 +61,8 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
     terminal.session_id(scheduler, what["session"])
 
     def drain() -> Drain:
-        with _progress_bar() as progress:
-            return scheduler.drain(**what, progress=progress)
+        with progress_bar() as progress:
+            return scheduler.drain(**what, again=again, progress=progress)
 
     _await_counts(scheduler, drain, what["group"], as_json)
 
@@ -175,7 +176,7 @@ def print_group_change(scheduler: Scheduler, name: str, verb: str, count: int, a
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[Standing], None] | None]:
+def progress_bar() -> Iterator[Callable[[Standing], None] | None]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return

@@ -50,10 +50,11 @@ _SETTINGS: dict[str | None, dict[str, Any]] = {
     "NAME=VALUE": {"multiple": True},
 }
 _NOT_TEXT = "The message's file is not UTF-8 or UTF-16 text. Save it as UTF-8."
-_message_file = click.option(
+message_file = click.option(
     "--message-file", type=click.File("rb"), metavar="FILE", help="Read the message from this file; - is stdin."
 )
 _MESSAGE = "usermessage"
+_REDONE = {"userMessage", "agent", "schema", "context", "attach"}
 _CAP = "maxTotalUsd"
 
 
@@ -192,7 +193,7 @@ def _read_flag(flag: Flag, value: Any) -> object:
     return readable(value, flag.name) if isinstance(value, str) else value
 
 
-def _given_message(flags: Mapping[str, Any], argument: str | None) -> str | None:
+def given_message(flags: Mapping[str, Any], argument: str | None) -> str | None:
     flag, file = flags[_MESSAGE], flags["message_file"]
     if sum(each is not None for each in (flag, argument, file)) > 1:
         raise click.UsageError("The message was given twice. Put it in quotes, and give it in one way only.")
@@ -223,7 +224,7 @@ def _read_message(file: IO[bytes]) -> str:
 @click.command()
 @click.argument("text", metavar="[MESSAGE]", required=False)
 @_options(_TASK_FLAGS)
-@_message_file
+@message_file
 @click.option("--session", metavar="ID", shell_complete=complete_sessions, help="The conversation to join or start.")
 @click.option("--detach", is_flag=True, help="Only store the task; do not wait for it.")
 @click.option("--paused", is_flag=True, help="Store it paused, until `task resume`.")
@@ -255,7 +256,7 @@ def create(invocation: Invocation, /, text: str | None, file: str | None, as_jso
     session, detach, paused = flags["session"], flags["detach"], flags["paused"]
     if file == "-" and (text == "-" or flags["message_file"] is sys.stdin.buffer):
         raise click.UsageError("Standard input can give the message or the rows, not both.")
-    flags[_MESSAGE] = _given_message(flags, text)
+    flags[_MESSAGE] = given_message(flags, text)
     how = {flag.field: flags[flag.field] for flag in _FILE_FLAGS if flags[flag.field] is not None}
     previews_watch = file is None and flags["watch"] and how.pop("dry_run", False)
     if file is None and (stray := [flag.name for flag in _FILE_FLAGS if flag.field in how]):
@@ -342,7 +343,7 @@ def _print_preview(preview: Preview, as_json: bool, would: str, noun: str, cap: 
 @terminal.optional_task_id
 @terminal.in_group
 @_options(_TASK_FLAGS)
-@_message_file
+@message_file
 @click.option("--max-total-usd", type=float, metavar="USD", help="With --group, a cap on what it may spend.")
 @click.option("--unset", multiple=True, metavar="FLAGS", help="Put these back to their defaults: notify,if,schedule.")
 @terminal.as_json
@@ -358,7 +359,7 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
       tickwork task edit --group batch --max-total-usd 20
     """
     name = terminal.id_or_group(ref, group)
-    flags[_MESSAGE] = _given_message(flags, None)
+    flags[_MESSAGE] = given_message(flags, None)
     with naming(_FLAG_OF_FIELD):
         scheduler, changes = invocation.scheduler, _changes(flags)
         if group is not None:
@@ -367,6 +368,8 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
             edited, now = scheduler.edit_group(group, changes), scheduler.group(group)
             money = {"maxTotalUsd": now.max_total_usd, "costUsd": now.cost_usd}
             print_group_change(scheduler, group, "edited", edited, as_json, **money)
+            if "completed" in now.counts and changes.keys() & _REDONE and is_for_people(as_json):
+                hint(f"Completed rows keep their results until: tickwork task run --group {quote(group)} --again")
         elif _CAP in changes:
             raise click.UsageError("--max-total-usd is a group's cap. Give --group NAME, or use --max-cost-usd.")
         else:

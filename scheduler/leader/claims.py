@@ -15,7 +15,7 @@ from ...common.locks import Liveness
 from ...common.records import POLL_AGENT, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
-from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads
+from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads, trials
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
@@ -23,7 +23,7 @@ from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ...workers.specs import POLL, Kind
 from ..lifecycle import approvals, deadlines, inputs, notices, placeholders, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
-from ..requests import abilities
+from ..requests import abilities, lookup
 from ..settings.blocks import Settings
 from .takeover import Takeovers
 from .unit_of_work import ActiveSession, UnitOfWork
@@ -437,7 +437,9 @@ class Claim:
         )
         work.writer.open_run(run)
         go = Go(row.session, number, run.id, row.slot, attempt, plan.timeout_ms)
-        if kind.history and not options.fresh:
+        # A row that is redone must not be shown its own earlier answer.
+        redone = row.result is not None and not row.recurring and row.group_id and lookup.is_generated(session_id)
+        if kind.history and not (options.fresh or redone):
             chars = work.settings.agents[row.agent].history_chars
             go.history = sessions.history(work.store, row.session, chars, keep=row.recurring)
         if kind.resumes and (row.turn or row.begun):
@@ -461,6 +463,8 @@ class Claim:
             go.key = tasks.key_of(work.store, row.seq) if each and each.options.keeps_keys else None
         if kind.coding and not steps:
             go.conversation = threads.conversation(work.store, row.seq, kind.name)
+        if row.is_case:
+            go.replay = trials.replay(work.store, row.seq)
         if admitted.call or options.by:
             deadlines.plan(work.store, work.settings, row, admitted.call, go, work.now)
             go.defer = go.defer and not work.holds.blocker(row)  # Only an ordinary call can probe a held agent.

@@ -151,7 +151,9 @@ def wait_for(
     timeout: float | None = None,
     progress: Progress | None = None,
     metrics_file: str | Path | None = None,
+    interrupted: str | None = None,
 ) -> Drain:
+    """`interrupted` is what to note at Ctrl-C, for a caller that then cancels the work."""
     functions.refuse_during_import()
     with _metrics_in(metrics_file, request.state) as metrics, request:
         try:
@@ -160,7 +162,7 @@ def wait_for(
             with closing(foreground.log):
                 foreground.lead()
         except KeyboardInterrupt:
-            note(f"Stopped waiting, and cancelled nothing. {request.still_queued()}")
+            note(interrupted or f"Stopped waiting, and cancelled nothing. {request.still_queued()}")
             raise
         except Waiting as error:
             error.counts = request.counts()

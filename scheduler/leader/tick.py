@@ -16,6 +16,7 @@ from ...store.database import Store
 from ...store.queue import REQUESTED, Hold, Owned, Reach, ReadyQueue
 from ...workers.pool.pool import Event
 from ...workers.protocol import Down, Failure
+from ..groups import trials
 from ..lifecycle import notices, policies, transitions, waits
 from ..schedules.times import format_duration
 from ..settings.blocks import Settings
@@ -167,6 +168,8 @@ class Ticker:
         now = work.now
         work.holds.follow_pool(self._pool.problem)
         end_expired_waits(work)
+        if trials.wind_up_abandoned(work.writer, liveness):
+            work.wake_by(now + _LOOK_AGAIN_MS)
         if now < self._maintain_at:
             return True
         stale = forget_dead_requests(work, liveness)

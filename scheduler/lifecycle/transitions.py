@@ -128,6 +128,11 @@ def resume(row: Row, now: int, next_slot: int | None = None) -> Row:
     )
 
 
+def redo(row: Row, now: int) -> Row:
+    """Run a one-shot that has ended from the start. It keeps its result until it has a new one."""
+    return replace(resume(replace(row, slot=now, scheduled_for=row.scheduled_for and now), now), turn=None, digest=None)
+
+
 def run_now(row: Row, now: int, *, rank: int = 0) -> Row:
     """Make the task due. A recurring task gets an extra slot, unless one of its own is due or has begun.
 

@@ -74,7 +74,7 @@ def options_under(store: Store, settings: Settings, row: Row, fallback: str) -> 
 
 def able_fallbacks(store: Store, settings: Settings, row: Row) -> list[str]:
     """Those that may take over the task, in order. One that could not keep all that binds the task is passed over."""
-    if not settings.kind_of(row.agent).can_fall_back:
+    if row.is_case or not settings.kind_of(row.agent).can_fall_back:
         return []
     names = settings.fallbacks(row.agent, row.options.fallback)
     return [name for name in names if name != row.agent and _may_take_over(store, settings, row, name)]

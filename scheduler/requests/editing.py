@@ -24,6 +24,7 @@ from .rights import Caller
 
 _FIXED = ("sessionId", "key")
 _TIMING = frozenset(("schedule", "when", "tz"))
+_WHEN_IT_RUNS = (*_TIMING, "exceptHolidays", "after", "on", "each")
 EDITABLE = [name for name in NewTask.__struct_encode_fields__ if name not in (*_FIXED, "paused", "when")]
 
 
@@ -45,14 +46,18 @@ def edit(
     *,
     outside: Spans | None = None,
     whole_env: bool = False,
+    of_group: bool = False,
 ) -> Row:
     """`changes` has the JSON names of a new task's fields. Null puts a field back to its default.
 
     `env` adds to the variables that are there, unless it is the `whole_env`. `tz` is the zone of the schedule.
-    `outside` marks the parts of a new message that are not the owner's words.
+    `outside` marks the parts of a new message that are not the owner's words. An edit `of_group` reaches a
+    task that has completed.
     """
     editor = rights.for_edit(caller, state.settings, row, actions.rights_in_session(state, row), changes)
-    if row.status in ("completed", "cancelled"):
+    if row.status == "completed" and of_group:
+        changes = {name: value for name, value in changes.items() if name not in _WHEN_IT_RUNS}
+    elif row.status in ("completed", "cancelled"):
         raise Conflict(f"{row.id} is {row.status}, and cannot be edited. Create a new task.")
     for name in _FIXED:
         if name in changes:

@@ -20,7 +20,7 @@ from .admission import DEFAULT_AGENT, check_channel
 from .rights import Caller
 
 _CAP = "maxTotalUsd"
-_EDITABLE: tuple[Status, ...] = ("pending", "paused", "failed", "blocked")
+_EDITABLE: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "completed")
 
 
 class Group(Record):
@@ -77,13 +77,13 @@ def cancel(state: State, caller: Caller, name: str) -> int:
 
 
 def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) -> int:
-    """Edit each task that may still run, and give their number. `notify` and `maxTotalUsd` are also the group's own."""
+    """Edit the tasks that are not cancelled, and give their number. `notify` and `maxTotalUsd` are the group's too."""
     store, group_id = state.store, lookup.group(state, name)
     given = {field: value for field, value in changes.items() if field != _CAP}
     fields = documents.decode(documents.encode(given), dict[str, Any])
     if lookup.each_task(state, name):
         fields |= {"maxCostUsd": changes[_CAP]} if _CAP in changes else {}
-        return _change(state, caller, name, _EDITABLE, partial(editing.edit, fields))
+        return _change(state, caller, name, _EDITABLE, partial(editing.edit, fields, of_group=True))
     seqs = lookup.members(state, name, *_EDITABLE) if fields else []
     leading = groups.first_of_each_agent(store, group_id)
     if cap := costs.read_cap(changes.get(_CAP)):
@@ -118,9 +118,9 @@ def _edit_task(
     if row.status not in _EDITABLE:
         return row
     if not template:
-        return editing.edit(fields, state, caller, row, writer)
+        return editing.edit(fields, state, caller, row, writer, of_group=True)
     message, outside = _fill(template, next(groups.inputs(state.store, [row.seq])))
-    return editing.edit({**fields, "userMessage": message}, state, caller, row, writer, outside=outside)
+    return editing.edit({**fields, "userMessage": message}, state, caller, row, writer, outside=outside, of_group=True)
 
 
 def _fill(template: Template, task: groups.Member) -> tuple[str, Spans]:

@@ -309,3 +309,8 @@ CREATE INDEX tasks_items ON tasks (item_of, gathered) WHERE item_of IS NOT NULL;
 
 ALTER TABLE transcripts ADD COLUMN kept INTEGER NOT NULL DEFAULT 0;  -- the turn of a `task reply`
 CREATE INDEX transcripts_kept ON transcripts (session) WHERE kept;
+
+-- ==== Trials ====
+
+-- What each case of a trial is given. See `Replay` in workers/turn/replay.py.
+CREATE TABLE replays (task INTEGER PRIMARY KEY, body BLOB NOT NULL);

@@ -50,6 +50,8 @@ class Attachments:
 
     async def of_task(self) -> tuple[Attachment, ...]:
         """Read, check and store them. Raises for one that cannot be given to the agent."""
+        if (replay := self._attempt.replay) and replay.attached:
+            return replay.attached
         found: list[Attachment] = []
         for path, filled in paths(self._attempt):
             async with _reading:

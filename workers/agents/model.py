@@ -224,7 +224,7 @@ async def converse(attempt: Attempt, agent: Agent) -> str:
     grants = DEFAULT_GRANTS if options.allow is None else options.grants
     # Most turns call no tool, so the session's directory is made only when it is needed.
     context = ToolContext.of(attempt, attempt.workdir(create=any(grant.startswith("mcp:") for grant in grants)))
-    async with Toolbox(context, grants, attempt.call_leader, options.ask or ()) as toolbox:
+    async with Toolbox(context, grants, attempt.call_leader, options.ask or (), attempt.replay) as toolbox:
         chat = Chat(attempt, agent, wire, meter, toolbox)
         return await _Loop(attempt, chat, toolbox, () if attempt.go.steps else await chat.files.of_task()).run()
 
@@ -314,6 +314,7 @@ class _Loop:
         fault, attached = None, list[Attachment]()
         try:
             result = await self._result(call)
+            attached += result.stored
             if file := result.file:
                 earlier = sum(each.size for step in self._steps for each in step.attachments)
                 media.require_room(file.name, earlier + len(file.data))

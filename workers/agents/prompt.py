@@ -113,6 +113,8 @@ def terse_form(options: Options) -> str:
 def situation(attempt: Attempt, now_s: float) -> str:
     """Times are to the minute, so that the turns of a drain share their whole system prompt."""
     turn = attempt.turn
+    if attempt.replay and attempt.replay.started_at:
+        now_s = attempt.replay.started_at / 1000
     zone = turn.tz or attempt.setup.tz
     lines = []
     if turn.scheduled:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from ...common import limits
 from ...common.arguments import A, decode, schema
 from ...common.errors import TickworkError
-from ...common.records import ToolOutcome
+from ...common.records import Attachment, ToolOutcome
 from ..protocol import Failure, Setup
 from ..secrets import Secrets
 from ..turn import attempt, children
@@ -52,6 +52,8 @@ class ToolResult(NamedTuple):
     warning: str | None = None
     file: File | None = None
     """An image or a PDF, which the model is shown after the text."""
+    stored: tuple[Attachment, ...] = ()
+    """The same, if the result is a past run's."""
 
     @classmethod
     def error(cls, cause: object, denial: str | None = None) -> Self:

@@ -11,6 +11,8 @@ from ...common import limits
 from ...common.arguments import TASK_TOOLS, Malformed
 from ...common.text import clean, cut, one_line
 from ..protocol import Question
+from ..turn.attempt import Skipped
+from ..turn.replay import Replay, key_of
 from . import fetch, files, git, shell
 from .tool import Refused, Tool, ToolContext, ToolResult, built_in, spelled
 
@@ -35,12 +37,14 @@ class Toolbox:
         grants: tuple[str, ...],
         call_leader: Callable[[str, str], Awaitable[str]],
         ask: tuple[str, ...] = (),
+        replay: Replay | None = None,
     ) -> None:
         self._context = context
         # The `sandbox` grant gives the shell tool too, which then runs in the sandbox.
         self._grants = (*grants, "shell") if "sandbox" in grants and context.sandbox else grants
         self._ask = {"shell" if grant in ("sandbox", "net") else grant for grant in ask}
         self._call_leader = call_leader
+        self._recorded = replay.results() if replay else None
         self._servers = AsyncExitStack()
         self.tools, self.definitions = _granted(self._grants, context.setup.task_tools)
 
@@ -60,13 +64,15 @@ class Toolbox:
 
     def changes(self, name: str) -> bool:
         """Whether running it twice is unsafe. An earlier attempt may have had an MCP tool that this one lacks."""
+        if self._recorded is not None:
+            return False
         tool = self.tools.get(spelled(name)) or _BUILT_IN.get(spelled(name))
         return tool.changes if tool else spelled(name).startswith("mcp_")
 
     def asks(self, name: str) -> bool:
         """Whether each call of this tool needs the owner's approval."""
         tool = self.tools.get(spelled(name))
-        return tool is not None and tool.grant in self._ask
+        return tool is not None and tool.grant in self._ask and self._recorded is None
 
     def question(self, name: str, arguments: str) -> Question:
         """The call as the owner is shown it: its arguments as the tool would get them, not as they were written."""
@@ -80,8 +86,16 @@ class Toolbox:
         return spelled(name) in self.tools or spelled(name) in _BUILT_IN
 
     async def call(self, name: str, arguments: str) -> ToolResult:
-        """Raises `Malformed` for arguments that do not fit."""
+        """Raises `Malformed` for arguments that do not fit. In a trial, raises `Skipped` for a call that cannot run."""
         tool = self.tools.get(spelled(name))
+        if self._recorded is not None:
+            if steps := self._recorded.get(key_of(name, arguments)):
+                # A call that is made more often than it was then gets its last result again.
+                step = steps.pop(0) if steps[1:] else steps[0]
+                return ToolResult(step.content, step.outcome or "ok", stored=step.attachments)
+            if not tool or tool.grant != "read" or "read" in self._ask:
+                called = one_line(f"{name} {arguments}", 200)
+                raise Skipped(f"The model made a call that no past run made, and a trial does not run it: {called}")
         result = await self._run(tool, arguments) if tool else self._absent(name)
         return result._replace(text=cut(clean(self._context.secrets.redact(result.text)), limits.TOOL_OUTPUT_CHARS))
 

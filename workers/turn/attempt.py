@@ -43,6 +43,7 @@ from ..protocol import (
 from ..secrets import REDACTED, Secrets
 from ..specs import implied
 from . import children
+from .replay import Replay
 from .sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -174,6 +175,9 @@ class Surroundings(NamedTuple):
 
 class Attempt:
     def __init__(self, surroundings: Surroundings, session_id: str, turn: TurnSpec, go: Go) -> None:
+        self.replay = msgspec.msgpack.decode(go.replay, type=Replay) if go.replay else None
+        if self.replay:
+            session_id, (turn, go) = self.replay.session_id, self.replay.apply(turn, go)
         self.env = settable(turn.options.env)
         self.setup = surroundings.setup
         self.secrets = surroundings.secrets.for_turn(self.env)
@@ -183,7 +187,7 @@ class Attempt:
         self.session_id = session_id
         self.turn = turn
         self.go = go
-        self.guard_output = ""
+        self.guard_output = self.replay.guard_output if self.replay else ""
         self.objector: Literal["schema", "check"] = "check"
         """Which of the two rejected the last reply."""
         self.digest: str | None = None

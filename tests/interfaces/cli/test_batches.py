@@ -130,13 +130,13 @@ def test_paused_task_does_not_start_until_it_is_resumed(cli):
     assert cli.task("run", "--all-pending")["completed"] == 1
 
 
-def test_group_is_paused_edited_and_resumed_apart_from_what_has_ended(cli):
+def test_group_is_paused_edited_and_resumed_and_a_completed_row_keeps_its_result(cli):
     cli(*RATE, "--agent", "remind", "--paused", stdin=REVIEWS)
     cli.task("run", cli.task("list", "--json")[-1]["id"])
     assert cli.task("resume", "--group", "g")["resumed"] == 1
     assert cli.task("pause", "--group", "g") == {"paused": 1, "group": "g"}
     assert "no column 'body'" in cli("task", "edit", "--group", "g", "--message", "{{body}}", code=1).stderr
-    assert cli.task("edit", "--group", "g", "--message", "{{id}} is {{text}}")["edited"] == 1
+    assert cli.task("edit", "--group", "g", "--message", "{{id}} is {{text}}")["edited"] == 2
     assert drain(cli)["drained"] == 0
     cli.task("resume", "--group", "g")
     drain(cli)

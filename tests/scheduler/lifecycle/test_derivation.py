@@ -1,4 +1,4 @@
-"""What an item, a follow-up, a reply and a copy take from their source, option by option."""
+"""What an item, a follow-up, a reply, a copy and a trial take from their source, option by option."""
 
 import json
 
@@ -8,7 +8,7 @@ import pytest
 from support.repositories import Repo
 from support.simulated import HOUR, every
 from tickwork.common.records import Options
-from tickwork.scheduler.requests import replies, task_tools
+from tickwork.scheduler.requests import creation, replies, task_tools
 from tickwork.store import tasks
 
 VALUES = {
@@ -45,40 +45,40 @@ VALUES = {
 }
 # `+` is passed on and `-` is dropped. `.` marks an option that an --each cannot have.
 TABLE = """
-                item  follow-up  reply  copy
-context         +     -          +      +
-maxAttempts     +     +          +      +
-maxSteps        +     +          +      +
-timeoutMs       +     +          +      +
-notify          +     +          +      +
-notifyOn        +     -          -      +
-workdir         +     +          +      +
-allow           +     +          +      +
-ask             +     +          +      +
-catchUp         -     -          -      -
-maxLateMs       -     -          -      -
-noRepeat        +     +          +      +
-fresh           +     -          -      +
-maxCostUsd      +     +          +      +
-maxTokens       +     +          +      +
-if              +     -          -      +
-ifChanged       .     -          -      +
-check           +     -          +      +
-schema          +     -          -      +
-worktree        +     +          +      +
-base            +     +          +      +
-setup           +     -          +      +
-env             +     -          +      +
-exceptHolidays  .     -          -      -
-after           -     -          -      +
-on              -     -          -      +
-each            -     -          -      +
-fallback        +     +          +      +
-by              +     -          -      +
-oncePer         -     -          -      +
-watch           .     -          -      +
-attach          +     -          -      +
-rounds          +     -          +      +
+                item  follow-up  reply  copy  trial
+context         +     -          +      +     +
+maxAttempts     +     +          +      +     +
+maxSteps        +     +          +      +     +
+timeoutMs       +     +          +      +     +
+notify          +     +          +      +     -
+notifyOn        +     -          -      +     -
+workdir         +     +          +      +     +
+allow           +     +          +      +     +
+ask             +     +          +      +     +
+catchUp         -     -          -      -     -
+maxLateMs       -     -          -      -     -
+noRepeat        +     +          +      +     +
+fresh           +     -          -      +     +
+maxCostUsd      +     +          +      +     +
+maxTokens       +     +          +      +     +
+if              +     -          -      +     +
+ifChanged       .     -          -      +     +
+check           +     -          +      +     -
+schema          +     -          -      +     +
+worktree        +     +          +      +     +
+base            +     +          +      +     +
+setup           +     -          +      +     -
+env             +     -          +      +     +
+exceptHolidays  .     -          -      -     -
+after           -     -          -      +     -
+on              -     -          -      +     -
+each            -     -          -      +     -
+fallback        +     +          +      +     -
+by              +     -          -      +     -
+oncePer         -     -          -      +     -
+watch           .     -          -      +     -
+attach          +     -          -      +     +
+rounds          +     -          +      +     +
 """
 KINDS, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 
@@ -104,7 +104,13 @@ def copy(rig, source):
     return rig.scheduler.view(replies.copy(rig.state, rig.scheduler.caller, rig.scheduler.find(source))).id
 
 
-DERIVE = {"item": item, "follow-up": follow_up, "reply": reply, "copy": copy}
+def trial(rig, source):
+    """A case lasts only as long as its trial, so this stores a task with the same definition."""
+    row = tasks.get(rig.store, rig.scheduler.find(source))
+    return rig.scheduler.create(creation.derived(rig.store, row, "trial", row.message)).id
+
+
+DERIVE = {"item": item, "follow-up": follow_up, "reply": reply, "copy": copy, "trial": trial}
 
 
 @pytest.fixture

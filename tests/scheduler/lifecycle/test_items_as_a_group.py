@@ -39,7 +39,7 @@ def test_group_commands_reach_the_items_through_their_task(rig):
     for flight in rest:
         flight.fail("tool")
     rig.settle()
-    assert rig.scheduler.edit_group("read", {"userMessage": "Skim {{item}}"}) == 2
+    assert rig.scheduler.edit_group("read", {"userMessage": "Skim {{item}}"}) == 3
     assert rig.scheduler.resume_group("read") == 2
     assert rig.scheduler.pause_group("read") == 2 and rig.settle() == []
     assert rig.scheduler.resume_group("read") == 2

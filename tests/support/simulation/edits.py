@@ -53,7 +53,7 @@ class Edits(Feature):
         if group := self.world[Groups].choose():
             changes = {"env": {"REGION": f"edit {self.pick.getrandbits(32)}"}}
             self.scheduler.edit_group(group.name, changes)
-            for task in [task for task in group.members if task.status in _EDITABLE]:
+            for task in [task for task in group.members if task.status != "cancelled"]:
                 self._apply(task, changes)
 
     def _apply(self, task, changes):

@@ -1,0 +1,115 @@
+"""Which of a group's rows are redone after an edit, and how replies are compared in a trial."""
+
+import io
+
+import pytest
+
+from support.simulated import HOUR, every, failing
+from tickwork.scheduler import Conflict, Forbidden
+from tickwork.scheduler.requests import redoing, trials
+
+
+@pytest.fixture
+def rows(rig):
+    """The ids of a group's two rows, which have completed."""
+    rig.scheduler.load(io.BytesIO(b"text\none\ntwo\n"), group="g", message="Say {{text}}")
+    rig.settle(lambda flight: flight.reply("old"))
+    return [each.id for each in rig.scheduler.results("g")]
+
+
+def redo(rig):
+    return redoing.redo(rig.state, rig.scheduler.caller, "g")
+
+
+def results(rig):
+    return [(each.status, each.result) for each in rig.scheduler.results("g")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "redone"),
+    [
+        ({"userMessage": "Shout {{text}}"}, 2),
+        ({"agent": "other"}, 2),
+        ({"schema": {"type": "string"}}, 2),
+        ({"context": {"shop": 7}}, 2),
+        ({"attach": ["scan.png"]}, 2),
+        ({"userMessage": "Say {{text}}"}, 0),
+        ({"maxAttempts": 9, "timeoutMs": 5000}, 0),
+        ({"schedule": every(HOUR)}, 0),
+    ],
+    ids=str,
+)
+def test_edit_reaches_completed_rows_and_only_a_change_of_their_input_redoes_them(rig, rows, changes, redone):
+    assert rig.scheduler.edit_group("g", changes) == 2
+    assert not rig.live(2 * HOUR) and results(rig) == [("completed", "old")] * 2
+    assert redo(rig) == len(rig.settle()) == redone
+    assert redo(rig) == 0
+
+
+def test_edit_that_was_taken_back_redoes_nothing(rig, rows):
+    for agent in ("other", "default"):
+        rig.scheduler.edit_group("g", {"agent": agent})
+    assert redo(rig) == 0
+
+
+def test_row_keeps_its_result_until_it_has_a_new_one(rig, rows):
+    rig.scheduler.edit_group("g", {"userMessage": "Shout {{text}}"})
+    redo(rig)
+    assert results(rig) == [("pending", "old")] * 2
+    rig.settle(failing("gave_up"))
+    assert results(rig) == [("failed", "old")] * 2
+    assert redo(rig) == 2
+    assert [(each.turn.message, each.go.history) for each in rig.settle()] == [("Shout one", ()), ("Shout two", ())]
+    assert results(rig) == [("completed", "done")] * 2
+
+
+def test_result_of_a_turn_that_was_in_flight_during_the_edit_is_redone(rig):
+    rig.scheduler.load(io.BytesIO(b"text\none\n"), group="g", message="Say {{text}}")
+    (flight,) = rig.tick()
+    rig.scheduler.edit_group("g", {"context": {"shop": 7}})
+    flight.reply()
+    rig.tick()
+    assert redo(rig) == 1
+
+
+def test_redone_row_needs_a_new_approval(rig):
+    rig.scheduler.load(io.BytesIO(b"text\none\n"), group="g", message="Say {{text}}", defaults={"ask": ["run"]})
+    rig.settle()
+    rig.scheduler.approve(rig.scheduler.approvals()[0].id)
+    assert rig.settle()
+    rig.scheduler.edit_group("g", {"agent": "other"})
+    assert not rig.scheduler.approvals() and redo(rig) == 1
+    assert not rig.settle() and rig.scheduler.approvals()
+
+
+def test_one_completed_task_still_cannot_be_edited(rig, rows):
+    with pytest.raises(Conflict):
+        rig.scheduler.edit(rows[0], {"agent": "other"})
+
+
+@pytest.mark.parametrize("interface", ["mcp", "http", "page"])
+def test_only_the_owner_runs_a_trial(rig, rows, interface):
+    with pytest.raises(Forbidden):
+        rig.scheduler.acting_for(interface).trial(group="g")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "agreed"),
+    [
+        (" yes\n", "yes", True),
+        ("Yes", "yes", False),
+        ('"yes"', "yes", True),
+        ('{"a": 1, "b": [2.0]}', '{"b":[2],"a":1}', True),
+        ("true", "1", False),
+        ("12345678901234567890", "12345678901234567891", False),
+        ('{"label": "yes", "why": "no"}', "yes", True),
+        ('{"label": "yes", "why": "no"}', "no", False),
+        ('{"Label": 4}', "4.0", True),
+    ],
+)
+def test_to_agree_is_to_be_equal_as_text_as_json_or_in_the_columns_field(reply, expected, agreed):
+    assert trials.agrees(reply, expected, "label") is agreed
+
+
+def test_interval_is_wilsons():
+    assert [trials.wilson(*each) for each in ((0, 20), (45, 50), (20, 20))] == [(0, 0.161), (0.786, 0.957), (0.839, 1)]
