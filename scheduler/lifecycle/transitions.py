@@ -5,6 +5,9 @@ Only these change a row's status, its phase or its place in the queue. `policies
 
 from typing import Any
 
+from contextlib import suppress
+
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from ...common.records import RETRYABLE, Status, Wait
@@ -157,8 +160,9 @@ def edit(row: Row, draft: Draft, *, running: bool) -> Row:
     if (draft.agent, draft.message, draft.options_json) == (row.agent, row.message, row.options_json):
         return row
     edited = replace(row, revision=row.revision + 1, options_json=draft.options_json)
-    if (draft.agent, draft.message, edited.options.attach) == (row.agent, row.message, row.options.attach):
-        return edited
+    with suppress(DecodeError):  # The edit may be what mends options that cannot be read.
+        if (draft.agent, draft.message, edited.options.attach) == (row.agent, row.message, row.options.attach):
+            return edited
     outside = row.outside_json if draft.message == row.message else draft.outside_json
     turn = row.turn if running else None
     return replace(edited, agent=draft.agent, message=draft.message, outside_json=outside, turn=turn)

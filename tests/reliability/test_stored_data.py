@@ -9,6 +9,7 @@ from pathlib import Path
 import apsw
 import pytest
 
+from support.batch_api import BatchApi
 from support.bot_api import BotApi
 from support.model_server import ModelServer
 from support.servers import eventually
@@ -64,15 +65,19 @@ def test_kept_database_has_the_schema_of_its_format_and_uses_every_table(deploym
 
 
 @pytest.mark.parametrize("number", FORMATS)
-def test_kept_database_is_read_whole_and_its_pending_work_is_done(deployment, number):
+def test_kept_database_is_read_whole_and_its_pending_work_is_done(deployment, number, monkeypatch):
+    monkeypatch.setenv("MODEL_KEY", "dummy")
     ((left_at,),) = query(restore(deployment, number), "SELECT max(updated_at) FROM tasks")
     shift = left_at + 2 * HOUR_MS - now_ms()
-    with ModelServer(["done"]) as model, BotApi() as bot:
+    with ModelServer(["done"]) as model, BotApi() as bot, BatchApi() as api:
         bot.set_up(deployment.state_dir)
-        agents = {name: {"url": model.url} for name in ("default", "busy")}
+        agents = {name: {"url": model.url} for name in ("default", "busy")} | {"batched": api.agent("openai")}
         deployment.configure({"agents": agents, "telegram": bot.settings})
         with Scheduler(deployment.state_dir, clock=lambda: now_ms() + shift) as scheduler:
             assert scheduler.state.store.value("PRAGMA journal_mode") == "wal"
+            with scheduler.state.store.transaction():
+                moved = "UPDATE batches SET agent_json = replace(agent_json, 'http://batch.invalid', ?)"
+                scheduler.state.store.all(moved, [api.url])
             before = {task.name: scheduler.get(task.id) for task in scheduler.list().items}
             assert (before["cut off"].status, before["unreported"].delivery.state) == ("running", "pending")
             assert (before["paused"].user_message, before["paused"].context) == ("Stretch, 伸ばす 🙂", {"floor": 3})
@@ -89,12 +94,13 @@ def test_kept_database_is_read_whole_and_its_pending_work_is_done(deployment, nu
             scheduler.drain()
             chain = {part.name: part.state for part in scheduler.chain("feeds")} if number > 1 else {}
             assert chain == dict.fromkeys(
-                ("feeds", "each", "asking") * (number > 1) + ("told",) * (number > 2), "completed"
+                ("feeds", "each", "asking") * (number > 1) + ("once", "told") * (number > 2), "completed"
             )
             assert {task.name: task.status for task in scheduler.list().items} == {
                 **{name: name for name in ("blocked", "failed", "cancelled", "paused")},
                 **dict.fromkeys(("failing", "later", "hourly", *chain), "pending"),
                 **dict.fromkeys(("answered", "held", "unreported", "cut off"), "completed"),
+                **dict.fromkeys(("batched",) * (number > 2), "completed"),
                 **{f"loaded {number}": "completed" for number in range(5)},
             }
             assert {run.outcome for run in scheduler.runs("hourly").items} == {"missed", "completed"}

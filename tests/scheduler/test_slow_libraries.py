@@ -38,9 +38,9 @@ def test_edit_loads_what_it_needs_first(deployment, scheduler, changes, library)
     assert loads(deployment, f"scheduler.edit('t', {changes})") == {f"{library} free"}
 
 
-def test_edit_loads_nothing_for_the_options_that_stay(deployment, scheduler):
+def test_edit_loads_nothing_under_the_lock_for_the_options_that_stay(deployment, scheduler):
     scheduler.create(TASK | {"exceptHolidays": "US", "schema": {"type": "object"}})
-    assert loads(deployment, "scheduler.edit('t', {'name': 'renamed'})") == set()
+    assert loads(deployment, "scheduler.edit('t', {'name': 'renamed'})") == {"holidays free"}  # To show its next slot.
 
 
 def test_leader_loads_holidays_ahead_of_the_slot(deployment, scheduler):

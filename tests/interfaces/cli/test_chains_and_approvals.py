@@ -194,7 +194,8 @@ def test_call_runs_only_once_it_is_approved_and_a_reply_goes_on_from_there(cli, 
 def test_follower_outlives_a_parent_that_the_file_has_replaced(cli, deployment):
     (file := deployment.home / "tasks.toml").write_text(CHAIN)
     cli("apply", file)
-    file.write_text(CHAIN.replace("feeds", "sources") + '[tasks.spare]\nmessage = "-"\npaused = true\n')
+    replaced = CHAIN.replace("feeds", "sources").replace("[tasks.sources]", "[tasks.sources]\nmax-attempts = 5")
+    file.write_text(replaced + '[tasks.spare]\nmessage = "-"\npaused = true\n')
     cli("apply", file, "--prune")
     cli.task("run", "sources")
     assert [cli.task("show", name)["status"] for name in ("feeds", "read")] == ["cancelled", "pending"]

@@ -8,11 +8,13 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
+from signal import SIGKILL, SIGSTOP
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import apsw
 
+from support.batch_api import BatchApi
 from support.bot_api import BotApi, flood
 from support.deployment import Deployment
 from support.model_server import ModelServer, hang, status, tool_call
@@ -31,7 +33,11 @@ def task(name, message="Stretch, 伸ばす 🙂", agent="remind", **fields):
     return NewTask(name=name, user_message=message, agent=agent, **fields)
 
 
-def fill(deployment, scheduler, model, bot):
+def start(deployment, *arguments):
+    return subprocess.Popen([deployment.executable, "task", *arguments], env=deployment.env | {"MODEL_KEY": "dummy"})
+
+
+def fill(deployment, scheduler, model, bot, api):
     create = scheduler.create
     model.script = [tool_call("tasks_list"), "Nothing is planned."]
     scheduler.run(
@@ -55,6 +61,7 @@ def fill(deployment, scheduler, model, bot):
 
     create(task("feeds", "seq 2", "shell", schedule=Every(DAY_MS), if_changed="echo news"))
     create(task("each", "Stretch {{item}}", after=("feeds",), each=True))
+    create(task("once", "Stretch {{item}}", after=("feeds",), each=True, once_per="{{item}}"))
     create(task("told", after=("feeds",)))
     create(task("asking", after=("each",), ask=("run",)))
     with suppress(Waiting):
@@ -66,27 +73,40 @@ def fill(deployment, scheduler, model, bot):
     model.script, asked = lambda _: next(steps), len(model.requests)
     create(task("unreported", session_id="chat", notify="telegram"))
     create(task("cut off", "Send the mail.", "default", session_id="chat", allow=("shell",)))
-    with subprocess.Popen([deployment.executable, "task", "run", "cut off"], env=deployment.env) as leader:
-        model.wait_for(asked + 2)
-        eventually(lambda: scheduler.get("unreported").delivery.attempts)
-        leader.kill()
+    create(task("batched", "Rate this.", "batched", by="1h", allow=()))
+    api.finishes = 0
+    leaders = [start(deployment, "run", "cut off"), start(deployment, "run", "batched")]
+    model.wait_for(asked + 2)
+    model.script = [hang()]
+    leaders.append(start(deployment, "try", "answered"))
+    model.wait_for(asked + 3)
+    eventually(lambda: scheduler.get("unreported").delivery.attempts and "after poll" in api.points)
+    # All stand still first, so that none takes over the work of another.
+    for signal in (SIGSTOP, SIGKILL):
+        for leader in leaders:
+            leader.send_signal(signal)
+    for leader in leaders:
+        leader.wait()
 
     with patch.object(loading, "PART_TASKS", 2), patch.object(loading, "_insert_staged"):
         scheduler.create_many([task(f"loaded {number}") for number in range(5)], group="load")
 
 
 def main():
-    with TemporaryDirectory() as home, ModelServer() as model, BotApi() as bot:
+    with TemporaryDirectory() as home, ModelServer() as model, BotApi() as bot, BatchApi() as api:
         deployment = Deployment(Path(sys.executable).with_name("tickwork"), Path(home))
         bot.set_up(deployment.state_dir)
         agents = {name: {"url": model.url, "model": name, "inputUsdPerMtok": 1} for name in ("default", "busy")}
+        agents["batched"] = api.agent("openai")
         deployment.configure({"agents": agents, "telegram": bot.settings})
         with Scheduler(deployment.state_dir, caller=OWNER) as scheduler:
-            fill(deployment, scheduler, model, bot)
+            fill(deployment, scheduler, model, bot, api)
             store = scheduler.state.store
             path = Path(__file__).with_name(f"format-{store.value('PRAGMA user_version')}.sqlite")
             path.unlink(missing_ok=True)
             with closing(apsw.Connection(str(store.path))) as db:
+                # Whoever opens the file puts a server of their own in this place.
+                db.execute("UPDATE batches SET agent_json = replace(agent_json, ?, 'http://batch.invalid')", [api.url])
                 db.execute("VACUUM INTO ?", [str(path)])
     print(path)
 
