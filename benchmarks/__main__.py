@@ -46,7 +46,7 @@ _DEFAULT = _by_name(
     *(punctuality.lateness, punctuality.burst, punctuality.wake, crash.kill, footprint.idle, footprint.quick),
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
     *(growth.scale, seeing.seeing, growth.disturbance, growth.endurance),
-    *(chains.link, chains.items, chains.waiting),
+    *(chains.link, chains.items, chains.watch, chains.waiting),
     *(caching.caching, deadlines.by),
 )
 _ROWS = _DEFAULT | _by_name(

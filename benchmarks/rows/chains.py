@@ -1,5 +1,6 @@
-"""What a link of a chain adds, how fast items run, and what waiting tasks cost an idle tick."""
+"""What a link of a chain adds, how fast items run, what a poll takes, and what waiting tasks cost an idle tick."""
 
+import os
 import re
 import sys
 import time
@@ -8,11 +9,15 @@ from contextlib import closing, contextmanager
 from typing import Any
 from urllib.request import Request, urlopen
 
+from msgspec.structs import replace
+
 from tickwork import At, Every, NewTask
+from tickwork.common.limits import ITEMS
+from tickwork.workers.agents.listing import SETTLED_S
 
 from ..checks import require, wait_until
 from ..peer_systems import wal_database
-from ..rig import Rig, flush_disk, in_ms
+from ..rig import Rig, flush_disk, in_ms, timed_ms
 from ..stores import DAY_S
 from ..system import Job, span_s
 from ..table import Table
@@ -91,6 +96,47 @@ def _dbos_s(rig: Rig, count: int, *, steps: bool) -> float:
         took = re.search(r"took (\S+)", system.log.read_text())
         require(took, f"DBOS joins each reply: {system.log.read_text()[-500:]}")
         return float(took[1]) if took else 0
+
+
+def watch(rig: Rig) -> Table:
+    """Reminders fall due all through the polls, to show whether those hold them up."""
+    count = rig.size(100_000)
+    table = Table(f"A poll of {count:,} known files")
+    with _fresh(rig, settings={"budget": {"dailyCausedTurns": 2 * count}}) as system:
+        (folder := system.directory / "files").mkdir()
+
+        def add(number: int) -> None:
+            (path := folder / f"{number}.txt").write_text(str(number))
+            os.utime(path, (0, 0))
+
+        def poll() -> None:
+            system.scheduler.run("watch")
+
+        for number in range(count):
+            add(number)
+        system.warm()
+        new = NewTask(name="watch", user_message="{{item.name}}", agent="remind", watch=str(folder))
+        system.scheduler.create(replace(new, schedule=Every(DAY_S * 1000)))
+        for _ in range(-(-count // ITEMS)):
+            poll()
+        for run in range(rig.runs):
+            for line in ("No poll", "Nothing new", "One new file"):
+                if line == "One new file":
+                    add(count + run)
+                    time.sleep(SETTLED_S)
+                flush_disk()
+                soon = [NewTask(user_message="-", agent="remind", schedule=At(in_ms(1 + n / 50))) for n in range(50)]
+                group = system.scheduler.create_many(soon).group
+                time.sleep(1)
+                took = {} if line == "No poll" else {"Poll, ms": timed_ms(poll)}
+                time.sleep(1.5)
+                done = system.scheduler.list(group=group, status=["completed"], limit=50).items
+                require(len(done) == len(soon), "the reminders run")
+                late = max((task.started_at or 0) - (task.last_scheduled_at or 0) for task in done)
+                table.add(line, took | {"Latest reminder, ms": late})
+            require(system.scheduler.get("watch").result == f'["{count + run}.txt"]', "only the new file is done")
+    table.at_most("Milliseconds for a poll with nothing new", table.median("Nothing new", "Poll, ms"), 1000)
+    return table
 
 
 def waiting(rig: Rig) -> Table:

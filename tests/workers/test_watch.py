@@ -79,6 +79,8 @@ def test_file_is_known_by_its_content_and_read_once(folder):
         (folder.path / name).write_text("same")
     ((key, name),) = folder.poll().items()
     assert (name, folder.poll(), len(folder.read)) == ("a", {}, 2)
+    (folder.path / "new").write_text("new")
+    assert (list(folder.poll().values()), len(folder.read)) == (["new"], 3)
     (folder.path / "b").unlink()
     (folder.path / "a").rename(folder.path / "c")
     assert folder.poll() == {key: "c"}
@@ -116,7 +118,8 @@ def test_leader_gets_the_whole_listing_unless_it_has_the_last(folder, mishap):
         folder.since = committed
     else:
         folder.cache.unlink() if mishap == "lost" else folder.cache.write_text("{")
-    assert (list(folder.poll().values()), folder.last.gone) == (["a", "b"], None)
+    (folder.path / "c").write_text("c")
+    assert (list(folder.poll().values()), folder.last.gone) == (["a", "b", "c"], None)
 
 
 def test_once_per_gives_a_watch_other_keys(folder):

@@ -31,11 +31,14 @@ from ...common.text import clean
 from ..protocol import Listing
 
 Entry = dict[str, str]
+Version = tuple[int, int, float, float]
+"""A file's inode, its size, and the times of its last write and change. A program can set only the first of those."""
 
 SETTLED_S = 10
 """A file counts once it has stood unchanged for this long."""
 _READING_S = 240
 """The files that a poll has no time to read are left for the next."""
+_WRITTEN_AT, _CHANGED_AT = 2, 3
 _KEY_CHARS = 32
 _FEED_BYTES = 2**30
 _WHOLE_XML = re.compile(rb"</(\w+:)?(rss|feed|RDF)\s*>")
@@ -63,15 +66,20 @@ class _Cache(Struct):
 
     digest: str = ""
     listed: dict[str, int] = {}
-    contents: dict[str, str] = {}
+    contents: list[tuple[Version, str]] = []
 
 
 def changes(request: Request) -> Listing:
+    folder = None if request.feed else clean(str(folders.split(request.source, request.workdir)[0]))
+    versions = {} if request.feed else _versions(request.source, request.workdir)
+    # Most polls find each file as it was, and need not even read the cache.
+    if versions and _signature(request, versions) == request.since:
+        return Listing(len(versions), {}, [], request.since, folder=folder)
     cache = _Cache()
     with suppress(OSError, msgspec.DecodeError):
         cache = msgspec.json.decode(Path(request.cache).read_bytes(), type=_Cache)
-    files = _Files(cache.contents)
-    found = feed_entries(request.feed) if request.feed else files.entries(request.source, request.workdir)
+    files = _Files(dict(cache.contents))
+    found = feed_entries(request.feed) if request.feed else files.entries(versions)
     template, encode = request.once_per and Template(request.once_per, "item"), msgspec.json.Encoder().encode
     entries: dict[str, bytes] = {}
     for key, entry in found:
@@ -80,10 +88,11 @@ def changes(request: Request) -> Listing:
         if key not in entries:
             entries[key] = encode(entry)
     listed = {key: zlib.crc32(entry) for key, entry in entries.items()}
-    folder = None if request.feed else clean(str(folders.split(request.source, request.workdir)[0]))
     if not listed:
         return Listing(0, {}, [], request.since, files.problem, folder)
     digest, known = cache.digest if listed == cache.listed else new_id("l"), cache.listed
+    if versions and len(files.contents) == len(versions):
+        digest = _signature(request, versions)
     if (digest, files.contents) != (cache.digest, cache.contents):
         Path(request.cache).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         disk.replace(Path(request.cache), encode(_Cache(digest, listed, files.contents)).decode())
@@ -94,42 +103,56 @@ def changes(request: Request) -> Listing:
     return Listing(len(listed), differing, None if is_whole else gone, digest, files.problem, folder)
 
 
-def file_entry(file: os.DirEntry[str]) -> Entry:
-    return {"path": clean(file.path), "name": clean(file.name)}
+def file_entry(path: str) -> Entry:
+    return {"path": (path := clean(path)), "name": path.rpartition("/")[2]}
 
 
-def _version(stat: os.stat_result) -> str:
-    """A program can set the time of a file's last write, but not that of its last change."""
-    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+def _versions(source: str, workdir: str | None) -> dict[str, Version]:
+    """By path."""
+    versions = {}
+    for file in folders.files(source, workdir):
+        try:
+            versions[file.path] = _version(os.stat(file.path))  # noqa: PTH116 (a Path would double the time)
+        except FileNotFoundError:
+            continue
+    return versions
+
+
+def _signature(request: Request, versions: dict[str, Version]) -> str:
+    paths = os.fsencode("\0".join([request.once_per or "", *versions]))
+    return hashlib.sha256(msgspec.msgpack.encode([paths, *versions.values()])).hexdigest()
+
+
+def _version(stat: os.stat_result) -> Version:
+    return stat.st_ino, stat.st_size, stat.st_mtime, stat.st_ctime
 
 
 class _Files:
     """Knows files by their content, and reads only the versions that are not `known`."""
 
-    def __init__(self, known: dict[str, str]) -> None:
+    def __init__(self, known: dict[Version, str]) -> None:
         self._known = known
         self._began = time.monotonic()
-        self.contents: dict[str, str] = {}
+        self.contents: list[tuple[Version, str]] = []
         self.problem: str | None = None
 
-    def entries(self, source: str, workdir: str | None) -> Iterator[tuple[str, Entry]]:
+    def entries(self, versions: dict[str, Version]) -> Iterator[tuple[str, Entry]]:
         unread = []
-        for file in sorted(folders.files(source, workdir), key=lambda file: file.path):
-            with suppress(FileNotFoundError):
-                if key := self._known.get(version := _version(stat := os.stat(file))):  # noqa: PTH116 (speed)
-                    self.contents[version] = key
-                    yield key, file_entry(file)
-                elif not 0 <= time.time() - stat.st_mtime < SETTLED_S:
-                    unread.append((file, version, stat.st_ctime))
+        for path in sorted(versions):
+            if key := self._known.get(version := versions[path]):
+                self.contents.append((version, key))
+                yield key, file_entry(path)
+            elif not 0 <= time.time() - version[_WRITTEN_AT] < SETTLED_S:
+                unread.append(path)
         # A file that was moved here has an old time, and so may one that is being copied. Only waiting tells which.
-        newest = max((changed_at for _, _, changed_at in unread), default=0)
+        newest = max((versions[path][_CHANGED_AT] for path in unread), default=0)
         time.sleep(min(max(newest + SETTLED_S - time.time(), 0), SETTLED_S))
-        for file, version, _ in unread:
-            if time.monotonic() - self._began < _READING_S and (key := self._read(file.path, version)):
-                self.contents[version] = key
-                yield key, file_entry(file)
+        for path in unread:
+            if time.monotonic() - self._began < _READING_S and (key := self._read(path, versions[path])):
+                self.contents.append((versions[path], key))
+                yield key, file_entry(path)
 
-    def _read(self, path: str, version: str) -> str | None:
+    def _read(self, path: str, version: Version) -> str | None:
         """None if the file has changed or gone meanwhile."""
         try:
             with Path(path).open("rb") as file:

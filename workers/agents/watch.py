@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from operator import itemgetter
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -51,7 +50,8 @@ def look(options: Options, settings: FetchSettings) -> list[listing.Entry]:
     """What the source has now, for a dry run."""
     source = options.watch or ""
     if options.watches_files:
-        return sorted(map(listing.file_entry, folders.files(source, options.workdir)), key=itemgetter("path"))
+        paths = sorted(file.path for file in folders.files(source, options.workdir))
+        return [listing.file_entry(path) for path in paths]
     try:
         return list(dict(listing.feed_entries(asyncio.run(_download(source, settings)))).values())
     except Failed as error:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from support.simulation.model import DAY
 from tickwork.common.records import DEFAULT_GRANTS
 from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
@@ -15,11 +16,11 @@ from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions, waits
 from tickwork.scheduler.requests import abilities
-from tickwork.store import accounts, batches, groups, queue, runs, sessions, tasks, threads
+from tickwork.store import accounts, batches, groups, item_keys, queue, runs, sessions, tasks, threads
 from tickwork.store import approvals as stored_approvals
 from tickwork.store.accounts import Charge
 from tickwork.store.queue import Reach
-from tickwork.workers.agents import batching
+from tickwork.workers.agents import batching, listing
 
 
 class Fault(NamedTuple):
@@ -246,6 +247,44 @@ def overlooks_what_batches_have_set_aside(_in_batches):
 @fault(settlement, "_keeps_its_call", "twice", "load", "worker_death")
 def loses_an_answer_with_its_worker(_keeps):
     return lambda *_: False
+
+
+# Only what is new
+
+
+@fault(item_keys, "forget_unlisted", "doubled", "watch_spell")
+def forgets_a_key_as_soon_as_it_is_not_listed(forget):
+    return lambda store, each, now: forget(store, each, now + 90 * DAY)
+
+
+@fault(item_keys, "undone", "lost", "watch_spell")
+def takes_a_failed_item_for_done(_undone):
+    return lambda *_: []
+
+
+@fault(item_keys, "undone", "bounds", "watch_spell")
+def never_gives_an_item_up(undone):
+    return lambda store, each, _most: undone(store, each, 1000)
+
+
+@fault(item_keys, "gather", "inputs", "watch_spell")
+def hands_old_replies_on_again(gather):
+    def faulty(store, task, run):
+        store.all("UPDATE tasks SET gathered = NULL WHERE item_of = ?", [task])
+        gather(store, task, run)
+
+    return faulty
+
+
+@fault(listing, "changes", "lost", "watch_spell")
+def trusts_that_the_last_listing_was_committed(changes):
+    sent = {}
+
+    def faulty(request):
+        sent[request.cache] = (found := changes(replace(request, since=sent.get(request.cache)))).digest
+        return found
+
+    return faulty
 
 
 # What is passed on, and what an edit keeps

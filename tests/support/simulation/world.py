@@ -28,6 +28,7 @@ from support.simulation.spending import Spending
 from support.simulation.stored import Stored
 from support.simulation.tasks import Tasks
 from support.simulation.threads import Threads
+from support.simulation.watches import Watches
 from tickwork.common.errors import StoreError
 from tickwork.scheduler.lifecycle import policies
 from tickwork.scheduler.requests import admission, costs, run_request, task_tools
@@ -51,6 +52,7 @@ FEATURES = (
     Commands,
     Holds,
     Reports,
+    Watches,
     Faults,
 )
 """Each is told of an event in this order."""
