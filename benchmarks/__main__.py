@@ -30,6 +30,7 @@ from .rows import (
     punctuality,
     seeing,
     throughput,
+    workbooks,
 )
 from .table import Table, grid
 
@@ -47,7 +48,7 @@ _DEFAULT = _by_name(
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
     *(growth.scale, seeing.seeing, growth.disturbance, growth.endurance),
     *(chains.link, chains.items, chains.watch, chains.waiting),
-    *(caching.caching, deadlines.by),
+    *(caching.caching, deadlines.by, workbooks.workbook),
 )
 _ROWS = _DEFAULT | _by_name(
     limits.limits_tickwork,
