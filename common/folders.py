@@ -27,7 +27,7 @@ def split(source: str, workdir: str | None) -> tuple[Path, Sequence[str]]:
     # A folder's own name may have brackets.
     while parts and (not is_glob(parts[0]) or os.path.isdir(folder / parts[0])):  # noqa: PTH112
         folder, parts = folder / parts[0], parts[1:]
-    return folder, (*parts, "*") if not parts or parts[-1] == _ANY_DEPTH else parts
+    return Path(os.path.normpath(folder)), (*parts, "*") if not parts or parts[-1] == _ANY_DEPTH else parts
 
 
 def files(source: str, workdir: str | None) -> list[os.DirEntry[str]]:

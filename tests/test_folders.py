@@ -16,6 +16,7 @@ NEVER = [".a.pdf", "~$a.pdf", "a.pdf.part", "a.pdf.CRDOWNLOAD", "b.txt~", ".git/
     [
         (".", "ab"),
         ("in", "c"),
+        ("in/../*.txt", "b"),
         ("*.pdf", "a"),
         ("*/*.pdf", "ce"),
         ("**/*.pdf", "acde"),
@@ -30,6 +31,7 @@ def test_listing_has_the_finished_files_that_match(tmp_path, source, names):
     (tmp_path / "in/deep/up").symlink_to(tmp_path)
     found = folders.files(source, str(tmp_path))
     assert sorted(Path(each.name).stem for each in found) == list(names)
+    assert not any(".." in each.path for each in found)
     assert all(Path(each.path).is_relative_to(folders.split(source, str(tmp_path))[0]) for each in found)
 
 
