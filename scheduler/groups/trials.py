@@ -12,6 +12,7 @@ from ..lifecycle.policies import Effects
 def wind_up(writer: Effects, group_id: str) -> None:
     """Remove the cases that have ended, and cancel the rest. Those go at a later call."""
     store = writer.store
+    writer.number_run()  # So that the runs which this tick opens do not get the numbers of those that it has closed.
     trials.remove_ended(store, group_id)
     live = tasks.get_many(store, groups.members(store, group_id, ["pending", "paused"]))
     # Whoever is running one must read it again, even if that is the leader that writes this.

@@ -32,6 +32,7 @@ MEETINGS = [
     ("item", "reached a group's cap"),
     *product(["taken over"], [*KINDS, *CIRCUMSTANCES] if SOAK else ["edited", "retried or resumed", "worktree"]),
     *product(["in a batch"], ["item", "recurring", "in a capped group", "edited", "approved slot"]),
+    *product(["case"], ["recurring", "reached a group's cap", "retried or resumed", "worktree"]),
     ("item", "recurring"),
     ("join", "recurring"),
     ("follower", "revised input"),

@@ -79,7 +79,7 @@ class Agents(Feature):
         elif run.agent in self._down and run.flight.permit and not run.flight.permit.failure:
             run.flight.fail(self._outage)
         elif not self.world.ask("act", run) and not (run.agent in MODELS and self.world.ask("answered", run)):
-            self._end(run)
+            self.end(run)
 
     def answered(self, run):
         if self.chance(0.25):
@@ -87,7 +87,7 @@ class Agents(Feature):
             return True
         return False
 
-    def _end(self, run):
+    def end(self, run):
         pick, flight = self.pick, run.flight
         if self.chance(self._failure_rate):
             if run.agent == "default" and self.chance(0.15):

@@ -42,7 +42,7 @@ class Fallbacks(Feature):
     def _named(self, task):
         agents, names = self.world.settings["agents"], []
         name = task.options.get("fallback") or agents[task.agent].get("fallback")
-        while name and name not in names:
+        while name and name not in names and task.kind != "case":
             names.append(name)
             name = agents[name].get("fallback")
         return names

@@ -9,18 +9,29 @@ from support.simulation.model import DAY
 from tickwork.common.records import DEFAULT_GRANTS
 from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
-from tickwork.scheduler.groups import items
+from tickwork.scheduler.groups import items, trials
 from tickwork.scheduler.leader import settlement, tick
 from tickwork.scheduler.leader.batches import Batcher
 from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions, waits
 from tickwork.scheduler.requests import abilities
+<<<<<<< HEAD
 from tickwork.store import accounts, batches, groups, item_keys, queue, runs, sessions, tasks, threads
+=======
+from tickwork.scheduler.writer import Writer
+from tickwork.store import accounts, batches, groups, queue, runs, sessions, tasks, threads
+>>>>>>> 3e20822 (wip)
 from tickwork.store import approvals as stored_approvals
+from tickwork.store import trials as stored_trials
 from tickwork.store.accounts import Charge
 from tickwork.store.queue import Reach
+<<<<<<< HEAD
 from tickwork.workers.agents import batching, listing
+=======
+from tickwork.store.rows import CASE
+from tickwork.workers.agents import batching
+>>>>>>> 3e20822 (wip)
 
 
 class Fault(NamedTuple):
@@ -305,3 +316,39 @@ def takes_the_usual_grants_for_a_default(defaulted):
 @fault(tasks, "defaulted", "edit", "edit", "create")
 def takes_the_usual_step_limit_for_a_default(defaulted):
     return lambda store, seq: defaulted(store, seq) + ["maxSteps"] * (tasks.get(store, seq).options.max_steps == 25)
+
+
+# Trials
+
+
+@fault(derivation, "options_for", "reports", "trial")
+def reports_on_a_case(derive):
+    return lambda kind, source: replace(derive(kind, source), notify=source.notify)
+
+
+@fault(stored_trials, "add", "limit|bounds", "trial", "drain")
+def tries_beyond_the_cap(add):
+    return lambda store, cases: add(store, [(seq, payer, [], replay) for seq, payer, _, replay in cases])
+
+
+@fault(trials, "wind_up_abandoned", "trial", "trial", "trial_ends")
+def goes_on_for_a_dead_caller(_):
+    return lambda *_: False
+
+
+@fault(tasks, "insert", "trial", "trial")
+def lists_a_case(insert):
+    def faulty(store, source, drafts, **how):
+        return insert(store, replace(source, item_of=None) if source.item_of == CASE else source, drafts, **how)
+
+    return faulty
+
+
+@fault(Writer, "remember", "result", "trial")
+def keeps_a_cases_reply(remember):
+    def faulty(writer, row, reply):
+        remember(writer, row, reply)
+        if row.is_case:
+            writer.store.all("UPDATE tasks SET result = ? WHERE seq = ?", [reply, row.payer])
+
+    return faulty

@@ -116,6 +116,9 @@ class Spending(Feature):
         if task.kind == "follow-up":
             self._inherited[task] = [limit for limit in self._of_run(task.source) if limit.cap]
 
+    def share_limits(self, case, source):
+        self._inherited[case] = self._inherited.get(source, [])
+
     def slot_ended(self, task, at, outcome):
         first = (
             task not in self._of_only_run and not task.recurs and not task.rescheduled and "each" not in task.options

@@ -82,6 +82,9 @@ class Stored:
             [first_run],
         )
 
+    def inbox(self):
+        return self._all("SELECT t.id, kind, arrived FROM inbox i LEFT JOIN tasks t ON t.seq = i.task")
+
     def holds(self):
         return self._all("SELECT agent, reason, until FROM holds")
 

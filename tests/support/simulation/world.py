@@ -28,7 +28,11 @@ from support.simulation.spending import Spending
 from support.simulation.stored import Stored
 from support.simulation.tasks import Tasks
 from support.simulation.threads import Threads
+<<<<<<< HEAD
 from support.simulation.watches import Watches
+=======
+from support.simulation.trials import Trials
+>>>>>>> 3e20822 (wip)
 from tickwork.common.errors import StoreError
 from tickwork.scheduler.lifecycle import policies
 from tickwork.scheduler.requests import admission, costs, run_request, task_tools
@@ -38,6 +42,7 @@ from tickwork.workers.protocol import Finished, Go, Stepped
 
 FEATURES = (
     Tasks,
+    Trials,
     Chains,
     Threads,
     Items,
@@ -172,7 +177,8 @@ class World:
 
     def choose(self, *statuses, where=lambda _: True):
         """A task that a user can name. Those that are running are favoured."""
-        tasks = [t for t in self.model.tasks.values() if t.status in statuses and t.kind != "item" and where(t)]
+        named = (task for task in self.model.tasks.values() if task.kind not in ("item", "case"))
+        tasks = [task for task in named if task.status in statuses and where(task)]
         running = [task for task in tasks if task.running]
         task = self.pick.choice(running if running and self.pick.random() < 0.4 else tasks or [None])
         self.note(task)
@@ -259,6 +265,8 @@ class World:
         run.task.passed += outcome == "skipped"
         self.tally[f"runs {outcome or 'held or never started'}"] += 1
         found = self.stored.run(run.number)
+        # The case of a dead caller's trial is removed as soon as it ends.
+        outcome = outcome if found or run.task.kind != "case" else None
         require(not outcome or found == (run.flight.go.run_id, outcome), "outcome", run.task, outcome, "is", found)
 
     def _follow_claims(self, leader, flights, first_run):
