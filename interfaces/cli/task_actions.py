@@ -144,7 +144,7 @@ def _await_counts(
         click.echo(f"This run: {outcomes}." if outcomes else "No task was run.")
         if group is not None:
             click.echo(_about_group(scheduler, group))
-            click.echo(flat(f"Results: tickwork task results --group {quote(group)} --csv"))
+            click.echo(flat(f"Results: tickwork task results --group {quote(group)} -o results.xlsx"))
 
     began = scheduler.now()
     try:

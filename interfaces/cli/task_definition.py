@@ -141,6 +141,28 @@ _UNSET = {"schedule": "schedule", "max-total-usd": _CAP} | {
 }
 
 
+_SECTIONS = {
+    "Common options": "message message-file when name agent notify allow",
+    "When": "at in every cron tz except-holidays catch-up max-late if if-changed by",
+    "After other work, or for what is new": "after on each once-per watch",
+    "What the agent gets": "attach context session fresh workdir env",
+    "Code and checks": "worktree base setup check schema rounds",
+    "Limits and failures": "max-cost-usd max-tokens max-steps timeout max-attempts no-repeat fallback ask notify-on",
+    "Rows of a file": "from group key encoding max-total-usd dry-run",
+}
+
+
+class _InSections(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = ((param.opts[-1].lstrip("-"), param.get_help_record(ctx)) for param in self.get_params(ctx))
+        left = {name: record for name, record in records if record}
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([left.pop(name) for name in names.split() if name in left])
+        with formatter.section("Other options"):
+            formatter.write_dl(list(left.values()))
+
+
 def _options(flags: Sequence[Flag]) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for flag in reversed(flags):
@@ -221,7 +243,7 @@ def _read_message(file: IO[bytes]) -> str:
     return text
 
 
-@click.command()
+@click.command(cls=_InSections)
 @click.argument("text", metavar="[MESSAGE]", required=False)
 @_options(_TASK_FLAGS)
 @message_file
@@ -339,7 +361,7 @@ def _print_preview(preview: Preview, as_json: bool, would: str, noun: str, cap: 
         hint(f"That is more than budget.dailyUsd leaves for a group today, so it will {span} unless you raise that.")
 
 
-@click.command()
+@click.command(cls=_InSections)
 @terminal.optional_task_id
 @terminal.in_group
 @_options(_TASK_FLAGS)

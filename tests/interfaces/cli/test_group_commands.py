@@ -25,7 +25,7 @@ def test_each_command_says_what_it_did_and_how_the_group_stands(screen):
     assert screen("task", "run", "--group", "g").stdout.splitlines() == [
         "This run: 2 completed.",
         "Group g: 2 completed.",
-        "Results: tickwork task results --group g --csv",
+        "Results: tickwork task results --group g -o results.xlsx",
     ]
     assert screen("task", "cancel", "--group", "g").stdout == "Cancelled 0 tasks.\nGroup g: 2 completed.\n"
     assert screen("task", "tick").stdout == "No task was run.\n"

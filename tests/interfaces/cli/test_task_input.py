@@ -1,6 +1,10 @@
 """The ways to give a message, to name a session, and to run a task again."""
 
+import re
+
 import pytest
+
+from tickwork.interfaces.cli.task_definition import FLAGS
 
 REMIND = ("create", "--agent", "remind", "--detach")
 TEXT = "Grüße\n\n  伸ばす"
@@ -67,3 +71,12 @@ def test_edit_adds_a_variable_and_keeps_the_zone_for_a_phrase(cli):
     task = cli.task("create", "true", "--agent", "shell", "--cron", "0 9 * * *", "--tz", "Asia/Tokyo", "--env", "A=1")
     edited = cli.task("edit", task["id"], "--env", "B=2", "--when", "weekdays at 8")
     assert (edited["env"], edited["schedule"]["tz"]) == ({"A": "1", "B": "2"}, "Asia/Tokyo")
+
+
+@pytest.mark.parametrize("command", ["create", "edit"])
+def test_help_has_each_option_once_in_sections_with_the_common_ones_first(cli, command):
+    sections = cli("task", command, "--help").stdout.partition("Common options:")[2]
+    flags = re.findall(r"^  (--[a-z-]+)", sections, re.MULTILINE)
+    assert flags[:3] == ["--message", "--message-file", "--when"]
+    assert len(flags) == len(set(flags)) and {flag.name for flag in FLAGS} <= set(flags)
+    assert not any(f"  {flag.name} " in sections.partition("Other options:")[2] for flag in FLAGS)
