@@ -15,6 +15,7 @@ import click
 from . import machine, publishing
 from .rig import Rig
 from .rows import (
+    bill,
     caching,
     chains,
     coding,
@@ -48,7 +49,7 @@ _DEFAULT = _by_name(
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
     *(growth.scale, seeing.seeing, growth.disturbance, growth.endurance),
     *(chains.link, chains.items, chains.watch, chains.waiting),
-    *(caching.caching, deadlines.by, workbooks.workbook),
+    *(caching.caching, bill.bill, deadlines.by, workbooks.workbook),
 )
 _ROWS = _DEFAULT | _by_name(
     limits.limits_tickwork,

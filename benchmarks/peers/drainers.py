@@ -6,6 +6,7 @@ It writes how many rows were answered to FINISHED. It runs in the peers' own env
 import asyncio
 import os
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,7 +15,7 @@ MODEL = "gpt-4o-mini"
 SDK_AT_ONCE = 64
 
 
-def curator(url: str, prompts: list[str]) -> int:
+def curator(url: str, prompts: list[str], *, batch: bool = False) -> int:
     litellm = find_spec("litellm")
     assert litellm and litellm.origin
     os.environ["TIKTOKEN_CACHE_DIR"] = str(Path(litellm.origin).parent / "litellm_core_utils" / "tokenizers")
@@ -22,7 +23,8 @@ def curator(url: str, prompts: list[str]) -> int:
     from bespokelabs.curator import LLM
 
     # By default one failed row makes it raise, and return none of the others.
-    llm = LLM(MODEL, backend="openai", backend_params={"base_url": url, "require_all_responses": False})
+    settings = {"base_url": url, "require_all_responses": False} | ({"batch_check_interval": 1} if batch else {})
+    llm = LLM(MODEL, backend="openai", backend_params=settings, batch=batch)
     return len(llm(prompts).dataset)
 
 
@@ -57,5 +59,5 @@ def sdk(url: str, prompts: list[str]) -> int:
 
 if __name__ == "__main__":
     peer, url, rows, finished = sys.argv[1:]
-    drain = {"curator": curator, "deluge": deluge, "sdk": sdk}[peer]
+    drain = {"curator": curator, "curator-batch": partial(curator, batch=True), "deluge": deluge, "sdk": sdk}[peer]
     Path(finished).write_text(str(drain(url, Path(rows).read_text().splitlines())))

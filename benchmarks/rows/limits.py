@@ -37,7 +37,7 @@ def limits_priced(rig: Rig) -> Table:
     """Each call has its worst case set aside, which must not keep calls back while the day's money lasts."""
     seconds = rig.size(65)
     table = Table(f"A drain of {seconds} s of rows at $1 and $5 a million tokens, within the default $25 a day")
-    for scenario, run in _drains(rig, "tickwork-priced", seconds).items():
+    for scenario, run in drains(rig, "tickwork-priced", seconds).items():
         table.add(scenario, {"Limit used, %": run["used"] * 100, "Rows finished, %": run["finished"] * 100})
         table.at_least("Share of the limit used, %", run["used"] * run["finished"] * 100, 90)
     return table
@@ -49,7 +49,7 @@ def self_hosted(rig: Rig) -> Table:
     table = Table(f"A drain of {seconds} s of rows from a server that queues")
     ours = {"Tickwork": ("tickwork", "127.0.0.1"), "Tickwork, on the LAN": ("tickwork", _LAN)}
     sides = ours | {label: (system, "127.0.0.1") for system, label in _PEERS.items()}
-    runs = {label: _drains(rig, system, seconds, "self_hosted", host) for label, (system, host) in sides.items()}
+    runs = {label: drains(rig, system, seconds, "self_hosted", host) for label, (system, host) in sides.items()}
     for server in runs["Tickwork"]:
         for label, by_server in runs.items():
             table.add(f"{server}: {label}", by_server[server])
@@ -65,7 +65,7 @@ def _compare(rig: Rig, systems: dict[str, str]) -> Table:
     seconds = rig.size(65)
     table = Table(f"Score of a drain of {seconds} s of rows: share of the limit used × share of rows finished")
     for system, label in systems.items():
-        runs = _drains(rig, system, seconds)
+        runs = drains(rig, system, seconds)
         for scenario, run in runs.items():
             print(f"  {label}, {scenario}:", *(f"{name} {share:.3f}" for name, share in run.items()), file=sys.stderr)
             table.add(scenario, {label: run["used"] * run["finished"]})
@@ -81,12 +81,13 @@ def _compare(rig: Rig, systems: dict[str, str]) -> Table:
     return table
 
 
-def _drains(rig: Rig, system: str, seconds: int, module: str = "drains", *more: str) -> dict[str, Figures]:
+def drains(rig: Rig, system: str, seconds: int, module: str = "drains", *more: str) -> dict[str, Figures]:
+    root = Path(__file__).parents[2]
     with rig.directory() as directory:
         env = {
             "PATH": f"{os.defpath}:/usr/sbin:/sbin",
             "HOME": str(directory),
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": f"{root}:{root / 'tests'}",
             "OPENAI_API_KEY": "dummy-key",
             "ANTHROPIC_API_KEY": "dummy-key",
         }

@@ -3,9 +3,8 @@
 Only these change a row's status, its phase or its place in the queue. `policies` decides which verb applies.
 """
 
-from typing import Any
-
 from contextlib import suppress
+from typing import Any
 
 from msgspec import DecodeError
 from msgspec.structs import replace

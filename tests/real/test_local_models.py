@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from support.documents import image
 from support.model_server import ModelServer, status
 from support.outside import program
 from support.servers import complete, get, get_json, listening
@@ -60,6 +61,19 @@ def test_ollama_at_its_default_context_still_sees_the_message_after_a_long_tool_
     assert MESSAGE not in seen_by_the_model(relay.requests[0])
     answered = relay.requests[-1]
     assert "_debug_render_only" not in answered and MESSAGE in seen_by_the_model(answered)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ["scan.png", "scan.pdf", "long.txt"])
+def test_ollama_is_never_left_to_answer_without_all_of_a_file(ollama, deployment, name):
+    (deployment.home / "scan.png").write_bytes(image())
+    (deployment.home / "scan.pdf").write_bytes(image(kind="PDF"))
+    (deployment.home / "long.txt").write_text("".join(f"{number} backup done\n" for number in range(2000)))
+    deployment.configure({"agents": {"default": {"url": f"{ollama}/v1", "model": "smol", "maxOutputTokens": 5}}})
+    (deployment.home / "schema.json").write_text('{"enum": [1]}')
+    task = deployment.task("create", "--attach", name, "--allow", "none", "--schema", "schema.json", MESSAGE, code=1)
+    assert task["attempts"] == 1 and name in task["lastError"]
+    assert ("does not fit" if name == "long.txt" else "cannot see images") in task["lastError"]
 
 
 def test_llama_server_gives_a_reply_that_fits_a_schema(llama_server, deployment):

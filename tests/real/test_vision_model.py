@@ -1,5 +1,7 @@
 """A real vision model under llama-server."""
 
+import os
+
 import pytest
 
 from support.documents import image
@@ -19,9 +21,15 @@ def vision_server(tmp_path_factory):
         yield f"{url}/v1"
 
 
-def test_model_reads_a_scanned_image_and_a_scanned_pdf(vision_server, deployment):
+def test_model_reads_the_scans_that_a_watch_finds(vision_server, deployment, scheduler):
     deployment.configure({"agents": {"default": {"url": vision_server, "maxOutputTokens": 50}}})
+    # The folder is outside the working directory, and this server takes no PDF.
+    (scans := deployment.home.parent / "scans").mkdir()
     for name, kind, text in (("a.png", "PNG", "Total 4271"), ("b.pdf", "PDF", "Total 9035")):
-        (deployment.home / name).write_bytes(image(text, kind))
-        task = deployment.task("create", "--attach", name, "--allow", "none", "What is the total in the image?")
-        assert text[-4:] in task["result"]
+        (scans / name).write_bytes(image(text, kind))
+        os.utime(scans / name, (0, 0))
+    watch = ("--name", "scans", "--watch", scans, "--attach", "{{item.path}}", "--allow", "none")
+    deployment.task("create", *watch, "What is the total in the image?")
+    deployment.task("run", "scans")
+    first, second = (each.result for each in scheduler.results("scans"))
+    assert "4271" in first and "9035" in second

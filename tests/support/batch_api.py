@@ -388,6 +388,7 @@ class BatchApi(ModelServer):
             endpoint="/v1/responses",
             completion_window="24h",
             created_at=int(batch.created_at),
+            completed_at=int(self.now()) if batch.end == "answered" else None,
             status=_OPENAI_ENDS.get(batch.end) or ("cancelling" if batch.cancelled_at else "in_progress"),
             metadata=batch.metadata,
             errors=batch.end and batch.error and {"object": "list", "data": [batch.error]},

@@ -21,7 +21,9 @@ def vision_model_files():
     """The language model, and the projector that reads images for it."""
     return (
         cached("smolvlm-256m-instruct-q8_0", lambda target: convert(download(VISION_REPOSITORY), target, None)),
-        cached("smolvlm-256m-instruct-mmproj", lambda target: convert_projector(download(VISION_REPOSITORY), target)),
+        cached(
+            "smolvlm-256m-instruct-mmproj-q8_0", lambda target: convert_projector(download(VISION_REPOSITORY), target)
+        ),
     )
 
 
@@ -81,7 +83,7 @@ def convert_projector(source, target):
     writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
     writer.add_vision_projector_scale_factor(config["scale_factor"])
     writer.add_vision_image_size(vision["image_size"])
-    writer.add_vision_preproc_image_size(vision["image_size"])  # One tile, in place of sixteen that take a minute.
+    writer.add_vision_preproc_image_size(vision["image_size"])  # Its own size would give up to sixteen tiles.
     writer.add_vision_patch_size(vision["patch_size"])
     writer.add_vision_embedding_length(vision["hidden_size"])
     writer.add_vision_feed_forward_length(vision["intermediate_size"])
@@ -91,11 +93,13 @@ def convert_projector(source, target):
     writer.add_vision_use_gelu(True)
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
+    kinds = gguf.GGMLQuantizationType
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
     for original, tensor in gguf.utility.SafetensorsLocal(source / "model.safetensors").tensors.items():
         if name := names.get_name(original, try_suffixes=[".weight", ".bias"]):
-            weights = gguf.dequantize(tensor.mmap_bytes(), gguf.GGMLQuantizationType[tensor.dtype])
-            writer.add_tensor(name, weights.reshape(tensor.shape))
+            weights = gguf.dequantize(tensor.mmap_bytes(), kinds[tensor.dtype]).reshape(tensor.shape)
+            kind = kinds.Q8_0 if weights.ndim == 2 and "position" not in name else kinds.F32
+            writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
     finish(writer)
 
 

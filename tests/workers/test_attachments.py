@@ -6,6 +6,7 @@ import threading
 from contextlib import closing, suppress
 
 import pytest
+from PIL import Image
 
 from support.command import Command
 from support.dialects import Say, call, refuse
@@ -149,6 +150,11 @@ def test_bad_file_fails_only_its_own_row_and_is_named(cli, work, model, deployme
     for path, task in tasks.items():
         assert path in task["lastError"] and causes[path] in task["lastError"]
     assert scheduler.state.store.column("SELECT data FROM contents") == [PNG]
+
+
+def test_image_with_too_many_pixels_is_refused_before_it_is_unpacked(cli, work, model):
+    Image.new("1", (10_000, 9_000)).save(work / "vast.png")
+    assert "vast.png has more than" in cli.task("create", "--attach", "vast.png", "Read.", code=1)["lastError"]
 
 
 def test_owners_own_path_may_lead_anywhere_but_not_by_a_link_that_the_task_could_make(cli, work, model, deployment):

@@ -21,6 +21,7 @@ from ...common.text import clean, one_line
 from ..providers import BYTES_PER_TOKEN
 from ..secrets import Secrets
 from . import children
+from .attempt import exit_failure
 
 TEXT, PDF = "text/plain", "application/pdf"
 _IMAGE_STARTS = (b"\x89PNG\r\n", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
@@ -151,8 +152,10 @@ async def _pdf(name: str, data: bytes, *, scans: bool) -> _Pdf:
     printed, asked = bytearray(), msgspec.msgpack.encode((data, scans))
     argv = children.module_argv(__name__)
     ended = await children.run(argv, cwd=Path("/"), env={}, stdin=asked, limit=limits.ERROR_CHARS, tap=printed.extend)
-    if ended.code:
+    if ended.code < 0:
         raise BadInput(f"{name} is a PDF that takes over {limits.PDF_CPU_S} s, or too much memory, to read. Split it.")
+    if ended.code:
+        raise exit_failure(f"The reader of {name}", ended, source="tickwork")
     if (pdf := msgspec.msgpack.decode(printed, type=_Pdf)).fault:
         raise BadInput(f"{name} {pdf.fault}")
     return pdf

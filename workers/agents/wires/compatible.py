@@ -15,7 +15,7 @@ from ....common.records import TASK_FAILED, Step
 from ....common.text import one_line
 from ...protocol import Failure
 from ...specs import Agent, shown_url
-from ...turn.media import PDF, File, parts
+from ...turn.media import PDF, TEXT, File, parts
 from . import network, wire
 from .network import NoAnswer, Received
 from .wire import Credentials, Refusal, Request, Response
@@ -44,6 +44,7 @@ class _Server:
         path = self._base.path.rstrip("/").removesuffix("/chat/completions")
         self._completions = self._at(f"{path}/chat/completions")
         self._loaded_models = self._at(f"{path.removesuffix('/v1')}/api/ps")
+        self._about_model = self._at(f"{path.removesuffix('/v1')}/api/show")
         # OpenAI's reasoning models refuse the old name, and Ollama ignores the new one.
         openai = (self._base.host or "").endswith((".openai.com", ".openai.azure.com"))
         self.limit_name = "max_completion_tokens" if openai else "max_tokens"
@@ -53,12 +54,12 @@ class _Server:
     def _at(self, path: str) -> URL:
         return self._base.with_path(path).with_query(self._base.query)
 
-    async def request(self, body: dict[str, Any] | None, credentials: Credentials) -> Received:
-        """Post a chat request. With no body, list the models that Ollama has loaded. Raises `NoAnswer`."""
+    async def request(self, body: dict[str, Any] | None, credentials: Credentials, url: URL | None = None) -> Received:
+        """By default a chat request. With no body it is a GET. Raises `NoAnswer`."""
         headers = {"content-type": "application/json"}
         if credentials.key:
             headers["authorization"] = f"Bearer {credentials.key}"
-        method, url = ("POST", self._completions) if body else ("GET", self._loaded_models)
+        method, url = "POST" if body else "GET", url or self._completions
         return await network.request(
             self.who, method, url, headers | credentials.headers, _encode(body) if body else None
         )
@@ -66,11 +67,16 @@ class _Server:
     async def learn_context(self, credentials: Credentials) -> None:
         """Ollama chooses the context's size when it loads the model, and tells it only while the model is loaded."""
         with suppress(NoAnswer):
-            loaded = wire.parse((await self.request(None, credentials)).body).get("models")
+            loaded = wire.parse((await self.request(None, credentials, self._loaded_models)).body).get("models")
             for entry in map(wire.as_object, loaded if isinstance(loaded, list) else ()):
                 size = entry.get("context_length")
                 if str(entry.get("name")).lower() in (self._model, f"{self._model}:latest") and isinstance(size, int):
                     self.ollama_context = size or self.ollama_context
+
+    async def is_blind(self, credentials: Credentials) -> bool:
+        """Ollama does not refuse an image that its model cannot see: it answers without it."""
+        about = wire.parse((await self.request({"model": self._model}, credentials, self._about_model)).body)
+        return isinstance(able := about.get("capabilities"), list) and "vision" not in able
 
     async def fits(self, body: dict[str, Any], credentials: Credentials) -> bool:
         """Ollama never refuses a prompt that is too long: it drops the oldest messages, the task's own among them."""
@@ -114,6 +120,9 @@ class CompatibleWire:
             response = self._response(received, document, body, output_limit)
             response = response._replace(headers=received.headers, received_bytes=len(received.body))
             if document and document.get("system_fingerprint") == "fp_ollama":
+                if any(each.media_type != TEXT for each in request.attachments) and await server.is_blind(credentials):
+                    failure = Failure("tool", f"{self.who} cannot see images. Choose a model with vision.")
+                    return response._replace(outcome=Refusal(failure, "drop_files"))
                 await server.learn_context(credentials)
                 if server.ollama_context != context and not await server.fits(body, credentials):
                     return response._replace(outcome=self._overflow())
