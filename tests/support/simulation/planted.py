@@ -16,22 +16,14 @@ from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
 from tickwork.scheduler.lifecycle import approvals, derivation, notices, policies, transitions, waits
 from tickwork.scheduler.requests import abilities
-<<<<<<< HEAD
-from tickwork.store import accounts, batches, groups, item_keys, queue, runs, sessions, tasks, threads
-=======
 from tickwork.scheduler.writer import Writer
-from tickwork.store import accounts, batches, groups, queue, runs, sessions, tasks, threads
->>>>>>> 3e20822 (wip)
+from tickwork.store import accounts, batches, groups, item_keys, queue, runs, sessions, tasks, threads
 from tickwork.store import approvals as stored_approvals
 from tickwork.store import trials as stored_trials
 from tickwork.store.accounts import Charge
 from tickwork.store.queue import Reach
-<<<<<<< HEAD
-from tickwork.workers.agents import batching, listing
-=======
 from tickwork.store.rows import CASE
-from tickwork.workers.agents import batching
->>>>>>> 3e20822 (wip)
+from tickwork.workers.agents import batching, listing
 
 
 class Fault(NamedTuple):

@@ -28,11 +28,8 @@ from support.simulation.spending import Spending
 from support.simulation.stored import Stored
 from support.simulation.tasks import Tasks
 from support.simulation.threads import Threads
-<<<<<<< HEAD
-from support.simulation.watches import Watches
-=======
 from support.simulation.trials import Trials
->>>>>>> 3e20822 (wip)
+from support.simulation.watches import Watches
 from tickwork.common.errors import StoreError
 from tickwork.scheduler.lifecycle import policies
 from tickwork.scheduler.requests import admission, costs, run_request, task_tools
