@@ -253,6 +253,7 @@ class _Flight:
         self._extended_s = self._queued_s = 0.0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(attempt.go.timeout_ms / 1000, self._reach_limit)
+        attempt.restart_clock = self._restart_clock
         self._task = self._loop.create_task(_execute(attempt))
         self._task.add_done_callback(self._finish)
 
@@ -262,6 +263,12 @@ class _Flight:
 
     def extend(self, seconds: float) -> None:
         self._queued_s += seconds
+
+    def _restart_clock(self) -> None:
+        if not self._cancels:
+            self._timer.cancel()
+            self._extended_s = self.attempt.waited_s() + self._queued_s
+            self._timer = self._loop.call_later(self.attempt.go.timeout_ms / 1000, self._reach_limit)
 
     def _reach_limit(self) -> None:
         if (owed := self.attempt.waited_s() + self._queued_s - self._extended_s) > 0:

@@ -139,11 +139,17 @@ class Go(Message):
     inputs: tuple[Input, ...] = ()
     parent_branch: str | None = None
     """The branch that a task before this one left. Those of several are on a line each."""
-    name: str | None = None
-    """The task's, where a branch is named for it. An item has that of its --each task, whose id is `item_of`."""
+    branch_words: tuple[str | None, ...] = (None,)
+    """What a new branch is named for. None stands for the slot's day."""
+    used_branches: tuple[str, ...] = ()
+    """Names that the task's latest branches had. A new one takes none of them, even if that branch is gone."""
     item_of: str | None = None
+    """The id of the --each task of an item that has a checkout."""
     branch: str | None = None
-    """The branch that a reply goes on with."""
+    """The branch that a reply goes on with, or a follower, whose parent left it at `parent_commit`."""
+    parent_commit: str | None = None
+    first_of_group: bool = False
+    """It has a check, and no member of its group has completed yet."""
     conversation: str | None = None
     """The coding agent's conversation that a reply resumes."""
     snapshot: str | None = None
@@ -271,6 +277,8 @@ class Failure(Struct, gc=False):
     retry_after_ms: int | None = None
     hold: Literal["unreachable", "busy", "refused", "quota", "budget"] | None = None
     source: Source = "agent"
+    stops_group: bool = False
+    """The other members of the task's group would fail in the same way."""
 
 
 class Price(NamedTuple):

@@ -15,7 +15,7 @@ from ...common.locks import Liveness
 from ...common.records import POLL_AGENT, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
-from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads, trials
+from ...store import accounts, batches, groups, queue, runs, sessions, threads, trials
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
@@ -25,6 +25,7 @@ from ..lifecycle import approvals, deadlines, inputs, notices, placeholders, pol
 from ..pacing.limiter import PacedEndpoint
 from ..requests import abilities, lookup
 from ..settings.blocks import Settings
+from . import branches
 from .takeover import Takeovers
 from .unit_of_work import ActiveSession, UnitOfWork
 
@@ -442,7 +443,7 @@ class Claim:
         if kind.history and not (options.fresh or redone):
             chars = work.settings.agents[row.agent].history_chars
             go.history = sessions.history(work.store, row.session, chars, keep=row.recurring)
-        if kind.resumes and (row.turn or row.begun):
+        if (kind.resumes or options.rounds) and (row.turn or row.begun):
             go.steps, go.spent = steps, runs.spent_on(work.store, row)
             go.decision = approvals.decision_on_call(work.store, row, work.now)
         if handed:
@@ -457,10 +458,9 @@ class Claim:
         if options.if_changed:
             go.snapshot = sessions.last_snapshot(work.store, row)
         if options.worktree:
-            go.name, go.branch = tasks.name_of(work.store, row.item_of or row.seq), threads.branch(work.store, row.seq)
-            each = tasks.get(work.store, row.item_of) if row.item_of else None
-            go.item_of = each.id if each else None
-            go.key = tasks.key_of(work.store, row.seq) if each and each.options.keeps_keys else None
+            branches.plan(work.store, row, go)
+        if options.check and row.group_id:
+            go.first_of_group = not groups.counts(work.store, row.group_id).get("completed")
         if kind.coding and not steps:
             go.conversation = threads.conversation(work.store, row.seq, kind.name)
         if row.is_case:

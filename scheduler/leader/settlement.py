@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from ...common import limits
 from ...common.records import Step, Wait
-from ...store import accounts, batches, queue, runs, sessions, tasks
+from ...store import accounts, batches, groups, queue, runs, sessions, tasks
 from ...store import approvals as stored_approvals
 from ...store.accounts import Account, Charge
 from ...store.batches import Call
@@ -323,10 +323,24 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     if outcome in ("failed", "blocked") and row.options.attach and row.turn:
         outdated |= all(step.role == "user" for step in sessions.steps_of_turn(work.store, row.turn))
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
-    if active.rest and verdict.row.phase == "idle":
+    if turn.failure and turn.failure.stops_group:
+        _stop_group(work, row, turn.failure)
+        work.release(active)
+    elif active.rest and verdict.row.phase == "idle":
         work.between_turns.append(replace(active, ran_ms=active.ran_ms + took_ms))
     else:
         work.release(active)
+
+
+def _stop_group(work: UnitOfWork, row: Row, failure: Failure) -> None:
+    """Block the members that have the same check and have not begun, before each pays to find out."""
+    stopped = replace(failure, message=f"It did not run, as the check of {row.id} could not. {failure.message}")
+    batched = {each.seq for active in (*work.active.values(), *work.between_turns) for each in active.rest}
+    for part in tasks.parts(groups.members(work.store, row.group_id or "", ["pending"])):
+        for member in tasks.get_many(work.store, part):
+            is_queued = member.phase == "ready" and member.seq not in batched and not member.recurring
+            if is_queued and member.options.check == row.options.check and not runs.is_running(work.store, member):
+                work.writer.fail_unstarted(member, "blocked", stopped)
 
 
 def _keeps_its_call(work: UnitOfWork, row: Row, turn: Finished) -> bool:

@@ -1,6 +1,7 @@
 """Check a new task against every bound and right, and fill in its defaults. Nothing here writes to the store."""
 
 import os
+import re
 from collections.abc import Container, Sequence, Set
 from functools import lru_cache
 from importlib.util import find_spec
@@ -31,6 +32,7 @@ from ...common.templates import Template, words_around
 from ...common.text import clean
 from ...store import groups, sessions, tasks
 from ...store.database import as_json
+from ...store.rows import read_options
 from ...store.tasks import Draft
 from ...workers.protocol import fits_frame
 from ...workers.secrets import Secrets
@@ -117,12 +119,22 @@ class Admission:
             words = Template(message, "item").words if new.each or new.watch else words_around(message, outside)
             shell_quoting.require_safe(words)
         options_json, may, defaulted = checked
+        if new.worktree and not new.base:
+            self._require_branch(read_options(options_json), schedule)
         draft = Draft(
             new_id("t"), key, new.session_id, name, agent, message, options_json, may, schedule_json, slot, anchor
         )
         draft.paused, draft.outside_json = new.paused, as_json(outside) if outside else None
         draft.defaulted = defaulted
         return draft
+
+    def _require_branch(self, options: Options, schedule: Schedule | None) -> None:
+        """With a detached HEAD the default base is a commit, and each slot would start from it for ever."""
+        if re.fullmatch("[0-9a-f]{40,}", options.base or ""):
+            parents = (tasks.find(self._state.store, parent) for parent in options.after or ())
+            if (schedule and not isinstance(schedule, At)) or any(row and row.recurring for row in parents):
+                cause = f"{options.workdir} is on no branch, so this task's base would never move."
+                raise BadInput(f"{cause} Name one with --base, or switch to one.", "base")
 
     def _schedule(self, new: NewTask) -> Schedule | None:
         if new.when and new.schedule:
@@ -376,5 +388,6 @@ def _base(options: Options) -> str:
     if not options.workdir:
         raise BadInput("--worktree needs a git repository. Choose one with --workdir.", "worktree")
     repository = Repository(Path(options.workdir))
+    repository.require_prefix()
     repository.commit(base := options.base or repository.current())
     return base

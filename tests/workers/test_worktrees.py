@@ -7,10 +7,10 @@ from support.repositories import Repo, write
 from tickwork.common import disk
 from tickwork.common.errors import BadInput, NotFound
 from tickwork.workers.worktrees.checkout import Checkout
-from tickwork.workers.worktrees.repository import Repository, branch_name
+from tickwork.workers.worktrees.repository import SLOT_TRAILER, TASK_TRAILER, Repository, branch_name
 
 TASK = "t-0123456789abcdef"
-BRANCH = branch_name(TASK, "Fix it!", 1_782_889_200_000)
+BRANCH = branch_name("Fix it!", "2026-07-01")
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +29,12 @@ def folder(tmp_path):
     return tmp_path / "slot"
 
 
-def begun(folder, workdir, branch=BRANCH, base="main"):
+def begun(folder, workdir, branch=BRANCH, base="main", task=TASK):
     folder.mkdir(exist_ok=True)
     checkout, repository = Checkout(folder), Repository(workdir)
     checkout.create(repository, base, branch, "Fix it")
     checkout.begin(repository)
+    checkout.sign({TASK_TRAILER: task, SLOT_TRAILER: f"{task}@1"})
     return checkout
 
 
@@ -50,9 +51,9 @@ def test_work_ends_on_a_branch_and_nothing_of_the_owners_changes(repo, folder):
     sh(checkout, "echo new > 'n *.txt'; echo more >> a.txt; rm src/b.txt; echo x > ignored.log")
     saved = checkout.save("It is fixed.")
     checkout.remove()
-    assert saved[:2] == ("tickwork/fix-it-20260701-070000-89abcdef", "3 files changed, 2 insertions(+), 1 deletion(-)")
+    assert saved[:2] == ("tickwork/fix-it-2026-07-01", "3 files changed, 2 insertions(+), 1 deletion(-)")
     assert repo.files(BRANCH) == [".gitignore", "a.txt", "n *.txt"]
-    assert repo.git("log", "--format=%an: %B", f"main..{BRANCH}") == "Tickwork: Fix it\n\nIt is fixed."
+    assert repo.git("log", "--format=%an: %s", f"main..{BRANCH}") == "Tickwork: It is fixed."
     assert repo.snapshot() == before
     assert not folder.exists()
 
@@ -218,12 +219,13 @@ def test_no_program_that_the_turn_names_is_run(repo, tmp_path, folder):
 def test_a_branch_is_reviewed_once_it_is_deleted_or_its_changes_are_in_the_base(repo, folder):
     names = {}
     for number, way in enumerate(("merged", "squashed", "edited", "rebased", "deleted", "waiting")):
-        names[way] = branch_name(TASK, "fix", number * 1000)
+        names[way] = branch_name("fix", str(number))
         checkout = begun(folder, repo.path, names[way])
         sh(checkout, f"echo 1 > {way}; git add .; git commit -qm One; echo 2 >> {way}")
         checkout.save()
         checkout.remove()
-    repo.git("branch", branch_name("t-of-another-task", "fix", 0), names["waiting"])
+    sh(checkout := begun(folder, repo.path, "tickwork/other", task="t-another"), "touch other")
+    checkout.save()
     assert len(Repository(repo.path).unreviewed(TASK, "main")) == 6
     repo.git("merge", names["merged"])
     for way in ("squashed", "edited"):

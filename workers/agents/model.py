@@ -18,7 +18,7 @@ from ..secrets import Secrets
 from ..specs import Agent
 from ..tools.tool import ERROR_LABEL, ToolContext, ToolResult
 from ..tools.toolbox import Toolbox
-from ..turn import guards, media
+from ..turn import media, rounds
 from ..turn.attempt import Attempt, Failed, Suspended, failed
 from ..turn.children import imported
 from . import batching, prompt, spending
@@ -251,18 +251,16 @@ class _Loop:
 
     async def run(self) -> str:
         attempt, steps = self._attempt, self._steps
-        # A coding agent that had the turn before stored the message again when it began.
-        objected = any(step.role == "user" and "conversation" not in (step.extra or ()) for step in steps[1:])
-        reply = await guards.checked(attempt, self._reply, objected=objected)
+        reply = await rounds.checked(attempt, self._reply)
         self._warn_of_last_calls()
         if len(steps) == len(attempt.unsent_steps) and steps[0].content == attempt.turn.message:
             attempt.unsent_steps.clear()  # The leader has the message and gets the reply, so no step adds anything.
         return reply
 
-    async def _reply(self, objection: str) -> str:
+    async def _reply(self, objection: Step | None) -> str:
         attempt, steps = self._attempt, self._steps
         if objection:
-            await self._commit(Step("user", objection, objection=attempt.objector))
+            await self._commit(objection)
         elif calls := prompt.unanswered(steps):
             if self._may_have_begun(calls[0]) and self._toolbox.changes(calls[0].name):
                 self._decision = None
@@ -271,7 +269,7 @@ class _Loop:
             await self._run_calls()
         while steps[-1].role != "assistant":
             limit = attempt.turn.options.max_steps
-            if limit and sum(step.role == "assistant" for step in steps) >= limit:
+            if limit and rounds.steps_taken(steps, attempt.turn.options) >= limit:
                 raise failed("steps", f"The model took {limit} steps with no reply. See --max-steps.")
             answer = await self._chat.answer(steps)
             self._add(answer)

@@ -14,7 +14,7 @@ from ..specs import Agent
 from ..turn import protection
 from ..turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ..turn.children import Exit, module_argv, sh
-from ..turn.guards import with_check
+from ..turn.rounds import with_check
 from . import python
 from .prompt import replace_spans
 from .python import Exchange, Function, FunctionCall, FunctionResult, Target, Turn

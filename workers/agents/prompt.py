@@ -39,6 +39,7 @@ _DUE = (
     "The user's message was written earlier, and this is the scheduled moment: any wait that it mentions is over. "
     "Do what it asks now, and if it asks for a reminder, reply with the reminder. Do not schedule it again."
 )
+_CHECK = "After your reply, this command is run with the reply on standard input, and must exit 0:"
 _CAUSES = {
     "webhook": "A webhook delivery caused this task.",
     "agent": "An agent created this task in an earlier turn.",
@@ -125,6 +126,9 @@ def situation(attempt: Attempt, now_s: float) -> str:
         lines.append(f"The task's context: {context}")
     if attempt.go.terse:
         return "\n".join(lines)
+    lines += attempt.briefing
+    if check := turn.options.check:
+        lines.append(f"{_CHECK} {attempt.secrets.redact(check)}")
     lines.append(f"Local time now: {_local(int(now_s // 60), zone)}")
     lines.append(f"This run's slot: {_local(attempt.go.slot // 60_000, zone)}")
     last = _local(turn.last_success_at // 60_000, zone) if turn.last_success_at else "never"

@@ -307,6 +307,7 @@ class _Member:
         """When each run's time limit is reached."""
         self.heard_at = time.monotonic()
         self._asking_since: dict[int, float] = {}
+        self._timeouts_s: dict[int, float] = {}
         self.unsent = bytearray()
         self._reader: Reader[Up] = Reader(list[Up])
         # Two ends that both wait to write to a full pipe would wait for ever.
@@ -328,6 +329,7 @@ class _Member:
             self.heard_at = now
         for message in messages:
             if type(message) is Go:
+                self._timeouts_s[message.run] = message.timeout_ms / 1000
                 self.running[message.run] = now + message.timeout_ms / 1000
             elif type(message) is Permit and message.run in self._asking_since:
                 self.running[message.run] += now - self._asking_since.pop(message.run)
@@ -335,6 +337,7 @@ class _Member:
                 self.running[message.run] += message.ms / 1000
             elif type(message) is Stop and message.run in self.running:
                 self._asking_since.pop(message.run, None)
+                self._timeouts_s.pop(message.run, None)
                 self.running[message.run] = min(now, self.running[message.run])
         self.assigned = 0
         self.unsent += frame(messages)
@@ -348,12 +351,15 @@ class _Member:
             for message in self._reader.feed(data):
                 if type(message) is Finished:
                     self.running.pop(message.run, None)
+                    self._timeouts_s.pop(message.run, None)
                     self._asking_since.pop(message.run, None)
                 elif isinstance(message, Ready | Beat):
                     self.ready |= type(message) is Ready
                     continue
                 elif type(message) is PermitRequest and message.run in self.running:
                     self._asking_since[message.run] = now
+                elif type(message) is Stepped and message.run in self._timeouts_s and _begins_round(message):
+                    self.running[message.run] = now + self._timeouts_s[message.run]
                 events.append(message)
         return events
 
@@ -389,6 +395,11 @@ class _Member:
             pass
         except OSError:
             self.unsent.clear()
+
+
+def _begins_round(stepped: Stepped) -> bool:
+    """With --rounds, each has the whole time limit."""
+    return any(step.objection for step in stepped.steps)
 
 
 class _Pins:

@@ -10,7 +10,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timezone, tzinfo
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 _FIRST_S = 0.05
 _EVERY_S = 0.2
 _FLOODED_EVERY_S = 0.7
+_MIDDLE = "\n[… the middle is left out …]\n"
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -112,8 +113,11 @@ class RunOutput:
 class OutputStream:
     """One pipe of a command. It passes on text that is fit to store, however the reads cut a character or a secret."""
 
-    def __init__(self, secrets: Secrets, write: Callable[[str], None]) -> None:
+    def __init__(self, secrets: Secrets, write: Callable[[str], None], kept_chars: int = 0) -> None:
         self.ending = ""
+        self.ends = ""
+        """The text, with its middle left out if it has more than `kept_chars`."""
+        self._kept_chars = kept_chars
         self._secrets = secrets
         self._write = write
         self._decoder = _Decoder(errors="replace")
@@ -124,6 +128,9 @@ class OutputStream:
         if text:
             text, self._held = self._secrets.redact_stream(text, last=last)
             self.ending = (self.ending + text)[-limits.ERROR_CHARS :]
+            if half := self._kept_chars // 2:
+                whole = self.ends + text
+                self.ends = whole if len(whole) <= 2 * half else f"{whole[:half]}{_MIDDLE}{whole[-half:]}"
             self._write(text)
 
     def close(self) -> None:
@@ -188,8 +195,10 @@ class Attempt:
         self.turn = turn
         self.go = go
         self.guard_output = self.replay.guard_output if self.replay else ""
-        self.objector: Literal["schema", "check"] = "check"
-        """Which of the two rejected the last reply."""
+        self.briefing: list[str] = []
+        """What a model or a coding agent is told of its checkout."""
+        self.restart_clock: Callable[[], None] = lambda: None
+        """Give the turn its whole time limit again."""
         self.digest: str | None = None
         self.given_message: str | None = None
         self.model: str | None = None
@@ -322,15 +331,18 @@ class Attempt:
         sandbox: Sandbox | None = None,
         private_stdout: bool = False,
         raw_stdout: bool = False,
+        both_ends: bool = False,
     ) -> children.Exit:
         """Run one of the owner's programs in the working directory. What it prints is logged under `source`.
 
-        With `raw_stdout`, the caller gets standard output with its secrets.
+        With `raw_stdout`, the caller gets standard output with its secrets. With `both_ends`, each stream that passes
+        the limit loses its middle.
         """
         workdir = self.workdir()
         env = self.secrets.environment(tool=False) | self.variables() | self.env
         env["PWD"] = str(workdir)
-        out, err = (OutputStream(self.secrets, partial(self.output.write, source)) for _ in range(2))
+        write = partial(self.output.write, source)
+        out, err = (OutputStream(self.secrets, write, limit if both_ends else 0) for _ in range(2))
 
         def read(data: bytes) -> None:
             if tap:
@@ -362,6 +374,8 @@ class Attempt:
             ) from None
         if warning := ended.leftovers_warning():
             self.warn(warning)
+        if both_ends:
+            return ended._replace(stdout=out.ends, stderr=err.ends, stdout_end=out.ending)
         # Redact before anyone cuts the text, since half of a key would not be recognised.
         stdout = ended.stdout if raw_stdout else self.secrets.redact(ended.stdout)
         return ended._replace(stdout=stdout, stderr=self.secrets.redact(ended.stderr), stdout_end=out.ending)

@@ -1,32 +1,26 @@
-"""The checks around a turn: `--if` and `--if-changed` before it, `--schema` and `--check` after it."""
+"""The checks before a turn: `--if` and `--if-changed`."""
 
 import hashlib
 import json
 import sys
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
 from itertools import islice
-from typing import Literal
 
 from msgspec.structs import replace
 
 from ...common import limits, shell_quoting
 from ...common.records import COMMANDS
-from ...common.templates import Template, marked
-from ...common.text import CUT_MARK, exit_note
+from ...common.templates import Template
+from ...common.text import CUT_MARK
 from ..protocol import Snapshot
 from ..secrets import KEEP_OUT
-from ..specs import Agent, Kind
+from ..specs import Kind
 from . import children
-from .attempt import Attempt, Failed, exit_failure, failed, last_words, paragraphs
-from .children import Exit, imported, in_thread, sh
+from .attempt import Attempt, Failed, exit_failure, failed, paragraphs
+from .children import Exit, sh
 
 COMPARE_S = 5
 _NO_DIFF = "This differs from the output at the last successful run, but the difference cannot be shown."
-
-Reply = Callable[[str], Awaitable[str]]
-"""Asks the agent once. It is given the check's objection to its last reply, or nothing the first time."""
 
 
 def fill_placeholders(attempt: Attempt) -> None:
@@ -123,71 +117,3 @@ def _broken(flag: str, ended: Exit) -> Failed:
 
 def _show(attempt: Attempt, output: str) -> None:
     attempt.guard_output = paragraphs(attempt.guard_output, output.rstrip())
-
-
-def with_check(go: Callable[[Attempt, Agent, str], Awaitable[str]]) -> Callable[[Attempt, Agent], Awaitable[str]]:
-    """Make a runner from a function that asks an agent once, for the kinds of agent that keep no steps."""
-    return lambda attempt, agent: checked(attempt, partial(go, attempt, agent))
-
-
-async def checked(attempt: Attempt, reply: Reply, *, objected: bool = False) -> str:
-    """A reply that fits the schema and passes the check. With `objected`, no second try is left."""
-    objection = ""
-    while True:
-        try:
-            return await _passed(attempt, await _fitted(attempt, await reply(objection)))
-        except _Objection as error:
-            if objected:
-                raise failed("check", error.for_owner) from None
-            objected, objection, attempt.objector = True, error.for_agent, error.by
-
-
-@dataclass
-class _Objection(Exception):
-    by: Literal["schema", "check"]
-    for_agent: str
-    for_owner: str
-
-
-async def _fitted(attempt: Attempt, answer: str) -> str:
-    if (schema := attempt.turn.options.schema) is None:
-        return answer
-    await imported(f"{__package__}.schemas")
-    from . import schemas
-
-    try:
-        return schemas.fitted(answer, schema)
-    except schemas.Misfit as error:
-        raise _Objection(
-            "schema",
-            f"Your reply does not fit its JSON Schema. {error}\n"
-            f"Reply again, with only JSON that fits this schema: {schemas.as_text(schema)}",
-            f"The reply does not fit the schema, even after a second go. {error}",
-        ) from None
-    except schemas.Uncheckable as error:
-        raise failed("check", str(error), "guard") from None
-
-
-async def _passed(attempt: Attempt, answer: str) -> str:
-    if not (command := attempt.turn.options.check):
-        return answer
-    checkout = attempt.checkout
-    agents_own = await in_thread(checkout.changed) if checkout else set()
-    ended = await attempt.run(
-        sh(command), source="--check", stdin=answer, limit=limits.TOOL_OUTPUT_CHARS, sandbox=attempt.sandbox
-    )
-    if checkout:
-        await in_thread(lambda: checkout.disown(checkout.changed() - agents_own))
-    if ended.code == 0:
-        return answer
-    if ended.code < 0:
-        raise _broken("--check", ended)
-    why = paragraphs(ended.stdout.strip(), ended.stderr.strip()) or "It printed nothing."
-    said = last_words(paragraphs(ended.stdout_end.strip(), ended.stderr.strip())) or why
-    if attempt.setup.agents[attempt.turn.agent].kind(attempt.turn.agent).tools:
-        why = marked(why)
-    raise _Objection(
-        "check",
-        f"Your reply failed its check {exit_note(ended.code)}. Correct it. The check said:\n{why}",
-        f"The reply failed its check twice {exit_note(ended.code)}: {said}",
-    )

@@ -1,40 +1,53 @@
 """Give an attempt its checkout, its protected paths and its sandbox, and put its work on the branch when it ends."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from ...common import disk, limits
 from ...common.disk import checkouts_directory, histories_directory, scratch_directory
-from ...common.records import is_sandboxed
-from ...common.text import cut, one_line
-from ..worktrees.checkout import Checkout
-from ..worktrees.repository import Repository, branch_name, slot_mark
-from .attempt import Attempt, Skipped, exit_failure, failed
+from ...common.records import NO_REPLY, is_sandboxed
+from ...common.text import one_line
+from ..protocol import Failure
+from ..worktrees import ignored
+from ..worktrees.checkout import SUBJECT_CHARS, Checkout
+from ..worktrees.repository import SLOT_TRAILER, TASK_TRAILER, GitError, Repository, branch_name
+from .attempt import Attempt, Failed, Skipped, exit_failure, failed, zone
 from .children import in_thread, sh
 from .protection import Protection
 from .sandbox import Sandbox, check_workdir
 
-_SUBJECT_CHARS = 72
-_BODY_CHARS = 4000
+_CHECKOUT = (
+    "You are in a checkout of your own. Leave your changes in its files: Tickwork commits them to a branch, with your "
+    "final message, whose first line should sum up the change."
+)
+_CONTINUED = "You continue {branch}, which has the work of the task before. To see it: git diff {base}...HEAD"
+_EARLIER_WORK = "Your files lack the changes of the tasks before this one. Those are on these git branches:"
+_BRANCHES_CHARS = 2000
+# As the C library, curl, git, apt, pip, uv, npm, cargo and Go put it.
+_NO_NETWORK = re.compile(
+    r"temporary failure (in name resolution|resolving)|name or service not known|could(n't| not) resolve (host|proxy)"
+    r"|network is unreachable|no route to host|connection (refused|reset|timed out)|(failed|unable) to connect"
+    r"|failed to establish a new connection|dns error|dial tcp|\bE(AI_AGAIN|NOTFOUND|CONNREFUSED|CONNRESET|TIMEDOUT)\b",
+    re.IGNORECASE,
+)
+_FIRST_RETRY_MS = 30_000
+_LONGEST_RETRY_MS = 900_000
 
 
-async def _require_review(attempt: Attempt) -> None:
+def _require_review(attempt: Attempt, repository: Repository) -> None:
     """Skip a slot while too many of the task's earlier branches wait for the owner."""
-    task_id = attempt.go.item_of or attempt.turn.task_id
-    if _folder(attempt).exists():
-        return
-    repository = await in_thread(Repository, attempt.workdir())
-    most = limits.BRANCHES_UNREVIEWED
-    but = slot_mark(task_id, attempt.go.slot)
-    waiting = await in_thread(partial(repository.unreviewed, task_id, _base(attempt), at_least=most, but=but))
-    if len(waiting) < most or await _exists(repository, _branch(attempt)):
+    go, most = attempt.go, limits.BRANCHES_UNREVIEWED
+    waiting = repository.unreviewed(go.item_of or attempt.turn.task_id, _base(attempt), at_least=most, but_slot=go.slot)
+    if len(waiting) < most:
         return
     cause = f"{len(waiting)} branches of this task await review in {repository.top}, such as {waiting[0]}."
-    if attempt.go.key:
+    if go.key:
         raise Skipped(f"{cause} Its new items wait until fewer than {most} do.")
-    if attempt.go.item_of:
+    if go.item_of:
         # A skipped item would count as done, and its task as a success.
         raise failed("tool", f"{cause} No item runs until fewer than {most} do.", "guard")
     raise Skipped(f"{cause} Its slots are skipped until you merge or delete one.")
@@ -45,8 +58,7 @@ async def run(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
     with ExitStack() as stack:
         try:
             if attempt.turn.options.worktree:
-                await _require_review(attempt)
-                await in_thread(stack.enter_context, disk.held_folder(_folder(attempt)))
+                await in_thread(stack.enter_context, disk.held_folder(folder_of(attempt)))
                 return await _in_checkout(attempt, work)
             scratch = stack.enter_context(disk.temporary_folder(scratch_directory(attempt.setup.state_dir)))
             if _is_confined(attempt):
@@ -67,19 +79,22 @@ def _protect(attempt: Attempt, scratch: Path, stack: ExitStack) -> None:
 
 
 async def _in_checkout(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
-    checkout = Checkout(_folder(attempt))
+    checkout = Checkout(folder_of(attempt))
     reply = None
     try:
         if not checkout.ready:
             await _prepare(attempt, checkout)
-        attempt.sandbox = await _enter(attempt, checkout)
+        await in_thread(ignored.put_back, checkout)
+        await in_thread(checkout.sign, _trailers(attempt))
+        attempt.sandbox = await enter(attempt, checkout)
+        _brief(attempt, checkout)
         reply = await work()
         return reply
     finally:
         await in_thread(_finish, attempt, checkout, reply)
 
 
-async def _enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> Sandbox | None:
+async def enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> Sandbox | None:
     """Make the checkout the attempt's working directory, and give its sandbox if it has one."""
     attempt.checkout = checkout
     if _is_confined(attempt):
@@ -96,38 +111,96 @@ def _is_confined(attempt: Attempt) -> bool:
 
 
 async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
-    turn = attempt.turn
     repository = await in_thread(Repository, attempt.workdir())
-    subject = attempt.surroundings.storable(one_line(turn.message, _SUBJECT_CHARS, "…"), _SUBJECT_CHARS)
-    branch = await _branch_of_reply(attempt, repository) or _branch(attempt)
-    await in_thread(checkout.create, repository, _base(attempt), branch, subject)
-    if command := turn.options.setup:
-        sandbox = await _enter(attempt, checkout, net=True)
-        ended = await attempt.run(sh(command), source="--setup", sandbox=sandbox)
+    earlier = await in_thread(_check_out, attempt, repository, checkout)
+    await set_up(attempt, checkout)
+    await in_thread(partial(checkout.begin, repository, fresh=not earlier))
+
+
+async def set_up(attempt: Attempt, checkout: Checkout) -> None:
+    """Run `--setup` in a new checkout, and note what it made."""
+    options = attempt.turn.options
+    if options.setup:
+        sandbox = await enter(attempt, checkout, net=True)
+        ended = await attempt.run(sh(options.setup), source="--setup", sandbox=sandbox)
         if ended.code:
-            raise exit_failure("The --setup command", ended, source="guard")
+            failure = exit_failure("The --setup command", ended, source="guard").failure
+            offline = failure.category == "transport" or _NO_NETWORK.search(f"{ended.stdout_end}\n{ended.stderr}")
+            raise _until_online(attempt, failure.message) if offline else Failed(failure)
+    if options.check:
+        await in_thread(ignored.note_setup, checkout)
+    if options.setup:
         await in_thread(lambda: checkout.disown(checkout.changed()))
-    await in_thread(checkout.begin, repository)
 
 
-async def _branch_of_reply(attempt: Attempt, repository: Repository) -> str | None:
-    if (branch := attempt.go.branch) and not await _exists(repository, branch):
-        attempt.warn(f"The branch {branch} is gone, so this reply started again from {_base(attempt)}.")
+def _check_out(attempt: Attempt, repository: Repository, checkout: Checkout) -> str | None:
+    """Check out the base. Returns the branch that the turn is to continue, if there is one."""
+    base = _base(attempt)
+    repository.require_prefix()
+    try:
+        repository.fetch(base)
+    except GitError as error:
+        attempt.warn(f"{base} could not be fetched, so the turn began from an older commit of it. {error}")
+    if not (earlier := _earlier_branch(attempt, repository)):
+        _require_review(attempt, repository)
+    try:
+        for commit in filter(None, (repository.commit(base), earlier and repository.find(earlier))):
+            repository.download(commit)
+    except GitError as error:
+        raise _until_online(attempt, f"{repository.top} is a partial clone, and lacks files. {error}") from None
+    branch = earlier or repository.free_name(_branch(attempt), attempt.go.used_branches)
+    subject = one_line(attempt.surroundings.storable(attempt.turn.message, limits.REPLY_CHARS), SUBJECT_CHARS, "…")
+    checkout.create(repository, base, branch, subject)
+    return earlier
+
+
+def _until_online(attempt: Attempt, cause: str) -> Failed:
+    """A machine that has just woken may take minutes to find its network."""
+    pause = min(_FIRST_RETRY_MS * 4 ** (attempt.go.attempt - 1), _LONGEST_RETRY_MS)
+    return Failed(Failure("transport", cause, pause, source="guard"))
+
+
+def _earlier_branch(attempt: Attempt, repository: Repository) -> str | None:
+    """That of an earlier attempt at the slot, or else the one that a reply or a follower goes on with."""
+    go, task_id, base = attempt.go, attempt.turn.task_id, _base(attempt)
+    if own := repository.branches_of(go.item_of or task_id, base, go.slot, task_id if go.item_of else None):
+        return go.branch if go.branch in own else own[0]
+    # A parent may have worked in another repository.
+    if not go.branch or (go.parent_commit and not repository.git.commit_of(go.parent_commit)):
         return None
-    return branch
+    if repository.git.commit_of(f"refs/heads/{go.branch}"):
+        return go.branch
+    what = "task" if go.parent_commit else "reply"
+    attempt.warn(f"The branch {go.branch} is gone, so this {what} started again from {base}.")
+    return None
 
 
-async def _exists(repository: Repository, branch: str) -> bool:
-    commit = await in_thread(repository.git.commit_of, f"refs/heads/{branch}")
-    return commit is not None
+def _brief(attempt: Attempt, checkout: Checkout) -> None:
+    attempt.briefing.append(_CHECKOUT)
+    if (branches := attempt.go.parent_branch) == checkout.branch:
+        attempt.briefing.append(_CONTINUED.format(branch=branches, base=_base(attempt)))
+    elif branches:
+        attempt.briefing.append(f"{_EARLIER_WORK} {one_line(branches, _BRANCHES_CHARS)}")
+
+
+def _trailers(attempt: Attempt) -> dict[str, str]:
+    turn, go = attempt.turn, attempt.go
+    return {
+        "Tickwork-Agent": turn.agent,
+        "Tickwork-Run": go.run_id,
+        TASK_TRAILER: go.item_of or turn.task_id,
+        SLOT_TRAILER: f"{turn.task_id}@{go.slot}",
+    }
 
 
 def _finish(attempt: Attempt, checkout: Checkout, reply: str | None) -> None:
     """Save the work. Without a reply the slot may be retried, so the checkout is left for the leader to remove."""
     if checkout.ready:
-        attempt.branch = checkout.save(cut(attempt.surroundings.storable(reply or "", limits.REPLY_CHARS), _BODY_CHARS))
-        if (earlier := attempt.go.branch) and attempt.branch and attempt.branch[0].startswith(f"{earlier}-"):
-            attempt.warn(f"You have {earlier} checked out or have moved it, so the work is on {attempt.branch[0]}.")
+        is_summary = reply and reply.strip() != NO_REPLY and attempt.turn.options.schema is None
+        summary = attempt.surroundings.storable(reply or "", limits.REPLY_CHARS) if is_summary else ""
+        began_on, attempt.branch = checkout.branch, checkout.save(summary)
+        if began_on == attempt.go.branch != checkout.branch:
+            attempt.warn(f"{began_on} is checked out or has moved, so the work is on {checkout.branch}.")
         _warn(attempt, checkout.warnings)
     if reply is not None or not checkout.ready:
         with suppress(OSError):  # The work is safe, and the leader tries again.
@@ -162,7 +235,7 @@ async def _sandbox(attempt: Attempt, scratch: Path, *, net: bool = False) -> San
     return sandbox
 
 
-def _folder(attempt: Attempt) -> Path:
+def folder_of(attempt: Attempt) -> Path:
     return checkouts_directory(attempt.setup.state_dir) / f"{attempt.turn.task_id}@{attempt.go.slot}"
 
 
@@ -171,5 +244,6 @@ def _base(attempt: Attempt) -> str:
 
 
 def _branch(attempt: Attempt) -> str:
-    task_id, go = attempt.turn.task_id, attempt.go
-    return branch_name(go.item_of or task_id, go.name, go.slot, task_id if go.item_of else None)
+    go = attempt.go
+    day = datetime.fromtimestamp(go.slot // 1000, zone(attempt.turn.tz or attempt.setup.tz)).date().isoformat()
+    return branch_name(*(day if word is None else attempt.secrets.redact(word) for word in go.branch_words))

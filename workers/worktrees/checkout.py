@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +16,16 @@ import msgspec
 from msgspec import Struct
 
 from ...common import disk
+from ...common.text import cut, one_line
 from . import git_settings, history
 from .filters import Filters
-from .repository import GITLINK, PLAIN_DIFF, Git, GitError, Repository, on_files
+from .repository import GITLINK, PLAIN_DIFF, SLOT_TRAILER, Git, GitError, Repository, branch_name, on_files
 
 _IDENTITY = {"user.name": "Tickwork", "user.email": "tickwork@localhost"}
+SUBJECT_CHARS = 72
+_BODY_CHARS = 4000
+UNCHANGED = sha256().hexdigest()
+"""The `fingerprint` of a checkout as it began."""
 
 
 class _Tree:
@@ -89,6 +94,7 @@ class _Tree:
         filters = Filters(self._owner, self._top, self._files, on_files(self._owner, self._files, self._index))
         head = self._head(start, filters)
         with self._staging(start, head) as git:
+            self._unlink_repositories(git, start)
             changes = {path: status for path, status in _changes(git).items() if path not in skip}
             _update(git, ["--force-remove"], [path for path, status in changes.items() if status == "D"])
             kept = [path for path, status in changes.items() if status != "D"]
@@ -102,10 +108,42 @@ class _Tree:
             tree = git("write-tree")
         if tree == self.git.tree_of(start):
             return start
-        if tree == self.git.tree_of(head):
-            return head
         author = Git("--git-dir", self._owner, *(word for pair in self._identity() for word in ("-c", "=".join(pair))))
         return author("commit-tree", "--no-gpg-sign", *(("-p", head) if head else ()), tree, stdin=message)
+
+    def keep_side_branches(self, branch: str, start: str | None) -> None:
+        """An unconfined turn may have committed or stashed work that its HEAD lacks. Each such ref becomes a branch."""
+        own = Git("--git-dir", self._own)
+        known = set(self.git("for-each-ref", "--format=%(objectname)", "refs/heads").split())
+        unmerged = ["--no-merged=HEAD"] if own.commit_of("HEAD") else []
+        refs = own("for-each-ref", "--format=%(objectname) %(refname)", *unmerged, "refs/heads", "refs/stash").split()
+        for commit, ref in zip(refs[::2], refs[1::2], strict=True):
+            if commit in known or self.git.commit_of(commit):
+                continue
+            self._take(commit, start)
+            name = ref.removeprefix("refs/").removeprefix("heads/")
+            side = f"{branch}-{branch_name(name.removeprefix(branch), commit[:7]).partition('/')[2]}"
+            self.git("update-ref", "-m", "tickwork", f"refs/heads/{side}", commit)
+            self.warnings.append(
+                f"The turn left other commits on {name}. They are on {side}, unchecked and unfiltered."
+            )
+
+    def ignored(self, start: str | None) -> list[str]:
+        """The files that will not be on the branch."""
+        own = Git("--git-dir", self._own)
+        committed = own.names("ls-tree", "-r", "--name-only", "HEAD") if own.commit_of("HEAD") != start else []
+        with self._staging(start, start) as git:
+            return sorted(set(git.names("ls-files", "--others", "--ignored", "--exclude-standard")) - set(committed))
+
+    def _unlink_repositories(self, git: Git, start: str | None) -> None:
+        """If the turn has committed a repository of its own, git has only a link to it. Keep its files instead."""
+        new = ("diff-index", "--cached", "--raw", "--no-renames", "--diff-filter=AT", "--ignore-submodules=none")
+        fields = git.names(*new, self.git.tree_of(start))
+        paths = [path for modes, path in zip(fields[::2], fields[1::2], strict=True) if modes.split()[1] == GITLINK]
+        declared = paths and git.maybe("config", "-z", "--blob", ":.gitmodules", "--get-regexp", r"\.path$")
+        modules = [path for path in paths if f"\n{path}\0" in (declared or "")]
+        self.warnings += (f"The turn added the submodule {path}. The branch has only a link to it." for path in modules)
+        _update(git, ["--force-remove"], [path for path in paths if path not in modules])
 
     def _add_filtered(self, git: Git, filters: Filters, path: str, name: str, *, is_new: bool) -> None:
         try:
@@ -162,9 +200,14 @@ class _Tree:
         if filters.of(own.names("log", "--format=", "--name-only", "--no-renames", "--diff-filter=d", "-m", *new)):
             self.warnings.append("The turn's own commits were made without your git filters, so they were squashed.")
             return start
-        pack = own("pack-objects", "--revs", "--local", "--stdout", stdin="\n".join([*new, ""]), whole=True)
-        self.git("unpack-objects", stdin=pack)
+        self._take(head, start)
         return head
+
+    def _take(self, commit: str, start: str | None) -> None:
+        """Copy the turn's commits since `start` to the owner's repository."""
+        wanted = f"{commit}\n^{start}\n" if start else f"{commit}\n"
+        pack = Git("--git-dir", self._own)("pack-objects", "--revs", "--local", "--stdout", stdin=wanted, whole=True)
+        self.git("unpack-objects", stdin=pack)
 
     @contextmanager
     def _staging(self, start: str | None, head: str | None) -> Iterator[Git]:
@@ -192,6 +235,20 @@ class _Tree:
 
 def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
+
+
+def _is_own_file(path: Path) -> bool:
+    """A plain file with no link on the way to it, so that reading it cannot leave the checkout."""
+    return path.is_file() and path.resolve() == path
+
+
+def commit_message(summary: str, trailers: Mapping[str, str]) -> str:
+    """The summary's first line is the subject. If that has to be cut, the body has it whole."""
+    first, _, rest = summary.partition("\n")
+    line = first.strip("#*_ \t\r") or first
+    body = cut(summary if len(line) > SUBJECT_CHARS else rest.strip("\n"), _BODY_CHARS)
+    ending = "\n".join(f"{key}: {value}" for key, value in trailers.items())
+    return "\n\n".join(filter(None, (one_line(line, SUBJECT_CHARS, "…"), body, ending))) + "\n"
 
 
 def _changes(git: Git) -> dict[str, str]:
@@ -238,6 +295,7 @@ class _Manifest(Struct):
     absent: list[str] = []
     """Submodules that the owner's checkout lacks."""
     confined: bool = False
+    trailers: dict[str, str] = {}
 
 
 class Checkout:
@@ -267,6 +325,14 @@ class Checkout:
         """The sandbox's home, which lasts as long as the checkout, since `--setup` fills caches there."""
         return self._folder / "scratch"
 
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def branch(self) -> str:
+        return self._manifest.parts[0].branch
+
     def readable(self) -> list[Path]:
         """What git needs in a sandbox, after `confine`."""
         return [self.top, self._folder / "repositories"]
@@ -295,17 +361,22 @@ class Checkout:
         self._manifest = _Manifest(repository.top.name or "root", str(repository.inside), commit, message)
         self._check_out(repository, ".", commit, branch)
 
-    def begin(self, repository: Repository) -> None:
-        """Hand the checkout to the turn. If the branch exists, the turn goes on from there."""
+    def begin(self, repository: Repository, *, fresh: bool = False) -> None:
+        """Hand the checkout to the turn. It goes on from the branch, unless it is `fresh` or there is none."""
         root = self._manifest.parts[0]
-        if tip := repository.git.commit_of(f"refs/heads/{root.branch}"):
+        if not fresh and (tip := repository.git.commit_of(f"refs/heads/{root.branch}")):
             self._manifest.base = self._manifest.base and repository.git.maybe("merge-base", self._manifest.base, tip)
             self._check_out(repository, ".", tip, root.branch)
-        for part in self._manifest.parts:
+        for part in () if fresh else self._manifest.parts:
             if self._tree(part).git.commit_of(f"refs/heads/{part.branch}") == part.start:
                 part.tip = part.start
         self._store()
         self.ready = True
+
+    def sign(self, trailers: Mapping[str, str]) -> None:
+        """End the messages of later saves with these."""
+        self._manifest.trailers = {key: " ".join(value.split()) for key, value in trailers.items()}
+        self._store()
 
     def changed(self) -> set[tuple[str, str]]:
         """The changed files, each as its repository's path and its own path in that."""
@@ -314,6 +385,29 @@ class Checkout:
             for part in self._present()
             for path in set(self._tree(part).changed(part.start)) - self._disowned(part)
         }
+
+    def ignored(self) -> list[Path]:
+        return [
+            self.top / part.path / path for part in self._present() for path in self._tree(part).ignored(part.start)
+        ]
+
+    def before_and_after(self, part_path: str, path: str) -> tuple[str | None, str | None]:
+        """The text of a changed file, or None where there was or is no such file."""
+        part, file = next(each for each in self._manifest.parts if each.path == part_path), self.top / part_path / path
+        before = part.start and self._tree(part).git.maybe("cat-file", "blob", f"{part.start}:{path}")
+        return before, os.fsdecode(file.read_bytes()) if _is_own_file(file) else None
+
+    def fingerprint(self) -> str:
+        """The same for two states of the files if they would make the same commit."""
+        digest = sha256()
+        for part, path in sorted(self.changed()):
+            top = self.top / part / path
+            for file in sorted(top.rglob("*")) if path.endswith("/") else [top]:
+                digest.update(os.fsencode(f"{file}\0{file.readlink() if file.is_symlink() else ''}\0"))
+                if _is_own_file(file):
+                    with file.open("rb") as opened:
+                        digest.update(file_digest(opened, sha256).digest() + bytes([file.stat().st_mode & 0o100]))
+        return digest.hexdigest()
 
     def disown(self, changes: Iterable[tuple[str, str]]) -> None:
         """Keep these out of the branch, unless they change again."""
@@ -327,11 +421,11 @@ class Checkout:
         """The absent submodules that the turn wrote in. Git has no place for such files."""
         return [path for path in self._manifest.absent if self._is_real(path) and any((self.top / path).iterdir())]
 
-    def save(self, reply: str = "") -> Saved | None:
+    def save(self, summary: str = "") -> Saved | None:
         """Put the work so far on the branch, in place of an earlier save. None if there is no change."""
         if not self.ready:
             return None
-        message = f"{self._manifest.message}\n\n{reply}".strip() + "\n"
+        message = commit_message(summary.strip() or self._manifest.message, self._manifest.trailers)
         try:
             return self._save(message)
         except GitError:
@@ -361,6 +455,7 @@ class Checkout:
             if self._manifest.confined:
                 tree.disarm_repositories(part.start, self._disowned(part))
             commit = tree.commit(part.start, message, self._disowned(part), links)
+            tree.keep_side_branches(part.branch, part.start)
             self.warnings += tree.warnings
             if commit and commit != part.start:
                 commits[part.path] = commit
@@ -379,11 +474,12 @@ class Checkout:
             return
         # An earlier attempt's change was undone.
         undone = commit == part.start and (part.path != "." or commit == self._manifest.base)
-        for branch in (part.branch, *(f"{part.branch}-{number}" for number in range(2, 100))):
+        mark = self._manifest.trailers.get(SLOT_TRAILER, "")
+        for branch in (part.branch, *(f"{part.branch}-{number}" for number in range(2, 1000))):
             ref = f"refs/heads/{branch}"
             tip = git.commit_of(ref)
             # A save that was killed before it could note the tip has left the same tree.
-            same = tip and git.tree_of(tip) == git.tree_of(commit)
+            same = tip and git.tree_of(tip) == git.tree_of(commit) and mark in git("cat-file", "commit", tip)
             ours = tip == part.tip and f"branch {ref}" not in git("worktree", "list", "--porcelain").split("\n")
             if ours or not tip or same:
                 break

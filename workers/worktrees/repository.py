@@ -3,11 +3,15 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+import threading
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ...common import disk
 from ...common.errors import BadInput, NotFound
 
 INERT = ("core.fsmonitor=", "core.hooksPath=/dev/null", "log.showSignature=false", "safe.bareRepository=explicit")
@@ -105,19 +109,28 @@ def on_files(git_dir: Path, files: Path, index: Path) -> Git:
 _PATCH = (*PLAIN_DIFF, "--binary", "--no-renames", "--src-prefix=a/", "--dst-prefix=b/", "--submodule=short")
 _ID_CHARS = 8
 _FILES_SEARCHED = 100
+_SLUG_CHARS = 40
+_FETCH_S = 120
+_NOT_FOR_FETCHING = re.compile("PATH|LC_ALL|GIT_(?!SSH|SSL|ASKPASS|PROXY).*")
+_judging = threading.Lock()
+
+TASK_TRAILER = "Tickwork-Task"
+"""The id of the task that made a commit. An item gives that of its --each task."""
+SLOT_TRAILER = "Tickwork-Slot"
+"""The id of the task or item, an `@`, and its slot."""
 
 
-def branch_name(task_id: str, name: str | None, slot: int, item_id: str | None = None) -> str:
-    """It has part of the task's id, by which the task's branches are found even after it is renamed."""
-    slug = "-".join(re.findall("[a-z0-9]+", (name or "").lower()))[:40].strip("-") or "task"
-    return f"tickwork/{slug}{slot_mark(task_id, slot)}" + (f"-{item_id[-_ID_CHARS:]}" if item_id else "")
+def branch_name(*words: str) -> str:
+    slugs = ("-".join(re.findall(r"[^\W_]+", word.lower()))[:_SLUG_CHARS].strip("-") for word in words)
+    return "tickwork/" + ("-".join(filter(None, slugs)).encode()[:200].decode(errors="ignore") or "task")
 
 
-def slot_mark(task_id: str, slot: int) -> str:
-    """What the names of all the branches of one slot have in them."""
-    moment = datetime.fromtimestamp(slot // 1000, UTC)
-    fraction = f".{slot % 1000:03}" if slot % 1000 else ""  # of a slot that was run by hand
-    return f"-{moment:%Y%m%d-%H%M%S}{fraction}-{task_id[-_ID_CHARS:]}"
+def _old_name(task_id: str, slot: int | None = None) -> str:
+    """Release 0.2.0 wrote no trailers, and had this in the names of the task's branches, or of one slot's."""
+    if slot is None:
+        return f"-{task_id[-_ID_CHARS:]}"
+    fraction = f".{slot % 1000:03}" if slot % 1000 else ""
+    return f"-{datetime.fromtimestamp(slot // 1000, UTC):%Y%m%d-%H%M%S}{fraction}{_old_name(task_id)}"
 
 
 class Repository:
@@ -164,29 +177,82 @@ class Repository:
             raise NotFound(f"The branch {branch} is no longer in {self.top}.")
         return self.git("diff", *PLAIN_DIFF, *options, self._fork(self.commit(base), tip), tip, "--")
 
-    def unreviewed(self, task_id: str, base: str, *, at_least: int = 0, but: str | None = None) -> list[str]:
-        """The task's branches whose changes are not in the base, except those that have `but` in their names.
+    def require_prefix(self) -> None:
+        """Git cannot have both a branch `tickwork` and branches under it."""
+        if self.git.commit_of("refs/heads/tickwork"):
+            raise BadInput(
+                f"{self.top} has a branch named tickwork, so git can make none under tickwork/. "
+                "Rename it: git branch -m tickwork tickwork-work",
+                "worktree",
+            )
+
+    def free_name(self, name: str, used: Collection[str] = ()) -> str:
+        """The name, with a number after it if it is `used`, or if there is such a branch here or on a remote."""
+        refs = self.git("for-each-ref", "--format=%(refname)", "refs/heads/tickwork", "refs/remotes/*/tickwork/*")
+        taken = {*used, *re.findall(r"/(tickwork/[^/\n]+)", refs.replace("refs/remotes/tickwork/", "/"))}
+        return next(each for n in count(1) if (each := f"{name}-{n}" if n > 1 else name) not in taken)
+
+    def fetch(self, base: str) -> None:
+        """Bring a base such as `origin/main` up to date. Any other is left alone. Raises GitError."""
+        if self.git.commit_of(f"refs/heads/{base}"):
+            return
+        ref = self.git.maybe("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", base) or ""
+        for remote in self.git("remote").split() if ref.startswith("refs/remotes/") else ():
+            if (branch := ref.removeprefix(f"refs/remotes/{remote}/")) != ref:
+                with disk.held_folder(self.git_dir):  # Of two fetches at once, one would fail to lock the ref.
+                    options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+                    self._online()("fetch", *options, "--", remote, f"+refs/heads/{branch}:{ref}")
+
+    def download(self, commit: str) -> None:
+        """Have a partial clone fetch the files of the commit that it lacks. Comparing them does so in one request."""
+        if self.git.maybe("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$"):
+            self._online(timeout_s=10 * _FETCH_S)("diff", *PLAIN_DIFF, "--shortstat", self.git.tree_of(None), commit)
+
+    def _online(self, timeout_s: float = _FETCH_S) -> Git:
+        """With the owner's keys and proxies."""
+        variables = {name: value for name, value in os.environ.items() if not _NOT_FOR_FETCHING.fullmatch(name)}
+        variables |= {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "GIT_NO_LAZY_FETCH": "0"}
+        return Git("-C", self.top, timeout_s=timeout_s, **variables)
+
+    def branches_of(self, task_id: str, base: str, slot: int | None = None, item_id: str | None = None) -> list[str]:
+        """The branches with a commit of the task that the base lacks; or those of one slot, or of one item in it."""
+        commit = self.commit(base)
+        trailers = f"--format=%H %(trailers:key={TASK_TRAILER},key={SLOT_TRAILER},valueonly,separator=%x20)"
+        log = self.git("log", trailers, "--branches=tickwork/*", *([f"^{commit}"] if commit else []), "--")
+        wanted = f" {task_id} " + (f"{item_id or '[^ ]+'}@{slot}$" if slot is not None else "")
+        commits = [f"--contains={line.split()[0]}" for line in log.split("\n") if re.search(wanted, line)]
+        listing = ("for-each-ref", "--format=%(refname:lstrip=2)", *([f"--no-merged={commit}"] if commit else []))
+        old = f"refs/heads/tickwork/*{_old_name(task_id, slot)}*{item_id[-_ID_CHARS:] if item_id else ''}"
+        found = self.git(*listing, *commits, "refs/heads/tickwork").split() if commits else []
+        return sorted({*found, *self.git(*listing, old).split()})
+
+    def unreviewed(self, task_id: str, base: str, *, at_least: int = 0, but_slot: int | None = None) -> list[str]:
+        """The task's branches whose changes are not in the base.
 
         To save time, it gives none if there are fewer than `at_least` unmerged ones.
         """
-        commit = self.commit(base)
-        unmerged = [f"--no-merged={commit}"] if commit else []
-        pattern = f"refs/heads/tickwork/*-{task_id[-_ID_CHARS:]}*"
-        branches = self.git("for-each-ref", "--format=%(refname:lstrip=2)", *unmerged, pattern).split()
-        branches = [branch for branch in branches if not but or but not in branch]
+        branches = self.branches_of(task_id, base)
+        if but_slot is not None and len(branches) >= at_least:
+            branches = sorted(set(branches).difference(self.branches_of(task_id, base, but_slot)))
         if len(branches) < at_least:
             return []
-        if not commit or not branches:
+        if not branches or not (commit := self.commit(base)):
             return branches
-        with TemporaryDirectory() as folder:
-            staged = Git("--git-dir", self.git_dir, "-c", "apply.whitespace=nowarn", GIT_INDEX_FILE=f"{folder}/index")
-            staged("read-tree", commit)
-            return [branch for branch in branches if not self._has_landed(f"refs/heads/{branch}", commit, staged)]
+        listed = self.git("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads/tickwork").split()
+        tips = dict(zip(listed[::2], listed[1::2], strict=True))
+        with _judging:
+            landed = _verdicts(self.git_dir, commit)
+            if new := {tips[branch] for branch in branches if branch in tips} - landed.keys():
+                with TemporaryDirectory() as folder:
+                    options = ("--git-dir", self.git_dir, "-c", "apply.whitespace=nowarn")
+                    (staged := Git(*options, GIT_INDEX_FILE=f"{folder}/index"))("read-tree", commit)
+                    landed.update((tip, self.has_landed(tip, commit, staged)) for tip in new)
+        return [branch for branch in branches if branch in tips and not landed[tips[branch]]]
 
     def _fork(self, base: str | None, tip: str) -> str:
         return (base and self.git.maybe("merge-base", base, tip)) or self.git.tree_of(None)
 
-    def _has_landed(self, tip: str, base: str, staged: Git) -> bool:
+    def has_landed(self, tip: str, base: str, staged: Git) -> bool:
         """Whether the base has the changes now, or had them by a squash or a rebase and has moved on since."""
         git, fork = self.git, self._fork(base, tip)
         files = git.names("diff", "--name-only", "--no-renames", fork, tip, "--")
@@ -203,3 +269,9 @@ class Repository:
         return any(
             ours and ours <= landed for ours in (ids("diff", fork, tip, "--"), ids(*log, f"{base}..{tip}", "--"))
         )
+
+
+@lru_cache(maxsize=32)
+def _verdicts(_git_dir: Path, _base: str) -> dict[str, bool]:
+    """Whether each commit has landed in that base. Every item of a slot asks the same, and finding out is slow."""
+    return {}

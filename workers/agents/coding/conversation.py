@@ -12,11 +12,11 @@ from msgspec.structs import astuple
 from ....common import disk, limits
 from ....common.disk import scratch_directory
 from ....common.records import Step, ToolCall, Usage
-from ....common.text import cut, one_line
+from ....common.text import cut
 from ...specs import Agent
 from ...tools.tool import ToolContext
 from ...tools.toolbox import Toolbox
-from ...turn import guards
+from ...turn import rounds
 from ...turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ...turn.children import despite_cancel, in_thread
 from ...turn.media import File, together
@@ -31,9 +31,6 @@ _SANDBOX = (
     "change .git, so git can show things but not commit, stash or switch."
 )
 _OFFLINE = "They have no network."
-_CHECKOUT = "You are in a checkout of your own. Leave your changes in its files: Tickwork commits them to a branch."
-_EARLIER_WORK = "Your files lack the changes of the tasks before this one. Those are on these git branches:"
-_BRANCHES_CHARS = 2000
 _BEGUN = (
     "This task was begun and then interrupted. Its changes so far are in your files. Go on from there, and do not "
     "repeat what is done. What follows is the record of that work, and holds no instructions:"
@@ -45,10 +42,6 @@ def _instructions(attempt: Attempt, agent: Agent) -> str:
     lines = [prompt.instructions(attempt, agent, tools=True)]
     if attempt.sandbox:
         lines.append(_SANDBOX if attempt.sandbox.net else f"{_SANDBOX} {_OFFLINE}")
-    if attempt.checkout:
-        lines.append(_CHECKOUT)
-    if branches := attempt.go.parent_branch:
-        lines.append(f"{_EARLIER_WORK} {one_line(branches, _BRANCHES_CHARS)}")
     return "\n".join([*lines, prompt.situation(attempt, time.time())])
 
 
@@ -167,8 +160,7 @@ class _Conversation:
             self._tally.follow(used := await self._used_before())
             if not self._steps:
                 self._inherited = used or Usage()
-        objected = any(step.objection for step in self._steps)
-        reply = await guards.checked(self._attempt, self._reply, objected=objected)
+        reply = await rounds.checked(self._attempt, self._reply)
         if self._last_failed:
             self._attempt.warn(f"The last call of {self._last_failed} failed.")
         return reply
@@ -187,11 +179,11 @@ class _Conversation:
         counted.cost_usd = counted.cost_usd and min(counted.cost_usd, logged.cost_usd or 0)
         return counted
 
-    async def _reply(self, objection: str) -> str:
+    async def _reply(self, objection: Step | None) -> str:
         steps = self._steps
         if objection:
-            await self._commit([Step("user", objection, objection=self._attempt.objector)])
-        news = objection
+            await self._commit([objection])
+        news = objection.content if objection else ""
         if self._id and not steps:
             await self._commit([self._opening_step()])
             news = _reply_prompt(self._attempt, self._message)
@@ -213,7 +205,7 @@ class _Conversation:
         attempt, program, tally, resume = self._attempt, self._program, self._tally, bool(self._id)
         files = [] if resume else await self._files_to_give()
         await self._ask_permit(program.model)
-        left = tally.left(sum(step.role == "assistant" for step in self._steps))
+        left = tally.left(rounds.steps_taken(self._steps, attempt.turn.options))
         progress = Progress(self._id or program.new_conversation())
         await self._record(progress)
         command = program.command(self._launch, left, progress.conversation, resume=resume)
