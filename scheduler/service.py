@@ -325,10 +325,12 @@ class Scheduler:
         metrics_file: str | Path | None = None,
     ) -> Drain:
         """Run all that is due, retries included, and wait for it. `again` also redoes the group's outdated results."""
+        redone = redoing.redo(self.state, self.caller, group) if again else []
         if again:
-            self.note(redoing.in_words(redoing.redo(self.state, self.caller, group)))
+            self.note(redoing.in_words(len(redone)))
         request = self.ask_to_drain(session=session, group=group, include_future=include_future)
-        return wait_for(request, self.note, progress=progress, metrics_file=metrics_file)
+        counts = wait_for(request, self.note, progress=progress, metrics_file=metrics_file)
+        return counts if counts.drained else redoing.tally(self.state.store, redone)
 
     def trial(
         self,

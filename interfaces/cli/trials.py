@@ -99,8 +99,8 @@ def _print_differences(trial: Trial, key: str, column: str | None) -> None:
         is_news = first.expected is None and (len(replies) > 1 or (replies and not cases[1:]))
         if is_news or any(each.agreed is False or each.status == "failed" for each in cases):
             said = [f"{each.status}: {each.error}" if each.reply is None else each.reply for each in cases]
-            name = terminal.short_id(first.key) if key == "RUN" else first.key
-            rows.append([name, *(text_cell(text) or "-" for text in (first.input, first.expected or "", *said))])
+            name, given = (terminal.short_id(first.key), "") if key == "RUN" else (first.key, first.input)
+            rows.append([name, *(text_cell(text) or "-" for text in (given, first.expected or "", *said))])
     if rows:
         header = [key, "INPUT", flat(column or "stored").upper(), *(flat(each.agent) for each in trial.candidates)]
         terminal.print_table(header, rows[:_MOST_SHOWN])

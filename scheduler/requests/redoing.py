@@ -1,5 +1,6 @@
 """Run again the members of a group whose results are from another message, agent, schema, context or attachment."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...common.errors import BadInput
-from ...common.records import Status
+from ...common.records import ENDED, Drain, Status
 from ...common.templates import Spans, Template, as_text
 from ...common.text import clean
 from ...store import groups, item_keys, sessions, tasks, trials
@@ -36,11 +37,11 @@ def message_for(store: Store, row: Row, template: str) -> tuple[str, Spans]:
     return loading.fill(Template(template), cells or {})
 
 
-def redo(state: State, caller: Caller, name: str | None) -> int:
-    """Make those members pending, and give their number. Each keeps its result until it has a new one."""
+def redo(state: State, caller: Caller, name: str | None) -> list[int]:
+    """Make those members pending, and give them. Each keeps its result until it has a new one."""
     if name is None:
         raise BadInput("again redoes the rows of a group. Name one.", "again")
-    store, count = state.store, 0
+    store, redone = state.store, list[int]()
     each = lookup.each_task(state, name)
     if each and each.status in ("paused", "cancelled"):
         raise BadInput(f"{each.id} is {each.status}, so its items cannot run again.")
@@ -56,17 +57,24 @@ def redo(state: State, caller: Caller, name: str | None) -> int:
                 rights.require_may_run(caller, state.settings, row, "run")
                 writer.save(transitions.redo(row, writer.now))
                 writer.chains.resume(row.seq)
-        count += len(outdated)
+        redone += [row.seq for row in outdated]
         state.wake_leaders()
         store.make_way()
-    if each and count and not each.recurring:
+    if each and redone and not each.recurring:
         actions.apply(state, caller, [each.seq], _gather_again)
-    return count
+    return redone
 
 
 def in_words(count: int) -> str:
     outdated = "from another message, agent, schema, context or attachment"
     return f"Redoing {count:,} result{'s' * (count != 1)} {outdated}." if count else f"No result is {outdated}."
+
+
+def tally(store: Store, redone: Sequence[int]) -> Drain:
+    """A drain counts an --each and not its items, and a recurring one has no run of its own when they are redone."""
+    statuses = (row.status for part in groups.in_parts(store, redone) for row in tasks.get_many(store, part))
+    ended = Counter[str](status for status in statuses if status in ENDED)
+    return Drain(drained=ended.total(), **ended)
 
 
 def _with_results(writer: Writer, seqs: Sequence[int], each: Row | None) -> list[Row]:

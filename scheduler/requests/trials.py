@@ -27,7 +27,7 @@ from ...store.trials import Past
 from ...workers.protocol import Input
 from ...workers.turn.replay import Replay
 from ..groups.trials import wind_up
-from ..lifecycle import inputs, placeholders, policies
+from ..lifecycle import deadlines, inputs, placeholders, policies
 from ..schedules.schedules import slots_between
 from ..state import State
 from ..validation import tables
@@ -56,7 +56,10 @@ class Plan(Record):
 
 
 class Case(Record):
-    """`key` is the row's key or the run's id. `agreed` is null if it is untried, or nothing is `expected` of it."""
+    """`key` is the row's key or the run's id, and `input` has the row's values in the message, or else all of that.
+
+    `agreed` is null if the case is untried, or nothing is `expected` of it.
+    """
 
     key: str
     input: str
@@ -71,7 +74,7 @@ class Case(Record):
 class Candidate(Record):
     """`agreed` is out of `compared`, and `interval` is the 95% interval of that share. `fitted` is out of `tried`.
 
-    `likely_cost_usd` is for the whole group, or for 30 days of a recurring task, in ordinary calls.
+    `likely_cost_usd` is for the whole group, or for 30 days of a recurring task.
     """
 
     agent: str
@@ -135,14 +138,24 @@ class Running(Struct):
             agreed=sum(verdicts),
             interval=wilson(sum(verdicts), len(verdicts)) if verdicts else None,
             cost_usd=_total(cases),
-            likely_cost_usd=cost and float(f"{cost / len(tried) * self.runs:.3g}"),
+            likely_cost_usd=cost and float(f"{cost / len(tried) * self.runs * self._price_share(rows[0]):.3g}"),
             cases=cases,
         )
+
+    def _price_share(self, case: Row) -> float:
+        """A trial pays the full price, and a task with --by would not."""
+        agent = self.state.settings.agents[case.agent]
+        if not (self.subjects[0].row.options.by and deadlines.takes_batches(agent)):
+            return 1
+        draft = Draft("", None, None, None, case.agent, case.message, case.options_json, "", None, None, None)
+        full, batched = (costs.estimate(agent, draft, None, batched=each).cost_usd for each in (False, True))
+        return batched / full if batched and full else 1
 
     def _case(self, subject: _Subject, row: Row) -> Case:
         store, reply, expected = self.state.store, row.result, subject.expected
         cost = runs.latest_yield(store, row.seq).cost_usd
-        case = Case(subject.key, row.message, "completed", reply, expected, None, None, cost)
+        given = " · ".join(row.message[start:end] for start, end in row.outside) or row.message
+        case = Case(subject.key, given, "completed", reply, expected, None, None, cost)
         if reply is None:
             failed = row.status in ("failed", "blocked") and row.last_error_category in _MODELS_FAULT
             case.status = "failed" if failed else "untried"

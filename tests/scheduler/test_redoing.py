@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from support.simulated import HOUR, every, failing
+from support.simulated import DAY, HOUR, every, failing, spending
 from tickwork.scheduler import Conflict, Forbidden
 from tickwork.scheduler.requests import redoing, trials
 
@@ -18,7 +18,7 @@ def rows(rig):
 
 
 def redo(rig):
-    return redoing.redo(rig.state, rig.scheduler.caller, "g")
+    return len(redoing.redo(rig.state, rig.scheduler.caller, "g"))
 
 
 def results(rig):
@@ -80,6 +80,27 @@ def test_redone_row_needs_a_new_approval(rig):
     rig.scheduler.edit_group("g", {"agent": "other"})
     assert not rig.scheduler.approvals() and redo(rig) == 1
     assert not rig.settle() and rig.scheduler.approvals()
+
+
+def test_redone_rows_get_their_parents_reply_again_and_the_group_reports_again(rig):
+    parent = rig.create("first")
+    defaults = {"after": [parent], "notify": "telegram"}
+    rig.scheduler.load(io.BytesIO(b"text\none\n"), group="g", message="Say {{text}}", defaults=defaults)
+    follower = rig.create("last", after=["group:g"])
+    rig.settle()
+    rig.scheduler.edit_group("g", {"agent": "other"})
+    assert not rig.settle() and len(rig.reports()) == 1 and redo(rig) == 1
+    (flight,) = rig.settle()
+    assert [each.text for each in flight.go.inputs] == ["done"]
+    assert len(rig.reports()) == 2 and rig.outcomes(follower) == ["completed"]
+
+
+def test_likely_cost_is_of_a_month_and_at_the_price_of_batches_for_a_task_with_a_deadline(rig):
+    task = rig.create(schedule=every(DAY), agent="anthropic:claude-haiku-4-5", by="6h")
+    with trials.running(rig.state, rig.scheduler.caller, task, None, trials.Plan(5, [], None, None, None)) as running:
+        rig.play(1000, spending(0.02))
+        (found,) = running.report().candidates
+    assert (found.cost_usd, found.likely_cost_usd) == (0.02, 0.3)
 
 
 def test_one_completed_task_still_cannot_be_edited(rig, rows):

@@ -203,16 +203,33 @@ def test_no_fallback_answers_for_a_candidate(cli, models, configure):
     load(cli)
     assert tried(cli, "--group", "g", "--sample", "1", code=1)[0]["tried"] == 0
     assert {each["model"] for each in models.requests} == {"default"}
+    assert not json.loads(cli("status", "--json").stdout)["holds"]
 
 
 def test_items_are_tried_and_redone_as_a_groups_rows_are(cli, models):
     cli("task", "create", "--name", "list", "--agent", "remind", '[{"text": "bad", "label": "no"}]')
     cli("task", "create", "--name", "all", "--after", "list", "--each", "Nice? {{item.text}}")
     (found,) = tried(cli, "--group", "all", "--agent", "wise", "--message", "So? {{item.text}}", "--expect", "label")
-    assert (found["agreed"], found["cases"][0]["input"]) == (1, "So? bad")
+    assert (found["agreed"], found["cases"][0]["input"]) == (1, "bad")
     cli("task", "edit", "--group", "all", "--agent", "wise")
     assert cli.task("run", "--group", "all", "--again")["completed"] == 1
     assert cli.task("show", "all", "--json")["result"] == '["no"]'
+
+
+@pytest.mark.parametrize("flags", [(), ("--once-per", "{{item}}")], ids=["each", "once-per"])
+def test_items_of_a_recurring_task_are_redone_and_a_failure_is_not_called_a_success(cli, models, scheduler, flags):
+    cli("task", "create", "--name", "list", "--every", "1d", "--agent", "remind", "good\nbad")
+    cli("task", "create", "--name", "all", "--after", "list", "--each", *flags, "Nice? {{item}}")
+    cli("task", "run", "list")
+    assert tried(cli, "all", "--agent", "wise")[0]["agreed"] == 1
+    cli("task", "edit", "all", "--agent", "wise")
+    models.script = lambda request: "TASK_FAILED: no" if "good" in request.last else "no"
+    counts = cli.task("run", "--group", "all", "--again", code=1)
+    assert (counts["completed"], counts["failed"]) == (1, 1)
+    assert [(each.status, each.result) for each in scheduler.results("all")] == [("failed", "yes"), ("completed", "no")]
+    models.script = label
+    cli("task", "run", "list")
+    assert [each.result for each in scheduler.results("all")] == ["yes", "no"]
 
 
 @pytest.mark.parametrize(
