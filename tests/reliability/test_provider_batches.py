@@ -1,5 +1,6 @@
 """`--by` with real leaders and workers and both real SDKs, judged by the scripted provider's own ledger."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -186,6 +187,28 @@ def test_provider_that_errs_at_each_point_loses_no_row_and_gets_no_call_twice(sc
     with leading():
         settled()
     assert (replies(scheduler), ways(api), set(api.sent.values())) == (answered(), (ROWS, 0), {1})
+
+
+@only_openai
+def test_key_that_is_refused_for_a_while_does_not_cost_the_discount(scheduler, api, leading, load, settled):
+    api.script = [refuse(401, "Incorrect API key")]
+    api.at("before upload", status(401, "Incorrect API key"))
+    load()
+    with leading():
+        api.wait_for(1)
+        api.script = echo
+        settled()
+    assert replies(scheduler) == answered() and ways(api)[1] <= 1
+
+
+def test_attached_image_goes_in_the_batch(deployment, scheduler, api, leading, settled):
+    pixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+    (image := deployment.home / "dot.png").write_bytes(base64.b64decode(pixel))
+    api.script = [Say("A dot")]
+    task = scheduler.create({"userMessage": "Describe it", "attach": [str(image)], "allow": [], "by": "6h"})
+    with leading():
+        settled()
+    assert (scheduler.get(task.id).result, ways(api)) == ("A dot", (1, 0)) and pixel in str(api.requests)
 
 
 def test_batch_that_is_rejected_expires_or_is_answered_in_part_loses_no_row(scheduler, api, leading, load, settled):
