@@ -34,6 +34,7 @@ MEETINGS = [
     *product(["in a batch"], ["item", "recurring", "in a capped group", "edited", "approved slot"]),
     *product(["case"], ["recurring", "reached a group's cap", "retried or resumed", "worktree"]),
     ("item", "recurring"),
+    *product(["in a later round"], ["worktree", "recurring"]),
     ("join", "recurring"),
     ("follower", "revised input"),
 ]

@@ -8,6 +8,7 @@ from support.model_server import tool_call
 from support.repositories import Repo
 from support.servers import eventually
 from tickwork import NewTask
+from tickwork.workers.pool import pool
 
 TESTS = "def test_a(): pass\ndef test_b(): pass\n"
 
@@ -56,9 +57,10 @@ def test_three_rounds_with_no_new_tree_end_the_run_and_say_so(run, goes, change,
     assert "3 rounds in a row" in ended.error
 
 
-def test_each_round_has_the_time_limit_only_if_rounds_is_given(scheduler, create):
-    job = {"check": "test $(wc -l < n) = 2", "timeout_ms": 5000, "max_attempts": 1}
-    tasks = [create("echo >> n; sleep 2.6", rounds=rounds, **job) for rounds in (2, None)]
+def test_each_round_has_the_time_limit_only_if_rounds_is_given(scheduler, create, monkeypatch):
+    monkeypatch.setattr(pool, "STUCK_AFTER_S", 1)
+    job = {"check": "test $(wc -l < $TICKWORK_TASK_ID) = 3", "timeout_ms": 5000, "max_attempts": 1, "worktree": False}
+    tasks = [create("echo >> $TICKWORK_TASK_ID; sleep 2.6", rounds=rounds, **job) for rounds in (3, None)]
     assert [scheduler.wait(task.id).last_error_category for task in tasks] == [None, "timeout"]
 
 
@@ -112,7 +114,7 @@ def test_check_that_the_turn_made_easier_gets_a_warning(run, change, check, warn
 @pytest.mark.parametrize("file", ["answer.local", "deps/answer", "deps/made"])
 def test_check_sees_no_ignored_file_but_as_setup_made_it(run, file):
     job = {"setup": "mkdir deps; echo 41 > deps/made", "check": f"grep -q 41 deps/made && grep -q 42 {file}"}
-    assert run(f"echo 42 > {file}; echo 1 > n", **job).error_category == "check"
+    assert run(f"echo 42 >> {file}; echo 1 > n", **job).error_category == "check"
 
 
 def test_agent_is_told_what_the_check_did_not_see_and_still_has_it(run, repo):
@@ -138,6 +140,15 @@ def test_check_that_the_shell_cannot_find_stops_its_group_until_it_is_mended(dep
     deployment.run("task", "edit", "--group", "g", "--check", "true")
     deployment.run("task", "resume", "--group", "g")
     deployment.run("task", "run", "--group", "g")
+
+
+def test_check_that_the_shell_cannot_find_stops_the_items_of_an_each(scheduler, configure, create, goes):
+    configure(agents={"one": {"command": ["sh", "-c", f"echo >> {goes}"], "maxConcurrent": 1}})
+    root = create("seq 20", worktree=False)
+    each = create("{{item}}", agent="one", after=(root.id,), each=True, check="ture", worktree=False)
+    scheduler.wait(root.id)
+    assert "20 of 20 items failed" in scheduler.wait(each.id).last_error
+    assert len(goes.read_text()) == 1
 
 
 def test_task_may_write_the_script_of_its_check_in_the_second_round(run):

@@ -19,8 +19,8 @@ _TIMING = ("catchUp", "maxLateMs")
 _CHAIN = ("after", "on", "each")
 _DROPPED = {
     "item": (*_TIMING, *_CHAIN),
-    "follow-up": (*_TIMING, *_CHAIN, "check", "env", "by"),
-    "reply": (*_TIMING, *_CHAIN, "check", "by"),
+    "follow-up": (*_TIMING, *_CHAIN, "check", "rounds", "env", "by"),
+    "reply": (*_TIMING, *_CHAIN, "check", "rounds", "by"),
     "copy": _TIMING,
 }
 
@@ -30,8 +30,8 @@ def passed_on(source, kind):
     options = {name: value for name, value in source.options.items() if name not in _DROPPED[kind]}
     if source.agent != "program":
         options["allow"] = _allowed(source)
-    if kind == "reply" and options.get("worktree") and "check" in source.options:
-        options["check"] = source.options["check"]
+    if kind == "reply" and options.get("worktree"):
+        options |= {name: source.options[name] for name in ("check", "rounds") if name in source.options}
     if kind == "item" and (ask := [each for each in options.pop("ask", ()) if each != "run"]):
         options["ask"] = ask
     return options

@@ -82,6 +82,11 @@ def forgets_the_last_step(read):
     return lambda *arguments: read(*arguments)[:-1]
 
 
+@fault(sessions, "steps_of_turn", "rounds")
+def forgets_the_trees_of_finished_rounds(read):
+    return lambda *arguments: tuple(replace(step, extra=None) if step.objection else step for step in read(*arguments))
+
+
 @fault(policies, "backoff", "early")
 def waits_half_as_long(backoff):
     return lambda *arguments: backoff(*arguments) // 2

@@ -24,6 +24,7 @@ from support.simulation.holds import Holds
 from support.simulation.items import Items
 from support.simulation.model import DAY, HOUR, MINUTE, SECOND, Ending, Model, Task, require
 from support.simulation.reports import Reports
+from support.simulation.rounds import Rounds
 from support.simulation.spending import Spending
 from support.simulation.stored import Stored
 from support.simulation.tasks import Tasks
@@ -50,6 +51,7 @@ FEATURES = (
     Batches,
     Spending,
     Fallbacks,
+    Rounds,
     Agents,
     Commands,
     Holds,
