@@ -27,7 +27,7 @@ def test_two_jobs_at_once_end_in_checked_branches_and_leave_the_owners_edits(sit
         if "failed its check" in json.dumps(request):
             return api.say("Fixed.") if api.results(request)[1:] else api.run("echo 42 > answer.txt")
         if api.results(request):
-            return api.say("I think that it is fixed.")
+            return api.say("Changed.")
         together.wait()
         return api.run("echo 43 > answer.txt")
 
