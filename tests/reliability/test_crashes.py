@@ -49,7 +49,11 @@ def test_crashes_lose_nothing_overlap_nothing_and_repeat_only_the_step_in_flight
     tasks = {task.id: task for task in scheduler.list(limit=10**6).items}
     runs = scheduler.runs(limit=10**6).items
     silenced = [int(tasks[run.task_id].user_message.split()[1]) for run in runs if "silent" in (run.error or "")]
-    judge = Judge(rig.log.read_text(), silenced)
+    given_up = [
+        tasks.pop(task.id) for task in list(tasks.values()) if "interrupted 10 times" in (task.last_error or "")
+    ]
+    assert all(count >= 10 for count in scheduler.state.store.column(CUT_OFF_TOO_OFTEN))  # That is the stated limit.
+    judge = Judge(rig.log.read_text(), silenced, [int(task.user_message.split()[1]) for task in given_up])
     print(judge.figures(), {"runs": len(runs), "runs on silent workers": len(silenced)})
     assert judge.breaches == []
     assert {(task.status, task.last_error) for task in tasks.values()} == {("completed", None)}

@@ -19,9 +19,12 @@ class Begin(NamedTuple):
 
 
 class Judge:
-    """`silenced` counts, by task, the runs whose worker the leader itself killed: each is a crash too."""
+    """`silenced` counts, by task, the runs whose worker the leader itself killed: each is a crash too.
 
-    def __init__(self, log, silenced=()):
+    The tasks that are `given_up` have a recorded failure, so they are not lost.
+    """
+
+    def __init__(self, log, silenced=(), given_up=()):
         self.breaches = []
         self.repeats = 0
         self.faults = Counter()
@@ -33,7 +36,7 @@ class Judge:
         self._silenced = Counter(silenced)
         for line, text in enumerate(log.splitlines()):
             self._read(line, *text.split())
-        self._check_batches()
+        self._check_batches(given_up)
         for session, begins in self.begins.items():
             self._check_session(session, begins)
 
@@ -63,8 +66,9 @@ class Judge:
             case _:
                 raise ValueError(f"line {line} of the log is {words}")
 
-    def _check_batches(self):
-        for batch, steps in self.batches.items():
+    def _check_batches(self, given_up):
+        for batch, offered in self.batches.items():
+            steps = {step for step in offered if step[0] not in given_up}
             if (missing := steps - self._ended) and batch in self.acknowledged:
                 self.breaches.append(f"lost: the acknowledged steps {sorted(missing)} never ran to their end")
             elif missing and missing != steps:

@@ -1,5 +1,7 @@
 """Tasks come after tasks and groups. None starts before its parents have ended, and each is handed what they left."""
 
+from itertools import pairwise
+
 from support.simulation import tasks
 from support.simulation.agents import Agents
 from support.simulation.feature import Feature, move
@@ -254,7 +256,8 @@ class Chains(Feature):
             require(_goes_on(task), "early", task, "after", task.parents)
             return
         expected = self.inputs(task)
-        handed = [None if each.failed and each.text else each.text for each in go.inputs]
+        beside = beside_errors(go.inputs)  # `Items` checks these.
+        handed = [None if each.failed and each.text else each.text for each in go.inputs if each not in beside]
         require(handed == expected, "inputs", task, "was handed", go.inputs, "and not", expected)
 
     def inputs(self, task):
@@ -299,3 +302,10 @@ def _goes_on(task):
 
 def _was_left_behind(task):
     return task.status == "blocked" and task.category == "dependency"
+
+
+def beside_errors(inputs):
+    """The good replies of each --each whose error follows them."""
+    return [
+        good for good, error in pairwise(inputs) if error.failed and not good.failed and good.source == error.source
+    ]

@@ -2,7 +2,7 @@
 
 import json
 
-from support.simulation.chains import Chains
+from support.simulation.chains import Chains, beside_errors
 from support.simulation.derivation import differences, passed_on
 from support.simulation.feature import Feature, move
 from support.simulation.model import ENDED, Task, Wait, require
@@ -158,6 +158,11 @@ class Items(Feature):
         if task.kind == "item":
             handed = [each.text for each in run.flight.go.inputs]
             require(self._items[task.source].get(*handed) is task, "inputs", task, "was handed", handed)
+        for good in beside_errors(run.flight.go.inputs):
+            replies = [[i.reply for i in items.values() if i.status == "completed"] for items in self._items.values()]
+            is_good = json.loads(good.text) in [[reply for reply in each if reply is not None] for each in replies]
+            require(is_good and task.options.get("on") == "any", "inputs", task, "was handed", good)
+            self.tally["good replies handed on beside errors"] += 1
 
     def moved(self):
         for task in self.model.tasks.values():
