@@ -4,7 +4,7 @@ from ..common.errors import BadInput, Conflict, Forbidden, NotFound, StoreError,
 from ..common.records import Approval, At, Cron, Drain, Every, NewTask, Run, Session, Step, Task
 from .requests.lookup import Page, Part
 from .requests.trials import Candidate, Case, Trial
-from .service import Created, Scheduler
+from .service import Created, Discarded, Scheduler
 
 __all__ = [
     "Approval",
@@ -15,6 +15,7 @@ __all__ = [
     "Conflict",
     "Created",
     "Cron",
+    "Discarded",
     "Drain",
     "Every",
     "Forbidden",

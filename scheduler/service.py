@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..common import functions
-from ..common.errors import NotFound, Waiting
+from ..common.errors import Conflict, NotFound, Waiting
 from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
@@ -21,6 +21,7 @@ from ..store.database import FILE_NAME, Store
 from .leader.foreground import Progress, Standing, cancel_batches, wait_for
 from .leader.loop import stopping_between_writes
 from .lifecycle import waits
+from .lifecycle.branches import plan_of
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
@@ -83,6 +84,11 @@ __all__ = [
 class Created(Struct):
     created: int
     group: str
+
+
+class Discarded(Struct):
+    branch: str
+    commit: str
 
 
 class Scheduler:
@@ -210,8 +216,16 @@ class Scheduler:
         """The chain that the task is in, parents first, with how each part stands. Empty if it is in none."""
         return lookup.chain(self.state, self.find(ref))
 
-    def reply(self, ref: str, text: str, *, key: str | None = None) -> Task:
-        """Store a one-shot that continues the task's conversation, with its agent, rights and limits."""
+    def reply(self, ref: str, text: str, *, key: str | None = None, branch: str | None = None) -> Task:
+        """Store a one-shot that continues the task's conversation, with its agent, rights and limits.
+
+        `ref` may also be a branch, and `branch` picks one of a task's.
+        """
+        if branch or self._is_branch(ref):
+            from .requests import branches
+
+            about = branches.to_answer(self.state, branches.find(self.state, self.caller, ref, branch))
+            return self.view(replies.reply(self.state, self.caller, about.task or 0, text, key, about))
         return self.view(replies.reply(self.state, self.caller, self.find(ref), text, key))
 
     def approvals(self) -> Sequence[Approval]:
@@ -229,10 +243,38 @@ class Scheduler:
         return actions.decide(self.state, self.caller, approval_id, approve=False, reason=reason)
 
     def diff(self, ref: str) -> str:
-        """The change on the task's latest branch."""
-        from .requests import diffs
+        """The change on a branch, or on the task's latest one."""
+        from .requests import branches
 
-        return diffs.latest(self.state, self.find(ref))
+        if not self._is_branch(ref):
+            return branches.latest_diff(self.state, self.find(ref))
+        return branches.diff(branches.find(self.state, self.caller, ref).written[0].options, ref)[0]
+
+    def land(self, ref: str, *, commit: str | None = None, timeout: float | None = None) -> Task:
+        """Add a branch, or a task's only one, to its base. It is refused if the branch is not at `commit`.
+
+        Gives the task that did it. If nothing lands it raises `Conflict`, once the agent has tried to mend the branch.
+        """
+        task = self.wait(self.start_landing(ref, commit=commit).id, timeout=timeout)
+        if task.status == "completed":
+            return task
+        cause = task.last_error or f"The landing is {task.status}."
+        if repair := self.repair_of(task.id):
+            self.note(f"{cause}\n{repair.agent} is mending the branch, as the task {repair.id}.")
+            repair = self.wait(repair.id, timeout=timeout)
+            mended = "The agent has worked on the branch. Read it with `tickwork task diff`, and land it again."
+            cause += "\n" + (mended if repair.status == "completed" else f"Its repair failed. {repair.last_error}")
+        raise Conflict(f"Nothing landed. {cause}")
+
+    def discard(
+        self, ref: str, reason: str | None = None, *, branch: str | None = None, commit: str | None = None
+    ) -> Discarded:
+        """Delete a branch, or a task's only one. The task's next slots are told the reason."""
+        from .requests import branches
+
+        found = branches.find(self.state, self.caller, ref, branch)
+        branches.discard(self.state, self.caller, found, reason, commit)
+        return Discarded(found.name, found.tip)
 
     def results(self, group: str) -> Iterator[views.Result]:
         """In the order in which the tasks were given."""
@@ -439,6 +481,19 @@ class Scheduler:
         """Store a one-shot with the task's message, agent and options."""
         return self.view(replies.copy(self.state, self.caller, self.find(ref)))
 
+    def start_landing(self, ref: str, *, branch: str | None = None, commit: str | None = None) -> Task:
+        """Store the one-shot that `land` waits for."""
+        from .requests import branches
+
+        return self.view(
+            branches.land(self.state, self.caller, branches.find(self.state, self.caller, ref, branch), commit)
+        )
+
+    def repair_of(self, landing: str) -> Task | None:
+        """The reply that mends the branch of a landing that failed."""
+        plan = plan_of(self.state.store, self.find(landing))
+        return self.get(plan.repair_id) if plan and plan.repair_id else None
+
     def id_of(self, ref: str) -> str:
         """Lets a caller that is not the owner use a task's name."""
         return creation.id_of(self.state, ref)
@@ -495,6 +550,9 @@ class Scheduler:
 
     def view(self, seq: int) -> Task:
         return rights.shown_to(self.state, self.caller, lookup.view(self.state, seq))
+
+    def _is_branch(self, ref: str) -> bool:
+        return ref.startswith("tickwork/") and not views.named(self.state.store, ref, live=True)
 
     def _has_pending(self, group: str) -> bool:
         """An --each task may be about to make its items."""

@@ -111,6 +111,11 @@ def inherit(store: Store, task: int, source: Row, *, fresh: bool) -> None:
     store.all(query, [payer(store, source), as_json(inherited), task])
 
 
+def count_under(store: Store, task: int, source: Row) -> None:
+    """For a task that the source caused and that spends nothing, so that no spent limit may stop it."""
+    store.all("UPDATE tasks SET payer = ?, accounts = '[]' WHERE seq = ?", [payer(store, source), task])
+
+
 def caused_by_group(store: Store, group_id: str) -> list[int]:
     """The live follow-ups and replies that a group's members have caused, directly or not. Items act as their task."""
     return store.column(

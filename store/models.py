@@ -63,6 +63,8 @@ class Tasks(Model):
     by_since = IntegerField(null=True)
     listed_slot = IntegerField(null=True)
     gathered = IntegerField(null=True)
+    on_branch = TextField(null=True)
+    landing = TextField(null=True)
 
 
 class Keys(Model):
@@ -297,3 +299,16 @@ class Repeats(Model):
     task = IntegerField(primary_key=True)
     signature = TextField()
     count = IntegerField()
+
+
+class Branches(Model):
+    seq = IntegerField(primary_key=True)
+    name = TextField()
+    task = IntegerField(null=True)
+    run = IntegerField()
+    commit_id = TextField(null=True)
+    placeholders = TextField()
+    options = TextField(null=True)
+    state = TextField()
+    reason = TextField(null=True)
+    ended_at = IntegerField(null=True)

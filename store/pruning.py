@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from peewee import SQL, fn
 
-from . import batches, database, groups, inbox, usage
+from . import batches, branches, database, groups, inbox, usage
 from .database import Store, as_json, each_of
 from .keys import FILE_SCOPE
 from .models import (
@@ -155,6 +155,7 @@ def remove_retired_items(store: Store, each: int) -> None:
 def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
     usage.keep_of_pruned(store, seqs)
+    branches.keep_of_pruned(store, seqs)
     store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))
     gone = store.all(f"DELETE FROM tasks WHERE seq {_THESE} RETURNING seq, session, group_id", [as_json(seqs)])
     tasks = each_of(seqs)

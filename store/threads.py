@@ -97,7 +97,14 @@ def branches(store: Store, task: int, limit: int) -> list[Left]:
 
 
 def branch(store: Store, task: int) -> str | None:
-    return next((earlier.branch for earlier in _before(store, task) if earlier.branch), None)
+    """The one that a reply goes on with."""
+    left = (earlier.branch for earlier in _before(store, task) if earlier.branch)
+    return _named_branch(store, task) or next(left, None)
+
+
+def _named_branch(store: Store, task: int) -> str | None:
+    name: str | None = store.value("SELECT on_branch FROM tasks WHERE seq = ?", [task])
+    return name
 
 
 def conversation(store: Store, task: int, program: str | None) -> str | None:
@@ -113,10 +120,17 @@ def conversation(store: Store, task: int, program: str | None) -> str | None:
 def _before(store: Store, task: int) -> Iterator[_Earlier]:
     """Newest first, back to the latest slot of the task that began the thread. Nothing if the task is not a reply.
 
-    Other replies to the same task count, so that answering one report twice is one conversation.
+    Other replies to the same task count, so that answering one report twice is one conversation. A reply to a branch
+    has the runs on that branch.
     """
     before = NEWEST
     while parent := replied_to(store, task):
+        if name := _named_branch(store, task):
+            query = """SELECT seq, task, slot, branch FROM runs WHERE branch = ? AND +seq < ? AND task IN (
+                SELECT value FROM json_each(?) UNION ALL SELECT seq FROM tasks WHERE item_of = ?) ORDER BY +seq DESC"""
+            thread = members(store, task)
+            yield from (_Earlier(*row) for row in store.all(query, [name, before, as_json(thread), thread[0]]))
+            return
         found = store.all(
             """SELECT seq, task, slot, branch FROM runs WHERE task IN (
                 SELECT seq FROM tasks WHERE session = (SELECT session FROM tasks WHERE seq = ?1)

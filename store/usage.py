@@ -10,7 +10,7 @@ from ..common.records import NO_REPLY
 from .accounts import PRUNED, TOTAL
 from .database import Store, as_json, each_of
 from .groups import sql_group_name, sql_is_named_group
-from .models import Spend, Tasks
+from .models import Branches, Spend, Tasks
 from .runs import Reason
 from .tasks import RECURRING_TASKS, RECURS
 
@@ -86,6 +86,15 @@ def by_task(store: Store, first_day: str) -> list[tuple[Any, ...]]:
         for row in store.all(query.where(Spend.day >= first_day).group_by(SQL("1, 3"))):
             lines.setdefault(row[:3], []).append(row[3:])
     return [(*line, *map(sum, zip(*parts, strict=True))) for line, parts in lines.items()]
+
+
+def branches(store: Store, since: int) -> list[tuple[Any, ...]]:
+    """For each branch that has not ended before `since`: its line's id, label and group, and its fate."""
+    author = Tasks.alias()
+    payer = author.select(fn.coalesce(author.payer, author.seq)).where(author.seq == Branches.task)
+    query = Branches.select(*_LINE, Branches.state).join(Tasks, on=Tasks.seq == payer)
+    query = query.where(fn.coalesce(Branches.ended_at, since) >= since)
+    return store.all(query.group_by(SQL("1, 3, 4"), Branches.name, Branches.commit_id))
 
 
 def keep_of_pruned(store: Store, seqs: Sequence[int]) -> None:

@@ -51,7 +51,7 @@ from .protocol import (
 from .secrets import REDACTED, Secrets, is_own, marks_parent_agent
 from .turn import guards
 from .turn.attempt import Attempt, Failed, Skipped, Surroundings, Suspended, failed
-from .turn.children import first_error, imported
+from .turn.children import first_error, imported, in_thread
 
 _COALESCE_S = 0.002
 _CANCEL_AGAIN_S = 3
@@ -354,6 +354,9 @@ async def _execute(attempt: Attempt) -> str | Listing | None:
     if attempt.turn.options.watch:
         listing: Listing = await (await imported(f"{agents.__name__}.watch")).poll(attempt)
         return listing
+    if (landing := attempt.go.landing) and not landing.is_repair:
+        landed: str = await (await imported(f"{guards.__package__}.landing")).land(attempt, landing)
+        return landed
     name = attempt.turn.agent
     agent = attempt.setup.agents.get(name)
     if not agent:
@@ -368,6 +371,8 @@ async def _execute(attempt: Attempt) -> str | Listing | None:
     resumed = kind.resumes and attempt.go.steps
     if not resumed and not await guards.allow(attempt, kind):
         return None
+    if landing or (attempt.go.earlier and kind.tools):
+        await in_thread((await imported(f"{guards.__package__}.landing")).prepare, attempt)
     if attempt.guard_output:
         attempt.given_message = attempt.message()
     module, _, function = kind.runner.partition(":")

@@ -119,6 +119,32 @@ class Errand(Struct, array_like=True):
     """The ids of our other batches."""
 
 
+class Check(Struct, gc=False):
+    """The options of a task with a check, the values of their placeholders, and the reply that the check reads."""
+
+    options: Options
+    values: dict[str, str]
+    reply: str
+
+
+class Landing(Struct, gc=False):
+    """Land the branch, if it is still at `commit` and passes the checks. Its repair merges the base into it instead."""
+
+    branch: str
+    commit: str
+    checks: list[Check]
+    is_repair: bool = False
+
+
+class EarlierBranch(Struct, gc=False):
+    """One that is not `discarded` may have been merged or deleted with plain git."""
+
+    name: str
+    commit: str | None
+    discarded: bool
+    reason: str | None
+
+
 class Go(Message):
     """Start the first turn left in a session's batch: its run is committed."""
 
@@ -148,6 +174,9 @@ class Go(Message):
     branch: str | None = None
     """The branch that a reply goes on with, or a follower, whose parent left it at `parent_commit`."""
     parent_commit: str | None = None
+    landing: Landing | None = None
+    earlier: list[EarlierBranch] = []
+    """The task's other branches, of which its agent is told."""
     first_of_group: bool = False
     """It has a check, and no member of its group has completed yet."""
     conversation: str | None = None

@@ -20,6 +20,8 @@ TASK_COMMANDS = {
     "runs": "history:runs",
     "logs": "history:show_logs",
     "diff": "history:diff",
+    "land": "branches:land",
+    "discard": "branches:discard",
     "results": "history:results",
     "edit": "task_definition:edit",
     "run": "task_actions:run",

@@ -227,7 +227,7 @@ def _ending(run: Run) -> str:
 @terminal.task_id
 @click.pass_obj
 def diff(invocation: Invocation, ref: str) -> None:
-    """Print the change on the latest branch of a task with --worktree.
+    """Print the change on a branch, or on the latest one of a task.
 
     \b
     Example:

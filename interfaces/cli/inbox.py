@@ -106,8 +106,10 @@ def _lines(entry: InboxEntry) -> Iterator[str]:
     yield entry.fate or ""
     yield from (f"Warning: {warning}" for warning in entry.warnings)
     if run:
-        if run.branch:
-            yield f"Branch: {run.branch}\n{run.diffstat or ''}\ntickwork task diff {task}"
+        if run.branch in entry.branches:
+            yield f"Branch: {run.branch}\n{run.diffstat or ''}\ntickwork task diff {run.branch}"
+        named = {run.branch, *(each.branch for each in entry.earlier)}
+        yield from (f"Awaits review: {name}" for name in entry.branches if name not in named)
         if run.cost_usd and not entry.group:
             yield f"Cost: {dollars(run.cost_usd)}"
     for each in entry.earlier:

@@ -114,6 +114,7 @@ def usage(invocation: Invocation, days: int, as_json: bool) -> None:
     for each in report.batches:
         click.echo(wrapped(flat(each.sentence(invocation.scheduler.now())), "In batches: "))
     _print_spent(report)
+    _print_branches(report)
     _print_forecast(report)
     _print_waste(report)
     if report.unmetered_agents:
@@ -140,6 +141,21 @@ def _print_spent(report: UsageReport) -> None:
         click.echo(f"Nominal: {nominal}, on a subscription. It is in no other sum, and not in the daily budget.")
     if (pruned := cost - sum(task.cost_usd or 0 for task in report.tasks)) >= 0.005:
         click.echo(f"Tasks that have been pruned spent {dollars(pruned)} of this.")
+
+
+def _print_branches(report: UsageReport) -> None:
+    rows = [
+        (
+            id_cell(each.id) if each.id else "group",
+            excerpt(each.label, _LABEL_CHARS),
+            *(f"{count:,}" for count in (each.landed, each.discarded, each.waiting)),
+            dollars(each.cost_per_landed_usd) if each.cost_per_landed_usd else "-",
+        )
+        for each in report.branches
+    ]
+    if rows:
+        click.echo("\nBranches")
+    _print_first(("ID", "TASK", "LANDED", "DISCARDED", "WAITING", "COST PER LANDED"), rows)
 
 
 def _print_forecast(report: UsageReport) -> None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, TickworkError
-from ...common.records import STATUSES, Run, Status, Task
+from ...common.records import STATUSES, Status, Task
 from ...common.text import cut
 from ...scheduler import Part, Scheduler
 from ...scheduler.diagnostics import inbox, listing, logs, overview
@@ -120,6 +120,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "may_reply": overview.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
         "namesake": overview.namesake(scheduler, found),
+        "repair": scheduler.repair_of(found.id),
         "relatives": overview.relatives(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),
         "group": (group := scheduler.group(found.id) if found.each else None),
@@ -149,8 +150,10 @@ def run_page(scheduler: Scheduler, given: Fields) -> View:
         "items": overview.items_of(scheduler, found, last, _TASKS),
         "plain": "plain" in given,
     }
+    left = next((each for each in reversed(attempts) if each.branch), last)
+    context |= {"change": left.branch and _change(found, left.branch), "diffstat": left.diffstat}
     goes_on = logs.goes_on(last) and found.status in ("pending", "running")
-    return View("run", context | _change(found, attempts), REFRESH_MS if goes_on else None)
+    return View("run", context, REFRESH_MS if goes_on else None)
 
 
 def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
@@ -163,16 +166,28 @@ def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
     return replace(log, entries=[logs.Printed("note", note), *log.entries[-kept:]])
 
 
-def _change(task: Task, attempts: list[Run]) -> dict[str, Any]:
-    """The slot's branch, with its diff or with why there is none."""
-    left = next((each for each in reversed(attempts) if each.branch), None)
-    if not (left and left.branch):
-        return {"left": None}
+class Change(Struct):
+    """A branch, with its diff and the commit that this is of, or with why there is none."""
+
+    name: str
+    diff: "Patch | None" = None
+    commit: str = ""
+    problem: str = ""
+
+
+def _change(task: Task, branch: str) -> Change:
     try:
-        patch = overview.diff_of(task, left.branch)
+        patch, commit = overview.diff_of(task, branch)
     except TickworkError as error:
-        return {"left": left, "diff": None, "no_diff": str(error)}
-    return {"left": left, "diff": parse_patch(patch)}
+        return Change(branch, problem=str(error))
+    return Change(branch, parse_patch(patch), commit)
+
+
+def branch_page(scheduler: Scheduler, given: Fields) -> View:
+    """A branch may outlast the run or the item that left it."""
+    task, name = overview.branch_of(scheduler, given["id"], given.get("name", ""))
+    context = {"task": task, "change": _change(task, name), "may_reply": overview.may_reply(scheduler, task.id)}
+    return View("branch", context, None)
 
 
 def more_output(scheduler: Scheduler, given: Fields) -> View:

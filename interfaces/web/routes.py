@@ -56,6 +56,7 @@ _PAGES: dict[str, Page] = {
     "/new": form.blank_form,
     "/tasks/{id}": pages.task_page,
     "/tasks/{id}/edit": form.blank_form,
+    "/tasks/{id}/branch": pages.branch_page,
     "/tasks/{id}/runs/{run}": pages.run_page,
 }
 _FRAGMENTS: dict[str, Page] = {"/preview": form.preview, "/tasks/{id}/runs/{run}/output": pages.more_output}
@@ -118,7 +119,22 @@ def _on_group(action: Callable[[Scheduler, str], object], scheduler: Scheduler, 
 def _reply(scheduler: Scheduler, given: Fields) -> str:
     if not (text := typed(given.get("userMessage", ""))).strip():
         raise BadInput("The reply is empty. Write what the agent should do next.")
-    return f"/tasks/{scheduler.reply(given['id'], text, key=key_of(given['id'], text, given.get('nonce'))).id}"
+    key = key_of(given["id"], text, given.get("nonce"))
+    return f"/tasks/{scheduler.reply(given['id'], text, key=key, branch=given.get('branch')).id}"
+
+
+def _shown(given: Fields) -> dict[str, str]:
+    """A form with no commit matches none, and is refused."""
+    return {name: given.get(name, "") for name in ("branch", "commit")}
+
+
+def _land(scheduler: Scheduler, given: Fields) -> str:
+    return f"/tasks/{scheduler.start(scheduler.start_landing(given['id'], **_shown(given)).id).id}"
+
+
+def _discard(scheduler: Scheduler, given: Fields) -> str:
+    scheduler.discard(given["id"], given.get("reason"), **_shown(given))
+    return f"/tasks/{given['id']}"
 
 
 def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
@@ -170,6 +186,8 @@ _BUTTONS: dict[str, Button] = {
     "/approvals/{approval}/approve": partial(_decide, approve=True),
     "/approvals/{approval}/deny": partial(_decide, approve=False),
     "/tasks/{id}/reply": _reply,
+    "/tasks/{id}/land": _land,
+    "/tasks/{id}/discard": _discard,
     "/tasks/{id}/run": partial(_on_task, _run_now),
     "/tasks/{id}/again": _run_copy,
     "/tasks/{id}/pause": partial(_on_task, Scheduler.pause),

@@ -13,11 +13,12 @@ from ...common.errors import BadInput, TickworkError
 from ...common.limits import BRANCHES_UNREVIEWED
 from ...common.records import NO_REPLY, Approval, Record, Run, Task
 from ...common.text import one_line
-from ...store import inbox, search, views
+from ...store import inbox, search, tasks, views
 from ...store.database import Store
 from ...store.groups import is_named_group
 from ...store.inbox import Earlier, Unseen
 from ..lifecycle import notices
+from ..lifecycle.branches import author
 from ..requests.lookup import FAILED, one_more
 from ..service import Scheduler
 from ..state import State
@@ -38,6 +39,7 @@ class InboxEntry(Record, kw_only=True):
 
     `id` stays the same while the entry is listed. `warnings` are those of `run` or, for a group, of its latest run that
     has any. `earlier` has runs that the latest would hide, and `fate` says what has become of a task that failed.
+    `branches` are those of its task or group that await review.
     """
 
     id: str
@@ -58,6 +60,7 @@ class InboxEntry(Record, kw_only=True):
     earlier: list[Earlier] = []
     items: Items | None = None
     fate: str | None = None
+    branches: list[str] = []
 
 
 class InboxPage(Record):
@@ -84,11 +87,14 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     rows = inbox.listed(store, max(offset - len(asked) - len(stuck), 0), max(wanted - len(entries), 0))
     more, entries = len(entries) + len(rows) > limit, entries[:limit]
     shown: list[Unseen] = []
+    counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
     for row in (listed := rows[: limit - len(entries)]):
         if found := _unseen(scheduler, row):
-            entries.append(found[0])
             shown += found[1]
-    counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
+            counts[_public(row.kind)] -= 1
+            if found[0].count:
+                entries.append(found[0])
+                counts[found[0].kind] += 1
     for kind in inbox.KINDS:
         counts[_public(kind)] += inbox.count(store, kind)
     only_replies_left = not more or any(row.kind == "reply" for row in listed)
@@ -136,7 +142,30 @@ def _unseen(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]
         entry.earlier = inbox.earlier(store, row, MOST_EARLIER) if row.count > 1 and row.kind != "reply" else []
         entry.items = items_of(scheduler, task, run, _ITEMS) if run else None
         entry.fate = _fate(task, row.at) if row.kind in ("failed", "missed") else None
+    if task.worktree:
+        _add_branches(store, entry, row)
     return entry, rows
+
+
+def _add_branches(store: Store, entry: InboxEntry, row: Unseen) -> None:
+    """A branch that has been landed, merged or deleted is news no longer, so the entry's count may fall to 0."""
+    from ..requests.branches import awaiting_review
+
+    if is_named_group(row.subject):
+        waiting = awaiting_review(store, group_id=row.subject)
+    else:
+        waiting = awaiting_review(store, task=author(store, tasks.get(store, row.task)))
+    names = list(dict.fromkeys(each.name for each in waiting))
+    if entry.items and names and entry.kind == "reply":
+        entry.kind, entry.count, entry.counts = "branch", len(names), {"branch": len(names)}
+    elif "branch" in entry.counts:
+        left = {entry.run and entry.run.branch, *(each.branch for each in entry.earlier)}
+        count = len(names) if entry.group or entry.earlier[MOST_EARLIER - 1 :] else len(left.intersection(names))
+        entry.counts["branch"] = min(count, entry.counts["branch"])
+        entry.counts = dict(+Counter(entry.counts))
+        entry.count = sum(entry.counts.values())
+        entry.earlier = [each for each in entry.earlier if each.branch in names]
+    entry.branches = names
 
 
 def _still_failed(store: Store, group_id: str) -> tuple[Task, Run | None] | None:

@@ -9,6 +9,7 @@ from ...common.errors import Forbidden, NotFound
 from ...common.limits import DAY_MS
 from ...common.records import Cron, Every, Outcome, Record, Run, Schedule, Status, Task
 from ...store import chains, groups, overview, runs, tasks, threads, usage, views
+from ...store.branches import waiting
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
 from ..lifecycle.deadlines import Batched, batched
@@ -143,6 +144,8 @@ class Relatives(Struct):
     replies: list[Task]
     follow_ups: list[Task]
     branches: list[threads.Left]
+    older_branches: list[str]
+    """Those that still wait, though their runs are not among these."""
 
 
 def relatives(scheduler: Scheduler, task: Task) -> Relatives:
@@ -155,7 +158,8 @@ def relatives(scheduler: Scheduler, task: Task) -> Relatives:
         bool(threads.replied_to(store, seq)),
         views.tasks(store, later[-_RELATIVES:]),
         views.tasks(store, threads.follow_ups(store, seq, _RELATIVES)),
-        threads.branches(store, seq, _RELATIVES) if task.worktree else [],
+        left := threads.branches(store, seq, _RELATIVES) if task.worktree else [],
+        [each.name for each in waiting(store, task=seq) if each.name not in {run.branch for run in left}],
     )
 
 
@@ -237,10 +241,19 @@ def failed_follower(scheduler: Scheduler, chain: Sequence[Part], task: Task) -> 
     return None
 
 
-def diff_of(task: Task, branch: str) -> str:
-    from ..requests import diffs
+def branch_of(scheduler: Scheduler, ref: str, name: str) -> tuple[Task, str]:
+    """The task that a reply to this branch would answer. `ref` is any task in the branch's repository."""
+    from ..requests import branches
 
-    return diffs.of_branch(task, branch)
+    branch = branches.find(scheduler.state, scheduler.caller, ref, name)
+    return scheduler.view(branches.to_answer(scheduler.state, branch).task or 0), branch.name
+
+
+def diff_of(task: Task, branch: str) -> tuple[str, str]:
+    """The change, and the commit that it is of."""
+    from ..requests import branches
+
+    return branches.diff(task, branch)
 
 
 def counted(count: int) -> str:

@@ -1,6 +1,7 @@
 """What tasks have spent, and what their schedules will spend in the coming month."""
 
-from datetime import date, timedelta
+from collections import Counter, defaultdict
+from datetime import date, datetime, timedelta
 from functools import cache, partial
 from typing import Literal
 
@@ -10,7 +11,7 @@ from ...common.errors import BadInput
 from ...common.limits import DAY_MS
 from ...common.records import At, Record
 from ...common.text import dollars
-from ...store import usage, views
+from ...store import branches, usage, views
 from ...store.rows import read_schedule
 from ..lifecycle.deadlines import Batched, batched
 from ..schedules.schedules import slots_between
@@ -80,6 +81,18 @@ class Waste(Record):
     command: str
 
 
+class BranchCount(Record):
+    """What became of a task's or a group's branches in the report's days, and how many wait now."""
+
+    id: str | None
+    label: str
+    group: str | None
+    landed: int
+    discarded: int
+    waiting: int
+    cost_per_landed_usd: float | None
+
+
 class UsageReport(Record):
     """`unmetered_agents` are programs, which do not say what they spend."""
 
@@ -95,6 +108,7 @@ class UsageReport(Record):
     unmetered_agents: list[str]
     batches: list[Batched]
     saved_usd: float
+    branches: list[BranchCount]
 
 
 def last_days(state: State, days: int) -> list[str]:
@@ -130,7 +144,26 @@ def report(state: State, days: int) -> UsageReport:
         unmetered_agents=[name for name, kind in state.settings.kinds.items() if kind.cost == "unknown"],
         batches=batched(state.store),
         saved_usd=sum(day.saved_usd for day in by_day),
+        branches=_count_branches(state, by_day[0].day, by_task),
     )
+
+
+def _count_branches(state: State, first_day: str, spent: list[TaskSpend]) -> list[BranchCount]:
+    if branches.waiting(state.store):
+        from ..requests.branches import reconcile
+
+        reconcile(state)
+    lines: dict[tuple[str | None, str, str | None], Counter[str]] = defaultdict(Counter)
+    for task_id, label, group, fate in usage.branches(
+        state.store, int(datetime.fromisoformat(first_day).timestamp() * 1000)
+    ):
+        lines[task_id, label, group][fate] += 1
+    costs, found = {(each.id, each.group): each.cost_usd for each in spent}, []
+    for (task_id, label, group), count in lines.items():
+        cost, landed = costs.get((task_id, group)), count["landed"]
+        each = cost / landed if cost and landed else None
+        found.append(BranchCount(task_id, label, group, landed, count["discarded"], count["waiting"], each))
+    return found
 
 
 def forecast(state: State) -> list[Forecast]:

@@ -6,6 +6,7 @@ from ...store.database import Store
 from ...store.rows import Row
 from ...workers.protocol import Go
 from ..lifecycle import inputs
+from ..lifecycle.branches import earlier, plan_of
 
 _NAMES_REMEMBERED = 200
 _ID_CHARS = 10
@@ -18,10 +19,14 @@ def plan(store: Store, row: Row, go: Go) -> None:
     go.branch_words = _words(store, _answered(store, row))
     go.used_branches = tuple(left.branch for left in threads.branches(store, row.seq, _NAMES_REMEMBERED))
     go.branch = threads.branch(store, row.seq)
+    if row.payer and (stored := plan_of(store, row.seq)):
+        go.landing = stored.landing
     if row.options.after and "base" in tasks.defaulted(store, row.seq):
         match inputs.branches(store, row):
             case [only]:
                 go.branch, go.parent_commit = only.name, only.commit
+    go.earlier = earlier(store, row, go.branch)
+    go.used_branches += tuple(each.name for each in go.earlier)
 
 
 def _answered(store: Store, row: Row) -> Row:

@@ -12,9 +12,10 @@ from ...common.disk import checkouts_directory, histories_directory, scratch_dir
 from ...common.errors import StoreError, TickworkError
 from ...common.records import At
 from ...common.text import clean, one_line
-from ...store import accounts, database, overview, pruning, runs, tasks
+from ...store import accounts, branches, database, overview, pruning, runs, tasks
 from ...store.database import Store
 from ...store.rows import Row
+from ..lifecycle.branches import record
 from ..log import Log
 from ..schedules import holidays
 from ..schedules.times import local_day
@@ -71,6 +72,11 @@ def tidy(state: State) -> None:
     prune(state, pruning.caused(store, ended_by), ended_by)
     with store.transaction():
         accounts.forget_before(store, accounts.TOTAL, local_day(now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)[0])
+        branches.forget_before(store, now - limits.SPEND_DAYS_KEPT * limits.DAY_MS)
+    if branches.waiting(store):
+        from ..requests.branches import reconcile
+
+        reconcile(state)
     locks.sweep(state.directory)
     for cache in disk.listings_directory(state.directory).glob("t-*"):
         if not (watch := tasks.find(store, cache.name)) or watch.status == "cancelled":
@@ -121,7 +127,7 @@ def _finish(state: State, folder: Path) -> None:
     if row and (saved or checkout.warnings):
         with state.store.transaction():
             if saved:
-                runs.set_branch(state.store, row.seq, slot, *saved)
+                record(state.store, row, slot, *saved)
             _warn(state, runs.latest_at(state.store, row.seq, slot), checkout.warnings)
     checkout.remove()
 

@@ -35,9 +35,11 @@ from ...workers.protocol import (
 )
 from ..accounts.permits import Permits
 from ..lifecycle import approvals, deadlines, notices, policies, transitions
+from ..lifecycle.branches import record
 from ..lifecycle.policies import Verdict
 from ..requests import abilities
 from ..schedules.times import local_day
+from . import landings
 from .unit_of_work import ActiveSession, Ended, Funded, UnitOfWork
 
 _LOOK_AGAIN_MS = 200
@@ -272,7 +274,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         active = _with_warnings(work, active, turn.warnings)
     row, run, now = active.row, active.run, work.now
     if turn.branch:
-        runs.set_branch(work.store, row.seq, run.slot, *turn.branch)
+        record(work.store, row, run.slot, *turn.branch)
     elif turn.skip_cause:
         notices.about_stall(work.store, row, f"review {row.id} {row.last_success_at}", turn.skip_cause, now)
     if row.capped and turn.end not in ("skipped", "suspended") and not (turn.failure and turn.failure.hold):
@@ -323,6 +325,8 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
     if outcome in ("failed", "blocked") and row.options.attach and row.turn:
         outdated |= all(step.role == "user" for step in sessions.steps_of_turn(work.store, row.turn))
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
+    if row.payer and row.options.worktree:
+        landings.after_turn(work, verdict, turn)
     if turn.failure and turn.failure.stops_group:
         _stop_group(work, row, turn.failure)
         work.release(active)

@@ -152,6 +152,11 @@ def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
     return None if row.phase == "scheduled" and not row.is_due(state.clock()) else waits.blocker(row, in_force)
 
 
+def is_branch(state: State, ref: str) -> bool:
+    """For a `ref` that may be either. A task's name comes first."""
+    return ref.startswith("tickwork/") and not views.find(state.store, clean(ref), exact=False)
+
+
 def task(state: State, caller: Caller, ref: str) -> int:
     """A name that several tasks have means the one that has not ended, if there is just one."""
     store, parent = state.store, caller.parent

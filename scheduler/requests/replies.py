@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
 from ...common.records import ASK_RUN, TASK_FAILED, NewTask
-from ...store import accounts, chains, search, sessions, tasks, threads, views
+from ...store import accounts, branches, chains, search, sessions, tasks, threads, views
+from ...store.branches import Written
 from ...store.rows import Row
 from ..lifecycle import approvals, placeholders
 from ..state import State
@@ -16,27 +17,56 @@ from . import actions, creation, lookup, rights
 from .rights import Caller
 
 
-def reply(state: State, caller: Caller, seq: int, text: str, key: str | None) -> int:
-    """Store the one-shot that answers a task, and give its number."""
+def reply(state: State, caller: Caller, seq: int, text: str, key: str | None, about: Written | None = None) -> int:
+    """Store the one-shot that answers a task, or its work on one branch, and give its number."""
     store = state.store
-    row = tasks.get(store, seq)
+    asked = row = tasks.get(store, seq)
     row = tasks.get(store, row.item_of) if row.item_of else row
     if state.settings.kind_of(row.agent).runs_message:
         raise BadInput(f"{row.id} is a shell task, so a reply would be run as a command. Create a task instead.")
     if not caller.owner:
         rights.require_may_instruct(caller, state.settings, row, actions.rights_in_session(state, row), "replied to")
+    if not about and row.options.each and row.options.worktree:
+        about = _only_branch(state, asked)
     new = creation.derived(store, row, "reply", text, session_id=sessions.id_of(store, row.session), key=key)
     new = documents.decode(documents.encode(new), NewTask)
     with writing(store, state.clock) as writer:
-        values = placeholders.values(store, row)
+        values = about.values if about else placeholders.values(store, row)
         made, is_new = creation.create(state, _with_rights_of(row, caller), new, values=values, replies_to=row)
         if is_new:
             accounts.inherit(store, made, row, fresh=caller.owner or caller.signed_in)
             writer.change([made], lambda each: actions.hurry(state, caller, each, writer))
-            _remember_outcome(writer, row)
-            _withdraw_questions(writer, row)
+            introduce(writer, made, row, about.name if about else None)
     state.wake_leaders()
     return made
+
+
+def _only_branch(state: State, row: Row) -> Written | None:
+    """Of an --each or one of its items."""
+    from .branches import of_task, which
+
+    if (waiting := of_task(state, row))[1:]:
+        raise which(row, waiting)
+    if not waiting and placeholders.under(row.options, "item"):
+        raise BadInput(
+            f"{row.id} has no branch that awaits review, so its commands have no item. Create a task instead."
+        )
+    return next(iter(waiting), None)
+
+
+def introduce(writer: Writer, made: int, row: Row, branch: str | None = None) -> None:
+    """Tell a new reply's session and followers what it answers."""
+    store = writer.store
+    if branch:
+        branches.assign(store, made, branch)
+    items = tasks.get_many(store, branches.items_on(store, row.seq, branch)) if branch else []
+    for item in items:
+        writer.remember(
+            replace(row, turn=None, message=item.message), item.result or f"{TASK_FAILED}: {item.last_error}"
+        )
+    if not items:
+        _remember_outcome(writer, row)
+    _withdraw_questions(writer, row)
 
 
 def _withdraw_questions(writer: Writer, row: Row) -> None:

@@ -314,3 +314,28 @@ CREATE INDEX transcripts_kept ON transcripts (session) WHERE kept;
 
 -- What each case of a trial is given. See `Replay` in workers/turn/replay.py.
 CREATE TABLE replays (task INTEGER PRIMARY KEY, body BLOB NOT NULL);
+-- ==== Branches ====
+
+-- See store/branches.py.
+CREATE TABLE branches (
+    seq INTEGER PRIMARY KEY,
+    name TEXT NOT NULL,
+    task INTEGER,
+    run INTEGER NOT NULL,
+    commit_id TEXT,
+    placeholders TEXT NOT NULL DEFAULT '{}',
+    options TEXT,                        -- those of `task`, once that has been pruned
+    state TEXT NOT NULL DEFAULT 'waiting' CHECK (state IN ('waiting', 'landed', 'discarded')),
+    reason TEXT,
+    ended_at INTEGER
+);
+CREATE INDEX branches_name ON branches (name);
+CREATE INDEX branches_task ON branches (task);
+CREATE UNIQUE INDEX branches_waiting ON branches (name, task) WHERE state = 'waiting';
+-- The first run on a branch is that of the task which began it. Later ones are replies.
+INSERT INTO branches (name, run, task)
+SELECT r.branch, min(r.seq), coalesce(t.item_of, t.seq) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
+WHERE r.branch NOT NULL GROUP BY r.branch ORDER BY 2;
+
+ALTER TABLE tasks ADD COLUMN on_branch TEXT;   -- the branch that a reply or a landing is for, if one was named
+ALTER TABLE tasks ADD COLUMN landing TEXT;     -- see `Plan` in scheduler/lifecycle/branches.py

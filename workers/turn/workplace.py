@@ -41,7 +41,9 @@ _LONGEST_RETRY_MS = 900_000
 def _require_review(attempt: Attempt, repository: Repository) -> None:
     """Skip a slot while too many of the task's earlier branches wait for the owner."""
     go, most = attempt.go, limits.BRANCHES_UNREVIEWED
-    waiting = repository.unreviewed(go.item_of or attempt.turn.task_id, _base(attempt), at_least=most, but_slot=go.slot)
+    waiting = repository.unreviewed(
+        go.item_of or attempt.turn.task_id, base_of(attempt), at_least=most, but_slot=go.slot
+    )
     if len(waiting) < most:
         return
     cause = f"{len(waiting)} branches of this task await review in {repository.top}, such as {waiting[0]}."
@@ -99,7 +101,7 @@ async def enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> S
     attempt.checkout = checkout
     if _is_confined(attempt):
         repository = await in_thread(Repository, Path(attempt.turn.options.workdir or ""))
-        base = await in_thread(repository.find, _base(attempt))
+        base = await in_thread(repository.find, base_of(attempt))
         parents = (attempt.go.parent_branch or "").split()
         await in_thread(checkout.confine, histories_directory(attempt.setup.state_dir), base, parents)
     return await _sandbox(attempt, checkout.scratch, net=net)
@@ -133,14 +135,18 @@ async def set_up(attempt: Attempt, checkout: Checkout) -> None:
         await in_thread(lambda: checkout.disown(checkout.changed()))
 
 
-def _check_out(attempt: Attempt, repository: Repository, checkout: Checkout) -> str | None:
-    """Check out the base. Returns the branch that the turn is to continue, if there is one."""
-    base = _base(attempt)
-    repository.require_prefix()
+def fetch_base(attempt: Attempt, repository: Repository) -> None:
     try:
-        repository.fetch(base)
+        repository.fetch(base := base_of(attempt))
     except GitError as error:
         attempt.warn(f"{base} could not be fetched, so the turn began from an older commit of it. {error}")
+
+
+def _check_out(attempt: Attempt, repository: Repository, checkout: Checkout) -> str | None:
+    """Check out the base. Returns the branch that the turn is to continue, if there is one."""
+    base = base_of(attempt)
+    repository.require_prefix()
+    fetch_base(attempt, repository)
     if not (earlier := _earlier_branch(attempt, repository)):
         _require_review(attempt, repository)
     try:
@@ -162,7 +168,7 @@ def _until_online(attempt: Attempt, cause: str) -> Failed:
 
 def _earlier_branch(attempt: Attempt, repository: Repository) -> str | None:
     """That of an earlier attempt at the slot, or else the one that a reply or a follower goes on with."""
-    go, task_id, base = attempt.go, attempt.turn.task_id, _base(attempt)
+    go, task_id, base = attempt.go, attempt.turn.task_id, base_of(attempt)
     if own := repository.branches_of(go.item_of or task_id, base, go.slot, task_id if go.item_of else None):
         return go.branch if go.branch in own else own[0]
     # A parent may have worked in another repository.
@@ -178,7 +184,7 @@ def _earlier_branch(attempt: Attempt, repository: Repository) -> str | None:
 def _brief(attempt: Attempt, checkout: Checkout) -> None:
     attempt.briefing.append(_CHECKOUT)
     if (branches := attempt.go.parent_branch) == checkout.branch:
-        attempt.briefing.append(_CONTINUED.format(branch=branches, base=_base(attempt)))
+        attempt.briefing.append(_CONTINUED.format(branch=branches, base=base_of(attempt)))
     elif branches:
         attempt.briefing.append(f"{_EARLIER_WORK} {one_line(branches, _BRANCHES_CHARS)}")
 
@@ -239,7 +245,7 @@ def folder_of(attempt: Attempt) -> Path:
     return checkouts_directory(attempt.setup.state_dir) / f"{attempt.turn.task_id}@{attempt.go.slot}"
 
 
-def _base(attempt: Attempt) -> str:
+def base_of(attempt: Attempt) -> str:
     return attempt.turn.options.base or "HEAD"
 
 

@@ -64,8 +64,8 @@ class Git:
         self._options = [*(word for setting in _SETTINGS for word in ("-c", setting)), *map(str, options)]
         self._env = environment(os.environ) | variables
 
-    def __call__(self, *arguments: str | Path, stdin: str = "", whole: bool = False) -> str:
-        """The output, less its last line break unless it is wanted `whole`."""
+    def __call__(self, *arguments: str | Path, stdin: str = "", whole: bool = False, ok: Collection[int] = (0,)) -> str:
+        """The output, less its last line break unless it is wanted `whole`. Exit codes not in `ok` raise."""
         command = ["git", "--no-pager", "--literal-pathspecs", *self._options, *arguments]
         try:
             ended = subprocess.run(
@@ -75,7 +75,7 @@ class Git:
             raise GitError(f"git {arguments[0]} was stopped after {self._timeout_s} s.", "worktree") from None
         except FileNotFoundError:
             raise GitError("A worktree needs git. Install it: sudo apt install git", "worktree") from None
-        if ended.returncode:
+        if ended.returncode not in ok:
             raise GitError(f"git {arguments[0]} failed: {ended.stderr.decode(errors='replace').strip()}", "worktree")
         return os.fsdecode(ended.stdout).removesuffix("" if whole else "\n")
 
@@ -240,19 +240,24 @@ class Repository:
             return branches
         listed = self.git("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads/tickwork").split()
         tips = dict(zip(listed[::2], listed[1::2], strict=True))
+        landed = self.landed({tips[branch] for branch in branches if branch in tips}, commit)
+        return [branch for branch in branches if branch in tips and tips[branch] not in landed]
+
+    def landed(self, tips: set[str], commit: str) -> set[str]:
+        """Those of the commits whose changes are in the base `commit`."""
         with _judging:
             landed = _verdicts(self.git_dir, commit)
-            if new := {tips[branch] for branch in branches if branch in tips} - landed.keys():
+            if new := tips - landed.keys():
                 with TemporaryDirectory() as folder:
                     options = ("--git-dir", self.git_dir, "-c", "apply.whitespace=nowarn")
                     (staged := Git(*options, GIT_INDEX_FILE=f"{folder}/index"))("read-tree", commit)
-                    landed.update((tip, self.has_landed(tip, commit, staged)) for tip in new)
-        return [branch for branch in branches if branch in tips and not landed[tips[branch]]]
+                    landed.update((tip, self._has_landed(tip, commit, staged)) for tip in new)
+        return {tip for tip in tips if landed[tip]}
 
     def _fork(self, base: str | None, tip: str) -> str:
         return (base and self.git.maybe("merge-base", base, tip)) or self.git.tree_of(None)
 
-    def has_landed(self, tip: str, base: str, staged: Git) -> bool:
+    def _has_landed(self, tip: str, base: str, staged: Git) -> bool:
         """Whether the base has the changes now, or had them by a squash or a rebase and has moved on since."""
         git, fork = self.git, self._fork(base, tip)
         files = git.names("diff", "--name-only", "--no-renames", fork, tip, "--")

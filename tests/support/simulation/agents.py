@@ -105,5 +105,7 @@ class Agents(Feature):
         """The name, diffstat and new commit of the branch that a turn in a worktree leaves."""
         if not run.flight.turn.options.worktree:
             return None
+        if run.task.kind == "reply" and any(each.group or "each" in each.options for each in run.task.causes()):
+            return None  # It would complete a row or an item that has failed, which has tests of its own.
         name = run.flight.go.branch or f"{run.task.name}/{run.flight.go.slot}"
         return name, "1 file", f"{self.pick.getrandbits(32):x}"

@@ -12,6 +12,7 @@ from support.simulation import tasks
 from support.simulation.agents import commit_step, new_step
 from support.simulation.feature import Feature, move
 from support.simulation.model import ENDED, HOUR, MINUTE, SECOND, Task, require
+from tickwork.common.errors import BadInput
 from tickwork.workers.protocol import Answer, TaskToolCall
 
 _OWNERS_ONLY = {"worktree": True, "check": "make test", "env": {"TARGET": "staging"}}
@@ -78,7 +79,12 @@ class Derivation(Feature):
     def reply(self, source=None, scheduler=None):
         if source := source or (tasks.has_room(self.world) and self.world.choose("pending", *ENDED)):
             task = self._derive(source, "reply", session=source.session)
-            self.world.add(task, (scheduler or self.scheduler).reply(source.id, task.message).id)
+            try:
+                made = (scheduler or self.scheduler).reply(source.id, task.message)
+            except BadInput:
+                require({"each", "worktree"} <= source.options.keys(), "derived", source, "refused a reply")
+                return None  # It has several branches.
+            self.world.add(task, made.id)
             return task
         return None
 

@@ -1,0 +1,128 @@
+"""The branches that tasks have written to, and what became of each. The record outlasts runs and items."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ..common.records import Options
+from .database import Store, as_json
+from .rows import read_options
+
+Fate = Literal["waiting", "landed", "discarded"]
+
+
+class Written(Struct):
+    """One task's work on one branch. Its replies and items count as the task, which is None once it is pruned.
+
+    A `waiting` branch may since have been merged or deleted with plain git.
+    """
+
+    seq: int
+    name: str
+    task: int | None
+    run: int
+    commit: str | None
+    state: Fate
+    reason: str | None
+    placeholders_json: str
+    options_json: str
+
+    @property
+    def options(self) -> Options:
+        return read_options(self.options_json)
+
+    @property
+    def values(self) -> dict[str, str]:
+        """Of the placeholders in the task's check and setup."""
+        return msgspec.json.decode(self.placeholders_json, type=dict[str, str])
+
+
+def _select(store: Store, where: str, *parameters: object) -> list[Written]:
+    query = """SELECT b.seq, b.name, task, run, commit_id, state, reason, placeholders, coalesce(t.options, b.options)
+        FROM branches b LEFT JOIN tasks t ON t.seq = b.task"""
+    return [Written(*row) for row in store.all(f"{query} WHERE {where}", parameters)]
+
+
+def named(store: Store, name: str) -> list[Written]:
+    """Oldest first, as in the next two."""
+    return _select(store, "b.name = ? ORDER BY b.seq", name)
+
+
+def waiting(store: Store, *, task: int | None = None, group_id: str | None = None) -> list[Written]:
+    """Of one task, of one group's members, or of all."""
+    if task:
+        return _select(store, "+state = 'waiting' AND task = ? ORDER BY b.seq", task)
+    return _select(store, "state = 'waiting' AND (?1 IS NULL OR t.group_id = ?1) ORDER BY b.seq", group_id)
+
+
+def latest(store: Store, task: int, state: Fate, limit: int) -> list[Written]:
+    return _select(store, "task = ? AND +state = ? ORDER BY ended_at DESC, b.seq DESC LIMIT ?", task, state, limit)[
+        ::-1
+    ]
+
+
+def add(store: Store, name: str, task: int, run: int, commit: str, values: Mapping[str, str]) -> None:
+    store.all(
+        """INSERT INTO branches (name, task, run, commit_id, placeholders) VALUES (?1, ?2, ?3, ?4, ?5)
+        ON CONFLICT DO UPDATE SET run = ?3""",
+        [name, task, run, commit, as_json(values)],
+    )
+    # Other tasks may have written to it too. Another repository may have a branch of the same name.
+    found = [each for each in named(store, name) if each.state == "waiting"]
+    workdir = next(each.options.workdir for each in found if each.task == task)
+    beside = [(commit, each.seq) for each in found if each.options.workdir == workdir]
+    store.each("UPDATE branches SET commit_id = ? WHERE seq = ?", beside)
+
+
+def end(store: Store, seqs: Sequence[int], fate: Fate, now: int, reason: str | None = None) -> None:
+    query = """UPDATE branches SET state = ?, ended_at = ?, reason = coalesce(?, reason)
+        WHERE seq IN (SELECT value FROM json_each(?))"""
+    store.all(query, [fate, now, reason, as_json(seqs)])
+
+
+def forget_before(store: Store, ended_at: int) -> None:
+    store.all("DELETE FROM branches WHERE ended_at < ?", [ended_at])
+
+
+def keep_of_pruned(store: Store, tasks: Sequence[int]) -> None:
+    """Call this before the tasks go. Their checks still bind a branch that a kept task has written to as well."""
+    query = """UPDATE branches SET task = NULL, options = (SELECT options FROM tasks WHERE seq = branches.task)
+        WHERE task IN (SELECT value FROM json_each(?)) RETURNING 1"""
+    if store.all(query, [as_json(tasks)]):
+        store.all(
+            """DELETE FROM branches AS b WHERE task IS NULL
+            AND NOT EXISTS (SELECT 1 FROM branches WHERE name = b.name AND +task NOT NULL)"""
+        )
+
+
+def reply_of(store: Store, written: Written) -> str:
+    return store.value("SELECT reply FROM runs WHERE seq = ? AND branch = ?", [written.run, written.name]) or ""
+
+
+def left_by(store: Store, task: int, slot: int) -> str | None:
+    query = "SELECT branch FROM runs WHERE task = ? AND slot = ? AND branch NOT NULL ORDER BY seq DESC LIMIT 1"
+    name: str | None = store.value(query, [task, slot])
+    return name
+
+
+def items_on(store: Store, each: int, name: str) -> list[int]:
+    """The items of an --each that have written to the branch, and are still kept."""
+    query = """SELECT seq FROM tasks t WHERE item_of = ?
+        AND EXISTS (SELECT 1 FROM runs WHERE task = t.seq AND branch = ?)"""
+    return store.column(query, [each, name])
+
+
+def live_with_checkouts(store: Store) -> list[int]:
+    """The tasks with --worktree that have a slot in a queue, or have begun one."""
+    return store.column("""SELECT seq FROM tasks WHERE position NOT NULL AND instr(options, '"worktree":true')""")
+
+
+def assign(store: Store, task: int, branch: str, plan_json: str | None = None) -> None:
+    store.all("UPDATE tasks SET on_branch = ?, landing = ? WHERE seq = ?", [branch, plan_json, task])
+
+
+def plan_of(store: Store, task: int) -> str | None:
+    plan: str | None = store.value("SELECT landing FROM tasks WHERE seq = ?", [task])
+    return plan

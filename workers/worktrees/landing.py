@@ -1,0 +1,192 @@
+"""The git work of a landing: merge a branch with its base, move the base, and delete the branch.
+
+Merges are made in the object store, so nothing of the owner's changes until `advance`.
+"""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ...common.errors import Conflict
+from ...common.text import one_line
+from .repository import INERT, PLAIN_DIFF, Git, GitError, Repository, environment
+
+_FILES_CHARS = 500
+_MARKER = "^(<{7}|>{7}) [0-9a-f]{40}"
+
+
+class Target(NamedTuple):
+    """The local branch that is landed on, its commit, and the commit on top of which the change goes."""
+
+    name: str
+    old: str | None
+    onto: str | None
+
+
+class Merge(NamedTuple):
+    """With `conflicts`, the tree has markers in them."""
+
+    tree: str
+    conflicts: list[str]
+
+
+def tip_of(repository: Repository, branch: str) -> str | None:
+    return repository.git.commit_of(f"refs/heads/{branch}")
+
+
+def _contains(repository: Repository, commit: str, ancestor: str) -> bool:
+    return repository.git.maybe("merge-base", "--is-ancestor", ancestor, commit) is not None
+
+
+def target_of(repository: Repository, base: str) -> Target:
+    """For a base such as `origin/main` it is the branch that tracks that, brought level with it if it is behind."""
+    git = repository.git
+    if (local := tip_of(repository, base)) or git.maybe("symbolic-ref", "-q", "HEAD") == f"refs/heads/{base}":
+        return Target(base, local, local)
+    upstream = git.maybe("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", base)
+    listed = git("for-each-ref", "--format=%(refname:lstrip=2) %(upstream)", "refs/heads").splitlines()
+    names = [name for name, _, tracked in (line.partition(" ") for line in listed) if upstream and tracked == upstream]
+    names = [name for name in names if name == (upstream or "").split("/", 3)[-1]] or names
+    if len(names) != 1:
+        raise Conflict(
+            f"The base {base} is not a local branch, and {'several track' if names else 'none tracks'} it. "
+            "Name the branch to land on with `tickwork task edit --base`."
+        )
+    old, remote = tip_of(repository, names[0]), git.commit_of(base)
+    return Target(names[0], old, remote if old and remote and _contains(repository, remote, old) else old)
+
+
+def require_level(repository: Repository, base: str, target: Target, tip: str) -> None:
+    """A branch that began at `origin/main` must not bring that one's commits along as its own change."""
+    fork = repository.git.maybe("merge-base", repository.find(base) or tip, tip)
+    if fork and target.onto and not _contains(repository, target.onto, fork):
+        raise Conflict(f"{target.name} and {base} have diverged. Bring {target.name} up to date first.")
+
+
+def merge(repository: Repository, onto: str | None, tip: str) -> Merge:
+    git = repository.git
+    if not onto:
+        return Merge(git.tree_of(tip), [])
+    options = ("--write-tree", "-z", "--name-only", "--no-messages", "--allow-unrelated-histories")
+    tree, *conflicts = git("merge-tree", *options, tip, onto, ok=(0, 1)).rstrip("\0").split("\0")
+    # A repair that failed, or overlooked a file, leaves markers in a branch that merges cleanly.
+    touched = git.names("diff", *PLAIN_DIFF, "--name-only", "--no-renames", f"-G{_MARKER}", onto, tree, "--")
+    marked = [path for path in touched if git.maybe("grep", "-qE", _MARKER, tree, "--", path) is not None]
+    return Merge(tree, sorted({*conflicts, *marked}))
+
+
+def listed(paths: list[str]) -> str:
+    return one_line(", ".join(os.fsencode(path).decode(errors="replace") for path in paths), _FILES_CHARS, "…")
+
+
+def _commit(repository: Repository, like: str, tree: str, parents: list[str], message: str) -> str:
+    """By the author of the commit `like`."""
+    name, email = repository.git("log", "-1", "--format=%an%n%ae", like, "--").split("\n")
+    git = Git("--git-dir", repository.git_dir, "-c", f"user.name={name}", "-c", f"user.email={email}")
+    return git(
+        "commit-tree", "--no-gpg-sign", *(word for each in parents for word in ("-p", each)), tree, stdin=message
+    )
+
+
+def squash(repository: Repository, onto: str | None, tip: str, tree: str) -> str:
+    """One commit with the messages of all of the branch's. It is `onto` itself if that has the change already."""
+    git = repository.git
+    if onto and tree == git.tree_of(onto):
+        return onto
+    messages = git("log", "--reverse", "--no-merges", "--format=%B", f"{onto}..{tip}" if onto else tip, "--")
+    return _commit(repository, tip, tree, [onto] if onto else [], messages.strip() + "\n")
+
+
+def catch_up(repository: Repository, branch: str, base: str) -> list[str]:
+    """Merge the base into the branch, for an agent that cannot run `git merge`. Gives the files that conflict."""
+    tip, target = tip_of(repository, branch), target_of(repository, base)
+    if not tip:
+        raise Conflict(f"The branch {branch} is gone, so there is nothing to mend.")
+    require_not_checked_out(repository, branch)
+    merged = merge(repository, target.onto, tip)
+    if target.onto and not _contains(repository, tip, target.onto):
+        commit = _commit(repository, tip, merged.tree, [tip, target.onto], f"Merge {target.name} into {branch}\n")
+        repository.git("update-ref", "-m", "tickwork", f"refs/heads/{branch}", commit, tip)
+    return merged.conflicts
+
+
+def _checked_out_in(repository: Repository, branch: str) -> str:
+    """The folder of the owner's that has the branch, if any."""
+    common = Path(repository.git("rev-parse", "--path-format=absolute", "--git-common-dir"))
+    for file in (*common.glob("rebase-*/head-name"), *common.glob("worktrees/*/rebase-*/head-name")):
+        if os.fsdecode(file.read_bytes()).strip() == f"refs/heads/{branch}":
+            raise Conflict(f"{branch} is being rebased. Finish or abort that first.")
+    return repository.git("for-each-ref", "--format=%(worktreepath)", f"refs/heads/{branch}") or (
+        str(repository.top) if repository.current() == branch else ""
+    )
+
+
+def require_not_checked_out(repository: Repository, branch: str) -> None:
+    if folder := _checked_out_in(repository, branch):
+        raise Conflict(f"{branch} is checked out in {folder}. Switch to another branch there first.")
+
+
+def require_clear_way(repository: Repository, target: Target, tree: str) -> None:
+    """Git itself would bring back a file that the owner has deleted."""
+    if not (folder := _checked_out_in(repository, target.name)):
+        return
+    git = repository.git
+    changed = set(git.names("diff", "--name-only", "--no-renames", git.tree_of(target.old), tree, "--"))
+    options = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignore-submodules")
+    dirty = {entry[3:] for entry in Git("-C", folder).names("status", *options)}
+    if paths := sorted(changed & dirty):
+        raise Conflict(f"Uncommitted changes in {folder} are in the way: {listed(paths)}. Commit or stash them first.")
+
+
+def advance(repository: Repository, target: Target, commit: str) -> None:
+    """Move the base to the commit, with its files if it is checked out."""
+    if tip_of(repository, target.name) != target.old:
+        raise Conflict(f"{target.name} moved while the branch was being checked. Land it again.")
+    require_clear_way(repository, target, commit)
+    if not (folder := _checked_out_in(repository, target.name)):
+        repository.git("update-ref", "-m", "tickwork: land", f"refs/heads/{target.name}", commit, target.old or "")
+        return
+    settings = [word for each in (*INERT, "core.fsync=committed", "maintenance.auto=false") for word in ("-c", each)]
+    options = (
+        "--quiet",
+        "--ff-only",
+        "--no-squash",
+        "--no-autostash",
+        "--no-overwrite-ignore",
+        "--no-verify-signatures",
+    )
+    # Git is orphaned in a session of its own. Whatever kills this worker must not leave half of the files written.
+    ended = subprocess.run(
+        ["sh", "-c", '"$@" &', "sh", "git", "-C", folder, *settings, "merge", *options, commit],
+        env=environment(os.environ),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        start_new_session=True,
+    )
+    if not _contains(repository, f"refs/heads/{target.name}", commit):
+        raise GitError(f"git merge failed in {folder}: {ended.stderr.decode(errors='replace').strip()}", "worktree")
+
+
+def delete(repository: Repository, branch: str, tip: str) -> None:
+    """Only if it is still at `tip`."""
+    require_not_checked_out(repository, branch)
+    repository.git("update-ref", "-d", f"refs/heads/{branch}", tip)
+
+
+def fates(
+    repository: Repository, base: str, branches: Mapping[str, str | None]
+) -> dict[str, Literal["waiting", "landed", "discarded"]]:
+    """What git shows of each branch. One that is gone is judged by the commit that it last had."""
+    try:
+        onto = target_of(repository, base).onto
+    except Conflict:
+        onto = None
+    bases = dict.fromkeys(filter(None, (onto, repository.find(base))))
+    tips = {name: tip_of(repository, name) for name in branches}
+    known = {name: tips[name] or (last and repository.git.commit_of(last)) for name, last in branches.items()}
+    landed: set[str] = set()
+    for commit in bases:
+        landed |= repository.landed(set(filter(None, known.values())), commit)
+    return {name: "landed" if known[name] in landed else "waiting" if tips[name] else "discarded" for name in branches}
