@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from ..common import limits
 from . import groups
 from .database import Store, as_json
+from .queue import FOREVER
 from .rows import Row
 
 _THESE = "IN (SELECT value FROM json_each(?2))"
 _OPEN = "item_of = ?1 AND gathered IS NULL AND +group_id NOT NULL"
+_LISTED = "EXISTS (SELECT 1 FROM item_keys WHERE task = ?1 AND key = t.key AND unlisted_at IS NULL)"
 # An item that found its slot's --max-cost-usd spent has not run.
 _FAILURES = """SELECT count(*) FROM runs WHERE task = t.seq AND outcome IN ('failed', 'blocked') AND attempt > 0
     AND (error_category != 'budget' OR input_tokens NOT NULL)"""
@@ -76,6 +78,44 @@ def update_values(store: Store, each: Row, entries: Mapping[str, str]) -> list[i
     )
 
 
+def follow_changes(store: Store, each: Row) -> None:
+    """An item that has not begun will read its file as that is now, so it takes the key of the new content."""
+    group_id = groups.of_items(each)
+    waiting = "item_keys k INDEXED BY item_keys_new WHERE task = ? AND value NOT NULL"
+    has_item = "SELECT 1 FROM tasks WHERE group_id = ? AND key = k.key"
+    new_at = dict(store.all(f"SELECT value, key FROM {waiting} AND NOT EXISTS ({has_item})", [each.seq, group_id]))
+    unbegun = f"""SELECT t.seq, t.key, i.cells FROM (SELECT seq, key FROM tasks
+        WHERE {_OPEN} AND completed_at IS NULL AND turn IS NULL) t CROSS JOIN inputs i ON i.task = t.seq
+        WHERE NOT {_LISTED} AND NOT EXISTS (SELECT 1 FROM runs WHERE task = t.seq AND +outcome = 'running')"""
+    for item, old_key, value in store.all(unbegun, [each.seq]) if new_at else ():
+        if key := new_at.pop(value, None):
+            store.all("UPDATE tasks SET key = ? WHERE seq = ?", [key, item])
+            store.all("DELETE FROM item_keys WHERE task = ? AND key = ?", [each.seq, old_key])
+            take(store, each.seq, [key])
+
+
+def still_there(store: Store, each: Row, items: Sequence[int]) -> list[int]:
+    """These items, less those whose content has gone and whose path a newer file has. They would do that file again."""
+    if not (items and each.options.watches_files):
+        return list(items)
+    unlisted = store.all(
+        f"SELECT t.seq, cells FROM tasks t CROSS JOIN inputs ON task = t.seq WHERE t.seq {_THESE} AND NOT {_LISTED}",
+        [each.seq, as_json(items)],
+    )
+    newest = f"""SELECT cells, max(seq) FROM (
+        SELECT cells, t.seq FROM tasks t CROSS JOIN inputs ON task = t.seq WHERE t.group_id = ?3
+        UNION ALL SELECT value, {FOREVER} FROM item_keys INDEXED BY item_keys_new WHERE task = ?1 AND value NOT NULL)
+        WHERE cells {_THESE} GROUP BY cells"""
+    values = as_json([value for _, value in unlisted])
+    newest_at = dict(store.all(newest, [each.seq, values, groups.of_items(each)]) if unlisted else ())
+    replaced = {item for item, value in unlisted if newest_at[value] > item}
+    return [item for item in items if item not in replaced]
+
+
+def ungathered(store: Store, task: int) -> list[int]:
+    return store.column(f"SELECT seq FROM tasks WHERE {_OPEN}", [task])
+
+
 def live(store: Store, task: int) -> list[int]:
     return store.column(f"SELECT seq FROM tasks WHERE {_OPEN} AND completed_at IS NULL", [task])
 
@@ -93,13 +133,14 @@ def stopped(store: Store, task: int) -> list[int]:
 
 def undone(store: Store, each: Row, most_failures: float) -> list[int]:
     """The items that have ended without completing or being denied, and have failed at most so often."""
-    return store.column(
+    items = store.column(
         f"""SELECT t.seq FROM group_counts c CROSS JOIN tasks t INDEXED BY tasks_status
         ON t.status = c.status AND t.seq BETWEEN c.oldest AND c.newest AND +t.group_id = c.group_id
         WHERE c.group_id = ? AND c.n AND c.status IN ('failed', 'blocked', 'cancelled')
         AND NOT {groups.DENIED} AND ({_FAILURES}) <= ?""",
         [groups.of_items(each), most_failures],
     )
+    return still_there(store, each, items)
 
 
 def reopen(store: Store, items: Sequence[int], now: int) -> None:

@@ -40,7 +40,7 @@ def fan_out(writer: Effects, row: Row, listing: Listing | None) -> bool:
     except UnusableInput as error:
         writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
         return False
-    run_requests.pass_on(store, [(row, seq) for seq in item_keys.live(store, row.seq)], now)
+    run_requests.pass_on(store, [(row, seq) for seq in item_keys.ungathered(store, row.seq)], now)
     writer.save(_waiting(replace(row, digest=listing and listing.digest), Wait("task", row.id), now))
     return True
 
@@ -66,8 +66,10 @@ def _take_in(writer: Effects, row: Row, listing: Listing) -> bool:
     if listing.size:
         item_keys.note_listed(store, row.seq, listing.entries, listing.gone, writer.now)
         item_keys.forget_unlisted(store, row, writer.now)
-    # A file may have been renamed since its item was made.
-    moved = item_keys.update_values(store, row, listing.entries) if row.options.watches_files else []
+    moved = []
+    if row.options.watches_files:  # A file may have been renamed or changed since its item was made.
+        moved = item_keys.update_values(store, row, listing.entries)
+        item_keys.follow_changes(store, row)
     owed = [*item_keys.undone(store, row, COMEBACKS), *item_keys.stopped(store, row.seq)]
     _update(writer, row, moved, owed)
     new = item_keys.new(store, row.seq, limits.ITEMS - len(item_keys.live(store, row.seq)))

@@ -9,6 +9,7 @@ from tickwork import BadInput, Conflict, Forbidden, Scheduler
 from tickwork.common import limits
 from tickwork.common.records import KEPT, Usage
 from tickwork.scheduler.requests.rights import Caller
+from tickwork.store.database import as_json
 from tickwork.workers.agents import prompt
 from tickwork.workers.protocol import Listing
 
@@ -318,3 +319,50 @@ def test_reply_stays_in_view_after_older_turns_have_left_it(rig, monkeypatch):
         seen = prompt.fit_history(last.go.history, budget)
         assert (seen[0].content, seen[-2].content) == ("Leave out sport", "Report")
         assert prompt.history_size(seen) <= budget
+
+
+class Folder:
+    """A watch on files that is run by hand. `files` has the key of the content at each path."""
+
+    def __init__(self, rig, **fields):
+        self.rig, self.task = rig, rig.create("{{item.path}}", name="each", watch=".", schedule=every(DAY), **fields)
+
+    def poll(self, files, item=echo):
+        """Gives the items that started."""
+        self.rig.run_now(self.task)
+        (poll,) = self.rig.tick()
+        entries = {key: as_json({"path": path}) for path, key in files.items()}
+        poll.end("skipped", listing=Listing(len(entries), entries))
+        return sorted(flight.turn.message for flight in self.rig.settle(item))
+
+
+def test_file_that_replaces_one_that_failed_is_done_once(rig):
+    folder = Folder(rig, maxAttempts=1)
+    assert folder.poll({"a": "broken", "b": "bad"}, lambda flight: flight.fail("tool")) == ["a", "b"]
+    assert folder.poll({"a": "mended"}) == ["a", "b"]
+    assert folder.poll({"a": "mended"}) == []
+    rig.scheduler.edit(folder.task, {"maxAttempts": 2})
+    assert folder.poll({"a": "mended"}) == []
+    assert folder.poll({"a": "mended", "old": "broken"}) == ["old"]
+
+
+def test_file_that_changes_while_its_item_waits_is_done_once(rig):
+    folder = Folder(rig, ask=["run"])
+    for version in ("first", "second", "third"):
+        assert folder.poll({"a": version}) == []
+    (approval,) = rig.scheduler.approvals()
+    rig.scheduler.approve(approval.id)
+    rig.play(MINUTE, echo)
+    assert [(each.key, each.status) for each in rig.scheduler.results("each")] == [("third", "completed")]
+    folder.poll({"a": "third", "copy": "first"})
+    assert [approval.arguments["message"] for approval in rig.scheduler.approvals()] == ["copy"]
+
+
+def test_command_that_runs_a_slot_also_runs_the_items_that_come_back(scheduler, deployment):
+    scheduler.create({"name": "list", "agent": "remind", "userMessage": "a", "schedule": every(DAY)})
+    each = {"name": "each", "after": ["list"], "each": True, "oncePer": "{{item}}", "maxAttempts": 1}
+    scheduler.create(each | {"agent": "shell", "userMessage": "cat mended"})
+    scheduler.run("list")
+    (deployment.home / "mended").write_text("done")
+    scheduler.run("list")
+    assert [each.result for each in scheduler.results("each")] == ["done"]
