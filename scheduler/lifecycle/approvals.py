@@ -7,9 +7,11 @@ import msgspec
 from ...common.records import ASK_RUN, Wait
 from ...common.stamps import new_id
 from ...store import approvals, groups, sessions
+from ...store import branches as stored_branches
 from ...store.approvals import StoredApproval
 from ...store.database import Store, as_json
 from ...store.rows import Row
+from ...store.threads import Branch
 from ...workers.protocol import Decision, Input, Question
 from ..schedules.schedules import next_slot
 from ..schedules.times import format_duration
@@ -94,8 +96,14 @@ def _about_slot(store: Store, row: Row, handed: Sequence[Input]) -> str:
     shown["values"] = placeholders.values(store, row)
     branches = inputs.branches(store, row)
     shown["branch"] = "\n".join(branch.name for branch in branches)
-    shown["commit"] = "\n".join(branch.commit for branch in branches if branch.commit)
+    shown["commit"] = "\n".join(filter(None, (_tip(store, branch) for branch in branches)))
     return as_json({"agent": row.agent, "message": row.message} | {name: each for name, each in shown.items() if each})
+
+
+def _tip(store: Store, branch: Branch) -> str | None:
+    """Another follower may have continued the branch since the parent left it."""
+    tips = [each.commit for each in stored_branches.named(store, branch.name) if each.state == "waiting"]
+    return tips[-1] if tips and branch.commit not in tips else branch.commit
 
 
 def _denial(asked: StoredApproval, now: int) -> str | None:

@@ -23,7 +23,7 @@ from tickwork.common.limits import DAY_MS
 from tickwork.scheduler import At, Cron, Every, NewTask, Scheduler, Waiting
 from tickwork.scheduler.requests import loading
 from tickwork.scheduler.requests.rights import Caller
-from tickwork.store import outbox
+from tickwork.store import branches, outbox
 
 # With no working directory, so that no path of this machine is stored.
 OWNER = Caller(origin="python", owner=True)
@@ -67,6 +67,9 @@ def fill(deployment, scheduler, model, bot, api):
     with suppress(Waiting):
         scheduler.run("feeds")
 
+    # A real branch would put a path of this machine into the file.
+    with scheduler.state.store.transaction():
+        branches.add(scheduler.state.store, "tickwork/answered", scheduler.find("answered"), 1, "0" * 40, {})
     outbox.note_update(scheduler.state.store, "123456", 7, scheduler.state.clock())
     bot.refuse = lambda _: flood(600)
     steps = iter([tool_call("shell", {"command": "touch sent"}), hang()])

@@ -173,3 +173,16 @@ def test_follower_of_a_reply_is_asked_about_what_a_later_reply_in_the_thread_lea
     rig.scheduler.reply(draft, "No, longer.")
     assert messages(rig.settle(saying("long"))) == ["No, longer."]
     assert pending(rig).arguments["input"] == ["long"]
+
+
+def test_follower_that_continues_the_branch_makes_its_sibling_ask_again(rig, tmp_path):
+    place = {"workdir": str(Repo(tmp_path / "project", {"a": ""}).path), "worktree": True, "allow": ["write"]}
+    fix = rig.create("fix", **place)
+    rig.create("git push", agent="shell", after=[fix], ask=["run"])
+    polish = rig.create("polish", after=[fix], paused=True, **place)
+    rig.settle(saying("fixed", branch=("tickwork/fix", "1 file", "aaaa")))
+    read = pending(rig)
+    rig.scheduler.resume(polish)
+    rig.settle(saying("polished", branch=("tickwork/fix", "2 files", "bbbb")))
+    rig.scheduler.approve(read.id)
+    assert (read.arguments["commit"], pending(rig).arguments["commit"]) == ("aaaa", "bbbb")
