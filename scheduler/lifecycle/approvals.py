@@ -11,7 +11,7 @@ from ...store import branches as stored_branches
 from ...store.approvals import StoredApproval
 from ...store.database import Store, as_json
 from ...store.rows import Row
-from ...store.threads import Branch
+from ...store.runs import Branch
 from ...workers.protocol import Decision, Input, Question
 from ..schedules.schedules import next_slot
 from ..schedules.times import format_duration
