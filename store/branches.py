@@ -123,6 +123,12 @@ def assign(store: Store, task: int, branch: str, plan_json: str | None = None) -
     store.all("UPDATE tasks SET on_branch = ?, landing = ? WHERE seq = ?", [branch, plan_json, task])
 
 
+def landings_of(store: Store, name: str, payer: int) -> list[int]:
+    """With their repairs."""
+    query = "SELECT seq FROM tasks WHERE payer = ? AND on_branch = ? AND landing NOT NULL"
+    return store.column(query, [payer, name])
+
+
 def plan_of(store: Store, task: int) -> str | None:
     plan: str | None = store.value("SELECT landing FROM tasks WHERE seq = ?", [task])
     return plan

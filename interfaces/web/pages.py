@@ -120,6 +120,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "may_reply": overview.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
         "namesake": overview.namesake(scheduler, found),
+        "is_landing": overview.is_landing(scheduler, found.id),
         "repair": scheduler.repair_of(found.id),
         "relatives": overview.relatives(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),

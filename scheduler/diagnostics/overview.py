@@ -12,6 +12,7 @@ from ...store import chains, groups, overview, runs, tasks, threads, usage, view
 from ...store.branches import waiting
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
+from ..lifecycle.branches import landed_by
 from ..lifecycle.deadlines import Batched, batched
 from ..requests import actions, lookup, rights
 from ..requests.lookup import FAILED, Part
@@ -239,6 +240,10 @@ def failed_follower(scheduler: Scheduler, chain: Sequence[Part], task: Task) -> 
             if denied or part.state in FAILED:
                 return part
     return None
+
+
+def is_landing(scheduler: Scheduler, ref: str) -> bool:
+    return bool(landed_by(scheduler.state.store, scheduler.find(ref)))
 
 
 def branch_of(scheduler: Scheduler, ref: str, name: str) -> tuple[Task, str]:

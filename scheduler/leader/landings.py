@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ...common.locks import SERVE
-from ...store import accounts, branches, tasks, threads, views
+from ...store import accounts, branches, inbox, tasks, threads, views
 from ...store.database import as_json
 from ...store.rows import Row
 from ...store.tasks import Source
@@ -23,6 +23,8 @@ def after_turn(work: UnitOfWork, verdict: Verdict, turn: Finished) -> None:
             _complete_mended(work, row, turn, turn.branch[0])
     elif turn.end == "replied":
         branches.end(work.store, plan.written, "landed", work.now)
+        # Its earlier failures are news no longer.
+        inbox.forget(work.store, branches.landings_of(work.store, plan.landing.branch, row.payer or 0), ())
     elif failure and failure.category == "check":
         _start_repair(work, row, plan, failure.message)
 
@@ -39,6 +41,7 @@ def _start_repair(work: UnitOfWork, landing: Row, plan: Plan, cause: str) -> Non
     repair = tasks.find(store, draft.id)
     assert repair
     accounts.inherit(store, repair.seq, mender, fresh=True)
+    work.writer.change([repair.seq], lambda row: replace(row, backlog=False))
     replies.introduce(work.writer, repair.seq, mender, branch := plan.landing.branch)
     branches.assign(store, repair.seq, branch, as_json(Plan(replace(plan.landing, checks=[], is_repair=True))))
     branches.assign(store, landing.seq, branch, as_json(replace(plan, repair_id=repair.id)))

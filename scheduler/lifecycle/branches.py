@@ -32,6 +32,12 @@ def plan_of(store: Store, task: int) -> Plan | None:
     return msgspec.json.decode(stored, type=Plan) if stored else None
 
 
+def landed_by(store: Store, task: int) -> str | None:
+    """The branch, if the task is a landing."""
+    plan = plan_of(store, task)
+    return plan.landing.branch if plan and not plan.landing.is_repair else None
+
+
 def author(store: Store, row: Row) -> int:
     """The task that a turn's work counts for: that of an item, or the first of a thread that is still kept."""
     thread = [row.item_of] if row.item_of else threads.members(store, row.seq)

@@ -10,6 +10,7 @@ from ...store import accounts, branches, chains, search, sessions, tasks, thread
 from ...store.branches import Written
 from ...store.rows import Row
 from ..lifecycle import approvals, placeholders
+from ..lifecycle.branches import landed_by
 from ..state import State
 from ..validation import documents
 from ..writer import Writer, writing
@@ -22,6 +23,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None, ab
     store = state.store
     asked = row = tasks.get(store, seq)
     row = tasks.get(store, row.item_of) if row.item_of else row
+    _require_no_landing(state, row)
     if state.settings.kind_of(row.agent).runs_message:
         raise BadInput(f"{row.id} is a shell task, so a reply would be run as a command. Create a task instead.")
     if not caller.owner:
@@ -39,6 +41,11 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None, ab
             introduce(writer, made, row, about.name if about else None)
     state.wake_leaders()
     return made
+
+
+def _require_no_landing(state: State, row: Row) -> None:
+    if branch := landed_by(state.store, row.seq):
+        raise BadInput(f"{row.id} is a landing, and has no agent of its own. Reply to {branch}, or land it again.")
 
 
 def _only_branch(state: State, row: Row) -> Written | None:
@@ -91,6 +98,7 @@ def copy(state: State, caller: Caller, seq: int) -> int:
         raise Forbidden("Only the owner can copy a task.")
     store = state.store
     row = tasks.get(store, seq)
+    _require_no_landing(state, row)
     session_id = sessions.id_of(store, row.session)
     # A task that began a conversation of its own did so with no history, and so does its copy.
     began_own = lookup.is_generated(session_id) and not search.newest(

@@ -94,6 +94,19 @@ def test_each_task_that_wrote_to_the_branch_has_its_check_run(scheduler, repo, c
     assert repo.files("main") == ["a", "b", "x", "y"]
 
 
+def test_check_runs_in_the_subfolder_and_with_the_variables_of_its_task(scheduler, repo, branch):
+    repo.commit({"part/c": ""})
+    scheduler.land(branch("touch x", workdir=str(repo.path / "part"), env={"FILE": "x"}, check='ls "$FILE"'))
+    assert "part/x" in repo.files("main")
+
+
+def test_landing_is_neither_copied_nor_answered(scheduler, branch):
+    landing = scheduler.start_landing(branch("touch x"))
+    for act in (scheduler.copy, lambda ref: scheduler.reply(ref, "Again.")):
+        with pytest.raises(BadInput, match="is a landing"):
+            act(landing.id)
+
+
 def test_remote_base_lands_on_the_branch_that_tracks_it_and_nothing_is_pushed(deployment, scheduler, repo, branch):
     origin = Repo(deployment.home / "origin")
     origin.git("pull", str(repo.path), "main")
@@ -164,6 +177,7 @@ def test_agent_mends_a_conflict_and_markers_that_it_leaves_never_land(
     assert "-owner\n+both" in scheduler.diff(name)
     scheduler.land(name)
     assert (repo.git("rev-parse", "main^"), (repo.path / "a").read_text()) == (base, "both\n")
+    assert "failed" not in inbox.read(scheduler).counts
 
 
 def test_next_slot_hears_what_waits_and_why_a_branch_was_discarded(deployment, scheduler, repo, create, model, writer):

@@ -27,7 +27,7 @@ async def land(attempt: Attempt, landing: Landing) -> str:
     target, commit = await in_thread(_candidate, repository, base_of(attempt), landing)
     if commit != target.onto:
         for check in landing.checks:
-            await _require_pass(attempt, repository, check, commit, landing)
+            await _require_pass(attempt, check, commit, landing)
     await in_thread(_finish, attempt, repository, target, commit, landing)
     if commit == target.onto:
         return f"{target.name} has all of {branch} already, so only the branch was deleted."
@@ -69,12 +69,13 @@ def _finish(attempt: Attempt, repository: Repository, target: git.Target, commit
             attempt.warn(f"The branch was kept. {error}")
 
 
-async def _require_pass(outer: Attempt, repository: Repository, check: Check, commit: str, landing: Landing) -> None:
+async def _require_pass(outer: Attempt, check: Check, commit: str, landing: Landing) -> None:
     """Each check gets a new checkout, with the setup, the sandbox and the variables of its own task."""
     turn = replace(outer.turn, options=replace(check.options, base=commit))
     attempt = Attempt(outer.surroundings, outer.session_id, turn, replace(outer.go, values=check.values))
     attempt.output = outer.output
     guards.fill_placeholders(attempt)
+    repository = await in_thread(Repository, attempt.workdir())
     with ExitStack() as stack:
         folder = workplace.folder_of(attempt)
         await in_thread(stack.enter_context, disk.held_folder(folder))

@@ -185,9 +185,9 @@ class Spending(Feature):
         if source := tasks.has_room(world) and world.choose("completed", "blocked", where=self._of_only_run.get):
             client = Scheduler.on(world.rig.state, Caller(origin="http", workdir=str(world.directory)))
             with suppress(Forbidden):
-                reply = world[Derivation].reply(source, client)
-                self._inherited[reply] = self._of_only_run[source]
-                self.tally["replies that are not the owner's"] += 1
+                if reply := world[Derivation].reply(source, client):
+                    self._inherited[reply] = self._of_only_run[source]
+                    self.tally["replies that are not the owner's"] += 1
 
     @move(0.5)
     def change_cap(self):
