@@ -260,7 +260,7 @@ class Scheduler:
             return task
         cause = task.last_error or f"The landing is {task.status}."
         if repair := self.repair_of(task.id):
-            self.note(f"{cause}\n{repair.agent} is mending the branch, as the task {repair.id}.")
+            self.note(f"The branch cannot land as it is, so {repair.agent} is mending it, as the task {repair.id}.")
             repair = self.wait(repair.id, timeout=timeout)
             mended = "The agent has worked on the branch. Read it with `tickwork task diff`, and land it again."
             cause += "\n" + (mended if repair.status == "completed" else f"Its repair failed. {repair.last_error}")
