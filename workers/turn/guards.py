@@ -1,14 +1,16 @@
-"""The checks before a turn: `--if` and `--if-changed`."""
+"""The checks before a turn: `--if`, `--if-changed`, and that a `--schema` can refuse a reply."""
 
 import hashlib
 import json
 import sys
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 from msgspec.structs import replace
 
 from ...common import limits, shell_quoting
+from ...common.errors import BadInput
 from ...common.records import COMMANDS
 from ...common.templates import Template
 from ...common.text import CUT_MARK
@@ -39,6 +41,8 @@ def fill_placeholders(attempt: Attempt) -> None:
 async def allow(attempt: Attempt, kind: Kind) -> bool:
     """Whether the turn has anything to do. Leaves the guards' output and digest on the attempt."""
     options = attempt.turn.options
+    if options.schema:
+        await _require_rules(options.schema)
     if options.run_if:
         ended = await _run(attempt, kind, "--if", options.run_if)
         if ended.code == 1:
@@ -48,6 +52,16 @@ async def allow(attempt: Attempt, kind: Kind) -> bool:
         _require_usable(attempt, kind, "--if", ended.stdout)
         _show(attempt, ended.stdout)
     return await _has_changed(attempt, kind, options.if_changed) if options.if_changed else True
+
+
+async def _require_rules(schema: dict[str, Any]) -> None:
+    """An earlier version may have stored a schema that is now refused."""
+    schemas = await children.imported(f"{__package__}.schemas")
+    try:
+        schemas.require_rules(schema)
+    except BadInput as error:
+        fix = "`tickwork task edit --schema FILE` replaces it."
+        raise failed("check", f"{error} {fix}", "guard") from None
 
 
 def _most_chars(kind: Kind) -> int:

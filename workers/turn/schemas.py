@@ -47,7 +47,7 @@ def check(schema: dict[str, Any]) -> None:
         raise BadInput(f"The schema is larger than {limits.SCHEMA_BYTES:,} bytes. Shorten it.", "schema")
     if not isinstance(schema.get("$schema", ""), str):
         raise BadInput("The schema's $schema must be the address of a draft. Correct it, or leave it out.", "schema")
-    _refuse_no_rules(schema)
+    require_rules(schema)
     try:
         _dialect(schema).check_schema(schema)
         root = Resource.from_contents(schema, default_specification=DRAFT202012)
@@ -59,15 +59,15 @@ def check(schema: dict[str, Any]) -> None:
         raise BadInput(f"The schema cannot be used: {one_line(str(error), 300)}. Correct it.", "schema") from None
 
 
-def _refuse_no_rules(schema: dict[str, Any]) -> None:
+def require_rules(schema: dict[str, Any]) -> None:
     """JSON Schema ignores a key that it does not know, so these are valid, and would let any reply pass."""
-    if schema.keys() & _RULES or schema.get("type") in _TYPES or schema.keys() <= {"$schema"}:
-        return
-    for name in _WRAPPED_IN:
-        if isinstance(schema.get(name), dict):
-            raise BadInput(f'The schema is wrapped for a provider. Give only what is under "{name}".', "schema")
-    if "type" not in schema:
-        raise BadInput(f"The schema has no rule, so any JSON would fit. Write it like {_EXAMPLE}.", "schema")
+    if not (schema.keys() & _RULES or schema.get("type") in _TYPES or schema.keys() <= {"$schema"}):
+        for name in _WRAPPED_IN:
+            if isinstance(schema.get(name), dict):
+                raise BadInput(f'The schema is wrapped for a provider. Give only what is under "{name}".', "schema")
+        if "type" not in schema:
+            raise BadInput(f"The schema has no rule, so any JSON would fit. Write it like {_EXAMPLE}.", "schema")
+    _refuse_stray_fields(schema)
 
 
 def _refuse_stray_fields(part: dict[str, Any]) -> None:

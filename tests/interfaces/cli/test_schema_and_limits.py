@@ -61,6 +61,27 @@ def test_bad_schema_is_refused_and_nothing_is_stored(cli, schema, content, said)
     assert cli.task("list", "--json") == []
 
 
+@pytest.mark.parametrize(
+    ("stored", "said"),
+    [
+        ({"name": "rate", "strict": True, "schema": SCHEMA}, 'under "schema"'),
+        ({"stars": "integer"}, "any JSON would fit"),
+        ({"type": "object", "stars": {"type": "integer"}}, 'outside "properties"'),
+    ],
+)
+def test_stored_schema_that_any_reply_would_fit_fails_before_a_call(cli, scheduler, model, schema, stored, said):
+    model.script = ['{"anything": 1}', "[1]"]
+    scheduler.create({"name": "old", "userMessage": "Rate it"})
+    with scheduler.state.store.transaction():
+        query = "UPDATE tasks SET options = json_set(options, '$.schema', json(?))"
+        scheduler.state.store.all(query, [json.dumps(stored)])
+    error = cli.task("run", "old", code=1)["lastError"]
+    assert said in error and "task edit --schema" in error and not model.requests
+    cli("task", "edit", "old", "--schema", schema())
+    cli("task", "resume", "old")
+    assert cli.task("run", "old")["result"] == "[1]"
+
+
 @pytest.mark.parametrize("root", [{}, {"id": "http://example.com/rating#"}, {"id": "#"}])
 @pytest.mark.parametrize("name", ["#stars", "#/properties/stars", "http://example.com/rating#/properties/stars"])
 def test_draft_4_schema_whose_ids_are_fragments_is_taken(cli, schema, root, name):
