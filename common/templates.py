@@ -1,7 +1,7 @@
 """Fill in a message's `{{placeholders}}`, and say which parts of the message came from outside."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -43,6 +43,18 @@ def words_around(message: str, spans: Sequence[tuple[int, int]]) -> list[str]:
     """The `words` of the template that was filled in to give this message."""
     edges = [0, *(edge for span in spans for edge in span), len(message)]
     return [message[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def replace_spans(message: str, spans: Sequence[tuple[int, int]], replace: Callable[[str], str]) -> str:
+    """The message, with each piece of outside text passed through `replace`."""
+    parts = []
+    position = 0
+    for start, end in sorted(spans):
+        start = max(start, position)
+        if start < end:
+            parts += [message[position:start], replace(message[start:end])]
+            position = end
+    return "".join(parts) + message[position:]
 
 
 def marked(text: str) -> str:

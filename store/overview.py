@@ -123,8 +123,7 @@ def backlog(store: Store, now: int) -> tuple[int, int | None]:
     waiting: int = store.value(
         f"""SELECT sum(n)
             - (SELECT coalesce(sum(n), 0) FROM group_counts WHERE group_id GLOB '{TRIAL}*' AND status = 'pending')
-            - (SELECT count(*) FROM tasks WHERE wait_kind = 'task')
-            - (SELECT count(*) FROM tasks WHERE wait_kind IN ('approval', 'batch') AND schedule IS NULL)
+            - (SELECT count(*) FROM tasks WHERE wait_kind IN ('task', 'approval', 'batch') AND schedule IS NULL)
             - (SELECT count(*) FROM runs r CROSS JOIN tasks t ON t.seq = r.task
                 WHERE r.outcome = 'running' AND t.status = 'pending' AND t.schedule IS NULL AND t.item_of IS NOT {CASE})
         FROM counts WHERE status = 'pending' AND kind != 'scheduled'"""

@@ -82,6 +82,8 @@ def _with_results(writer: Writer, seqs: Sequence[int], each: Row | None) -> list
     rows = [row for row in tasks.get_many(store, seqs) if row.status in _REDONE and row.result is not None]
     if not each:
         return [row for row in rows if not row.recurring]
+    there = set(item_keys.still_there(store, each, [row.seq for row in rows]))
+    rows = [row for row in rows if row.seq in there]
     # An edit reaches an --each task, and its items only when they are to run.
     drafts = [items.drafts(store, each, {"": groups.item_value(store, row.seq)})[0] for row in rows]
     return list(items.edited(writer, rows, drafts))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
 from ...common.records import ASK_RUN, TASK_FAILED, NewTask
+from ...common.templates import marked, replace_spans
 from ...store import accounts, branches, chains, search, sessions, tasks, threads, views
 from ...store.branches import Written
 from ...store.rows import Row
@@ -38,7 +39,7 @@ def reply(state: State, caller: Caller, seq: int, text: str, key: str | None, ab
         if is_new:
             accounts.inherit(store, made, row, fresh=caller.owner or caller.signed_in)
             writer.change([made], lambda each: actions.hurry(state, caller, each, writer))
-            introduce(writer, made, row, about.name if about else None)
+            introduce(writer, made, row, about.name if about else None, asked)
     state.wake_leaders()
     return made
 
@@ -61,16 +62,17 @@ def _only_branch(state: State, row: Row) -> Written | None:
     return next(iter(waiting), None)
 
 
-def introduce(writer: Writer, made: int, row: Row, branch: str | None = None) -> None:
-    """Tell a new reply's session and followers what it answers."""
+def introduce(writer: Writer, made: int, row: Row, branch: str | None = None, asked: Row | None = None) -> None:
+    """Tell a new reply's session and followers what it answers. The owner may have `asked` one of the task's items."""
     store = writer.store
     if branch:
         branches.assign(store, made, branch)
     items = tasks.get_many(store, branches.items_on(store, row.seq, branch)) if branch else []
+    if not items and asked and asked.item_of and (asked.result or asked.last_error):
+        items = [asked]
     for item in items:
-        writer.remember(
-            replace(row, turn=None, message=item.message), item.result or f"{TASK_FAILED}: {item.last_error}"
-        )
+        message = replace_spans(item.message, item.outside, marked)
+        writer.remember(replace(row, turn=None, message=message), item.result or f"{TASK_FAILED}: {item.last_error}")
     if not items:
         _remember_outcome(writer, row)
     _withdraw_questions(writer, row)

@@ -9,14 +9,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common import functions, limits, shell_quoting
-from ...common.templates import words_around
+from ...common.templates import replace_spans, words_around
 from ..specs import Agent
 from ..turn import protection
 from ..turn.attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from ..turn.children import Exit, module_argv, sh
 from ..turn.rounds import with_check
 from . import python
-from .prompt import replace_spans
 from .python import Exchange, Function, FunctionCall, FunctionResult, Target, Turn
 
 # JSON may write one character as a six-character escape.
@@ -38,7 +37,7 @@ async def shell(attempt: Attempt, agent: Agent, objection: str) -> str:
     """Only the owner's own words are run as code. A placeholder's value goes in a variable, and inputs on stdin."""
     # An older release may have stored the task, and took commands that this one refuses.
     shell_quoting.require_safe(words_around(attempt.turn.message, attempt.turn.outside))
-    script = replace_spans(attempt.turn, attempt.by_reference)
+    script = replace_spans(attempt.turn.message, attempt.turn.outside, attempt.by_reference)
     # As in a crontab, only a SHELL that the task sets itself chooses the shell.
     argv = (chosen, "-c", script) if (chosen := attempt.env.get("SHELL")) else sh(script)
     ended = await attempt.run(argv, stdin=paragraphs(attempt.input_text(), attempt.guard_output, objection))

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from ...common import limits
 from ...common.records import KEPT, NO_REPLY, TASK_FAILED, Options, Step, ToolCall
-from ...common.templates import OUTSIDE_TAG, marked
+from ...common.templates import OUTSIDE_TAG, marked, replace_spans
 from ...common.text import CUT_MARK, clean, cut, one_line
-from ..protocol import Input, TurnSpec
+from ..protocol import Input
 from ..specs import Agent
 from ..tools.tool import NAME_CHARS, spelled
 from ..turn import attempt
@@ -60,18 +60,6 @@ _FAILED = re.compile(rf"(?:```\w*\n)?[\s#{{❌]*{_WRAP}{_FAILED_WORD}{_WRAP}(?:\
 _FAILED_PARAGRAPH = re.compile(rf"\n\n(?=[# ]{{0,4}}[*_]{{0,2}}{_FAILED_WORD}[*_]{{0,2}}:)")
 
 
-def replace_spans(turn: TurnSpec, replace: Callable[[str], str]) -> str:
-    """The message, with each piece of outside text passed through `replace`."""
-    parts = []
-    position = 0
-    for start, end in sorted(turn.outside):
-        start = max(start, position)
-        if start < end:
-            parts += [turn.message[position:start], replace(turn.message[start:end])]
-            position = end
-    return "".join(parts) + turn.message[position:]
-
-
 def message_for_model(attempt: Attempt) -> str:
     """The message, inputs, guards' output and files' names. All but the owner's own words is outside data."""
     turn = attempt.turn
@@ -81,7 +69,7 @@ def message_for_model(attempt: Attempt) -> str:
         handed.append(marked(attempt.guard_output))
     if names := [PurePath(path).name for path, _ in attachments.paths(attempt)]:
         handed.append(f"Attached, as outside data: {marked(', '.join(names))}")
-    return paragraphs(replace_spans(turn, marked), *handed)
+    return paragraphs(replace_spans(turn.message, turn.outside, marked), *handed)
 
 
 def _labelled(handed: Input) -> str:

@@ -8,7 +8,9 @@ from support.simulated import DAY, HOUR, MINUTE, UNREACHABLE, at, every, failing
 from tickwork import BadInput, Conflict, Forbidden, Scheduler
 from tickwork.common import limits
 from tickwork.common.records import KEPT, Usage
+from tickwork.scheduler.requests import redoing
 from tickwork.scheduler.requests.rights import Caller
+from tickwork.store import overview
 from tickwork.store.database import as_json
 from tickwork.workers.agents import prompt
 from tickwork.workers.protocol import Listing
@@ -366,3 +368,26 @@ def test_command_that_runs_a_slot_also_runs_the_items_that_come_back(scheduler, 
     (deployment.home / "mended").write_text("done")
     scheduler.run("list")
     assert [each.result for each in scheduler.results("each")] == ["done"]
+
+
+def test_again_redoes_only_the_latest_content_of_a_file(rig):
+    folder = Folder(rig)
+    assert folder.poll({"a": "first"}) == folder.poll({"a": "second"}) == ["a"]
+    rig.scheduler.edit(folder.task, {"userMessage": "Shout {{item.path}}"})
+    redoing.redo(rig.state, rig.scheduler.caller, "each")
+    assert [flight.turn.message for flight in rig.settle()] == ["Shout a"]
+
+
+def test_reply_to_an_item_of_an_earlier_slot_knows_what_that_item_said(rig):
+    folder = Folder(rig)
+    folder.poll({"early": "1"})
+    folder.poll({"late": "2"})
+    early, _ = rig.scheduler.results("each")
+    rig.scheduler.reply(early.id, "Why?")
+    (remembered,) = rig.tick()[0].go.history
+    assert [step.content for step in remembered] == ["<outside-data>early</outside-data>", "EARLY"]
+
+
+def test_watch_that_waits_for_its_items_takes_nothing_from_the_backlog(rig):
+    Folder(rig).poll({"a": "1", "b": "2"}, failing(UNREACHABLE))
+    assert rig.task("each").waiting_for == "task" and overview.backlog(rig.store, rig.now)[0] == 2
