@@ -10,7 +10,7 @@ from tickwork.common.records import DEFAULT_GRANTS
 from tickwork.scheduler.accounts import ledger, permits
 from tickwork.scheduler.chains import parents
 from tickwork.scheduler.groups import items, trials
-from tickwork.scheduler.leader import settlement, tick
+from tickwork.scheduler.leader import landings, settlement, tick
 from tickwork.scheduler.leader.batches import Batcher
 from tickwork.scheduler.leader.takeover import Takeovers
 from tickwork.scheduler.leader.tick import Ticker
@@ -349,3 +349,11 @@ def keeps_a_cases_reply(remember):
             writer.store.all("UPDATE tasks SET result = ? WHERE seq = ?", [reply, row.payer])
 
     return faulty
+
+
+# Landings
+
+
+@fault(landings, "_start_repair", "landing", "land")
+def repairs_nothing(_start_repair):
+    return lambda *_: None

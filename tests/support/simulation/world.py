@@ -22,6 +22,7 @@ from support.simulation.feature import Feature
 from support.simulation.groups import Groups
 from support.simulation.holds import Holds
 from support.simulation.items import Items
+from support.simulation.landings import Landings
 from support.simulation.model import DAY, HOUR, MINUTE, SECOND, Ending, Model, Task, require
 from support.simulation.reports import Reports
 from support.simulation.rounds import Rounds
@@ -40,6 +41,7 @@ from tickwork.workers.protocol import Finished, Go, Stepped
 
 FEATURES = (
     Tasks,
+    Landings,
     Trials,
     Chains,
     Threads,
@@ -176,7 +178,7 @@ class World:
 
     def choose(self, *statuses, where=lambda _: True):
         """A task that a user can name. Those that are running are favoured."""
-        named = (task for task in self.model.tasks.values() if task.kind not in ("item", "case"))
+        named = (task for task in self.model.tasks.values() if task.kind not in ("item", "case", "landing"))
         tasks = [task for task in named if task.status in statuses and where(task)]
         running = [task for task in tasks if task.running]
         task = self.pick.choice(running if running and self.pick.random() < 0.4 else tasks or [None])
