@@ -34,6 +34,7 @@ class Approvals(Feature):
         super().__init__(world)
         self._patience = world.settings["tasks"]["approvalMs"] = self.pick.choice((MINUTE, HOUR, 24 * HOUR))
         self._of_slot = {}
+        self._begun_with = {}
         self._of_call = {}
         """The latest that was asked for after each step."""
 
@@ -171,7 +172,10 @@ class Approvals(Feature):
     def started(self, run):
         task, go = run.task, run.flight.go
         if task.asks_first:
+            if go.answer and task in self._begun_with:  # A pause has not ended a turn whose call was in a batch.
+                self._of_slot.setdefault(task.slot, self._begun_with[task])
             require(self.approved(task), "approval", task, "ran without one")
+            self._begun_with[task] = self._of_slot[task.slot]
             shown = self._of_slot[task.slot].arguments
             handed = [each.text for each in go.inputs], go.parent_branch or ""
             require(handed == (shown.get("input", []), shown.get("branch", "")), "approval", task, "was handed", handed)
