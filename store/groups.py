@@ -296,6 +296,8 @@ class Used(Struct):
     cost_usd: float | None
     nominal_usd: float | None
     model: str | None
+    agent: str | None
+    """One that answered, which may be a fallback."""
 
 
 def items_slot(store: Store, task: int) -> int | None:
@@ -357,7 +359,8 @@ def items_used(store: Store, task: int) -> Used:
     since = "coalesce((SELECT max(seq) FROM runs WHERE task = ?1 AND attempt > 0), 0)"
     sums = "min(started_at), sum(input_tokens), sum(output_tokens), sum(cost_usd), sum(nominal_usd), max(model)"
     ungathered = _RUNS_OF_GROUP.format("AND gathered IS NULL")
-    return Used(*store.all(f"SELECT {sums} FROM {ungathered} AND +seq > {since}", [task])[0])
+    agent = "max(agent) FILTER (WHERE outcome = 'completed')"
+    return Used(*store.all(f"SELECT {sums}, {agent} FROM {ungathered} AND +seq > {since}", [task])[0])
 
 
 def items_cost(store: Store, task: int) -> float | None:

@@ -327,11 +327,11 @@ def is_outdated(store: Store, task: int, revision: int) -> bool:
 
 
 def add_summary(store: Store, row: Row, run: Closed, used: Sequence[object], warnings: Sequence[str]) -> None:
-    """The one run of an --each task's slot. `used` has its items' tokens in and out, cost and nominal cost."""
+    """The one run of an --each task's slot. `used` has its items' tokens in and out, cost, nominal cost and agent."""
     store.all(
         "INSERT INTO runs (seq, outcome, started_at, finished_at, reply, error, error_category, model, message, reason,"
         " redacted, id, task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd,"
-        f" nominal_usd) VALUES ({', '.join('?' * 22)})",
+        f" nominal_usd, agent) VALUES ({', '.join('?' * 23)})",
         [
             *astuple(run),
             *(new_id("r"), row.seq, row.session, row.slot, row.attempts, row.revision),

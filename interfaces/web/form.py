@@ -159,7 +159,7 @@ class Unconfirmed(Conflict):
 
 
 def _ask_before_ending(task: Task, schedule: object) -> None:
-    if schedule is None and (task.schedule or task.after):
+    if schedule is None and (task.schedule or task.after) and not task.watch:  # A watch has a time by default.
         raise Unconfirmed("With no time, the task runs once, right now, and then ends for good. Is that meant?", "when")
     if task.recurring and isinstance(schedule, At):
         raise Unconfirmed("With this time, the task no longer repeats, and ends after one run. Is that meant?", "when")

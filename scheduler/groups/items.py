@@ -204,7 +204,7 @@ def break_off(writer: Effects, row: Row, cause: str) -> None:
 
 
 def _add_run(store: Store, row: Row, run: runs.Closed, used: groups.Used, warnings: list[str]) -> None:
-    sums = used.input_tokens, used.output_tokens, used.cost_usd, used.nominal_usd
+    sums = used.input_tokens, used.output_tokens, used.cost_usd, used.nominal_usd, used.agent
     runs.add_summary(store, row, run, sums, warnings)
     inbox.add(store, [run.seq])
 

@@ -38,6 +38,7 @@ def create(
     while_live: bool = False,
     outside: Sequence[tuple[int, int]] = (),
     values: Mapping[str, str] = {},
+    folder: str | None = None,
     start: bool = True,
     replies_to: Row | None = None,
     note: Callable[[str], None] = lambda _: None,
@@ -45,14 +46,14 @@ def create(
     """The task, and whether it is new. A task that has `new.key` in `scope` already is given instead.
 
     With `while_live`, one that has ended gives up its key. `outside` marks the parts of the message that are not the
-    owner's words, and `values` fill the placeholders of its commands. Without `start`, a `serve` that runs no
-    background tick leaves it alone. `note` hears if the earlier task is not what was asked for, or if an option seems
-    to be missing.
+    owner's words, and `values` fill the placeholders of its commands, with paths from the listed `folder`. Without
+    `start`, a `serve` that runs no background tick leaves it alone. `note` hears if the earlier task is not what was
+    asked for, or if an option seems to be missing.
     """
     store, settings, now = state.store, state.settings.tasks, state.clock()
     model = caller.parent or replies_to
     draft = Admission(state, caller, now).draft(new, kept=model.options if model else None, outside=outside)
-    draft.cells_json = as_json(values) if values else None
+    draft.cells_json, draft.folder = as_json(values) if values else None, folder
     source = Source(now, caller.origin, caller.trigger, key_scope=draft.key and (scope or scope_of(caller)))
     source.parent = replies_to.seq if replies_to else None
     due = draft.slot is None or draft.slot <= now

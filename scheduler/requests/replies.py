@@ -5,9 +5,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, Forbidden
-from ...common.records import ASK_RUN, TASK_FAILED, NewTask
+from ...common.records import ASK_RUN, TASK_FAILED, At, NewTask
 from ...common.templates import marked, replace_spans
-from ...store import accounts, branches, chains, search, sessions, tasks, threads, views
+from ...store import accounts, branches, chains, groups, search, sessions, tasks, threads, views
 from ...store.branches import Written
 from ...store.rows import Row
 from ..lifecycle import approvals, placeholders
@@ -107,9 +107,12 @@ def copy(state: State, caller: Caller, seq: int) -> int:
         store, search.Query(session=row.session, limit=1), seq
     )
     new = creation.derived(store, row, "copy", row.message, session_id=None if began_own else session_id)
+    if new.watch:
+        new.schedule = At(state.clock())  # With no time, it would poll for ever.
     with store.transaction():
-        values = placeholders.values(store, row)
-        made, _ = creation.create(state, _with_rights_of(row, caller), new, outside=row.outside, values=values)
+        values, folder = placeholders.values(store, row), groups.listed_folder(store, seq)
+        giver = _with_rights_of(row, caller)
+        made, _ = creation.create(state, giver, new, outside=row.outside, values=values, folder=folder)
         if any(account.kind == "group" for account in accounts.shared(store, row)):
             accounts.inherit(store, made, row, fresh=True)
     state.wake_leaders()

@@ -142,3 +142,9 @@ def test_deadline_and_fallback_are_set_shown_and_removed(visitor, scheduler, mod
 def test_what_the_scheduler_remarks_at_creation_is_on_the_page_that_follows(visitor):
     place = visitor.post("/new", userMessage="hello", notifyOn="failure").headers["Location"]
     assert "“Report” sends nothing by itself" in visitor.get(place.removeprefix(visitor.root)).text
+
+
+def test_watch_with_no_time_goes_back_to_its_default_unasked(visitor, scheduler):
+    watch = scheduler.create(HOURLY | {"watch": "."})
+    assert edit(visitor, watch, when="").status == 303
+    assert scheduler.get(watch.id).schedule == Every(60_000)

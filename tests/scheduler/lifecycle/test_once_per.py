@@ -8,9 +8,9 @@ from support.simulated import DAY, HOUR, MINUTE, UNREACHABLE, at, every, failing
 from tickwork import BadInput, Conflict, Forbidden, Scheduler
 from tickwork.common import limits
 from tickwork.common.records import KEPT, Usage
-from tickwork.scheduler.requests import redoing
+from tickwork.scheduler.requests import redoing, replies
 from tickwork.scheduler.requests.rights import Caller
-from tickwork.store import overview
+from tickwork.store import overview, tasks
 from tickwork.store.database import as_json
 from tickwork.workers.agents import prompt
 from tickwork.workers.protocol import Listing
@@ -391,3 +391,28 @@ def test_reply_to_an_item_of_an_earlier_slot_knows_what_that_item_said(rig):
 def test_watch_that_waits_for_its_items_takes_nothing_from_the_backlog(rig):
     Folder(rig).poll({"a": "1", "b": "2"}, failing(UNREACHABLE))
     assert rig.task("each").waiting_for == "task" and overview.backlog(rig.store, rig.now)[0] == 2
+
+
+def test_copy_of_a_watch_polls_once(rig):
+    folder = Folder(rig)
+    rig.scheduler.cancel(folder.task)
+    copy = rig.scheduler.view(replies.copy(rig.state, rig.scheduler.caller, tasks.seq_of(rig.store, folder.task)))
+    (poll,) = rig.live(DAY, lambda flight: flight.end("skipped", listing=Listing(0, {})))
+    assert poll.turn.task_id == copy.id and rig.task(copy.id).status == "completed"
+
+
+def test_copy_of_a_row_may_attach_from_the_folder_that_was_listed(rig, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    (scans / "a.txt").write_text("a")
+    rig.scheduler.load(scans, group="g", message="Read", defaults={"attach": ["{{path}}"]})
+    (row,) = rig.settle()
+    replies.copy(rig.state, rig.scheduler.caller, tasks.seq_of(rig.store, row.turn.task_id))
+    (copy,) = rig.settle()
+    assert copy.go.folder == row.go.folder == str(scans)
+
+
+def test_run_of_a_slot_names_the_fallback_that_did_its_items(rig):
+    folder = Folder(rig, fallback="other")
+    folder.poll({"a": "1"}, lambda flight: flight.reply() if flight.turn.agent == "other" else flight.fail(UNREACHABLE))
+    latest = rig.scheduler.runs("each").items[0]
+    assert (latest.outcome, latest.agent) == ("completed", "other")
