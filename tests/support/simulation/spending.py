@@ -39,6 +39,10 @@ class Call:
     usage: Usage | None = None
     heard_at: float = math.inf
 
+    def has_higher_cap_than(self, earlier, limit):
+        """A cap may be raised, and more spent, in the hours for which a batch is out."""
+        return self.permitted_at > earlier.permitted_at and (self.caps[limit] or math.inf) > earlier.caps[limit]
+
 
 @dataclass(eq=False)
 class Limit:
@@ -244,8 +248,9 @@ class Spending(Feature):
             if cap is None or not limit.amount(usage):
                 continue
             # The one call that may pass it is any whose cost was not known when this one was permitted.
-            total = sum(limit.amount(each.usage) for each in limit.calls)
-            last = max(limit.amount(each.usage) for each in limit.calls if each.heard_at > call.permitted_at)
+            calls = [each for each in limit.calls if not each.has_higher_cap_than(call, limit)]
+            total = sum(limit.amount(each.usage) for each in calls)
+            last = max(limit.amount(each.usage) for each in calls if each.heard_at > call.permitted_at)
             require(total - last <= cap + _ROUNDING, "limit", f"{task} took {limit.name} to {total:g} of {cap:g}")
             if total - limit.amount(usage) < cap <= total:
                 reached.append(limit.name)
