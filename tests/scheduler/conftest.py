@@ -1,6 +1,7 @@
 import pytest
 
 from support.simulated import DAY, Rig
+from tickwork import NewTask
 
 
 @pytest.fixture
@@ -11,3 +12,14 @@ def rig(tmp_path, add_database, monkeypatch):
     rig = Rig(tmp_path / "state", tasks={"schedulerTickMs": DAY})
     with rig.scheduler:
         yield rig
+
+
+@pytest.fixture
+def create(scheduler, repo):
+    """Makes a --worktree task in the `repo` that the test's file defines."""
+
+    def create(message="true", **fields):
+        fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True} | fields
+        return scheduler.create(NewTask(user_message=message, **fields))
+
+    return create

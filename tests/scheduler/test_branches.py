@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from support.repositories import Repo
-from tickwork import Cron, NewTask
+from tickwork import Cron
 from tickwork.common.errors import BadInput
 from tickwork.workers.worktrees.repository import Git, Repository
 
@@ -17,15 +17,6 @@ DAY = r"\d{4}-\d\d-\d\d"
 @pytest.fixture
 def repo(deployment):
     return Repo(deployment.home / "project", {"a.txt": "a\n", "src/b.txt": "b\n"})
-
-
-@pytest.fixture
-def create(scheduler, repo):
-    def create(message="true", **fields):
-        fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True} | fields
-        return scheduler.create(NewTask(user_message=message, **fields))
-
-    return create
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from support.model_server import tool_call
 from support.repositories import Repo, write
 from support.servers import eventually
-from tickwork import BadInput, Conflict, Cron, Forbidden, NewTask, NotFound
+from tickwork import BadInput, Conflict, Cron, Forbidden, NotFound
 from tickwork.scheduler.diagnostics import inbox, usage
 
 YEARLY = Cron("0 0 1 1 *")
@@ -20,15 +20,6 @@ YEARLY = Cron("0 0 1 1 *")
 @pytest.fixture
 def repo(deployment):
     return Repo(deployment.home / "project", {"a": "a\n", "b": "b\n"})
-
-
-@pytest.fixture
-def create(scheduler, repo):
-    def create(message, **fields):
-        fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True} | fields
-        return scheduler.create(NewTask(user_message=message, **fields))
-
-    return create
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 from support.model_server import tool_call
 from support.repositories import Repo
 from support.servers import eventually
-from tickwork import NewTask
 from tickwork.workers.pool import pool
 
 TESTS = "def test_a(): pass\ndef test_b(): pass\n"
@@ -17,15 +16,6 @@ TESTS = "def test_a(): pass\ndef test_b(): pass\n"
 def repo(deployment):
     files = {"n": "", "check.sh": "exit 1\n", "tests/test_it.py": TESTS, ".gitignore": "*.local\ndeps/\n"}
     return Repo(deployment.home / "project", files)
-
-
-@pytest.fixture
-def create(scheduler, repo):
-    def create(message, **fields):
-        fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True} | fields
-        return scheduler.create(NewTask(user_message=message, **fields))
-
-    return create
 
 
 @pytest.fixture

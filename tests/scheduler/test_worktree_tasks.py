@@ -25,15 +25,6 @@ def repo(deployment):
 
 
 @pytest.fixture
-def create(scheduler, repo):
-    def create(message="true", **fields):
-        fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True} | fields
-        return scheduler.create(NewTask(user_message=message, **fields))
-
-    return create
-
-
-@pytest.fixture
 def bot(deployment, configure):
     with BotApi() as bot:
         bot.set_up(deployment.state_dir)
