@@ -142,8 +142,7 @@ def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> Non
         if type(event) is TaskToolCall and (active := work.active.get(event.run)):
             text = sessions.next_answer(work.store, active.row.turn)
             if text is None:
-                caller = replace(active.row, agent=active.own_agent or active.row.agent)
-                text, warning = tools(caller, event.tool, event.arguments)
+                text, warning = tools(active.row, event.tool, event.arguments)
                 work.active[event.run] = _with_warnings(work, active, [warning] if warning else [])
                 sessions.note_next_answer(work.store, active.row.turn, text)
             work.messages[active.run.worker].append(Answer(event.run, text))

@@ -56,6 +56,7 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
                 parent = replace(
                     tasks.get(state.store, parent.item_of), message=parent.message, outside_json=parent.outside_json
                 )
+                _require_tools(state, parent, tool)
             given = decode(arguments, TASK_TOOLS[tool][0])
             answer = _TOOLS[tool](state, parent, given)
             if isinstance(made := answer.pop(_MADE, None), int):

@@ -39,6 +39,9 @@ MEETINGS = [
     ("follower", "revised input"),
 ]
 
+pytestmark = pytest.mark.timeout(0 if SOAK else 600)
+"""A search through seeds takes as long as the processor is slow."""
+
 
 @pytest.fixture
 def simulate(tmp_path, monkeypatch):

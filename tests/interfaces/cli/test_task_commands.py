@@ -213,7 +213,7 @@ def test_preview_gives_slots_after_any_instant(cli):
         ((*REMIND, "--from", "-"), "no placeholder"),
         ((*REMIND, "--state-dir", ""), "--state-dir is empty"),
         ((*REMIND, "--detatch"), "--detach"),
-        (("create", "--from", "."), "Is a directory"),
+        (("create", "--from", "."), "A file has {{path}}"),
         (("create", "--from", "absent"), "No such file"),
         (("creat",), "`tickwork task create`"),
         (("edit", "later"), "Say what to change"),

@@ -12,6 +12,7 @@ from tickwork.common.text import cut
 from tickwork.scheduler.groups import items as each
 from tickwork.scheduler.lifecycle.inputs import UnusableInput
 from tickwork.scheduler.requests import task_tools
+from tickwork.store import tasks
 from tickwork.workers.protocol import TaskToolCall
 
 
@@ -308,3 +309,13 @@ def test_owner_is_told_of_an_option_that_they_seem_to_have_left_out(rig, recwarn
     rig.create("Read {{item}}", after=["list"], each=True, notifyOn="failure", notify="telegram")
     rig.create("Read {{item}}", **fields)
     assert [missing in str(each.message) for each in recwarn.list if each.category is UserWarning] == [True]
+
+
+def test_running_item_loses_the_task_tools_with_its_task(rig):
+    each = rig.create("Do {{item}}", after=[rig.create("list")], each=True)
+    rig.tick()[0].reply("one")
+    (item,) = rig.tick()
+    rig.scheduler.edit(each, {"allow": ["read"]})
+    row = tasks.get(rig.store, rig.scheduler.find(item.turn.task_id))
+    answer, _ = task_tools.answer(rig.state, row, "tasks.schedule", '{"userMessage": "later", "inSeconds": 3600}')
+    assert list(json.loads(answer)) == ["error"]

@@ -110,7 +110,7 @@ def reports_only_success(report):
 # Chains and items
 
 
-@fault(items, "_drafts", "lost")
+@fault(items, "drafts", "lost")
 def loses_an_item(drafts):
     return lambda *arguments: (made := drafts(*arguments))[:-1] or made
 
@@ -154,9 +154,10 @@ def hands_on_the_draft_that_a_reply_revised(revised):
     return lambda *arguments: revised(*arguments)._replace(text=None)
 
 
-@fault(threads, "revised", "approval", "review")
-def runs_on_a_commit_that_was_not_shown(revised):
-    return lambda *arguments: revised(*arguments)._replace(branch=None)
+@fault(approvals, "_tip", "approval", "review")
+def runs_on_a_commit_that_was_not_shown(tip):
+    first = {}
+    return lambda store, branch: first.setdefault((store, branch.name), tip(store, branch))
 
 
 @fault(threads, "revised", "approval", "review")
