@@ -90,3 +90,15 @@ def test_no_descriptor_leaks_even_if_the_program_is_missing(tmp_path):
         assert psutil.Process().num_fds() <= before
 
     asyncio.run(both())
+
+
+def test_modules_of_one_package_can_be_asked_for_at_once(tmp_path, monkeypatch):
+    (package := tmp_path / "tangled").mkdir()
+    (package / "__init__.py").write_text("import time\ntime.sleep(0.2)\nfrom .models import Model\n")
+    (package / "models.py").write_text("import tangled\nModel = 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    async def both():
+        return await asyncio.gather(children.imported("tangled"), children.imported("tangled.models"))
+
+    assert [module.Model for module in asyncio.run(both())] == [1, 1]

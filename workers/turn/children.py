@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
@@ -48,6 +49,10 @@ def first_error(error: BaseException) -> BaseException:
     return error
 
 
+# Two threads that enter one package at different modules can each find the other's half made.
+_IMPORTER = ThreadPoolExecutor(1, "import")
+
+
 async def imported(name: str) -> ModuleType:
     """Import a module on first use, in a thread, so that other turns go on meanwhile."""
     future = _importing(name)
@@ -60,7 +65,7 @@ async def imported(name: str) -> ModuleType:
 
 @cache
 def _importing(name: str) -> asyncio.Future[ModuleType]:
-    return asyncio.get_running_loop().run_in_executor(None, import_module, name)
+    return asyncio.get_running_loop().run_in_executor(_IMPORTER, import_module, name)
 
 
 _CHUNK = 256 * 1024
