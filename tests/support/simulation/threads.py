@@ -56,7 +56,9 @@ class Threads(Feature):
         return max([(self._ran_at.get(parent, -1), None), *said])[1]
 
     def is_latest(self, branch, commit):
-        return branch not in self._commits or self._commits[branch][0] == commit
+        """A commit may be forgotten once the task that made it has been pruned."""
+        latest, maker = self._commits.get(branch, (commit, None))
+        return latest == commit or maker.id not in self.model.tasks
 
     def created(self, task):
         """A new follower cannot be told of a commit whose task had been pruned before."""

@@ -21,6 +21,10 @@ _TRIES = 4
 _NEVER_WORKS = "kk"
 
 
+def _key_in(message):
+    return message.split()[0].rpartition("/")[2].partition(".")[0]
+
+
 class Watches(Feature):
     def __init__(self, world):
         super().__init__(world)
@@ -93,9 +97,6 @@ class Watches(Feature):
 
     # Turns
 
-    def _key_of(self, flight):
-        return flight.turn.message.split()[0].rpartition("/")[2].partition(".")[0]
-
     def _turn(self):
         if flights := self._rig.pool.flights:
             self._end(self.pick.choice(flights))
@@ -107,7 +108,7 @@ class Watches(Feature):
         elif task == self._root:
             flight.fail("tool", source="tickwork") if self.chance(0.1) and not self._calm else self._poll(flight)
         else:
-            self._unheard[flight.go.run] = key = self._key_of(flight)
+            self._unheard[flight.go.run] = key = _key_in(flight.turn.message)
             ends = [lambda: flight.reply(key)] * 3 + [lambda: flight.fail("tool")] * 2
             ends += [flight.ask, lambda: flight.end("skipped"), lambda: flight.fail(UNREACHABLE)]
             ends += [lambda: flight.end("skipped", skip_cause="Branches await review.")]
@@ -147,7 +148,7 @@ class Watches(Feature):
         elif task == self._root:
             self._polls |= {flight.go.run} if self._rig.task(self._task).status != "paused" else set()
         else:
-            self._owed.add(key := self._key_of(flight))
+            self._owed.add(key := _key_in(flight.turn.message))
             self.tally["items of watches"] += 1
             require(key not in self._done, "doubled", "the item", key, "of a watch")
             require(self._failures[key] < _TRIES or key in self._forgiven, "bounds", key, "came back once more")
@@ -221,7 +222,10 @@ class Watches(Feature):
                 self._end(flight)
             rig.jump(0 if rig.pool.events else 10 * MINUTE)
             self._tick()
-        given_up = {key for key, failures in self._failures.items() if failures >= _TRIES}
+        # A turn that is interrupted too often fails too, with no word from its worker.
+        query = "SELECT t.message FROM runs JOIN tasks t ON t.seq = task WHERE item_of AND error_category = 'crash'"
+        cut_off = Counter(map(_key_in, rig.store.column(f"{query} AND outcome = 'failed'")))
+        given_up = {key for key, failures in (self._failures + cut_off).items() if failures >= _TRIES}
         require(not (lost := (self._owed | self._listed) - self._done - given_up), "lost", "a watch never did", lost)
         handed = {reply for each in self._handed.values() for reply in each}
         require(handed == self._replied, "inputs", "the follower of a watch missed", self._replied - handed)
