@@ -273,7 +273,10 @@ class World:
     def _follow_claims(self, leader, flights, first_run):
         """When a slot is skipped, asked about or made to wait is the leader's choice. Whether it may be is not."""
         self[Tasks].follow_records()
-        heads = self.model.heads().values()
+        first = self.model.heads()
+        # A task that was queued in the same millisecond as a follower may have been asked about ahead of it.
+        asked = [task for task in self.model.tasks.values() if task.slot and self._is_newly_asked(task)]
+        heads = [*(task for task in asked if task is not first[task.session]), *first.values()]
         started = [self._start(leader, flight) for flight in flights]
         failures = self.stored.ended_with_no_turn(first_run)
         for task in heads:
@@ -287,6 +290,10 @@ class World:
             self.model.end_slot(task, outcome, self.rig.now, category)
         self.settle()
         return started
+
+    def _is_newly_asked(self, task):
+        stored = self.stored.tasks.get(task.id)
+        return stored and stored.wait == "approval" and task.asks_first and not task.slot.wait
 
     def _start(self, leader, flight):
         task, go = self.model.tasks.get(flight.turn.task_id), flight.go
