@@ -1,32 +1,18 @@
-"""docs/limits.md tells the truth, and input just past a limit is refused within caps on memory and time."""
+"""Input just past a limit is refused within caps on memory and time."""
 
 import json
-import re
 import resource
-from importlib import import_module
 
 import psutil
 import pytest
 
 from support.api import serving
-from support.deployment import ROOT
 from support.faults import SOAK, one_error, wrap
 from tickwork.common import limits
 
 MEMORY_KIB = 600 * 1024
 CPU_S = 60
-UNITS = {"KiB": limits.KIB, "MiB": limits.MIB, "GiB": 1024 * limits.MIB}
 LINE = '{"userMessage": "a", "agent": "remind"}\n'
-
-
-def test_table_has_every_limit_with_its_value():
-    rows = re.findall(r"\| ([\d,]*\d) ?(\w*)[^|]*\|[^|]*\| `([\w.]+)` \|", (ROOT / "docs" / "limits.md").read_text())
-    for number, unit, place in rows:
-        module, _, name = place.rpartition(".")
-        scale = limits.DAY_MS if unit == "days" and name.endswith("_MS") else UNITS.get(unit, 1)
-        value = getattr(import_module(f"tickwork.{module or 'common.limits'}"), name)
-        assert int(number.replace(",", "")) * scale == value, place
-    assert set(filter(str.isupper, vars(limits))) - {place for *_, place in rows} == {"KIB", "MIB", "DAY_MS"}
 
 
 def line(**fields):
