@@ -1,14 +1,17 @@
-"""The manual's links lead somewhere, and its table of limits matches the source."""
+"""The manual's links lead somewhere, its commands exist, and its table of limits matches the source."""
 
 import re
+import shlex
 from importlib import import_module
 from urllib.parse import urlsplit
 
+import click
 import pytest
 from markdown_it import MarkdownIt
 
 from support.deployment import ROOT
 from tickwork.common import limits
+from tickwork.interfaces.cli.commands import tickwork
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -45,6 +48,29 @@ def test_missing_files_and_headings_are_noticed(tmp_path):
         "| [d](gone.md) | ![e](gone.png) |\n|---|---|\n| [f](#gone) | [g](other.md#comment) |\n"
     )
     assert list(broken_links(page)) == ["gone.md", "gone.png", "#gone", "other.md#comment"]
+
+
+def unknown_words(line):
+    """The subcommand or the flags of a `tickwork` command line that do not exist."""
+    command, words = tickwork, shlex.split(line, comments=True)
+    while isinstance(command, click.Group):
+        name, *words = words
+        if not (command := command.get_command(click.Context(command), name)):
+            return [name]
+    flags = {flag for param in command.params for flag in (*param.opts, *param.secondary_opts)}
+    return [word for word in words if re.fullmatch("--?[a-z][a-z-]*", word) and word not in flags]
+
+
+def test_every_example_uses_commands_and_flags_that_exist():
+    blocks = [token.content for page in PAGES for token in tokens_of(page) if token.info in ("sh", "console")]
+    lines = re.findall(r"^(?:\$ )?tickwork (.*)", "".join(blocks).replace("\\\n", ""), re.M)
+    assert len(lines) > 50
+    assert {line: unknown for line in lines if (unknown := unknown_words(line))} == {}
+
+
+def test_unknown_commands_and_flags_are_noticed():
+    assert unknown_words("task make --name a") == ["make"]
+    assert unknown_words("task create --name a --colour red 'ls --all'  # --comment") == ["--colour"]
 
 
 # The constants behind the numbers in each row of limits.md. One with no module is in `common.limits`.
