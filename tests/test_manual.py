@@ -126,7 +126,11 @@ LIMITS = {
     "MCP servers": ["workers.tools.mcp_connection.TOOLS", "workers.tools.mcp_connection.START_S"],
     "An MCP call": ["workers.tools.mcp_connection.CALL_S", "workers.tools.mcp_connection.MESSAGE_BYTES"],
     "The reply": ["scheduler.lifecycle.notices.REPLY_CHARS"],
-    "The message, error and warnings": ["scheduler.lifecycle.notices.MESSAGE_CHARS", "scheduler.lifecycle.notices.ERROR_CHARS", "scheduler.lifecycle.notices.WARNINGS_CHARS"],
+    "The message, error and warnings": [
+        "scheduler.lifecycle.notices.MESSAGE_CHARS",
+        "scheduler.lifecycle.notices.ERROR_CHARS",
+        "scheduler.lifecycle.notices.WARNINGS_CHARS",
+    ],
     "Unsent files": ["store.outbox.FILE_BYTES", "store.outbox.FILES_BYTES_PER_CHANNEL"],
     "Unsent reports": ["REPORTS_PER_TASK", "REPORTS_PER_CHANNEL"],
     "Retries": ["REPORT_RETRY_MS"],
@@ -152,7 +156,9 @@ def value_of(constant):
 
 
 def numbers_in(cell):
-    return [int(digits.replace(",", "")) * UNITS.get(unit, 1) for digits, unit in re.findall(r"([\d,]*\d) ?(\w*)", cell)]
+    return [
+        int(digits.replace(",", "")) * UNITS.get(unit, 1) for digits, unit in re.findall(r"([\d,]*\d) ?(\w*)", cell)
+    ]
 
 
 def test_table_of_limits_has_the_values_of_the_source():
