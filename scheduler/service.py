@@ -15,8 +15,8 @@ from ..common.errors import Conflict, NotFound, Waiting
 from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
+from ..store import approvals, pruning, run_requests, runs, sessions, tasks, views
 from ..store import groups as stored_groups
-from ..store import pruning, run_requests, runs, sessions, tasks, views
 from ..store.database import FILE_NAME, Store
 from .leader.foreground import Progress, Standing, cancel_batches, wait_for
 from .leader.loop import stopping_between_writes
@@ -27,6 +27,7 @@ from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
 from .requests import (
     actions,
+    costs,
     creation,
     editing,
     groups,
@@ -136,17 +137,19 @@ class Scheduler:
 
         It warns if that task differs from the one asked for.
         """
-        notes: list[str] = []
-        seq, _ = creation.create(self.state, self.caller, _checked(task), start=start, note=notes.append)
-        for note in notes:
-            if self.caller.origin == "python":
-                warnings.warn(note, stacklevel=2)
-            self.note(note)
+        new, notes = _checked(task), list[str]()
+        seq, is_new = creation.create(self.state, self.caller, new, start=start, note=notes.append)
+        if is_new and new.by:
+            notes += costs.about_stored_deadlines(self.state, [seq])
+        self._warn(notes)
         return self.view(seq)
 
     def ensure(self, task: NewTask | Mapping[str, Any]) -> Task:
         """Make the task with this `key` match the definition: create it, edit it, or leave it as it is."""
-        return self.view(reconciler.ensure(self.state, self.caller, _checked(task)))
+        seq, changed = reconciler.ensure(self.state, self.caller, _checked(task))
+        if changed:
+            self._warn(costs.about_stored_deadlines(self.state, [seq]))
+        return self.view(seq)
 
     @contextmanager
     def serving(self) -> Iterator[Self]:
@@ -221,7 +224,7 @@ class Scheduler:
 
         `ref` may also be a branch, and `branch` picks one of a task's.
         """
-        if branch or self._is_branch(ref):
+        if branch or lookup.is_branch(self.state, ref):
             from .requests import branches
 
             about = branches.to_answer(self.state, branches.find(self.state, self.caller, ref, branch))
@@ -230,7 +233,7 @@ class Scheduler:
 
     def approvals(self) -> Sequence[Approval]:
         """Those that wait for a decision, oldest first."""
-        return actions.pending_approvals(self.state)
+        return approvals.pending(self.state.store, self.state.clock())
 
     def approval(self, approval_id: str) -> Approval:
         return actions.find_approval(self.state, approval_id)
@@ -246,7 +249,7 @@ class Scheduler:
         """The change on a branch, or on the task's latest one."""
         from .requests import branches
 
-        if not self._is_branch(ref):
+        if not lookup.is_branch(self.state, ref):
             return branches.latest_diff(self.state, self.find(ref))
         return branches.diff(branches.find(self.state, self.caller, ref).written[0].options, ref)[0]
 
@@ -297,7 +300,10 @@ class Scheduler:
         """Null puts a field back to its default. The next slot stays unless the schedule changes."""
         parsed = documents.decode(documents.encode(changes), dict[str, Any])
         editing.preload(parsed)
-        return self._change(ref, partial(editing.edit, parsed))
+        task = self._change(ref, partial(editing.edit, parsed))
+        if task.by and parsed.keys() & editing.AFFECTS_DEADLINE:
+            self._warn(costs.about_stored_deadlines(self.state, [self.find(task.id)]))
+        return task
 
     def cancel(self, ref: str) -> Task:
         """Its followers are cancelled too, and `note` is told which."""
@@ -324,7 +330,10 @@ class Scheduler:
     def edit_group(self, group: str, changes: Mapping[str, Any]) -> int:
         """Edit each task but those cancelled. `maxTotalUsd` sets the cap, and a message is a template for the rows."""
         editing.preload(changes)
-        return groups.edit(self.state, self.caller, group, changes)
+        count = groups.edit(self.state, self.caller, group, changes)
+        if changes.keys() & editing.AFFECTS_DEADLINE:
+            self._warn(groups.about_deadlines(self.state, group))
+        return count
 
     def pause_group(self, group: str) -> int:
         return groups.pause(self.state, self.caller, group)
@@ -496,7 +505,7 @@ class Scheduler:
 
     def id_of(self, ref: str) -> str:
         """Lets a caller that is not the owner use a task's name."""
-        return creation.id_of(self.state, ref)
+        return lookup.id_of(self.state, ref)
 
     def names(self, task_ids: Iterable[str]) -> dict[str, str | None]:
         return views.names(self.state.store, task_ids)
@@ -551,8 +560,12 @@ class Scheduler:
     def view(self, seq: int) -> Task:
         return rights.shown_to(self.state, self.caller, lookup.view(self.state, seq))
 
-    def _is_branch(self, ref: str) -> bool:
-        return ref.startswith("tickwork/") and not views.named(self.state.store, ref, live=True)
+    def _warn(self, notes: Iterable[str]) -> None:
+        """A Python program also gets each note as a warning, since few programs pass `note`."""
+        for note in notes:
+            if self.caller.origin == "python":
+                warnings.warn(note, stacklevel=3)
+            self.note(note)
 
     def _has_pending(self, group: str) -> bool:
         """An --each task may be about to make its items."""

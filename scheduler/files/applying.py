@@ -18,7 +18,7 @@ from ...store.database import as_json
 from ...store.keys import FILE_SCOPE, KeyedTask
 from ...store.rows import read_options, read_schedule
 from ...store.tasks import Draft
-from ..requests import lookup, reconciler, rights
+from ..requests import costs, editing, lookup, reconciler, rights
 from ..requests.admission import Admission
 from ..requests.reconciler import FINAL, Change, pair
 from ..schedules import schedules, times
@@ -73,11 +73,11 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
         try:
             return admission.draft(new)
         except BadInput as error:
-            if error.param not in ("maxCostUsd", "maxTokens", "env"):
+            if error.param not in ("maxCostUsd", "maxTokens", "env", "by"):
                 raise
-        # As in an edit, a spending limit that cannot be enforced is refused only if the task does not have it yet,
-        # and a masked secret stands for the stored one.
-        bare = replace(new, max_cost_usd=None, max_tokens=None, env=None)
+        # As in an edit, a spending limit that cannot be enforced or a deadline that has passed is refused only if the
+        # stored task does not have it yet, and a masked secret stands for the stored one.
+        bare = replace(new, max_cost_usd=None, max_tokens=None, env=None, by=None)
         alone = _Listed(entry=entry, draft=admission.draft(bare))
         near = keys.keyed_tasks(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
         _pair([alone], near, scope, now)
@@ -99,6 +99,9 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
             drafts.append(draft := check(entry))
         draft.id = entry.id or draft.id
     changes = reconciler.reconcile(state, _OWNER, scope, plan, dry_run=dry_run)
+    written = (change.draft for change in changes if change.draft and (change.edit or not change.task))
+    for sentence in costs.about_deadlines(state, written, now):
+        scheduler.note(sentence)
     return [_applied(state, change) for change in changes if change.draft or change.key or change.status]
 
 
@@ -148,7 +151,7 @@ def _pair(listed: list[_Listed], stored: list[KeyedTask], scope: str, now: int) 
 
 def _is_renamed(task: KeyedTask, change: _Listed) -> bool:
     """Parents are left out of the comparison, since they may have been renamed too."""
-    draft, old = change.draft, reconciler.readable(task.row.options_json)
+    draft, old = change.draft, editing.readable(task.row.options_json)
     if not old or task.row.status not in ("pending", "paused") or draft.session_id not in (None, task.session_id):
         return False
     new = read_options(_in_place(draft.agent, draft.options_json, task.row.options_json, _unnamed(change.entry))[0])
@@ -231,7 +234,7 @@ def _decide(change: _Listed, scope: str, listed_in: Callable[[str], set[str] | N
 def _in_place(agent: str, options_json: str, stored_json: str, unnamed: tuple[str, ...]) -> tuple[str, str]:
     """A task whose entry names no directory or base keeps its own, wherever and whenever `apply` is run."""
     options = read_options(options_json)
-    stored = reconciler.readable(stored_json) or options
+    stored = editing.readable(stored_json) or options
     if "workdir" in unnamed:
         options = replace(options, workdir=stored.workdir)
     if "base" in unnamed and options.worktree and stored.base and options.workdir == stored.workdir:

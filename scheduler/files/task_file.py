@@ -23,7 +23,7 @@ from ...store.keys import KeyedTask
 from ...store.rows import Row, read_options, read_schedule
 from ...store.tasks import Draft
 from ...workers.secrets import REDACTED
-from ..requests import rights
+from ..requests import lookup, rights
 from ..requests.admission import DEFAULT_AGENT
 from ..schedules import cron, schedules, times
 from ..service import Scheduler
@@ -44,8 +44,6 @@ _WORDS = {letters(word): word for word in (*_FIELDS, *_SCHEDULE, "id", "paused")
 _LONG_KEY = re.compile(
     r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){100}""", re.MULTILINE
 )
-
-_GENERATED_SESSION = re.compile(r"s-[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f-]{21}")
 
 
 class FileEntry(Struct):
@@ -273,7 +271,7 @@ def export(scheduler: Scheduler) -> list[str]:
             words["env"] = rights.without_secrets(state, words["env"])
         if "after" in words:
             words["after"] = [names.get(parent, parent) for parent in words["after"]]
-        if sharing[task.session_id] > 1 or not _GENERATED_SESSION.fullmatch(task.session_id):
+        if sharing[task.session_id] > 1 or not lookup.is_generated(task.session_id):
             words["session"] = task.session_id
         if row.status != "pending":
             words["paused"] = True

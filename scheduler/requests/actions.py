@@ -158,10 +158,6 @@ def _names(store: Store, seqs: list[int]) -> str:
     return f"{names} and {len(seqs) - _NAMED:,} more" if seqs[_NAMED:] else names
 
 
-def pending_approvals(state: State) -> Sequence[Approval]:
-    return approvals.pending(state.store, state.clock())
-
-
 def find_approval(state: State, ref: str) -> Approval:
     """By its id, or the start of one."""
     start = clean(ref.strip()).removeprefix("a-")
@@ -174,7 +170,7 @@ def find_approval(state: State, ref: str) -> Approval:
 
 
 def decide(state: State, caller: Caller, ref: str, *, approve: bool, reason: str | None = None) -> Approval:
-    if not (caller.signed_in or (caller.owner and caller.trigger == "user")):
+    if not caller.in_person:
         raise Forbidden("Only the owner can decide an approval: in a terminal, on the page or in Telegram.")
     if reason and len(reason) > limits.ERROR_CHARS // 2:
         raise BadInput(f"The reason is longer than {limits.ERROR_CHARS // 2:,} characters. Shorten it.", "reason")

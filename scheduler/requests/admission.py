@@ -109,7 +109,7 @@ class Admission:
             cause = "Holidays skip the slots of a schedule, and this task has none."
             raise BadInput(f"{cause} Give it one; in a chain, set them on the first task.", "exceptHolidays")
         if new.by and not (kept and new.by == kept.by):
-            _check_deadline(new.by, schedule, max(slot or 0, self._now))
+            check_deadline(new.by, schedule, max(slot or 0, self._now))
         key = None if new.key is None else clean(str(new.key))
         name = new.name and clean(new.name)
         message = clean(new.user_message)
@@ -220,7 +220,7 @@ class Admission:
     def _lacks_price(self, agent: Agent) -> bool:
         """The list of prices is too heavy to load in `serve`. For its callers, the run is refused before any call."""
         caller = self._caller
-        if caller.owner and caller.trigger == "user" and not caller.signed_in:
+        if caller.in_person and not caller.signed_in:
             return not costs.is_priced(agent)
         return agent.unpriced
 
@@ -272,13 +272,11 @@ def _had_slots(kept: Options | None) -> bool:
     return isinstance(kept, Task) and bool(kept.schedule or kept.except_holidays)
 
 
-@lru_cache(maxsize=1)
-def _deadline(by: str, start: int, tz: str | None) -> int:
-    """A file's rows share theirs."""
-    return times.deadline(by, start, tz)
+# The rows of a file usually share one deadline.
+_deadline = lru_cache(maxsize=1)(times.deadline)
 
 
-def _check_deadline(by: str, schedule: Schedule | None, start: int) -> None:
+def check_deadline(by: str, schedule: Schedule | None, start: int) -> None:
     tz = schedule.tz if isinstance(schedule, Cron) else None
     if (due := _deadline(by, start, tz)) <= start:
         cause = f"The deadline {times.format_local(due, tz)} is not after the start, {times.format_local(start, tz)}."

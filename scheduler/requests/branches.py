@@ -179,7 +179,7 @@ def diff(options: Options, branch: str) -> tuple[str, str]:
 
 
 def _require_free(state: State, caller: Caller, branch: Branch, commit: str | None) -> None:
-    if not (caller.signed_in or (caller.owner and caller.trigger == "user")):
+    if not caller.in_person:
         raise Forbidden("Only the owner can land or discard a branch: in a terminal, in Python or on the page.")
     if commit is not None and commit != branch.tip:
         raise Conflict(f"{branch.name} has moved since you read it. Read it again. Nothing was changed.")

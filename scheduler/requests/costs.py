@@ -1,6 +1,6 @@
 """What tasks are likely to cost, and whether a cap on their cost can be kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from math import ceil, inf
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -10,13 +10,13 @@ from msgspec import Meta, Struct
 
 from ...common.errors import BadInput
 from ...common.limits import DAY_MS
-from ...common.records import Record
+from ...common.records import ENDED, Record
 from ...common.templates import words_around
 from ...common.text import dollars
-from ...store import groups
+from ...store import accounts, groups, tasks
 from ...store.database import Store, as_json
 from ...store.groups import Measured
-from ...store.rows import read_options, read_schedule
+from ...store.rows import Row, read_options, read_schedule
 from ...store.tasks import Draft
 from ...workers.providers import BATCH_TIER, BYTES_PER_TOKEN
 from ...workers.specs import Agent, no_price
@@ -136,11 +136,33 @@ class _Due(Struct):
     output_tokens: int = 0
 
 
+def as_draft(store: Store, row: Row, now: int) -> Draft:
+    """A stored task, with the fields that an estimate reads."""
+    slot = row.scheduled_for if (row.scheduled_for or 0) > now else None
+    draft = Draft(row.id, None, None, None, row.agent, row.message, row.options_json, "", row.schedule_json, slot, None)
+    # Of the cells, an estimate asks only whether there are any.
+    draft.outside_json, draft.cells_json = row.outside_json, "{}" if groups.is_table_row(store, row) else None
+    return draft
+
+
+def about_stored_deadlines(state: State, seqs: Sequence[int], group_id: str | None = None) -> list[str]:
+    """`about_deadlines`, for tasks that have just been created or edited."""
+    store, now = state.store, state.clock()
+    rows = (row for part in groups.in_parts(store, seqs) for row in tasks.get_many(store, part))
+    drafts = (as_draft(store, row, now) for row in rows if row.status not in ENDED and row.options.by)
+    return list(about_deadlines(state, drafts, now, group_id))
+
+
 def about_deadlines(
-    state: State, drafts: Iterable[Draft], now: int, cap_left: float = inf, group_id: str | None = None
+    state: State, drafts: Iterable[Draft], now: int, group_id: str | None = None, new_cap: float | None = None
 ) -> Iterator[str]:
-    """What the owner should know at once about new tasks with --by. `cap_left` is of their group's cap."""
-    settings = state.settings
+    """Warnings about tasks with --by that will get no batch, be late or cost too much.
+
+    `new_cap` is a cap on the group that is not stored yet.
+    """
+    settings, cap_left = state.settings, inf
+    if group_id and (cap := new_cap or accounts.cap_of(state.store, group_id)):
+        cap_left = cap - accounts.spent(state.store, accounts.Account("group", group_id))
     by_agent: dict[str, _Due] = {}
     samples: dict[str, Measured | None] = {}
     for draft in drafts:

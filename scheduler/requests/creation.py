@@ -8,12 +8,11 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from ...common import limits
-from ...common.errors import BadInput, Forbidden, NotFound, TickworkError
+from ...common.errors import BadInput, Forbidden, TickworkError
 from ...common.locks import SERVE
 from ...common.records import ENDED, NewTask, Task
 from ...common.templates import Template, as_text
-from ...common.text import clean
-from ...store import keys, tasks, views
+from ...store import keys, tasks
 from ...store.database import Store, as_json
 from ...store.rows import Row, read_options
 from ...store.tasks import Draft, Source
@@ -78,8 +77,6 @@ def create(
         if starts and settings.run_on_create and settings.enabled and not settings.scheduler_enabled:
             writer.request(SERVE, [(row.session, now, row.seq)])
     _note_omissions(new, note)
-    for sentence in costs.about_deadlines(state, [draft], now):
-        note(sentence)
     if settings.run_on_create or not due:
         state.wake_leaders()
     return row.seq, True
@@ -161,18 +158,6 @@ def create_once(
     seq, created = create(state, caller, checked, scope=scope, while_live=True, outside=outside)
     task = rights.shown_to(state, caller, lookup.view(state, seq))
     return task, None if created else "The same call made this task earlier. No second one was made."
-
-
-def id_of(state: State, ref: str) -> str:
-    """For a caller that sees every task. `ref` is a whole id, or a name: that of a live task before an ended one's."""
-    seqs = views.find(state.store, clean(ref), exact=False)
-    found = [task for task in views.tasks(state.store, seqs) if ref in (task.id, task.name)]
-    found = [task for task in found if task.status not in ENDED] or found[:1]
-    if not found:
-        raise NotFound(f"There is no task {quote(ref)}.", "id")
-    if found[1:]:
-        raise BadInput(f"{quote(ref)} names several tasks. Give one id: {', '.join(task.id for task in found)}.", "id")
-    return found[0].id
 
 
 def next_local(task: Task, tz: str | None = None) -> str | None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, Conflict
-from ...common.records import COMMANDS, Cron, NewTask, Schedule, Task
+from ...common.records import COMMANDS, Cron, NewTask, Options, Schedule, Task
 from ...common.templates import Spans
 from ...store import chains, groups, item_keys, runs, sessions, tasks, views
 from ...store.rows import Row, read_options
@@ -26,6 +26,8 @@ _FIXED = ("sessionId", "key")
 _TIMING = frozenset(("schedule", "when", "tz"))
 _WHEN_IT_RUNS = (*_TIMING, "exceptHolidays", "after", "on", "each")
 EDITABLE = [name for name in NewTask.__struct_encode_fields__ if name not in (*_FIXED, "paused", "when")]
+AFFECTS_DEADLINE = _TIMING | {"by", "agent"}
+"""An edit of these fields gets the same warnings about --by as a new task."""
 
 
 def preload(changes: Mapping[str, object]) -> None:
@@ -153,12 +155,22 @@ def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> 
         edited = replace(edited, schedule_json=draft.schedule_json, anchor=draft.anchor, owed_until=None, manual=False)
         slot = policies.next_future_slot(edited, now) if edited.has_recurring_schedule else draft.slot
         edited = replace(edited, scheduled_for=slot) if running else transitions.schedule(edited, slot, now)
+    if (by := edited.options.by) and (rescheduled or by != (readable(row.options_json) or Options()).by):
+        # Admission checks only a new deadline, and does not see a schedule that the edit leaves alone.
+        admission.check_deadline(by, edited.schedule, max(edited.scheduled_for or 0, now))
     edited = writer.edit(row, edited, draft)
     sessions.note_rights(store, row.session, draft.rights)
     _rechain(writer, row, edited, rescheduled=rescheduled)
     if edited.revision != row.revision and (edited.options.after or edited.options.watch):
         writer.chains.resume(row.seq)
     return edited
+
+
+def readable(options_json: str) -> Options | None:
+    """None if the stored options are damaged. A new definition can still replace them."""
+    with suppress(msgspec.DecodeError):
+        return read_options(options_json)
+    return None
 
 
 def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> None:

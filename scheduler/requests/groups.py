@@ -112,6 +112,13 @@ def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) ->
     return len(seqs)
 
 
+def about_deadlines(state: State, name: str) -> list[str]:
+    if each := lookup.each_task(state, name):
+        return costs.about_stored_deadlines(state, [each.seq])
+    group_id = lookup.group(state, name)
+    return costs.about_stored_deadlines(state, groups.members(state.store, group_id, ["pending", "paused"]), group_id)
+
+
 def _edit_task(
     fields: Mapping[str, Any], template: Template | None, state: State, caller: Caller, row: Row, writer: Writer
 ) -> Row:

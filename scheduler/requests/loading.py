@@ -1,6 +1,5 @@
 """Store any number of tasks as a group: all of them, or none."""
 
-import math
 import os
 import re
 import shlex
@@ -324,11 +323,8 @@ class _Loader:
     def about_deadlines(self) -> list[str]:
         if not self._has_deadlines:
             return []
-        cap = self._load.max_total_usd or accounts.cap_of(self._store, self._group_id) or math.inf
-        left = cap - accounts.spent(self._store, accounts.Account("group", self._group_id))
-        return list(
-            costs.about_deadlines(self._state, self.new_drafts(), self._source.created_at, left, self._group_id)
-        )
+        now, cap = self._source.created_at, self._load.max_total_usd
+        return list(costs.about_deadlines(self._state, self.new_drafts(), now, self._group_id, cap))
 
     def new_drafts(self) -> Iterator[Draft]:
         """Those whose keys the group does not have. A key that it has must come with the same content."""

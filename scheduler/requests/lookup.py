@@ -153,8 +153,19 @@ def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
 
 
 def is_branch(state: State, ref: str) -> bool:
-    """For a `ref` that may be either. A task's name comes first."""
-    return ref.startswith("tickwork/") and not views.find(state.store, clean(ref), exact=False)
+    """Whether `ref` names a branch rather than a task. If both have that name, the task wins."""
+    return ref.startswith("tickwork/") and not views.named(state.store, clean(ref))
+
+
+def id_of(state: State, ref: str) -> str:
+    """Resolve a whole id or a name among all tasks. A name means its live task, or else its newest one."""
+    store, ref = state.store, clean(ref)
+    seqs = views.find(store, ref, exact=True) or views.named(store, ref, live=True) or views.named(store, ref)[:1]
+    if not (ids := [task.id for task in views.tasks(store, seqs)]):
+        raise NotFound(f"There is no task {quote(ref)}.", "id")
+    if ids[1:]:
+        raise BadInput(f"{quote(ref)} names several tasks. Give one id: {', '.join(ids)}.", "id")
+    return ids[0]
 
 
 def task(state: State, caller: Caller, ref: str) -> int:

@@ -24,6 +24,7 @@ from ..state import State
 from ..writer import Writer, writing
 from . import actions, creation, editing
 from .admission import Admission
+from .editing import readable
 from .rights import Caller
 
 FINAL = ("completed", "cancelled")
@@ -78,13 +79,6 @@ def differs(task: KeyedTask, draft: Draft) -> bool:
     return (task.name, _definition(row)) != (draft.name, _definition(draft)) or (
         row.options_json != draft.options_json and readable(row.options_json) != read_options(draft.options_json)
     )
-
-
-def readable(options_json: str) -> Options | None:
-    """None if the stored options are damaged, so that a definition replaces them."""
-    with suppress(msgspec.DecodeError):
-        return read_options(options_json)
-    return None
 
 
 def reconcile(
@@ -145,15 +139,17 @@ def _changed(state: State, caller: Caller, change: Change, row: Row, writer: Wri
     return verbs[change.status](state, caller, row, writer) if change.status else row
 
 
-def ensure(state: State, caller: Caller, new: NewTask) -> int:
-    """Make the task that has `new.key` match this one definition."""
+def ensure(state: State, caller: Caller, new: NewTask) -> tuple[int, bool]:
+    """Make the task with `new.key` match this definition. Returns its seq, and whether anything changed."""
     if new.key is None:
         raise BadInput('`ensure` finds its task by a key. Give it one, such as key="daily-report".', "key")
-    scope, draft = creation.scope_of(caller), Admission(state, caller, state.clock()).draft(new)
+    # The stored task's deadline may have passed. A new deadline is checked by the creation or the edit below.
+    scope = creation.scope_of(caller)
+    draft = Admission(state, caller, state.clock()).draft(new, kept=Options(by=new.by))
     with state.store.transaction():
         task = next(iter(keys.keyed_tasks(state.store, scope, key=draft.key)), None)
         if not task or task.row.status == "cancelled" or (task.row.status == "completed" and differs(task, draft)):
-            seq, _ = creation.create(state, caller, new, while_live=True)
+            seq, changed = creation.create(state, caller, new, while_live=True)
         elif new.session_id and new.session_id != task.session_id:
             cause = f"{task.row.id} has this key, and its session cannot be changed."
             raise BadInput(f"{cause} Cancel it first.", "sessionId")
@@ -162,7 +158,7 @@ def ensure(state: State, caller: Caller, new: NewTask) -> int:
             given = {"workdir": caller.workdir} | msgspec.to_builtins(new)
             given["schedule"] = msgspec.json.decode(draft.schedule_json or "null")
             edit = {name: given.get(name) for name in editing.EDITABLE} if differs(task, draft) else None
-            seq = task.row.seq
+            seq, changed = task.row.seq, edit is not None
             reconcile(state, caller, scope, lambda: [Change(task=task, key=task.key, edit=edit)])
     state.wake_leaders()
-    return seq
+    return seq, changed

@@ -18,6 +18,7 @@ from ...store.database import Store
 from ...store.rows import Row
 from ..groups import items
 from ..lifecycle import placeholders, transitions
+from ..settings import config
 from ..state import State
 from ..writer import Writer, writing
 from . import actions, loading, lookup, rights
@@ -45,7 +46,10 @@ def redo(state: State, caller: Caller, name: str | None) -> list[int]:
     each = lookup.each_task(state, name)
     if each and each.status in ("paused", "cancelled"):
         raise BadInput(f"{each.id} is {each.status}, so its items cannot run again.")
-    for part in groups.in_parts(store, lookup.members(state, name, *_REDONE)):
+    # Once the members are pending, a running `serve` starts them, even if this command is then refused.
+    group_id = lookup.group(state, name)
+    config.require_agreement(state.directory, state.settings, lambda: groups.first_of_each_agent(store, group_id))
+    for part in groups.in_parts(store, groups.members(store, group_id, _REDONE)):
         # A watch makes a new item of a file that has changed.
         refiled = set() if each and each.options.watch else _with_changed_files(store, part)
         with writing(store, state.clock) as writer:

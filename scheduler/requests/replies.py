@@ -10,7 +10,7 @@ from ...common.templates import marked, replace_spans
 from ...store import accounts, branches, chains, groups, search, sessions, tasks, threads, views
 from ...store.branches import Written
 from ...store.rows import Row
-from ..lifecycle import approvals, placeholders
+from ..lifecycle import approvals, deadlines, placeholders
 from ..lifecycle.branches import landed_by
 from ..state import State
 from ..validation import documents
@@ -107,8 +107,11 @@ def copy(state: State, caller: Caller, seq: int) -> int:
         store, search.Query(session=row.session, limit=1), seq
     )
     new = creation.derived(store, row, "copy", row.message, session_id=None if began_own else session_id)
+    now = state.clock()
     if new.watch:
-        new.schedule = At(state.clock())  # With no time, it would poll for ever.
+        new.schedule = At(now)  # A watch with no schedule would get the default one, and poll for ever.
+    if new.by and (deadlines.read(new.by, now, None) or now) <= now:
+        new.by = None  # Admission refuses a deadline that has passed.
     with store.transaction():
         values, folder = placeholders.values(store, row), groups.listed_folder(store, seq)
         giver = _with_rights_of(row, caller)

@@ -4,7 +4,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,14 +17,14 @@ import msgspec
 
 from ...common.errors import BadInput
 from ...common.templates import as_text
-from ...store import groups, views
+from ...store import groups, tasks, trials, views
 from ...store.database import Store
 from ...store.rows import read_options
 from ..validation import cells, sources
 from ..validation.cells import Shown
 from ..validation.spelling import quote
+from ..validation.tables import Note
 
-Note = Callable[[str], None]
 Rows = Iterator[list[Any]]
 
 _RESULT = "result"
@@ -43,27 +43,35 @@ def table(store: Store, seqs: Sequence[int]) -> tuple[list[str], Rows]:
     given: dict[str, None] = {}
     answers: dict[str | None, None] = {}
     own = {"status": None, "error": None, "costUsd": None}
-    for task in groups.inputs(store, seqs):
-        given.update(dict.fromkeys(_cells(task)))
-        answers.update(dict.fromkeys(_properties(task.options_json) or [None]))
-        if task.branch:
-            own["branch"] = None
+    for part in groups.in_parts(store, seqs):
+        with_schema = {}
+        for task in groups.inputs(store, part):
+            given.update(dict.fromkeys(_cells(task)))
+            answers.update(dict.fromkeys((properties := _properties(task.options_json)) or [None]))
+            if properties:
+                with_schema[task.key] = task
+            if task.branch:
+                own["branch"] = None
+        for outcome in views.results(store, [task.seq for task in with_schema.values()]):
+            if outcome.result and None in _answer(store, with_schema[outcome.key], outcome.result):
+                answers[None] = None
 
     def rows() -> Rows:
         for part in groups.in_parts(store, seqs):
             outcomes = {outcome.key: outcome for outcome in views.results(store, part)}
             for task in groups.inputs(store, part):
                 row, outcome = cells.joined(_cells(task), task.originals_json), outcomes[task.key]
-                answer = _answer(task, outcome.result)
+                answer = _answer(store, task, outcome.result)
                 last = [outcome.last_error, _cost(task.cost_usd), task.branch][: len(own) - 1]
                 yield [*map(row.get, given), outcome.status, *map(answer.get, answers), *last]
 
     return _header(given, answers, list(own)), rows()
 
 
-def _header(given: Collection[str], answers: Iterable[str | None], own: list[str]) -> list[str]:
+def _header(given: Collection[str], answers: Collection[str | None], own: list[str]) -> list[str]:
     """No two columns share a name, since a program that reads the file would keep only one of them."""
-    results = [_RESULT if name is None else f"{_RESULT}.{name}" if name in own else name for name in answers]
+    reserved = [*own, _RESULT] if None in answers else own
+    results = [_RESULT if name is None else f"{_RESULT}.{name}" if name in reserved else name for name in answers]
     taken = {*results, *own}
     inputs = []
     for name in given:
@@ -92,12 +100,23 @@ def _properties(options_json: str) -> tuple[str, ...]:
     return ()
 
 
-def _answer(task: groups.Member, reply: str | None) -> dict[str | None, Any]:
-    """The reply by its properties or, under None, whole."""
-    if reply and _properties(task.options_json):
+def _answer(store: Store, task: groups.Member, reply: str | None) -> dict[str | None, Any]:
+    """The reply's fields by name, or the whole reply under the key None.
+
+    A reply from before an edit of the schema stays whole, unless the new schema has a column for each of its fields.
+    """
+    if reply and (properties := _properties(task.options_json)):
         with suppress(msgspec.DecodeError):
-            return dict(_decode_object(reply).items())
+            fields = _decode_object(reply)
+            if not fields.keys() - properties or not _schema_was_edited(store, task.seq):
+                return dict(fields.items())
     return {None: reply}
+
+
+def _schema_was_edited(store: Store, seq: int) -> bool:
+    row = tasks.get(store, seq)
+    _, _, options = trials.made_with(store, row) or (None, None, None)
+    return options is not None and options.schema != row.options.schema
 
 
 def _value(cell: object) -> Any:

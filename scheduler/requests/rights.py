@@ -41,6 +41,11 @@ class Caller(Struct, frozen=True, kw_only=True):
     grants: tuple[str, ...] = DEFAULT_GRANTS
     parent: Row | None = None
 
+    @property
+    def in_person(self) -> bool:
+        """Whether the owner is making this call, and not a webhook that acts with the owner's rights."""
+        return self.signed_in or (self.owner and self.trigger == "user")
+
 
 def owner(origin: str) -> Caller:
     try:

@@ -147,7 +147,7 @@ class Running(Struct):
         agent = self.state.settings.agents[case.agent]
         if not (self.subjects[0].row.options.by and deadlines.takes_batches(agent)):
             return 1
-        draft = Draft("", None, None, None, case.agent, case.message, case.options_json, "", None, None, None)
+        draft = costs.as_draft(self.state.store, case, self.state.clock())
         full, batched = (costs.estimate(agent, draft, None, batched=each).cost_usd for each in (False, True))
         return batched / full if batched and full else 1
 
@@ -200,7 +200,7 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
 @contextmanager
 def running(state: State, caller: Caller, ref: str | None, group: str | None, plan: Plan) -> Iterator[Running]:
     """Store the cases for as long as the block lasts. If this process dies, the next leader removes them."""
-    if not (caller.owner and caller.trigger == "user"):
+    if not (caller.owner and caller.in_person):
         raise Forbidden("Only the owner can run a trial.")
     if not state.settings.tasks.enabled:
         raise BadInput("tasks.enabled is off, so nothing can be tried.")

@@ -190,3 +190,10 @@ def test_retry_of_an_edited_message_drops_the_steps_of_the_old_one(rig, during_t
         rig.tick()
     rig.scheduler.edit(task, {"userMessage": "edited"})
     assert [(turn.turn.message, turn.go.steps) for turn in rig.live(MINUTE)] == [("edited", ())]
+
+
+def test_name_means_its_live_task_however_many_newer_ones_have_ended(rig):
+    live = rig.create(name="report")
+    for _ in range(7):
+        rig.scheduler.cancel(rig.create(name="report"))
+    assert rig.scheduler.acting_for("mcp").id_of("report") == live

@@ -1,12 +1,14 @@
 """Which of a group's rows are redone after an edit, and how replies are compared in a trial."""
 
 import io
+from unittest.mock import Mock
 
 import pytest
 
 from support.simulated import DAY, HOUR, every, failing, spending
 from tickwork.scheduler import Conflict, Forbidden
 from tickwork.scheduler.requests import redoing, trials
+from tickwork.scheduler.settings import config
 
 
 @pytest.fixture
@@ -61,6 +63,43 @@ def test_row_keeps_its_result_until_it_has_a_new_one(rig, rows):
     assert redo(rig) == 2
     assert [(each.turn.message, each.go.history) for each in rig.settle()] == [("Shout one", ()), ("Shout two", ())]
     assert results(rig) == [("completed", "done")] * 2
+
+
+def test_rows_that_are_cancelled_while_they_are_redone_keep_their_results(rig, rows):
+    rig.scheduler.edit_group("g", {"agent": "other"})
+    redo(rig)
+    assert rig.tick() and rig.scheduler.cancel_group("g") == 2
+    rig.tick()
+    assert results(rig) == [("cancelled", "old")] * 2
+
+
+@pytest.mark.parametrize(
+    ("old", "header", "row"),
+    [
+        ("Good", "stars,why,result", ",,Good"),
+        ('{"score":4}', "stars,why,result", ',,"{""score"":4}"'),
+        ('{"stars":4}', "stars,why", "4,"),
+    ],
+)
+def test_table_keeps_a_result_from_before_the_schema_was_edited(rig, old, header, row):
+    rig.scheduler.load([{"text": "one"}], group="g", message="Say {{text}}")
+    rig.settle(lambda flight: flight.reply(old))
+    rig.scheduler.edit_group("g", {"schema": {"properties": {"stars": {}, "why": {}}}})
+    lines = [f"text,status,{header},error,costUsd\r\n", f"one,completed,{row},,\r\n"]
+    assert list(rig.scheduler.results_csv("g")) == lines
+
+
+def test_property_named_result_does_not_share_a_column_with_whole_replies(rig, rows):
+    rig.scheduler.edit_group("g", {"schema": {"properties": {"result": {}}}})
+    assert next(rig.scheduler.results_csv("g")).startswith("text,status,result.result,result,")
+
+
+def test_nothing_is_redone_if_serve_has_other_settings(rig, rows, monkeypatch):
+    rig.scheduler.edit_group("g", {"agent": "other"})
+    monkeypatch.setattr(config, "require_agreement", Mock(side_effect=Conflict("Nothing was run.")))
+    with pytest.raises(Conflict):
+        rig.scheduler.drain(group="g", again=True)
+    assert results(rig) == [("completed", "old")] * 2
 
 
 def test_result_of_a_turn_that_was_in_flight_during_the_edit_is_redone(rig):
