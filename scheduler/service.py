@@ -100,7 +100,7 @@ class Scheduler:
     """
 
     _answer: "Answer | None" = None
-    """Handles the owner's Telegram chat during `serving()`. The class that programs import has one."""
+    """Handles the owner's Telegram chat during `serving()`. The subclass in `interfaces/python.py` sets it."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class Scheduler:
 
     @classmethod
     def on(cls, state: State, caller: Caller, note: Callable[[str], None] = lambda _: None) -> Self:
-        """The same tasks, as another caller may see and change them."""
+        """A scheduler on the same state, with the rights of another caller."""
         scheduler = cls.__new__(cls)
         scheduler.state, scheduler.caller, scheduler.note = state, caller, note
         return scheduler
@@ -133,9 +133,9 @@ class Scheduler:
         self.close()
 
     def create(self, task: NewTask | Mapping[str, Any], *, start: bool = True) -> Task:
-        """Store a task and return at once. One with a `key` that was used before gives the earlier task.
+        """Store a task and return at once. If its `key` was used before, return the earlier task instead.
 
-        It warns if that task differs from the one asked for.
+        It warns if the earlier task differs from the one asked for.
         """
         new, notes = _checked(task), list[str]()
         seq, is_new = creation.create(self.state, self.caller, new, start=start, note=notes.append)
@@ -168,7 +168,7 @@ class Scheduler:
         defaults: Mapping[str, Any] = {},
         max_total_usd: float | None = None,
     ) -> Created:
-        """Store all of the tasks or none, as a group. One that the group has already, by its key, is passed over.
+        """Store all of the tasks or none, as a group. A task whose key the group has already is skipped.
 
         `defaults` gives fields to the tasks that lack them. With `notify` among them, the group sends one report.
         """
@@ -176,7 +176,7 @@ class Scheduler:
         return self._load(loading.of_entries(entries, "Task", group, defaults, max_total_usd))
 
     def load(self, file: Source, **how: Unpack[loading.FileOptions]) -> Created:
-        """`create_many` from a path, an open file or dicts. With a `message`, each row fills that in."""
+        """`create_many` from a path, an open file or dicts. `message` is a template that each row fills in."""
         with loading.from_source(self.state, file, self.note, **how) as given:
             return self._load(given)
 
@@ -190,7 +190,7 @@ class Scheduler:
         return creation.preview_watch(self.state, self.caller, _checked(task))
 
     def get(self, ref: str) -> Task:
-        """Unlike a list, this says why the task is `waiting`, and gives the `delivery` of its last report."""
+        """One task. Unlike `list`, it also fills in `waiting`, and the `delivery` of the task's last report."""
         return self.view(self.find(ref))
 
     def list(
@@ -208,7 +208,7 @@ class Scheduler:
         return self.stream_runs(ref, limit=limit, cursor=cursor).whole()
 
     def steps(self, run: Run) -> Sequence[Step]:
-        """What was said in a run. A retry that resumed has only the steps that it added."""
+        """The messages of a run. A retry that resumed an earlier attempt has only the steps that it added."""
         seq = self.find(run.task_id)
         steps = sessions.steps_of_run(self.state.store, seq, run.id)
         if steps or run.reply is None:
@@ -216,7 +216,7 @@ class Scheduler:
         return [Step("user", runs.given(self.state.store, seq, run.id).message), Step("assistant", run.reply)]
 
     def chain(self, ref: str) -> Sequence[Part]:
-        """The chain that the task is in, parents first, with how each part stands. Empty if it is in none."""
+        """The parts of the task's chain, parents first, each with its state. Empty if the task is in no chain."""
         return lookup.chain(self.state, self.find(ref))
 
     def reply(self, ref: str, text: str, *, key: str | None = None, branch: str | None = None) -> Task:
@@ -232,7 +232,7 @@ class Scheduler:
         return self.view(replies.reply(self.state, self.caller, self.find(ref), text, key))
 
     def approvals(self) -> Sequence[Approval]:
-        """Those that wait for a decision, oldest first."""
+        """The approvals that wait for a decision, oldest first."""
         return approvals.pending(self.state.store, self.state.clock())
 
     def approval(self, approval_id: str) -> Approval:
@@ -242,7 +242,7 @@ class Scheduler:
         return actions.decide(self.state, self.caller, approval_id, approve=True)
 
     def deny(self, approval_id: str, reason: str | None = None) -> Approval:
-        """A model is told the reason."""
+        """Deny an approval. If a model asked for it, the model is told the reason."""
         return actions.decide(self.state, self.caller, approval_id, approve=False, reason=reason)
 
     def diff(self, ref: str) -> str:
@@ -254,9 +254,9 @@ class Scheduler:
         return branches.diff(branches.find(self.state, self.caller, ref).written[0].options, ref)[0]
 
     def land(self, ref: str, *, commit: str | None = None, timeout: float | None = None) -> Task:
-        """Add a branch, or a task's only one, to its base. It is refused if the branch is not at `commit`.
+        """Add a branch, or a task's only branch, to its base. With `commit`, it is refused if the branch has moved.
 
-        Gives the task that did it. If nothing lands it raises `Conflict`, once the agent has tried to mend the branch.
+        Returns the landing's task. If nothing lands, it raises `Conflict` after the agent has tried to mend the branch.
         """
         task = self.wait(self.start_landing(ref, commit=commit).id, timeout=timeout)
         if task.status == "completed":
@@ -280,7 +280,7 @@ class Scheduler:
         return Discarded(found.name, found.tip)
 
     def results(self, group: str) -> Iterator[views.Result]:
-        """In the order in which the tasks were given."""
+        """The result of each task of the group, in the order in which the tasks were loaded."""
         return views.results(self.state.store, lookup.members(self.state, group))
 
     def results_csv(self, group: str) -> Iterator[str]:
@@ -288,7 +288,7 @@ class Scheduler:
         return results.as_csv(*results.table(self.state.store, lookup.members(self.state, group)), self.note)
 
     def write_results(self, group: str, path: str | Path) -> int:
-        """The same table as a .csv, .xlsx, .jsonl or .parquet file. Gives the number of rows."""
+        """Write the table of `results_csv` as .csv, .xlsx, .jsonl or .parquet. Returns the number of rows."""
         members = lookup.members(self.state, group)
         results.write(self.state.store, members, Path(path), self.note)
         return len(members)
@@ -297,7 +297,7 @@ class Scheduler:
         return groups.view(self.state, name)
 
     def edit(self, ref: str, changes: Mapping[str, Any]) -> Task:
-        """Null puts a field back to its default. The next slot stays unless the schedule changes."""
+        """Change the named fields. Null resets a field to its default. The next slot moves only with the schedule."""
         parsed = documents.decode(documents.encode(changes), dict[str, Any])
         editing.preload(parsed)
         task = self._change(ref, partial(editing.edit, parsed))
@@ -306,7 +306,7 @@ class Scheduler:
         return task
 
     def cancel(self, ref: str) -> Task:
-        """Its followers are cancelled too, and `note` is told which."""
+        """Cancel a task and its followers. `note` is told which followers."""
         store = self.state.store
         row = tasks.get(store, self.find(ref))
         with actions.noting_followers(store, row.id, self.note):
@@ -427,7 +427,7 @@ class Scheduler:
         return session, tuple(turns)
 
     def delete_session(self, ref: str) -> Session:
-        """Forget what was said in it. Its recurring tasks start it afresh, and its one-shots are blocked."""
+        """Delete a session's history. Its recurring tasks start afresh, and its one-shots are blocked."""
         store = self.state.store
         with writing(store, self.state.clock) as writer:
             seq = lookup.session(self.state, ref)
@@ -483,7 +483,7 @@ class Scheduler:
         lookup.require_no_near_miss(self.state, typed)
 
     def create_once(self, task: Mapping[str, Any]) -> tuple[Task, str | None]:
-        """For a model, which may repeat a call. While a task with this `key` is live, it gives that one and a note."""
+        """For a model, which may repeat a call. If a live task has this `key`, return that task with a note."""
         return creation.create_once(self.state, self.caller, documents.convert(task, NewTask), "call:mcp")
 
     def copy(self, ref: str) -> Task:
@@ -504,7 +504,7 @@ class Scheduler:
         return self.get(plan.repair_id) if plan and plan.repair_id else None
 
     def id_of(self, ref: str) -> str:
-        """Lets a caller that is not the owner use a task's name."""
+        """Resolve a name to an id, for a caller that is not the owner and so must otherwise give whole ids."""
         return lookup.id_of(self.state, ref)
 
     def names(self, task_ids: Iterable[str]) -> dict[str, str | None]:
@@ -537,7 +537,7 @@ class Scheduler:
         seq = lookup.session(self.state, ref)
         return sessions.get(self.state.store, seq), sessions.turns(self.state.store, seq)
 
-    # These let an interface wait without blocking. `seq` is the number that `find` gives for a task.
+    # These let an interface wait without blocking. `seq` is the task's row number, which `find` returns.
 
     def ask_to_run(self, seq: int) -> RunRequest:
         return self._ask_for(seq, actions.run_now)
@@ -568,7 +568,7 @@ class Scheduler:
             self.note(note)
 
     def _has_pending(self, group: str) -> bool:
-        """An --each task may be about to make its items."""
+        """A pending --each task counts, since it may be about to make its items."""
         if each := lookup.each_task(self.state, group):
             return each.status == "pending"
         return "pending" in stored_groups.counts(self.state.store, lookup.group(self.state, group))
@@ -588,13 +588,13 @@ class Scheduler:
 
 
 def chat_handler(handle: Callable[[Scheduler, "Update"], str]) -> "Answer":
-    """Makes `handle` fit for Telegram's listener, which passes on only the owner's updates."""
+    """Adapt `handle` to Telegram's listener, which passes on only the owner's updates."""
     owner = Caller(origin="telegram", owner=True, signed_in=True)
     return lambda state, update: handle(Scheduler.on(state, owner), update)
 
 
 def back_up(directory: Path, file: Path, *, force: bool) -> None:
-    """It reads no settings, since a mistake in them must not stop a nightly backup."""
+    """Write a backup of the database. No settings are read, so a mistake in them cannot stop a nightly backup."""
     from ..store import backup
 
     if not (directory / FILE_NAME).exists():

@@ -73,7 +73,7 @@ def objection(secret: str, headers: Mapping[str, str], body: bytes, now_ms: int)
 
 
 def _prefix(headers: Mapping[str, str]) -> str:
-    """Svix sends the three headers of Standard Webhooks under its own name. Only one set of them is ever read."""
+    """Svix sends the three Standard Webhooks headers with the prefix `svix`. Only one of the two sets is read."""
     return "svix" if "svix-signature" in headers and "webhook-signature" not in headers else "webhook"
 
 
@@ -102,7 +102,7 @@ def _standard_key(secret: str) -> bytes:
 
 
 def _bytes(text: str) -> bytes:
-    """A header that is not UTF-8 comes with surrogates."""
+    """A header that is not UTF-8 arrives with surrogate escapes, which this turns back into its bytes."""
     return text.encode(errors="surrogateescape")
 
 
@@ -112,7 +112,7 @@ class DeliveryRate:
         self._lock = threading.Lock()
 
     def take(self, name: str, per_minute: int, now_s: float) -> int:
-        """Count one delivery and give 0. Past the limit, count nothing and give the seconds until there is room."""
+        """Count one delivery and return 0. Over the limit, count nothing and return the seconds until there is room."""
         with self._lock:
             taken = self._taken[name]
             while taken and taken[0] <= now_s - _WINDOW_S:
@@ -138,7 +138,7 @@ def reason_to_ignore(name: str, webhook: Webhook, body: object, headers: Mapping
 
 
 def _text_at(name: str, body: object, headers: Mapping[str, str]) -> str:
-    """`name` is `body`, `body.a.b` or `header.NAME`. What is missing or null is empty."""
+    """The value at `body`, `body.a.b` or `header.NAME`, as text. A missing or null value is empty."""
     root, _, header = name.partition(".")
     if root == "body":
         return as_text(look_up(body, name.split(".")[1:]))
@@ -152,10 +152,10 @@ def _text_at(name: str, body: object, headers: Mapping[str, str]) -> str:
 def render(
     text: str, body: object, limit: int = MESSAGE_CHARS, *, headers: Mapping[str, str] = {}
 ) -> tuple[str, Spans]:
-    """A webhook's message, which is cut to fit since nobody is there to shorten a delivery.
+    """Fill in a webhook's message, and cut it to `limit`, since nobody is there to shorten a delivery.
 
-    Only values are cut, the longest first. The owner's words stay whole, since the last of them may be the
-    instruction, or the end of a script.
+    Only values are cut, the longest first. The owner's words stay whole, since they may end with the instruction, or
+    with the end of a script.
     """
 
     @cache
@@ -185,10 +185,10 @@ def find(state: State, name: str) -> Webhook:
 
 
 def deliver(state: State, name: str, webhook: Webhook, body: object, headers: Mapping[str, str]) -> int:
-    """The task for this delivery, or the one that an earlier copy of it made."""
+    """Create the delivery's task and return its seq. A repeated delivery returns the task of the first."""
     # A sender may put the secret in a header of any name.
     readable = {header: value for header, value in headers.items() if not (webhook.secret and webhook.secret in value)}
-    # A model is told of a cut, and its input is paid for. A program would take a part for the whole.
+    # A model's input costs money, and a model understands the cut mark. A program would not, so it gets far more.
     limit = MESSAGE_CHARS if state.settings.kind_of(webhook.agent or DEFAULT_AGENT).confined else limits.INPUT_BYTES
     with _blaming_settings(name):
         message, spans = render(webhook.user_message_template, body, limit, headers=readable)
@@ -229,10 +229,10 @@ def problems(state: State) -> Iterator[str]:
 
 
 def _drop_unkept_limits(state: State, new: NewTask) -> list[BadInput]:
-    """Remove each spending limit that cannot be enforced on a program or a free model, and give the causes.
+    """Remove each spending limit that cannot be enforced on a program or a free model, and return the errors.
 
-    A person who sets such a limit is refused, but a delivery that is refused may never come again. A coding agent
-    keeps its limits, since it would spend without them.
+    Other callers are refused such a limit, but a refused delivery may never be sent again. A coding agent's limits are
+    never dropped, since it would then spend without any.
     """
     causes: list[BadInput] = []
     while (new.max_cost_usd or new.max_tokens) and not state.settings.kind_of(new.agent or DEFAULT_AGENT).coding:
@@ -249,7 +249,7 @@ def _drop_unkept_limits(state: State, new: NewTask) -> list[BadInput]:
 
 @contextmanager
 def _blaming_settings(name: str) -> Iterator[None]:
-    """Report a BadInput as our own fault, so that the sender tries again once the settings are mended."""
+    """Turn a BadInput into a server error, so that the sender retries and succeeds once the settings are fixed."""
     try:
         yield
     except BadInput as error:
@@ -257,7 +257,7 @@ def _blaming_settings(name: str) -> Iterator[None]:
 
 
 def _caller(state: State) -> Caller:
-    """The owner wrote the webhook's settings, so `api.allow` does not bind them."""
+    """The owner wrote the webhook's settings, so `api.allow` does not limit its tasks."""
     return Caller(origin="http", trigger="webhook", owner=True, grants=("read",), workdir=state.settings.api.workdir)
 
 

@@ -29,7 +29,8 @@ from . import task_file
 from .task_file import FileEntry, blaming
 
 _OWNER = rights.Caller(origin="file", owner=True)
-# A caller with fewer rights could otherwise take a name first, and have the file's rights put into its session.
+# Only tasks from these origins are matched by name. Otherwise a caller with fewer rights could take a name first, and
+# the file would put its rights into that caller's session.
 _OWNERS = ("file", "cli", "python", "tui")
 # A key starts with one of these, so that dropping `paused` resumes only a task that the file itself paused.
 _PAUSED, _UNPAUSED = "paused:", "task:"
@@ -57,7 +58,7 @@ class _Listed(Change, kw_only=True):
 
 
 def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: bool = False) -> list[Applied]:
-    """Reading and checking, which take most of the time, come before the write lock."""
+    """Make the stored tasks match the file. Reading and checking are slow, so they happen before the write lock."""
     state, now, place = scheduler.state, scheduler.state.clock(), Path(os.path.realpath(path))
     entries, scope = task_file.read(path, now), FILE_SCOPE + os.fsencode(place).decode(errors="backslashreplace")
     ids, names = {entry.id for entry in entries if entry.id}, {entry.task.name for entry in entries if entry.task.name}
@@ -114,9 +115,9 @@ def _identity(task: KeyedTask) -> str:
 
 
 def _pair(listed: list[_Listed], stored: list[KeyedTask], scope: str, now: int) -> list[KeyedTask]:
-    """Pair by id, then by this file's own keys, then by name among the owner's tasks. Returns the tasks left over.
+    """Pair entries with tasks by id, then by this file's keys, then by name. Returns the tasks left over.
 
-    Last, an entry that differs only in its name from a task that has left the file is that task, or both would fire.
+    Last, an entry that differs only in name from a task that has left the file is a rename, or both would fire.
     """
 
     def choose(change: _Listed, tasks: list[KeyedTask]) -> KeyedTask | None:
@@ -163,7 +164,7 @@ def _unnamed(entry: FileEntry) -> tuple[str, ...]:
 
 
 def _stands_for(task: KeyedTask, draft: Draft, now: int) -> bool:
-    """A one-shot that has ended still stands for its entry, until the entry gets a new time or a new message."""
+    """Whether the task is still this entry's. An ended one-shot is, until the entry gets a new time or message."""
     row = task.row
     if row.status in ("pending", "paused") or (row.recurring and row.status not in FINAL):
         return True
@@ -189,7 +190,7 @@ def _link_parents(listed: list[_Listed]) -> None:
 
 
 def _identities_in(scope: str, now: int) -> set[str] | None:
-    """What another file lists today. None if it is there but cannot be read, so that it may list anything."""
+    """The ids and names that another task file lists now. None if the file exists but cannot be read."""
     path = Path(scope.removeprefix(FILE_SCOPE))
     try:
         return {entry.identity for entry in task_file.read(path, now)} if os.path.isfile(path) else set()  # noqa: PTH113
@@ -207,7 +208,7 @@ def _decide(change: _Listed, scope: str, listed_in: Callable[[str], set[str] | N
     row, home, in_other_file = task.row, task.scope or scope, False
     if home != scope and home.startswith(FILE_SCOPE):
         in_other_file = (listed := listed_in(home)) is None or _identity(task) in listed
-    # A task has one key, and keeps the one by which a caller, an import or another file still finds it.
+    # A task has only one key. It keeps a key by which a caller, an import or another file still finds it.
     if in_other_file or not home.startswith(FILE_SCOPE):
         change.key = None
     if row.status in FINAL:
@@ -232,7 +233,7 @@ def _decide(change: _Listed, scope: str, listed_in: Callable[[str], set[str] | N
 
 @lru_cache(maxsize=256)
 def _in_place(agent: str, options_json: str, stored_json: str, unnamed: tuple[str, ...]) -> tuple[str, str]:
-    """A task whose entry names no directory or base keeps its own, wherever and whenever `apply` is run."""
+    """If the entry names no workdir or base, keep the stored one, so it does not matter where `apply` is run."""
     options = read_options(options_json)
     stored = editing.readable(stored_json) or options
     if "workdir" in unnamed:
@@ -243,7 +244,7 @@ def _in_place(agent: str, options_json: str, stored_json: str, unnamed: tuple[st
 
 
 def _refuse_past(entry: FileEntry, now: int) -> None:
-    """Epoch milliseconds may be past, since `export` writes an overdue task's time so."""
+    """Refuse a written date in the past. Epoch milliseconds pass, since `export` uses them for an overdue task."""
     schedule = entry.task.schedule
     if isinstance(schedule, At) and str(entry.given.get("at")).strip() != str(schedule.at):
         times.check_instant(schedule.at, now, past="never")

@@ -1,4 +1,4 @@
-"""Copy the tasks of an Atomic Agent state directory. A task that is here already is passed over."""
+"""Import the tasks of an Atomic Agent state directory. Tasks that were imported before are skipped."""
 
 import shutil
 import sqlite3
@@ -75,9 +75,9 @@ class _Foreign(Struct, kw_only=True, gc=False):
 
 
 class AtomicImport(Struct):
-    """`refused` has each row's id and the cause.
+    """The outcome of an import. `refused` has each refused row's id and the cause.
 
-    `blocks` are the blocks of its config.json that Tickwork reads too, or None if that file cannot be read.
+    `blocks` names the blocks of Atomic Agent's config.json that Tickwork also reads, or is None if it is unreadable.
     """
 
     live: int = 0
@@ -106,13 +106,13 @@ class _Importer:
         self._state, self._now, self._activate = state, state.clock(), activate
         self._seen: set[str] = set()
         self.done = AtomicImport()
-        # Only what a person typed gets the current directory, and a webhook's task may only read.
+        # Only a task that a person typed gets the current directory, and a webhook's task may only read.
         self._typed = Admission(state, rights.owner("cli"), self._now)
         self._remote = Admission(state, Caller(origin="http", owner=True), self._now)
         self._hooked = Admission(state, Caller(origin="http", owner=True, grants=("read",)), self._now)
 
     def take(self, part: list[dict[str, Any]], dry_run: bool) -> None:
-        """Each part is one transaction. After an interruption, the same import brings the rest."""
+        """Import one part in one transaction. After an interruption, running the import again adds the rest."""
         store, done, olds, drafts = self._state.store, self.done, dict[str, _Foreign](), list[Draft]()
         find = partial(keys.keyed_tasks, store, _SCOPE, ids=[str(columns["id"]) for columns in part])
         known = {task.row.id for task in find()}
@@ -177,7 +177,7 @@ class _Importer:
         return old, draft
 
     def _with_past(self, fresh: Row, old: _Foreign) -> Row:
-        """Give a task that was just inserted the status, attempts and error that it had there."""
+        """Give a newly inserted task the status, attempts and error that it had in Atomic Agent."""
         category: Category = old.last_error_cat if old.last_error_cat in CATEGORIES else "tool"
         row = replace(fresh, capped=is_caused(old.trigger_source), attempts=old.attempts, started_at=old.started_at)
         row = replace(row, last_scheduled_at=old.last_scheduled_at)
@@ -210,7 +210,7 @@ def _schedule(old: _Foreign) -> At | Every | Cron | None:
 
 @contextmanager
 def _reading(directory: Path) -> Iterator[Iterator[list[dict[str, Any]]]]:
-    """The rows in parts, oldest first. They come from a copy, since even reading a WAL database writes beside it."""
+    """Yield the rows in parts, oldest first. A copy is read, since even reading a WAL database creates files."""
     path = directory / _FILE_NAME
     with TemporaryDirectory(prefix="tickwork-import-") as folder:
         copy = Path(folder, _FILE_NAME)
@@ -231,7 +231,7 @@ def _reading(directory: Path) -> Iterator[Iterator[list[dict[str, Any]]]]:
 
 
 def _copy(path: Path, copy: Path) -> None:
-    """Copy the file and its log. They fit together if no checkpoint ran and the log did not restart meanwhile."""
+    """Copy the database and its WAL. Retry if a checkpoint ran or the WAL restarted, as they may then not match."""
     log, copied_log = Path(f"{path}-wal"), Path(f"{copy}-wal")
 
     def stamp() -> tuple[int, int, bytes]:

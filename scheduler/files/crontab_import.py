@@ -62,7 +62,7 @@ _OWNER = rights.Caller(origin="import", owner=True)
 
 
 class _Job(Struct):
-    """`rest` is what follows the times. `variables` are those that were set above it."""
+    """A job's line. `rest` is the text after the time fields, and `variables` are those set above the line."""
 
     line: int
     times: str
@@ -72,10 +72,10 @@ class _Job(Struct):
 
 
 class _LineKey(NamedTuple):
-    """The parts of an imported task's key, which remember its line.
+    """The parts of an imported task's key, which record the line that it came from.
 
-    `job` is a hash of the times and the command, `variables` of the variables above the line, and `file` of the
-    crontab's path. `file` is empty once the crontab has dropped the line.
+    `job` is a hash of the times and the command, `variables` a hash of the variables above the line, and `file` a hash
+    of the crontab's path. `file` is empty once the line has been removed from the crontab.
     """
 
     job: str
@@ -104,7 +104,7 @@ class ImportedJob(NamedTuple):
 
 
 class CrontabImport(Struct):
-    """Each entry of a list starts with its line's number. `notes` say what may surprise."""
+    """The outcome of an import. Each list entry starts with a line number. `notes` are warnings."""
 
     new: list[tuple[int, ImportedJob]] = []
     known: int = 0
@@ -128,7 +128,7 @@ def from_crontab(
     jobs = _parse(documents.as_text(data, "The crontab"), done)
     if system is None and _has_user_column(jobs, path):
         system = True
-    # The name of standard input is no path, so it is the same file in every directory.
+    # Standard input has no path, so it counts as the same file in every directory.
     file_id = key_of(b"-" if path.name in ("-", "<stdin>") else os.fsencode(os.path.normpath(path)))[:16]
     admission, seen, lines = Admission(state, rights.owner(_OWNER.origin), state.clock()), Counter[str](), []
     for job in jobs:
@@ -166,10 +166,11 @@ def from_crontab(
 
 
 def _plan(state: State, listed: list[_Line], file: str, activate: bool) -> list[_Line]:
-    """A file is an edit of an earlier one if it has the same path and still has one of its jobs.
+    """Match the lines with the tasks of earlier imports, and decide what happens to each.
 
-    With only one of these signs it may hold other jobs: `crontab -l` no longer lists those that were moved here.
-    An active task that may or may not have been dropped is "in doubt", and no new line is taken until it is settled.
+    The file counts as an edit of an earlier crontab if it has the same path and still has one of its jobs. With only
+    one of those two signs, a missing job may not have been removed: `crontab -l` no longer lists jobs that were moved
+    to Tickwork. The active task of such a job is "in doubt", and no new line is imported until the owner settles it.
     """
     lines = [replace(line, notes=[]) for line in listed]
     stored = keys.keyed_tasks(state.store, _SCOPE, names=filter(None, (line.job.name for line in lines)))
@@ -200,7 +201,7 @@ def _plan(state: State, listed: list[_Line], file: str, activate: bool) -> list[
         elif rivals := in_doubt or next(filter(None, map(alike.get, _signs(line.draft))), []):
             line.draft, line.refusal = None, _may_be_rewrite(rivals, file)
         else:
-            # A name that two tasks share would find neither.
+            # Number a name that is taken, since a shared name could not be used to find either task.
             while line.job.name and line.draft.name in names:
                 line.draft = replace(line.draft, name=f"{line.job.name}-{next(numbers[line.job.name])}")
             names.add(line.draft.name)
@@ -209,7 +210,7 @@ def _plan(state: State, listed: list[_Line], file: str, activate: bool) -> list[
 
 
 def _signs(job: Draft | Row) -> tuple[Hashable, ...]:
-    """What suggests that a job of another file is the same one: its command, or its times and its program."""
+    """Signs that a job of another file is the same job: the same command, or the same times and program."""
     return job.message, (job.schedule_json, job.message.split()[0])
 
 
@@ -243,14 +244,14 @@ def _plan_known(line: _Line, task: KeyedTask, activate: bool, *, in_doubt: bool)
             line.status = "resumed"
         else:
             line.notes.append(f"Its task {row.id} was paused by hand, and stays paused.")
-    # While any task is in doubt the others keep their old file, so that the next import sees the doubt too.
+    # While any task is in doubt, the others keep their old file hash, so that the next import sees the doubt too.
     # A dropped task stays marked as dropped until an import resumes it.
     keeps_file = in_doubt or not (old.file or activate)
     line.key = " ".join(line.mark._replace(file=old.file) if keeps_file else line.mark)
 
 
 def _unlisted(task: KeyedTask, activate: bool, *, in_doubt: bool = False) -> _Line:
-    """A dropped task is paused and not cancelled, so that a slip in the file can be undone."""
+    """Plan for a task whose line is gone. It is paused rather than cancelled, so that a slip can be undone."""
     row = task.row
     line = _Line(mark=_LineKey.of(task), job=NewTask(user_message=row.message), task=task, key=task.key)
     if in_doubt:
@@ -268,7 +269,7 @@ def _unlisted(task: KeyedTask, activate: bool, *, in_doubt: bool = False) -> _Li
 
 
 def _parse(text: str, done: CrontabImport) -> list[_Job]:
-    """Lines that are neither a job nor a variable are added to `done` as refused."""
+    """Return the jobs. A line that is neither a job nor a variable is added to `done.refused`."""
     jobs, variables, comments = list[_Job](), dict[str, str](), list[str]()
     for number, whole in enumerate(re.split(r"\r\n?|\n", text.removeprefix("\ufeff")), 1):
         line = whole.strip(" \t")
@@ -304,7 +305,7 @@ def _about_zone(zone: str, own: str) -> str:
 
 
 def _unquoted(value: str) -> str | None:
-    """cron expands nothing in a value. None if a quote opens it and does not close it."""
+    """Strip a value's quotes. As in cron, nothing is expanded. None if a quote is not closed."""
     if not value.startswith(("'", '"')):
         return value
     return value[1:-1] if value[1:].endswith(value[0]) and value[0] not in value[1:-1] else None
@@ -355,7 +356,7 @@ def _is_command(word: str, path: str | None) -> bool:
 
 
 def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
-    """The job's command, if it is this user's. `system` is None if the file only seems to have no user column."""
+    """The job's command. Refuses another user's job. `system` is None if the lack of a user column is a guess."""
     column = re.fullmatch(_USER_COLUMN, job.rest)
     user, command = None, job.rest
     if system and not column:
@@ -372,7 +373,7 @@ def _command_of(job: _Job, *, system: bool | None, path: Path) -> str:
 
 
 def _task_of(job: _Job, command: str) -> NewTask:
-    """cron neither retries a job nor runs it late, gives it as long as it needs, and mails only output."""
+    """A task that acts as cron does: no retries, no late start, a long time limit, and a report only on output."""
     if job.times.lower() == "@reboot":
         raise BadInput("@reboot is not a time. Leave it to cron, or make it a systemd service.")
     if re.match(_SIXTH_FIELD, command):
@@ -432,12 +433,12 @@ def _has_background(script: str) -> bool:
 
 
 def _bare(script: str) -> str:
-    """Without its quoted text and its comment."""
+    """The script without its quoted text and its comment."""
     return re.sub(r"(?:^|\s)#.*", "", re.sub(_QUOTED, "_", script))
 
 
 def _daemon_sign(script: str) -> str | None:
-    """What shows that the script starts a process which the shell cannot wait for, or which runs for good."""
+    """The evidence, if any, that the script starts a daemon or a process that the shell cannot wait for."""
     for inner in re.findall(rf"(?:sh|flock)\b[^;&|'\"]{{0,200}} -\w*c +({_QUOTED})", script):
         if sign := _daemon_sign(f"({inner[1:-1]})"):
             return sign

@@ -1,4 +1,4 @@
-"""The TOML format of task files, read and written. Its words are the flags of `task create`."""
+"""Read and write task files, in TOML. Their keys, called words here, are the flags of `task create`."""
 
 import json
 import re
@@ -47,7 +47,7 @@ _LONG_KEY = re.compile(
 
 
 class FileEntry(Struct):
-    """One task of a file. `where` names it in an error. `given` has its words, and `task` what they mean."""
+    """One task of a file. `where` names it in errors. `given` has its keys as written, and `task` their meaning."""
 
     where: str
     given: dict[str, Any]
@@ -82,7 +82,7 @@ def read(path: Path, now: int) -> list[FileEntry]:
 
 
 def parse(data: bytes, what: str, now: int, folder: Path = Path()) -> list[FileEntry]:
-    """`folder` is where the files that it names are looked for."""
+    """Parse a task file. Schema files that it names are relative to `folder`."""
     tables = list(_tables(_document(data, what), what))
     if len(tables) > limits.TASK_FILE_TASKS:
         raise BadInput(f"{what} has {len(tables):,} tasks, and the most is {limits.TASK_FILE_TASKS:,}. Split it.")
@@ -129,7 +129,7 @@ def _tables(document: dict[str, Any], what: str) -> Iterator[dict[str, Any]]:
 
 
 def _by_word(table: dict[str, Any]) -> dict[str, Any]:
-    """`max-steps`, `max_steps` and `maxSteps` are one word."""
+    """Normalize the table's keys, so that `max-steps`, `max_steps` and `maxSteps` are the same."""
     given = {}
     for key, value in table.items():
         word = _WORDS.get(key) or _WORDS.get(letters(key))
@@ -219,11 +219,11 @@ def _refuse_repeats(entries: list[FileEntry]) -> None:
 
 
 def words_of(fields: dict[str, Any], schedule: Schedule | None, now: int) -> dict[str, Any]:
-    """What a file would say, for a task's fields by their JSON names. A word that is off or unset is left out."""
+    """Turn a task's fields, by JSON name, into the keys of a task file. False and unset values are left out."""
     words: dict[str, Any] = {"name": None, "message": None}
     if isinstance(schedule, At):
         moment = times.local_time(schedule.at)
-        # A date in the past would be refused on another machine, where epoch milliseconds make an overdue task.
+        # `apply` refuses a past date on another machine, so an overdue time is written in epoch milliseconds.
         words["at"] = moment.replace(microsecond=schedule.at % 1000 * 1000) if schedule.at > now else schedule.at
     elif isinstance(schedule, Every):
         words["every"] = times.format_duration(schedule.every_ms, exact=True)
@@ -251,7 +251,7 @@ def render(words: dict[str, Any]) -> str:
 
 
 def export(scheduler: Scheduler) -> list[str]:
-    """One table for each task, oldest first. Each has its id, so that applying it finds that very task."""
+    """One TOML table for each task, oldest first. Each has its id, so that applying it finds the same task."""
     state = scheduler.state
     found = keys.exportable(state.store)[::-1]
     sharing = Counter(task.session_id for task in found)
@@ -261,7 +261,7 @@ def export(scheduler: Scheduler) -> list[str]:
     for task in found:
         row = task.row
         words = _words(task.name, row, state.clock())
-        # Defaults are left out, so that they stay defaults. A base is kept, since its default depends on the day.
+        # Defaults are left out, so that they stay defaults. The base stays, as its default is the checked-out branch.
         defaulted = {WORD_FOR[name] for name in (task.defaulted or "").split()} - {"base"}
         words = {word: value for word, value in words.items() if word not in defaulted and usual.get(word) != value}
         words.setdefault("workdir", "")
@@ -284,7 +284,7 @@ def has_masks(tables: list[str]) -> bool:
 
 
 def count_live(scheduler: Scheduler) -> int:
-    """All tasks that have not ended, to say how many an export leaves out."""
+    """Count the tasks that have not ended, so that the command can say how many an export leaves out."""
     counts = views.counts(scheduler.state.store)
     return counts["pending"] + counts["running"] + counts["paused"]
 

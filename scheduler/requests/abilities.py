@@ -1,4 +1,4 @@
-"""Whether an agent can keep a task's limits and restrictions, as its own agent or as its fallback."""
+"""Check that an agent can enforce a task's limits and restrictions, as the task's own agent or as a fallback."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ LacksPrice = Callable[[Agent], bool]
 
 
 def require_limits(settings: Settings, agent: str, options: Options, lacks_price: LacksPrice) -> None:
-    """A limit that is taken and never kept would be worse than none."""
+    """Refuse a limit that the agent cannot enforce, since the owner would rely on it."""
     kind = settings.kinds[agent]
     if not kind.run_limits:
         for flag, field, limit in (
@@ -41,7 +41,7 @@ def require_limits(settings: Settings, agent: str, options: Options, lacks_price
 
 
 def require_asks(settings: Settings, agent: str, options: Options) -> None:
-    """Only the built-in loop can stop before a call and go on later."""
+    """Refuse --ask for single tool calls, unless the agent is a model: only the built-in loop can pause for one."""
     kind = settings.kinds[agent]
     if set(options.ask or ()) - {ASK_RUN} and (kind.coding or not kind.tools):
         raise BadInput(f"The agent {agent} cannot ask about single calls. Use --ask run, to approve each slot.", "ask")
@@ -49,7 +49,7 @@ def require_asks(settings: Settings, agent: str, options: Options) -> None:
 
 def require_installed(settings: Settings, name: str) -> None:
     if settings.workers.ray_address:
-        return  # Only the nodes can tell what they have.
+        return  # Only the Ray nodes know what is installed on them.
     if (kind := settings.kinds[name]).coding and kind.name:
         from shutil import which
 
@@ -66,14 +66,14 @@ def require_all(settings: Settings, agent: str, options: Options, lacks_price: L
 
 
 def options_under(store: Store, settings: Settings, row: Row, fallback: str) -> Options:
-    """The task's options in a turn that this agent takes over. The default limit on steps is only for models."""
+    """The task's options while `fallback` runs it. The default step limit does not apply to a coding agent."""
     if settings.kinds[fallback].coding and "maxSteps" in tasks.defaulted(store, row.item_of or row.seq):
         return replace(row.options, max_steps=None)
     return row.options
 
 
 def able_fallbacks(store: Store, settings: Settings, row: Row) -> list[str]:
-    """Those that may take over the task, in order. One that could not keep all that binds the task is passed over."""
+    """The agents that may take over the task, in order. Each can enforce all of the task's restrictions."""
     if row.is_case or not settings.kind_of(row.agent).can_fall_back:
         return []
     names = settings.fallbacks(row.agent, row.options.fallback)
@@ -83,7 +83,7 @@ def able_fallbacks(store: Store, settings: Settings, row: Row) -> list[str]:
 def _may_take_over(store: Store, settings: Settings, row: Row, name: str) -> bool:
     if not settings.kind_of(name).can_fall_back:
         return False
-    # A task's own fallback was weighed against the rights of whoever set it.
+    # The task's own --fallback was checked against the caller's rights when it was set.
     open_to_api = name == row.options.fallback or name in rights.agents_open_to_api(settings)
     if not open_to_api and tasks.made_through_api(store, accounts.payer(store, row)):
         return False
@@ -97,5 +97,5 @@ def _may_take_over(store: Store, settings: Settings, row: Row, name: str) -> boo
 
 
 def is_capped(store: Store, row: Row) -> bool:
-    """Whether a group's --max-total-usd binds the task."""
+    """Whether a group's --max-total-usd applies to the task."""
     return any(accounts.cap_of(store, account.owner) for account in accounts.shared(store, row))

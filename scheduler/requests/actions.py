@@ -1,4 +1,4 @@
-"""What a caller can do to a stored task. Each change gives the task's next row, and `apply` stores it."""
+"""What a caller can do to a stored task. Each `Change` returns the task's next row, and `apply` stores it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _PART_BYTES = 4 * MIB
 
 
 def apply(state: State, caller: Caller, seqs: Sequence[int], change: Change) -> int:
-    """Gives the number of these tasks that still exist."""
+    """Apply `change` to these tasks, one part in each transaction. Returns how many of them still exist."""
     count = 0
     for number, part in enumerate(
         database.by_size(state.store, "tasks", database.TASK_SIZE, seqs, lambda: _PART_BYTES)
@@ -79,7 +79,7 @@ def resume(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
             writer.chains.repeat_slot(row)
         return row
     if parents.is_left_behind(state.store, row):
-        return row  # It is its parent that has to be resumed.
+        return row  # Its parent failed, and resuming the parent will revive it.
     writer.chains.resume(row.seq)
     if row.phase == "idle" and row.last_error_category == "session":
         sessions.revive(state.store, row.session)
@@ -93,7 +93,7 @@ def make_due(state: State, caller: Caller, row: Row, writer: Writer, *, rank: in
     if row.options.after and row.phase in ("idle", "waiting"):
         return _make_follower_due(state, caller, row, writer)
     if row.has_recurring_schedule and chains.open_slot(state.store, row.seq) is not None:
-        return row  # As for a task that is running, the current slot is the one to wait for.
+        return row  # Its chain is still on the current slot, so the caller waits for that slot.
     if row.has_recurring_schedule and row.phase == "idle":
         row = replace(row, scheduled_for=_skip_to_future(row, writer))
     return transitions.run_now(row, writer.now, rank=rank)
@@ -115,7 +115,7 @@ def run_now(state: State, caller: Caller, row: Row, writer: Writer) -> Row:
 
 
 def hurry(state: State, _caller: Caller, row: Row, writer: Writer) -> Row:
-    """Someone waits for this task, so neither it nor the tasks ahead of it in its session are backlog any more."""
+    """A caller is waiting for this task, so take it and the tasks ahead of it in its session out of the backlog."""
     if row.position is None:
         return row
     writer.change(queue.backlog_ahead_of(state.store, row), lambda ahead: replace(ahead, backlog=False))
@@ -123,7 +123,7 @@ def hurry(state: State, _caller: Caller, row: Row, writer: Writer) -> Row:
 
 
 def _skip_to_future(row: Row, writer: Writer) -> int:
-    """Record the slots that came while a recurring task was paused or blocked, and give its next one."""
+    """Record the slots that passed while a recurring task was paused or blocked, and return its next slot."""
     try:
         slot = policies.next_future_slot(row, writer.now)
     except (ValueError, msgspec.DecodeError):
@@ -146,7 +146,7 @@ _NAMED = 5
 
 @contextmanager
 def noting_followers(store: Store, parent: str, note: Callable[[str], None]) -> Iterator[None]:
-    """Around the cancelling of `parent`, which is a task's id or a group's."""
+    """Wrap the cancelling of `parent`, a task or group id, and tell `note` which followers were cancelled too."""
     before = chains.not_cancelled(store, chains.all_after(store, parent))
     yield
     if lost := sorted(set(before) - set(chains.not_cancelled(store, before))):
@@ -159,7 +159,7 @@ def _names(store: Store, seqs: list[int]) -> str:
 
 
 def find_approval(state: State, ref: str) -> Approval:
-    """By its id, or the start of one."""
+    """Find an approval by its id, or by a prefix of its id."""
     start = clean(ref.strip()).removeprefix("a-")
     found = approvals.find(state.store, f"a-{start}", state.clock()) if start else []
     if not found:

@@ -1,4 +1,4 @@
-"""Check a new task against every bound and right, and fill in its defaults. Nothing here writes to the store."""
+"""Check a new task against all limits and the caller's rights, and fill in its defaults. Nothing here writes."""
 
 import os
 import re
@@ -47,7 +47,7 @@ from .rights import Caller
 DEFAULT_AGENT = "default"
 MAX_STEPS = 25
 DEFAULT_DEPENDS_ON = {"allow": "worktree", "maxSteps": "agent", "base": "workdir", "each": "watch"}
-"""A task keeps the defaults that it was made with, but an edit of the option on the right fills these in again."""
+"""Each default, and the option that it depends on. An edit of that option recomputes the default."""
 _REFUSAL = "This task is not allowed"
 _REMEMBERED = 1000
 
@@ -57,9 +57,9 @@ _limits_of = attrgetter("max_cost_usd", "max_tokens", "max_steps")
 
 
 class Admission:
-    """For the tasks of one request. A file's lines mostly share their options, which are then checked once.
+    """Checks the tasks of one request. The rows of a file mostly share their options, so each set is checked once.
 
-    `listed` are the names and ids in `after` that the request itself will resolve.
+    `listed` holds the names and ids in `after` that the request resolves itself, such as the tasks of a task file.
     """
 
     def __init__(self, state: State, caller: Caller, now: int, listed: Set[str] = frozenset()) -> None:
@@ -73,9 +73,10 @@ class Admission:
     def draft(
         self, new: NewTask, *, kept: Options | None = None, outside: Sequence[tuple[int, int]] = (), row: bool = False
     ) -> Draft:
-        """`kept` is what an edited task has now: an option that stays as it is needs no second check.
+        """Check the task, and return it in the form in which it is stored.
 
-        `outside` marks the parts of the message that are not the owner's words. `row` says that it is of a table.
+        `kept` holds options that are stored already, as in an edit. Those that are unchanged are not checked again.
+        `outside` marks the parts of the message that are outside data. `row` says that the task is a row of a table.
         """
         if new.user_message.isspace():
             raise BadInput("The message is blank. Say what the agent should do.", "userMessage")
@@ -129,7 +130,7 @@ class Admission:
         return draft
 
     def _require_branch(self, options: Options, schedule: Schedule | None) -> None:
-        """With a detached HEAD the default base is a commit, and each slot would start from it for ever."""
+        """Refuse a recurring task whose default base is a detached HEAD, since that commit would never move."""
         if re.fullmatch("[0-9a-f]{40,}", options.base or ""):
             parents = (tasks.find(self._state.store, parent) for parent in options.after or ())
             if (schedule and not isinstance(schedule, At)) or any(row and row.recurring for row in parents):
@@ -151,7 +152,7 @@ class Admission:
     def _check_session(self, session_id: str) -> None:
         if not session_id.isprintable():
             raise BadInput(f"The session id {quote(session_id)} has a character that cannot be printed.", "sessionId")
-        # A turn already speaks in its own session, and can name no other.
+        # A running turn can name only its own session, so it needs no check.
         if not self._caller.owner and not self._caller.parent:
             noted = sessions.rights_in(self._state.store, session_id)
             rights.require_session(self._caller, self._settings, session_id, noted)
@@ -166,7 +167,7 @@ class Admission:
         if options.allow is None and options.worktree and kind.tools:
             options.allow = WORKTREE_GRANTS
         elif options.allow is None and row and kind.paced:
-            options.allow = ()  # Describing the tools would cost many times what the row does.
+            options.allow = ()  # The tools' descriptions would cost many times more than the row.
         options.allow = self._grants(agent, options.allow)
         if options.ask is not None:
             options.ask = self._rejoined(options.ask) or None
@@ -208,7 +209,7 @@ class Admission:
         _check_workplace(self._state, agent, options)
 
     def _check_fallback(self, agent: str, options: Options) -> None:
-        """Call this before the default limit on steps is filled in, which binds no coding agent."""
+        """Call this before the default step limit is filled in, or a coding agent would be refused for it."""
         settings, name = self._settings, options.fallback or ""
         if fault := settings.fault_in_fallbacks(agent, name):
             raise BadInput(fault, "fallback")
@@ -218,7 +219,7 @@ class Admission:
             raise BadInput(f"{name} cannot be this task's fallback. {error}", "fallback") from None
 
     def _lacks_price(self, agent: Agent) -> bool:
-        """The list of prices is too heavy to load in `serve`. For its callers, the run is refused before any call."""
+        """The price list is too heavy to load in `serve`, so there the check is left to the start of the run."""
         caller = self._caller
         if caller.in_person and not caller.signed_in:
             return not costs.is_priced(agent)
@@ -237,7 +238,7 @@ class Admission:
         return asked
 
     def _rejoined(self, given: tuple[str, ...]) -> tuple[str, ...]:
-        """Each grant once. Flags and task files split a list at spaces and commas, which a server's name may have."""
+        """Drop repeated grants, and rejoin any MCP server name that a flag or task file split at a space or comma."""
         grants = list(given)
         servers = sorted((f"mcp:{name}" for name in self._settings.mcp_servers), key=len, reverse=True)
         for server in servers:
@@ -262,7 +263,7 @@ class Admission:
         rights.require_directory(self._caller, given, _REFUSAL)
         path = Path(self._caller.workdir or "/", os.path.expanduser(clean(given)))  # noqa: PTH111 (keeps `~nobody`)
         if self._settings.workers.ray_address:
-            return str(path)  # only the node can tell whether it exists
+            return str(path)  # Only the Ray node knows whether it exists.
         if not os.path.isdir(path):  # noqa: PTH112 (never raises)
             raise BadInput(f"The working directory {path} does not exist. Create it, or choose another.", "workdir")
         return str(path.resolve())
@@ -312,7 +313,7 @@ TWO_WAYS = "--after takes the place of a schedule. Leave one out; in an edit, wi
 
 
 def _resolve_parents(state: State, caller: Caller, options: Options, settled: Container[str]) -> tuple[str, ...] | None:
-    """`after` as it is stored, with ids for names. Those that are `settled` are left as they are."""
+    """Return `after` with ids in place of names. References in `settled` are left as they are."""
     after = tuple(dict.fromkeys(ref if ref in settled else _parent(state, caller, ref) for ref in options.after or ()))
     if not after and (options.on or (options.each and not options.watch)):
         flag = "each" if options.each and not options.watch else "on"
@@ -334,7 +335,7 @@ def _parent(state: State, caller: Caller, ref: str) -> str:
             raise BadInput(f"{ref} has recurring tasks, so it never ends. Name the tasks to come after.", "after")
         return group_id
     try:
-        # Any caller but a turn can list every task, so a name tells it nothing new.
+        # Every caller except a running turn can list all tasks, so looking up a name reveals nothing.
         parent = tasks.get(state.store, lookup.task(state, replace(caller, owner=not caller.parent), ref))
     except NotFound:
         raise BadInput(f"There is no task {quote(ref)} to come after. Create that one first.", "after") from None
@@ -356,7 +357,7 @@ def _check_each(options: Options, after: tuple[str, ...]) -> None:
 
 
 def _check_workplace(state: State, agent: str, options: Options) -> None:
-    """Also fills in the default base."""
+    """Check the worktree, the sandbox and the agent's program, and fill in the default base."""
     grants = options.grants
     if not options.worktree and (options.base or options.setup):
         field = "base" if options.base else "setup"
@@ -366,7 +367,7 @@ def _check_workplace(state: State, agent: str, options: Options) -> None:
     if state.settings.workers.ray_address:
         if options.worktree:
             raise BadInput("--worktree cannot be used on a Ray pool: the repository is on one machine.", "worktree")
-        return  # Only the nodes can tell what they have.
+        return  # Only the Ray nodes know what is installed on them.
     abilities.require_installed(state.settings, agent)
     if target := state.settings.agents[agent].python:
         functions.note_module(target, state.directory, functions.home_of(target, state.directory, options.workdir))

@@ -41,7 +41,7 @@ _REPAIR = (
 
 
 class Branch(NamedTuple):
-    """A branch that exists. `written` has the work of each task on it, the first task's first."""
+    """An existing branch. `written` has a record for each task that worked on it, oldest first."""
 
     name: str
     tip: str
@@ -58,7 +58,7 @@ def _repository(options: Options) -> Repository:
 
 
 def fates(written: Sequence[Written]) -> dict[int, Fate]:
-    """By row, for those that the store has as waiting. A repository that cannot be read is left out."""
+    """What git says has become of each waiting branch, by the record's seq. Unreadable repositories are left out."""
     places, found = defaultdict(list), dict[int, Fate]()
     for each in written:
         places[each.options.workdir or "", each.options.base or "HEAD"].append(each)
@@ -72,7 +72,7 @@ def fates(written: Sequence[Written]) -> dict[int, Fate]:
 
 @lru_cache(maxsize=256)
 def _fates(workdir: str, base: str, commits: tuple[tuple[str, str | None], ...], _refs: int) -> dict[str, Fate]:
-    """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
+    """Detecting a squash merge takes many git calls. `_refs` is in the cache key, so a moved ref ends the caching."""
     return git.fates(Repository(Path(workdir)), base, dict(commits))
 
 
@@ -82,22 +82,22 @@ def awaiting_review(store: Store, *, task: int | None = None, group_id: str | No
 
 
 def reconcile(state: State) -> None:
-    """Record what the owner has merged or deleted with plain git."""
+    """Record the branches that the owner has merged or deleted with plain git."""
     written = branches.waiting(state.store)
     ended = {seq: fate for seq, fate in fates(written).items() if fate != "waiting"}
     if ended:
         with state.store.transaction():
-            # A turn may have written to one meanwhile.
+            # Read them again, since a turn may have committed to a branch meanwhile.
             for each in branches.waiting(state.store):
                 if each.seq in ended and each in written:
                     branches.end(state.store, [each.seq], ended[each.seq], state.clock())
 
 
 def _named(state: State, caller: Caller, name: str) -> Branch:
-    """If several repositories have a branch of this name, it is the one in the caller's directory."""
+    """Find a branch by name. If several repositories have it, take the one that holds the caller's directory."""
     if caller.parent or not (written := branches.named(state.store, clean(name))):
         raise NotFound(f"{quote(name)} is not a branch that a task made, or that task has been pruned.", "id")
-    # A name is free again once its branch has gone.
+    # The name of a landed or discarded branch can be reused, so prefer the records that still wait.
     written = [each for each in written if each.state == "waiting"] or written
     found: dict[Path, Branch] = {}
     for each in written:
@@ -115,7 +115,7 @@ def _named(state: State, caller: Caller, name: str) -> Branch:
 
 
 def of_task(state: State, row: Row) -> list[Written]:
-    """Those that await review. An item has only its own, and a reply those of the task that it answers."""
+    """The task's branches that await review. For an item, only its own; for a reply, those of the task it answers."""
     waiting = awaiting_review(state.store, task=author(state.store, row))
     own = runs.latest_branch(state.store, row.seq)
     return [each for each in waiting if each.name == own] if row.item_of else waiting
@@ -127,7 +127,7 @@ def which(row: Row, waiting: Sequence[Written]) -> BadInput:
 
 
 def find(state: State, caller: Caller, ref: str, name: str | None = None) -> Branch:
-    """`ref` is a branch, or a task that has exactly one. With a `name`, it is that branch in the task's repository."""
+    """Resolve `ref`: a branch, or a task with exactly one. With `name`, find that branch in the task's repository."""
     if name is None and lookup.is_branch(state, ref):
         return _named(state, caller, ref)
     try:
@@ -144,7 +144,7 @@ def find(state: State, caller: Caller, ref: str, name: str | None = None) -> Bra
 
 
 def to_answer(state: State, branch: Branch) -> Written:
-    """The work that a reply to the branch is about: that of the last task on it that can be answered."""
+    """The work that a reply to the branch continues: the last task's, preferring an agent to a shell command."""
     kept = [each for each in branch.written if each.task]
     if not kept:
         raise NotFound(f"The task that made {branch.name} has been pruned.", "id")
@@ -167,14 +167,14 @@ def latest_diff(state: State, seq: int) -> str:
 
 
 def diff(options: Options, branch: str) -> tuple[str, str]:
-    """The change, and the commit that it is of."""
+    """Return the branch's diff against its base, and the branch's tip."""
     repository = _repository(options)
     base, tip = options.base or repository.current(), git.tip_of(repository, branch)
     with suppress(Conflict):
-        # A repair merges the branch that is landed on, which may be ahead of `origin/main`.
+        # A repair merges in the local target branch, which may be ahead of `origin/main`, so diff against that.
         git.require_level(repository, base, target := git.target_of(repository, base), tip or base)
         base = target.onto or base
-    # The tip is read first. If the branch moves meanwhile, a landing of that commit is refused.
+    # The tip was read before the diff. If the branch moves in between, landing that stale tip is refused.
     return repository.diff(base, branch), tip or ""
 
 
@@ -205,14 +205,14 @@ def discard(state: State, caller: Caller, branch: Branch, reason: str | None, co
 
 
 def land(state: State, caller: Caller, branch: Branch, commit: str | None) -> int:
-    """Store the one-shot that lands the branch, and give its number. A repository's landings share a session."""
+    """Store the one-shot that lands the branch, and return its seq. A repository's landings share one session."""
     _require_free(state, caller, branch, commit)
     git.target_of(branch.repository, branch.base)
     store = state.store
     sources = [(tasks.get(store, each.task), each) for each in branch.written if each.task]
     source = tasks.get(store, to_answer(state, branch).task or 0)
     new = NewTask(
-        # It calls no model, so no hold on the task's agent stops it. Each check brings its own task's options.
+        # `remind` calls no model, so a hold on the task's agent cannot stop the landing.
         agent="remind",
         user_message=f"Land {branch.name}",
         session_id=f"landings-{sha256(bytes(branch.repository.top)).hexdigest()[:12]}",
@@ -252,7 +252,7 @@ def _can_mend(state: State, row: Row) -> bool:
 
 
 def _repair(state: State, owner: Caller, row: Row, written: Written, base: str) -> Draft:
-    """It is checked now, since the leader stores it as the landing ends, when nobody is there to be refused."""
+    """Draft the reply that mends a failed landing. It is checked now, while there is a caller to report an error to."""
     new = creation.derived(state.store, row, "reply", _REPAIR, session_id=sessions.id_of(state.store, row.session))
     new.base = base
     draft = Admission(state, replace(owner, workdir=row.options.workdir), state.clock()).draft(new, kept=row.options)

@@ -1,4 +1,4 @@
-"""What tasks are likely to cost, and whether a cap on their cost can be kept."""
+"""Estimate what tasks will cost, and check that a cap on their cost can be enforced."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -31,18 +31,18 @@ if TYPE_CHECKING:
     from ...workers.agents.prices import Rates
 
 REPLY_TOKENS = 300
-# What a call carries besides the message. A test holds these to the real requests.
+# The tokens that a call carries besides the message. A test compares these with real requests.
 _INSTRUCTION_TOKENS = 250
 _TERSE_TOKENS = 60
 _TOOL_TOKENS = {"read": 450, "tasks": 550, "write": 250, "shell": 100, "fetch": 100}
-# An attachment is read only when its task runs, so it is taken for one image or page.
+# An attachment is not read until its task runs, so each is counted as one image or page.
 _FILE_TOKENS = 2000
 
 
 class Preview(Record):
-    """The tasks that a load would add. With no `measured_rows`, each counts as a call with a reply of `REPLY_TOKENS`.
+    """The tasks that a load would add. With no `measured_rows`, each counts as one call with a reply of `REPLY_TOKENS`.
 
-    `likely_cost_usd` is null if one of them has an agent whose cost is not known. `days` is as `days_for` gives it.
+    `likely_cost_usd` is null if the cost of any task's agent is unknown. `days` comes from `days_for`.
     """
 
     count: int = 0
@@ -65,7 +65,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(agent: Agent, draft: Draft, measured: Measured | None, *, batched: bool = False) -> Estimate:
-    """For one turn. It is like the `measured` ones but for its message's length; with none, it makes one call."""
+    """Estimate one turn: the `measured` average, adjusted for the message's length, or else a single call."""
     from ...workers.agents.prices import rate_for
     from ...workers.agents.wires.wire import Counts
 
@@ -80,14 +80,14 @@ def estimate(agent: Agent, draft: Draft, measured: Measured | None, *, batched: 
     if not measured:
         return Estimate(sent, received, price(sent, received, batched) if rates else None)
     was_batched = measured.by_deadline and deadlines.takes_batches(agent)
-    # Scaling what was billed keeps any saving from a cache.
+    # Scale the real bill by the ratio of list prices, so that any saving from a prompt cache carries over.
     if measured.cost_usd and rates and (listed := price(round(measured.input_tokens), received, was_batched)):
         return Estimate(sent, received, measured.cost_usd * price(sent, received, batched) / listed)
     return Estimate(sent, received, measured.cost_usd)
 
 
 def _measured(store: Store, group_id: str, draft: Draft) -> Measured | None:
-    """The group's own rows, or else those of another that began with the same words, as after a trial on a few."""
+    """Average usage of the group's completed rows, or else of other rows whose messages start with the same words."""
     if own := groups.measured(store, draft.agent, group_id):
         return own
     opening = words_around(draft.message, msgspec.json.decode(draft.outside_json or "[]"))[0]
@@ -118,7 +118,7 @@ def preview(state: State, drafts: Iterable[Draft], group_id: str) -> Preview:
 
 
 def days_for(state: State, cost_usd: float) -> int | None:
-    """The days, counting today, over which the daily budget spreads a backlog. None if it allows none."""
+    """How many days, counting today, the daily budget needs to pay for a backlog. None if the budget is zero."""
     budget = state.settings.budget
     beyond_today = cost_usd - max(Today(state.store, budget, state.clock()).usd_left(backlog=True), 0)
     if beyond_today <= 0:
@@ -127,7 +127,7 @@ def days_for(state: State, cost_usd: float) -> int | None:
 
 
 class _Due(Struct):
-    """One agent's new tasks that have --by. The `deadline` and `start` are of the one that has least time."""
+    """The totals of one agent's tasks with --by. `deadline` and `start` are those of the task with the least time."""
 
     deadline: int
     start: int
@@ -222,7 +222,7 @@ def _about_money(
 
 
 def _times(draft: Draft, now: int) -> tuple[int, int] | None:
-    """The deadline of its first slot and the start of that, if it has --by."""
+    """The deadline and the start of the task's first slot, or None if it has no --by."""
     if not (by := read_options(draft.options_json).by):
         return None
     start = draft.slot or now
@@ -235,7 +235,7 @@ def read_cap(given: object) -> float | None:
 
 
 def require_known(settings: Settings, agents: Iterable[str]) -> None:
-    """Refuse a group's cap that these agents could spend past unseen."""
+    """Refuse a group's cap if what any of these agents spends cannot be measured."""
     for name in sorted(agents):
         kind, agent = settings.kind_of(name), settings.agents.get(name)
         if not agent or (kind.confined and kind.cost == "free"):
@@ -248,9 +248,9 @@ def require_known(settings: Settings, agents: Iterable[str]) -> None:
 
 
 def is_priced(agent: Agent) -> bool:
-    """Whether a model's calls are known to have a cost before any is made. It may load the list of prices.
+    """Whether the agent's calls are known in advance to have a price. This may load the price list.
 
-    Claude Code reports its cost. Codex may choose its own model, and then the price is checked once that is known.
+    Claude Code reports its own cost. Codex may choose its model itself, and is then checked once the model is known.
     """
     if (kind := agent.kind()).reports_cost or (kind.coding and not agent.model):
         return True
@@ -279,7 +279,7 @@ def _published(listing: tuple[str, str]) -> "Rates":
 
 
 def _rates(agent: Agent) -> "Rates":
-    """The published list is slow to load, and is not needed for the uncached tokens of an agent with stated prices."""
+    """The published price list is slow to load, so it is skipped for an agent whose settings state its prices."""
     from ...workers.agents import prices
 
     listing = not agent.stated_prices and prices.listing(agent)

@@ -42,12 +42,12 @@ def create(
     replies_to: Row | None = None,
     note: Callable[[str], None] = lambda _: None,
 ) -> tuple[int, bool]:
-    """The task, and whether it is new. A task that has `new.key` in `scope` already is given instead.
+    """Store the task, and return its seq and whether it is new. If `scope` has `new.key` already, return that task.
 
-    With `while_live`, one that has ended gives up its key. `outside` marks the parts of the message that are not the
-    owner's words, and `values` fill the placeholders of its commands, with paths from the listed `folder`. Without
-    `start`, a `serve` that runs no background tick leaves it alone. `note` hears if the earlier task is not what was
-    asked for, or if an option seems to be missing.
+    With `while_live`, a task that has ended gives up its key. `outside` marks the outside data in the message. `values`
+    fill the placeholders in the task's commands, and `folder` is the listed folder that their paths come from. Without
+    `start`, a `serve` whose background tick is off leaves the task alone. `note` is told if the earlier task differs
+    from the request, or if an option seems to be missing.
     """
     store, settings, now = state.store, state.settings.tasks, state.clock()
     model = caller.parent or replies_to
@@ -83,7 +83,7 @@ def create(
 
 
 def preview_watch(state: State, caller: Caller, new: NewTask) -> costs.Preview:
-    """What the first slot would do. No file is read, so copies of one are each counted."""
+    """Estimate a watch's first slot. No file is read, so files with the same content are each counted."""
     from ...workers.agents import watch
 
     if not new.watch:
@@ -101,10 +101,10 @@ def preview_watch(state: State, caller: Caller, new: NewTask) -> costs.Preview:
 
 
 def derived(store: Store, source: Row, kind: Derived, message: str, **own: Any) -> NewTask:
-    """A task with the source's agent and all that its kind inherits. `own` has its session, its time and the like."""
+    """A new task with the source's agent and the options that this `kind` inherits. `own` sets other fields."""
     options = derivation.options_for(kind, source.options)
     if "maxSteps" in tasks.defaulted(store, source.item_of or source.seq):
-        options.max_steps = None  # It stays a default, which a fallback need not keep.
+        options.max_steps = None  # Keep it a default, which a fallback need not enforce.
     return NewTask(user_message=message, agent=source.agent, **own, **asdict(options))
 
 
@@ -122,7 +122,7 @@ def _compare(earlier: Row, draft: Draft, note: Callable[[str], None]) -> None:
 
 
 def _note_omissions(new: NewTask, note: Callable[[str], None]) -> None:
-    """Neither is refused, since the braces may be meant as text, and a channel may be added later."""
+    """These are warnings and not errors: the braces may be literal text, and a channel may be added later."""
     if new.after and not new.each and Template(new.user_message, "item").names:
         note("{{item}} is filled in only with --each. Without it, the task runs once and gets those very words.")
     if new.notify_on and not new.notify:
@@ -146,14 +146,14 @@ def _descend(state: State, source: Source, parent: int) -> None:
 
 
 def key_of(*call: object) -> str:
-    """The same for a call and its exact repeat."""
+    """An idempotency key that is the same for a call and for its exact repeat."""
     return hashlib.sha256(msgspec.json.encode(call, order="sorted")).hexdigest()
 
 
 def create_once(
     state: State, caller: Caller, new: NewTask, scope: str, outside: Sequence[tuple[int, int]] = ()
 ) -> tuple[Task, str | None]:
-    """The task and, if it is the live one that an earlier call with `new.key` made, a note that says so."""
+    """Create the task, unless a live one has `new.key`. In that case, return it with a note that says so."""
     checked = documents.decode(as_json(new), NewTask)
     seq, created = create(state, caller, checked, scope=scope, while_live=True, outside=outside)
     task = rights.shown_to(state, caller, lookup.view(state, seq))
@@ -161,7 +161,7 @@ def create_once(
 
 
 def next_local(task: Task, tz: str | None = None) -> str | None:
-    """In the task's own zone, or else in `tz` or the machine's."""
+    """The task's next slot as text, in the task's own zone, or else in `tz` or the machine's zone."""
     if task.status != "pending" or task.scheduled_for is None:
         return None
     return format_local(task.scheduled_for, getattr(task.schedule, "tz", tz))

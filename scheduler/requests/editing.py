@@ -1,4 +1,4 @@
-"""The one edit of a stored task, behind every interface, a group's edit, task files and imports."""
+"""Edit a stored task. Every interface, group edit, task file and import goes through here."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -31,7 +31,7 @@ AFFECTS_DEADLINE = _TIMING | {"by", "agent"}
 
 
 def preload(changes: Mapping[str, object]) -> None:
-    """Load the slow libraries that these changes need, before the write lock is taken. The edit reports any fault."""
+    """Import the slow libraries that these changes need before the write lock is taken. `edit` reports any error."""
     with suppress(BadInput):
         if isinstance(place := changes.get("exceptHolidays"), str):
             holidays.resolve(place)
@@ -50,11 +50,10 @@ def edit(
     whole_env: bool = False,
     of_group: bool = False,
 ) -> Row:
-    """`changes` has the JSON names of a new task's fields. Null puts a field back to its default.
+    """Return the edited row. `changes` uses the JSON names of `NewTask`, and null resets a field to its default.
 
-    `env` adds to the variables that are there, unless it is the `whole_env`. `tz` is the zone of the schedule.
-    `outside` marks the parts of a new message that are not the owner's words. An edit `of_group` reaches a
-    task that has completed.
+    `env` is merged into the stored variables, unless `whole_env` is set. `tz` is the zone of the schedule. `outside`
+    marks the outside data in a new message. With `of_group`, a completed task can be edited too.
     """
     editor = rights.for_edit(caller, state.settings, row, actions.rights_in_session(state, row), changes)
     if row.status == "completed" and of_group:
@@ -72,7 +71,7 @@ def edit(
     defaulted = [name for name in tasks.defaulted(state.store, row.seq) if name not in changes]
     refill, of_table = _to_refill(state, task, changes, defaulted), groups.is_table_row(state.store, row)
     if of_table and "agent" in changes and "allow" in defaulted:
-        refill.append("allow")  # Its default is no tools for a model, and some for a coding agent.
+        refill.append("allow")  # A row's default is no tools for a model, but some for a coding agent.
     new = _merged(state, task, changes, refill, whole_env=whole_env, from_row=outside is not None)
     spans = row.outside if new.user_message == row.message else outside or ()
     draft = Admission(state, giver, writer.now).draft(new, kept=task, outside=spans, row=of_table)
@@ -91,7 +90,7 @@ def edit(
         costs.require_known(state.settings, filter(None, added))
     edited = redefine(writer, row, draft, with_schedule=not _TIMING.isdisjoint(changes))
     if edited.schedule_json != row.schedule_json and row.status in ("failed", "blocked"):
-        # Whoever gives a task a new time wants it to run then.
+        # A new time means that the owner wants the failed task to run again.
         return replace(actions.resume(state, caller, edited, writer), manual=False)
     return edited
 
@@ -99,13 +98,13 @@ def edit(
 def _merged(
     state: State, task: Task, changes: Mapping[str, Any], refill: list[str], *, whole_env: bool, from_row: bool
 ) -> NewTask:
-    """The task with the changes laid over it. It has a schedule only if they give one."""
+    """The task with the changes applied. The result has a schedule only if the changes give one."""
     stored = msgspec.to_builtins(task)
     fields = {name: stored[name] for name in EDITABLE} | dict.fromkeys(["schedule", *refill]) | dict(changes)
     if isinstance(env := changes.get("env"), dict) and not whole_env:
         fields["env"] = {name: value for name, value in ((task.env or {}) | env).items() if value is not None}
     tz = (zone := fields.pop("tz", None)) and documents.convert(zone, str, "tz")
-    # A stored message has been checked. A row's, which `from_row` marks, may be longer than one that is typed.
+    # A stored message, or one filled from a row, is checked already and may exceed the limit on typed messages.
     checked = fields["userMessage"] if from_row or fields["userMessage"] == task.user_message else None
     given = {k: v for k, v in fields.items() if v is not None or k not in EDITABLE}
     new = documents.convert(given | {"userMessage": "-"} if checked else given, NewTask)
@@ -114,7 +113,7 @@ def _merged(
 
 
 def _in_zone(new: NewTask, present: Schedule | None, tz: str | None, now: int) -> NewTask:
-    """A new time is read in the task's own zone, unless `tz` names another. A zone alone keeps the expression."""
+    """Read a new time in the task's own zone, unless `tz` names another. A `tz` alone keeps the cron expression."""
     zone = tz or (present.tz if isinstance(present, Cron) else None)
     if new.when and not new.schedule:
         return replace(new, when=None, schedule=schedules.from_words(when=new.when, tz=zone, now=now))
@@ -128,16 +127,16 @@ def _in_zone(new: NewTask, present: Schedule | None, tz: str | None, now: int) -
 
 
 def _to_refill(state: State, task: Task, changes: Mapping[str, Any], defaulted: list[str]) -> list[str]:
-    """The options that go back to their defaults, because what those depend on changes. What the user set stays."""
+    """The options whose defaults must be recomputed, because an option that they depend on changes."""
     stored = msgspec.to_builtins(task)
     changed = {name for name, value in changes.items() if (value or None) != (stored.get(name) or None)}
-    # The default of maxSteps is a constant, and must not pass for a limit that a fallback has to keep.
+    # A default maxSteps is always cleared, or it would look like a limit that the fallback has to enforce.
     refill = [name for name in defaulted if admission.DEFAULT_DEPENDS_ON[name] in changed or name == "maxSteps"]
     if "worktree" in changed:
         refill += ["base", "setup"]
     if "agent" in changed:
         old, new = state.settings.kind_of(task.agent), state.settings.kind_of(str(changes["agent"] or DEFAULT_AGENT))
-        # Grants cannot bind a program, and a task that had no tools never chose its empty list.
+        # Grants do not apply to a program, and the empty list of a task that had no tools was not the owner's choice.
         if not (new.confined and ((old.tools and new.tools) or (task.allow and "allow" not in defaulted))):
             refill.append("allow")
     elif not state.settings.kind_of(task.agent).confined:
@@ -146,10 +145,10 @@ def _to_refill(state: State, task: Task, changes: Mapping[str, Any], defaulted: 
 
 
 def redefine(writer: Writer, row: Row, draft: Draft, *, with_schedule: bool) -> Row:
-    """Give a task a definition that has been admitted. Gives the row to save."""
+    """Give a task the definition in a checked draft. Returns the row to save."""
     store, now, running = writer.store, writer.now, runs.is_running(writer.store, row)
     edited = transitions.edit(row, draft, running=running)
-    # A task that becomes a watch gets a schedule unasked.
+    # A task that becomes a watch gets the default schedule, even if the edit names none.
     if rescheduled := (with_schedule or not row.schedule_json) and draft.schedule_json != row.schedule_json:
         actions.record_dropped(writer, row, policies.RESCHEDULED, running=running)
         edited = replace(edited, schedule_json=draft.schedule_json, anchor=draft.anchor, owed_until=None, manual=False)
@@ -179,7 +178,7 @@ def _rechain(writer: Writer, row: Row, edited: Row, *, rescheduled: bool) -> Non
         raise BadInput(admission.TWO_WAYS, "after")
     relinked = set(options.after or ()) != set(chains.parents_of(store, [row.seq]))
     kept_keys = item_keys.listed_slot(store, row.seq) is not None
-    # The items of a task that keeps keys depend on no slot or parent, and cannot be mixed with others.
+    # Retire items that no longer fit. Those of a watch or --once-per survive a new parent, but never mix with others.
     if kept_keys != options.keeps_keys or not (kept_keys or (options.each and not relinked)):
         if groups.has_live(store, groups.of_items(row)):
             raise Conflict(f"{row.id} has items that have not ended. Change --after or --each once they have.", "after")

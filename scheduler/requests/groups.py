@@ -24,7 +24,7 @@ _EDITABLE: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "comp
 
 
 class Group(Record):
-    """`counts` has the tasks of each status, a running one as `pending`. `cost_usd` is null if none is known."""
+    """`counts` is by status, with running tasks under `pending`. `cost_usd` is null if no cost is known."""
 
     name: str
     counts: dict[Status, int]
@@ -43,7 +43,7 @@ def view(state: State, name: str) -> Group:
 
 
 def _change(state: State, caller: Caller, name: str, statuses: Sequence[Status], change: actions.Change) -> int:
-    """Change the members that have these statuses, and give their number. Items change through their task."""
+    """Change the members with these statuses, and return their count. Items change through their --each task."""
     members = lookup.members(state, name, *statuses)
     if each := lookup.each_task(state, name):
         actions.apply(state, caller, [each.seq], change)
@@ -66,18 +66,18 @@ def resume(state: State, caller: Caller, name: str) -> int:
 
 
 def cancel(state: State, caller: Caller, name: str) -> int:
-    """What comes after the group goes first, or it would run on the part that had completed."""
+    """Cancel the group's followers first, or they would run on the members that have completed."""
     followers = [child.seq for child in chains.children(state.store, [lookup.group(state, name)])]
     actions.apply(state, caller, followers, actions.cancel)
     cancelled = _change(state, caller, name, ["pending", "paused"], actions.cancel)
-    # Last, since a member can make follow-ups until it is cancelled. So can a follow-up.
+    # Follow-ups go last, in a loop, since a member or a follow-up can create more until it is cancelled.
     while caused := accounts.caused_by_group(state.store, lookup.group(state, name)):
         cancelled += actions.apply(state, caller, caused, actions.cancel)
     return cancelled
 
 
 def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) -> int:
-    """Edit the tasks that are not cancelled, and give their number. `notify` and `maxTotalUsd` are the group's too."""
+    """Edit all members but cancelled ones, and return their count. `notify` and `maxTotalUsd` also set the group's."""
     store, group_id = state.store, lookup.group(state, name)
     given = {field: value for field, value in changes.items() if field != _CAP}
     fields = documents.decode(documents.encode(given), dict[str, Any])
@@ -95,7 +95,7 @@ def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) ->
             _fill(template, task)
     change = partial(_edit_task, fields, template)
     firsts = list(leading.values()) if fields else []
-    # One task of each agent goes in this commit, so a change that they refuse leaves the whole group as it was.
+    # This commit edits one task of each agent, so a change that is refused leaves the whole group as it was.
     with writing(store, state.clock) as writer:
         if _CAP in changes:
             writer.cap_group(group_id, cap)
@@ -105,7 +105,7 @@ def edit(state: State, caller: Caller, name: str, changes: Mapping[str, Any]) ->
         writer.change(firsts, lambda row: change(state, caller, row, writer))
     state.wake_leaders()
     actions.apply(state, caller, [seq for seq in seqs if seq not in firsts], change)
-    # Last, or a task that ended during the edit would send a report of its own.
+    # Clear the group's channel last, or a task that ended during the edit would send a report of its own.
     if "notify" in fields and not notify:
         with store.transaction():
             groups.set_channel(store, group_id, None)

@@ -40,7 +40,7 @@ _TOTAL = re.compile(r"(grand )?total:?|sum", re.IGNORECASE)
 
 
 class Filled(Struct, gc=False):
-    """A row with its message. `outside` marks the row's values in that."""
+    """A row with its finished message. `outside` marks where the row's values stand in the message."""
 
     message: str
     outside: Spans
@@ -49,13 +49,13 @@ class Filled(Struct, gc=False):
     originals: Originals | None = None
     folder: str | None = None
     own: dict[str, Any] | None = None
-    """The fields of its task that the row itself gives."""
+    """Task fields that the row sets itself, such as the agent of a line of a batch file."""
 
 
 def _read_rows(
     table: sources.Table, message: str, options: Options, key: str | None, note: Callable[[str], None]
 ) -> Iterator[tuple[int, Filled]]:
-    """Each row after its number. `key` is the column that names the rows."""
+    """Yield each row with its number. `key` is the column that holds the rows' keys."""
     template, noun = Template(message), table.noun
     require_placeholder(template, options)
     inserted = 0 if _is_bare(template) else len(template.names)
@@ -102,7 +102,7 @@ def _read_lines(file: IO[bytes], settings: Settings, shared: NewTask, note: Call
 
 
 def require_placeholder(template: Template, options: Options) -> None:
-    """A placeholder in a guard will do, since its output is added to the message."""
+    """Refuse a message that is the same for every row. A placeholder in a guard counts, as its output is appended."""
     if not template.names and not (template.words[0].strip() and placeholders.columns(options)):
         raise BadInput(
             'The message has no placeholder, so each row would get the same one. Name a column: "Rate this: {{text}}"'
@@ -110,7 +110,7 @@ def require_placeholder(template: Template, options: Options) -> None:
 
 
 def fill(template: Template, cells: dict[str, object]) -> tuple[str, Spans]:
-    """A template that is one placeholder alone makes that column the prompt, which is then no outside data."""
+    """If the template is a single placeholder, that column is the prompt itself, and is not marked as outside data."""
     texts = {name: tables.text(name, cells) for name in dict.fromkeys(template.names)}
     values = [texts[name] for name in template.names]
     _check_length(template.length(values))
@@ -129,7 +129,7 @@ def _check_length(length: int) -> None:
 
 
 def _file_key(path: str, folder: str) -> str:
-    """A file is known by its path in the folder, since a new one can come anywhere in the listing."""
+    """A file's key is its path in the folder. Its position would shift when a new file is added."""
     key = path.removeprefix(clean(folder)).lstrip("/")
     return key if len(key) <= NAME_CHARS else f"{crc32(key.encode()):08x}…{key[9 - NAME_CHARS :]}"
 
@@ -144,7 +144,7 @@ def _key(column: str, cells: dict[str, object]) -> str:
     return key
 
 
-# One part is one transaction, which a due task may have to wait for.
+# Each part is inserted in one transaction, which a due task may have to wait for.
 PART_TASKS = 10_000
 PART_CHARS = 8 * limits.MIB
 _JSON_NAMES = dict(zip(NewTask.__struct_fields__, NewTask.__struct_encode_fields__, strict=True))
@@ -152,11 +152,11 @@ _in_order = msgspec.json.Encoder(order="deterministic").encode
 
 
 Entries = Iterable[tuple[int, bytes | Filled]]
-"""Each is a task as JSON or a row of a table, after the number by which an error names it."""
+"""Pairs of a line or row number, for errors, and a task as JSON or a row of a table."""
 
 
 class Load(Struct):
-    """`defaults` has JSON names, and fills the fields that an entry lacks. Its `notify` is also the group's channel."""
+    """`defaults`, by JSON name, fills the fields that an entry lacks. Its `notify` is also the group's channel."""
 
     entries: Entries
     noun: str
@@ -166,7 +166,7 @@ class Load(Struct):
 
 
 class FileOptions(TypedDict, total=False):
-    """`message` is a template for the rows of a table, and `key` is the column that names them."""
+    """`message` is the template for the rows of a table, and `key` is the column that holds their keys."""
 
     group: str | None
     defaults: Mapping[str, Any]
@@ -194,7 +194,7 @@ def from_source(
     key: str | None = None,
     encoding: str | None = None,
 ) -> Iterator[Load]:
-    """The entries can be read while the block lasts."""
+    """Open the source as a `Load`. Its entries can be read only inside the block."""
     if message is None and (key, encoding) != (None, None):
         raise BadInput('--key and --encoding are for a table. Say how a row becomes a message: --message "{{COLUMN}}"')
     shared = _shared(defaults)
@@ -218,7 +218,7 @@ def _shared(defaults: Mapping[str, Any]) -> NewTask:
 
 
 def load(state: State, caller: Caller, given: Load, note: Callable[[str], None]) -> int:
-    """Gives the number of tasks that were new."""
+    """Store the tasks, and return how many were new."""
     with closing(_Loader(state, caller, given)) as loading, Lock.new(state.directory) as loader:
         loading.read()
         notes = loading.about_deadlines()
@@ -236,7 +236,7 @@ def load(state: State, caller: Caller, given: Load, note: Callable[[str], None])
 
 
 def preview(state: State, caller: Caller, given: Load, note: Callable[[str], None]) -> costs.Preview:
-    """Check all that `load` does, and store nothing."""
+    """Make every check that `load` makes, and store nothing."""
     with closing(_Loader(state, caller, given)) as loading:
         loading.read()
         loading.check_group()
@@ -264,7 +264,7 @@ def _insert_staged(state: State, loader: str, *, all_new: bool = False) -> None:
 
 
 class _Loader:
-    """The first part of the tasks stays in memory, and the rest wait in a spool."""
+    """Checks and stores one load. The first part of the tasks stays in memory, and the rest go to a spool file."""
 
     def __init__(self, state: State, caller: Caller, given: Load) -> None:
         self._state, self._store, self._load = state, state.store, given
@@ -313,7 +313,7 @@ class _Loader:
             raise self._repeated(*repeated)
 
     def check_group(self) -> None:
-        """Refuse a cap that cannot be kept, and a second channel."""
+        """Refuse a cap that cannot be enforced, or a channel other than the group's."""
         if self._load.max_total_usd or accounts.cap_of(self._store, self._group_id):
             present = groups.first_of_each_agent(self._store, self._group_id)
             costs.require_known(self._state.settings, self._agents.union(present))
@@ -327,7 +327,7 @@ class _Loader:
         return list(costs.about_deadlines(self._state, self.new_drafts(), now, self._group_id, cap))
 
     def new_drafts(self) -> Iterator[Draft]:
-        """Those whose keys the group does not have. A key that it has must come with the same content."""
+        """Yield the drafts whose keys are new to the group. Refuse a known key that comes with different content."""
         for part in chain([self._first], (tasks.unpack(body)[1] for body in self._spool.bodies())):
             known = tasks.loaded_as(self._store, self._group_id, [draft.key or "" for draft in part])
             for draft in part:
@@ -337,7 +337,7 @@ class _Loader:
                     self._refuse_changed(draft)
 
     def accept(self, loader: str) -> int:
-        """Keys are compared without the write lock, so they are compared again if another load came in between."""
+        """Commit the load. Keys are compared outside the write lock, so it starts over if another load got in first."""
         store, group_id = self._store, self._group_id
         while self.count or tasks.group_in_use(store, group_id):
             while other := tasks.loader_of(store, group_id):
@@ -362,7 +362,7 @@ class _Loader:
             groups.set_channel(self._store, self._group_id, self._shared.notify)
 
     def _draft(self, entry: bytes | Filled) -> Draft:
-        """The checksum leaves out `paused`, and the default schedule, since `--in 1h` is another time at each load."""
+        """The checksum omits `paused` and the default schedule, since `--in 1h` is a different time at each load."""
         row: Filled | None = None
         if isinstance(entry, bytes):
             new = documents.decode(entry, NewTask)
@@ -390,7 +390,7 @@ class _Loader:
         return draft
 
     def _keep(self, part: list[Draft], lines: dict[str, int]) -> None:
-        # Random ids go into their index much faster in order.
+        # SQLite indexes random ids much faster when they are sorted.
         for draft, task_id in zip(part, sorted([draft.id for draft in part]), strict=True):
             draft.id = task_id
         self._spool.add(lines, tasks.pack(self._source, part) if self._first else None)
@@ -405,7 +405,7 @@ class _Loader:
         return BadInput(self._about(number, cause), "key")
 
     def _refuse_changed(self, draft: Draft) -> None:
-        """Name what differs from the stored task. If nothing does, an edit has since made it what the file gives."""
+        """Raise an error that names what differs from the stored task. Pass if an edit has since made them equal."""
         key = draft.key or ""
         task = keys.member(self._store, self._group_id, key)
         (member,) = groups.inputs(self._store, [task.row.seq])
@@ -433,18 +433,18 @@ class _Loader:
         raise BadInput(self._about(self._spool.line_of(key), cause), "key")
 
     def _changes(self, task: KeyedTask, draft: Draft) -> dict[str, object]:
-        """The fields that the draft gives otherwise, by their JSON names."""
+        """The fields in which the draft differs from the stored task, by JSON name."""
         old, new = (
             {"userMessage": each.message, "agent": each.agent, "name": name, "when": each.schedule_json}
             | msgspec.json.decode(each.options_json)
             for each, name in ((task.row, task.name), (draft, draft.name))
         )
-        # An edit of the group does not reach a task that has ended, whose channel no longer matters.
+        # Compare with the group's channel, since a task's own copy of it can be out of date.
         old["notify"] = groups.channel(self._store, self._group_id) or old.get("notify")
         if not self._has_own_schedules and (draft.cells_json or draft.schedule_json):
             del old["when"], new["when"]
         changes = {field: new.get(field) for field in old | new if old.get(field) != new.get(field)}
-        # The default directory is wherever the command was run, so it is the cause only if there is no other.
+        # The default workdir is wherever the command ran, so report it only if nothing else differs.
         return {field: value for field, value in changes.items() if field != "workdir"} or changes
 
     def _about(self, number: int, cause: str) -> str:
@@ -456,7 +456,7 @@ def _word(field: str) -> str:
 
 
 def _flag(field: str, value: object) -> str:
-    """How `task edit` sets a field. A value that may be long, secret or outside data is left for the user to give."""
+    """The `task edit` flag that sets a field. A value that may be long, secret or outside data is shown as `…`."""
     word = _word(field)
     if value is None:
         return f"--unset {'schedule' if field == 'when' else word}"
@@ -469,5 +469,5 @@ def _flag(field: str, value: object) -> str:
 
 
 def _has_field(line: bytes, name: str) -> bool:
-    """Only a line with a `false` in it can turn a switch off, so most need no second reading."""
+    """Whether the line sets the field to false itself. Most lines have no `false`, and are not parsed again."""
     return b"false" in line and name in documents.decode(line, dict[str, object])

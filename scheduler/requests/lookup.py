@@ -38,7 +38,7 @@ class Page(Struct, Generic[T]):
 
 
 class Stream(Struct, Generic[T]):
-    """A page that is read from the store as it is used, once, in parts of a bounded size."""
+    """A page that is read lazily from the store, in parts of bounded size. It can be iterated once."""
 
     parts: Iterator[list[T]]
     next_cursor: str | None
@@ -52,7 +52,7 @@ class Stream(Struct, Generic[T]):
 
 
 def task_page(state: State, seqs: Sequence[int], limit: int) -> Page[Task]:
-    """The tasks come without their results."""
+    """A page of these tasks, without their results."""
     return _task_stream(state, seqs, limit, with_result=False).whole()
 
 
@@ -62,12 +62,12 @@ def _task_stream(state: State, seqs: Sequence[int], limit: int, *, with_result: 
 
 
 def _next_cursor(seqs: Sequence[int], limit: int) -> str | None:
-    """`seqs` has one more than `limit` if another page follows."""
+    """The query asked for `limit` + 1 rows, so an extra seq means that another page follows."""
     return str(seqs[limit - 1]) if seqs[limit:] else None
 
 
 def _listed(state: State, seqs: Sequence[int], with_result: bool) -> list[Task]:
-    """The tasks as a list shows them, which is with what each waits for."""
+    """The tasks as a list shows them, with `waiting_for` filled in."""
     found = shown(state.store, seqs, with_result=with_result)
     pending = {task.id: task for task in found if task.status == "pending"}
     if pending and ((in_force := waits.holds_in_force(state)) or tasks.any_waits(state.store)):
@@ -78,7 +78,7 @@ def _listed(state: State, seqs: Sequence[int], with_result: bool) -> list[Task]:
 
 
 def shown(store: Store, seqs: Sequence[int], *, with_result: bool = False) -> list[Task]:
-    """A recurring task's `scheduled_for` is the next slot that will run, and not one that a holiday skips."""
+    """The tasks as users see them. A recurring task's `scheduled_for` is moved past any holidays."""
     found = views.tasks(store, seqs, with_result=with_result)
     for task in found:
         if task.recurring and holiday_of(task) and (row := tasks.find(store, task.id)):
@@ -87,7 +87,7 @@ def shown(store: Store, seqs: Sequence[int], *, with_result: bool = False) -> li
 
 
 def holiday_of(task: Task) -> str | None:
-    """The holiday on which the task's next slot falls. A retry runs even then."""
+    """The name of the holiday on which the task's next slot falls, if any. A retry runs even on a holiday."""
     if not (task.except_holidays and task.schedule and task.scheduled_for and task.status in ("pending", "running")):
         return None
     return holidays.name_of(task.except_holidays, task.schedule, task.scheduled_for)
@@ -110,7 +110,7 @@ def upcoming(store: Store, after: int, until: int, limit: int) -> list[Task]:
     """The scheduled tasks that will next run in (after, until], soonest first."""
     found = shown(store, overview.upcoming(store, after, until, limit))
     if any(task.except_holidays for task in found):
-        # Holidays may have put all of these behind others.
+        # Holidays may have postponed these tasks behind others, so read further.
         found = shown(store, overview.upcoming(store, after, until, limit + _MOST_POSTPONED))
     running = [
         task for task in found if (task.scheduled_for or 0) <= until and (task.recurring or not holiday_of(task))
@@ -119,7 +119,7 @@ def upcoming(store: Store, after: int, until: int, limit: int) -> list[Task]:
 
 
 def view(state: State, seq: int, *, with_result: bool = True) -> Task:
-    """One task, also with the sentence on why it waits and with its last report."""
+    """One task in full, with the sentence on why it waits and the delivery of its last report."""
     found = shown(state.store, [seq], with_result=with_result)
     if not found:
         raise NotFound("The task has been pruned.", "id")
@@ -138,7 +138,7 @@ def view(state: State, seq: int, *, with_result: bool = True) -> Task:
 
 
 def _until_parent_is_mended(store: Store, row: Row) -> str:
-    """Names the failed task or group that is furthest up the chain."""
+    """Tell the owner what to resume: the failed task or group that is furthest up the chain."""
     while not groups.is_named_group(parent := parents.rule(store, row, None).by.awaits):
         if not (above := tasks.find(store, parent)):
             return "It cannot go on after the task that it follows. Change that with `tickwork task edit --after`."
@@ -148,7 +148,7 @@ def _until_parent_is_mended(store: Store, row: Row) -> str:
 
 
 def _blocker(state: State, row: Row, in_force: list[Hold]) -> Blocker | None:
-    """A task for later waits for nothing but its time."""
+    """What holds the task up. None for a task that is not due yet."""
     return None if row.phase == "scheduled" and not row.is_due(state.clock()) else waits.blocker(row, in_force)
 
 
@@ -169,7 +169,7 @@ def id_of(state: State, ref: str) -> str:
 
 
 def task(state: State, caller: Caller, ref: str) -> int:
-    """A name that several tasks have means the one that has not ended, if there is just one."""
+    """Resolve an id, a prefix of one or a name to a seq. A shared name means its only live task."""
     store, parent = state.store, caller.parent
     found = views.find(store, clean(ref), exact=not caller.owner)
     if parent:
@@ -224,7 +224,7 @@ def is_generated(session_id: str) -> bool:
 
 
 def require_no_near_miss(state: State, session_id: str) -> None:
-    """For an id that a person typed. A new one that is a task's name, or a session's id cut short, is a mistake."""
+    """Refuse a new session id that is probably a typing mistake: a task's name or id, or a prefix of a session id."""
     store, typed = state.store, clean(session_id)
     if not typed or sessions.seq_of(store, typed):
         return
@@ -232,7 +232,7 @@ def require_no_near_miss(state: State, session_id: str) -> None:
         meant = sessions.id_of_task(store, found[0])
         raise BadInput(f"{quote(typed)} is a task, not a session. That task's session is {meant}.", "sessionId")
     for _, meant in sessions.find(store, typed):
-        # `user1` beside `user10` is no mistake, and nor is `s` beside the ids that Tickwork makes.
+        # `user1` beside `user10` is no mistake, and nor is `s` beside the generated ids, which start with `s-`.
         if len(typed) > len("s-") if is_generated(meant) else not meant[len(typed)].isalnum():
             fix = "Give the whole id, or another name for a new session."
             raise BadInput(f"{quote(typed)} is only the start of the session {meant}. {fix}", "sessionId")
@@ -314,7 +314,7 @@ _WORDS = {"success": "completed", "failure": "failed", "left_behind": "skipped",
 
 
 class Part(Record):
-    """A task or, with an id such as `group:NAME`, a group. `depth` is the longest way to it from the chain's start.
+    """A task in a chain, or a group with an id such as `group:NAME`. `depth` is its longest path from the start.
 
     In a recurring chain, `state` is that of the latest slot. `items` counts an --each's items, or a group's tasks.
     """
@@ -330,7 +330,7 @@ class Part(Record):
 
 
 def chain(state: State, seq: int) -> Sequence[Part]:
-    """Parents come first. Of a very large chain, it has the parts nearest to the task."""
+    """The parts of the task's chain, parents first. A very large chain is cut to the parts nearest to the task."""
     store = state.store
     row = tasks.get(store, seq)
     start = tasks.get(store, row.item_of) if row.item_of else row
@@ -348,7 +348,7 @@ def chain(state: State, seq: int) -> Sequence[Part]:
 
 
 def _graph(store: Store, start: Row) -> dict[str, list[str]]:
-    """The tasks of a group are one part, unless another task comes after one of them by name."""
+    """Map each part to its parents. A group is one part, but a member with followers of its own is shown apart."""
     own = not groups.is_named_group(start.group_id) or chains.has_children(store, start.id)
     todo, parents_of = [start.id if own else start.group_id or ""], dict[str, list[str]]()
     while todo and len(parents_of) < MOST_PARTS:
@@ -392,7 +392,7 @@ def _fill_task(state: State, part: Part) -> Part:
 
 
 def _item_counts(store: Store, row: Row) -> dict[Status, int] | None:
-    """The items of an earlier slot are kept until there are new ones, and say nothing of this slot."""
+    """Count the items of the latest slot. None if the stored items are left over from an earlier slot."""
     if row.chain_root and groups.items_slot(store, row.seq) != chains.latest_slot(store, row.seq)[0]:
         return None
     return groups.counts_with_running(store, groups.of_items(row)) or None
@@ -405,7 +405,7 @@ def _pending(row: Row) -> str:
 
 
 def _latest_ending(store: Store, row: Row) -> chains.Ending | None:
-    """None once the root has begun another slot, whose outcome is then the one that matters."""
+    """How the task's latest slot ended. None once the chain's root has begun another slot."""
     root = tasks.get(store, row.chain_root) if row.chain_root else row
     if root.begun or root.phase == "ready" or runs.is_running(store, root):
         return None
@@ -413,7 +413,7 @@ def _latest_ending(store: Store, row: Row) -> chains.Ending | None:
 
 
 def chain_members(store: Store, row: Row) -> list[int]:
-    """The task, all that comes after it, and all that any of those waits for."""
+    """The task, all of its descendants, and all of the ancestors of any of them."""
     seqs = {row.seq, *(child.seq for child in chains.below(store, [row.id]))}
     level, seen = seqs.copy(), set[str]()
     while above := set(chains.parents_of(store, level)) - seen:

@@ -33,12 +33,12 @@ _definition = attrgetter("agent", "message", "schedule_json")
 
 
 class Change(Struct, kw_only=True, gc=False):
-    """What becomes of one task. A `draft` with no stored `task` is created."""
+    """What happens to one task. A `draft` with no stored `task` is created."""
 
     draft: Draft | None = None
     task: KeyedTask | None = None
     key: str | None = None
-    """The task's key in the source's scope from now on. None frees a key there, but not one in another scope."""
+    """The task's new key in the source's scope. None frees its key in that scope, and leaves any other alone."""
     edit: Draft | Mapping[str, object] | None = None
     """A whole new definition, or only these fields, by their JSON names."""
     status: Literal["paused", "resumed", "cancelled"] | None = None
@@ -58,9 +58,9 @@ def pair(
     offered: Callable[[KeyedTask], Hashable],
     choose: Callable[[C, list[KeyedTask]], KeyedTask | None] = lambda _, tasks: tasks[0],
 ) -> list[KeyedTask]:
-    """Give each change that has no task yet a stored one that offers the value it wants. Returns the tasks left over.
+    """Match each unpaired change with a stored task where `wanted(change) == offered(task)`. Returns the tasks left.
 
-    `choose` picks among the tasks that offer the value, which it gets oldest first. An empty value pairs with nothing.
+    `choose` picks among several matches, which it gets oldest first. A falsy value matches nothing.
     """
     offers = defaultdict[Hashable, list[KeyedTask]](list)
     for task in reversed(stored):
@@ -90,10 +90,10 @@ def reconcile(
     dry_run: bool = False,
     finish: Callable[[list[C]], None] = lambda _: None,
 ) -> list[C]:
-    """Carry out what `plan` gives, and then call `finish`, in one transaction. `plan` itself must change nothing.
+    """Write the changes that `plan` returns, then call `finish`, in one transaction. `plan` must not write.
 
-    It plans first without the write lock, which is then not taken if there is nothing to do. It plans again under
-    the lock, so that two processes cannot both take a definition for new.
+    The first plan is made without the write lock, which is not taken if there is nothing to do. The plan is made again
+    under the lock, so that two processes cannot both create the same task.
     """
     changes = plan()
     needed = any(c.edit or c.status or _is_rekeyed(c, scope) if c.task else c.draft for c in changes)

@@ -1,4 +1,4 @@
-"""Run again the members of a group whose results are from another message, agent, schema, context or attachment."""
+"""`--again`: rerun a group's members whose results are from another message, agent, schema, context or attachment."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def message_for(store: Store, row: Row, template: str) -> tuple[str, Spans]:
 
 
 def redo(state: State, caller: Caller, name: str | None) -> list[int]:
-    """Make those members pending, and give them. Each keeps its result until it has a new one."""
+    """Make the outdated members pending, and return their seqs. Each keeps its result until it has a new one."""
     if name is None:
         raise BadInput("again redoes the rows of a group. Name one.", "again")
     store, redone = state.store, list[int]()
@@ -50,7 +50,7 @@ def redo(state: State, caller: Caller, name: str | None) -> list[int]:
     group_id = lookup.group(state, name)
     config.require_agreement(state.directory, state.settings, lambda: groups.first_of_each_agent(store, group_id))
     for part in groups.in_parts(store, groups.members(store, group_id, _REDONE)):
-        # A watch makes a new item of a file that has changed.
+        # A watch makes a new item for a changed file, so its old items are not redone for that.
         refiled = set() if each and each.options.watch else _with_changed_files(store, part)
         with writing(store, state.clock) as writer:
             outdated = [
@@ -75,7 +75,7 @@ def in_words(count: int) -> str:
 
 
 def tally(store: Store, redone: Sequence[int]) -> Drain:
-    """A drain counts an --each and not its items, and a recurring one has no run of its own when they are redone."""
+    """Count how the redone items ended. The drain counts nothing for the items of a recurring --each."""
     statuses = (row.status for part in groups.in_parts(store, redone) for row in tasks.get_many(store, part))
     ended = Counter[str](status for status in statuses if status in ENDED)
     return Drain(drained=ended.total(), **ended)
@@ -88,7 +88,7 @@ def _with_results(writer: Writer, seqs: Sequence[int], each: Row | None) -> list
         return [row for row in rows if not row.recurring]
     there = set(item_keys.still_there(store, each, [row.seq for row in rows]))
     rows = [row for row in rows if row.seq in there]
-    # An edit reaches an --each task, and its items only when they are to run.
+    # An edit changes only the --each task. Its items are brought up to date here.
     drafts = [items.drafts(store, each, {"": groups.item_value(store, row.seq)})[0] for row in rows]
     return list(items.edited(writer, rows, drafts))
 
@@ -103,7 +103,7 @@ def _was_edited(store: Store, row: Row) -> bool:
 
 
 def _with_changed_files(store: Store, seqs: Sequence[int]) -> set[int]:
-    """A file that cannot be read here, as on a Ray node, counts as unchanged."""
+    """The members whose attachments have changed since their result. An unreadable file counts as unchanged."""
     changed, digest_of = set(), cache(_digest)
     for row in tasks.get_many(store, seqs):
         past = trials.past_runs(store, row.seq, 1, completed_first=True) if row.options.attach else ()
@@ -127,6 +127,6 @@ def _digest(workdir: str, path: str) -> str | None:
 
 
 def _gather_again(_state: State, _caller: Caller, each: Row, writer: Writer) -> Row:
-    """It keeps its slot, and so its items."""
+    """Have the --each task gather its items' replies again. It keeps its slot, and so keeps those items."""
     writer.chains.resume(each.seq)
     return replace(transitions.resume(each, writer.now), turn=None) if each.status in _REDONE else each

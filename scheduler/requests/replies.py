@@ -1,4 +1,4 @@
-"""Make a task from another, for its owner: a reply or a copy."""
+"""Create a reply to a task, or a copy of one."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ from .rights import Caller
 
 
 def reply(state: State, caller: Caller, seq: int, text: str, key: str | None, about: Written | None = None) -> int:
-    """Store the one-shot that answers a task, or its work on one branch, and give its number."""
+    """Store a one-shot that replies to the task, or to its work on the branch `about`. Returns its seq."""
     store = state.store
     asked = row = tasks.get(store, seq)
     row = tasks.get(store, row.item_of) if row.item_of else row
@@ -50,7 +50,7 @@ def _require_no_landing(state: State, row: Row) -> None:
 
 
 def _only_branch(state: State, row: Row) -> Written | None:
-    """Of an --each or one of its items."""
+    """The one branch of an --each task or an item that awaits review, if any. Several are an error."""
     from .branches import of_task, which
 
     if (waiting := of_task(state, row))[1:]:
@@ -63,7 +63,10 @@ def _only_branch(state: State, row: Row) -> Written | None:
 
 
 def introduce(writer: Writer, made: int, row: Row, branch: str | None = None, asked: Row | None = None) -> None:
-    """Tell a new reply's session and followers what it answers. The owner may have `asked` one of the task's items."""
+    """Put what a new reply answers into its session's history, and withdraw the followers' pending approvals.
+
+    `asked` is the task that the owner named, which may be one of the items of `row`.
+    """
     store = writer.store
     if branch:
         branches.assign(store, made, branch)
@@ -79,7 +82,7 @@ def introduce(writer: Writer, made: int, row: Row, branch: str | None = None, as
 
 
 def _withdraw_questions(writer: Writer, row: Row) -> None:
-    """Followers that asked about the task's work will wait for the reply, and then ask about what it leaves."""
+    """Withdraw the followers' --ask run approvals. They wait for the reply, and then ask about its result."""
     store = writer.store
     children = chains.children(store, [each.id for each in tasks.get_many(store, threads.members(store, row.seq))])
     asking = [child.seq for child in children if ASK_RUN in (tasks.get(store, child.seq).options.ask or ())]
@@ -87,7 +90,7 @@ def _withdraw_questions(writer: Writer, row: Row) -> None:
 
 
 def _remember_outcome(writer: Writer, row: Row) -> None:
-    """A session remembers only turns that completed, and the reply may be about one that did not, or about items."""
+    """Add a failure, or the items' replies, to the session's history, which otherwise has only completed turns."""
     if row.last_error and not row.begun:
         writer.remember(row, f"{TASK_FAILED}: {row.last_error}")
     elif row.options.each and (result := views.tasks(writer.store, [row.seq], with_result=True)[0].result):
@@ -95,14 +98,14 @@ def _remember_outcome(writer: Writer, row: Row) -> None:
 
 
 def copy(state: State, caller: Caller, seq: int) -> int:
-    """Store a one-shot with the task's message, agent and options, and give its number. The name stays behind."""
+    """Store a one-shot with the task's message, agent and options, but not its name. Returns its seq."""
     if not (caller.owner or caller.signed_in):
         raise Forbidden("Only the owner can copy a task.")
     store = state.store
     row = tasks.get(store, seq)
     _require_no_landing(state, row)
     session_id = sessions.id_of(store, row.session)
-    # A task that began a conversation of its own did so with no history, and so does its copy.
+    # If the task was the first of a generated session, it ran with no history, so its copy gets a new session.
     began_own = lookup.is_generated(session_id) and not search.newest(
         store, search.Query(session=row.session, limit=1), seq
     )
@@ -123,5 +126,5 @@ def copy(state: State, caller: Caller, seq: int) -> int:
 
 
 def _with_rights_of(source: Row, caller: Caller) -> Caller:
-    """The new task gets only rights that its source has. One with no directory must not gain the caller's."""
+    """A caller that can pass on the source's rights. It has the source's workdir, so none is gained."""
     return replace(caller, owner=True, workdir=source.options.workdir)

@@ -1,4 +1,4 @@
-"""A group's results as a table, with each input beside its outcome, and the files that it is written to."""
+"""Build a group's results table, with each input beside its outcome, and write it as CSV, JSONL, Excel or Parquet."""
 
 import io
 import math
@@ -39,7 +39,7 @@ _MIXABLE = ({int, float}, {date, datetime})
 
 
 def table(store: Store, seqs: Sequence[int]) -> tuple[list[str], Rows]:
-    """The header and the rows."""
+    """Return the header and the rows. A first pass over the members finds the columns."""
     given: dict[str, None] = {}
     answers: dict[str | None, None] = {}
     own = {"status": None, "error": None, "costUsd": None}
@@ -69,7 +69,7 @@ def table(store: Store, seqs: Sequence[int]) -> tuple[list[str], Rows]:
 
 
 def _header(given: Collection[str], answers: Collection[str | None], own: list[str]) -> list[str]:
-    """No two columns share a name, since a program that reads the file would keep only one of them."""
+    """Rename columns whose names clash, since a program that reads the file would keep only one of them."""
     reserved = [*own, _RESULT] if None in answers else own
     results = [_RESULT if name is None else f"{_RESULT}.{name}" if name in reserved else name for name in answers]
     taken = {*results, *own}
@@ -124,7 +124,7 @@ def _value(cell: object) -> Any:
 
 
 def write(store: Store, seqs: Sequence[int], path: Path, note: Note) -> None:
-    """In the form that the name ends in. The file keeps its old content until all of the new is written."""
+    """Write the table in the format of the path's suffix. The file is replaced atomically."""
     if not (form := _FORMS.get(path.suffix.lower())):
         raise BadInput(f"The name {path} does not say which form to write. End it in one of {', '.join(_FORMS)}.")
     target = Path(os.path.realpath(path))
@@ -153,7 +153,7 @@ def as_csv(header: list[str], rows: Rows, note: Note) -> Iterator[str]:
         for at, text in enumerate(texts):
             if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
                 texts[at], marked = f"'{text}", marked + 1
-        # A spreadsheet may split at these too, and would take what follows one for the start of a cell.
+        # Some spreadsheets also split at `;` and tabs, and what follows could then start a formula. Quoting stops that.
         (quoting if any(";" in text or "\t" in text for text in texts) else plain).writerow(texts)
         yield buffer.getvalue()
         buffer.seek(0)
@@ -218,7 +218,7 @@ def _write_xlsx(header: list[str], rows: Rows, file: IO[bytes], _: Note) -> None
 
 
 def _fits_excel(value: object) -> bool:
-    """Whether a workbook can hold it exactly, other than as text."""
+    """Whether Excel can hold the value exactly as a number, a date or a time."""
     if isinstance(value, datetime | time) and (value.tzinfo or value.microsecond % 1000):
         return False
     if isinstance(value, date):
@@ -233,7 +233,7 @@ def _not_for_excel(cause: str) -> BadInput:
 
 
 def _write_parquet(header: list[str], rows: Rows, file: IO[bytes], note: Note) -> None:
-    """A column has one type, which is known only after its last row. Until then the rows wait in a spool."""
+    """A column's type is known only after its last row, so the rows are spooled to a file first."""
     sources.require_parquet()
     import pickle
     from tempfile import TemporaryFile
@@ -270,7 +270,7 @@ def _write_parquet(header: list[str], rows: Rows, file: IO[bytes], note: Note) -
 
 
 def _typed(column: Sequence[object], classes: set[type]) -> list[object]:
-    """A workbook does not tell a date from its midnight."""
+    """The column's values. In a column that has datetimes, a date becomes its midnight, as Excel stores it."""
     values = list(map(_value, column))
     if datetime in classes:
         return [datetime.combine(each, time()) if type(each) is date else each for each in values]
@@ -278,7 +278,7 @@ def _typed(column: Sequence[object], classes: set[type]) -> list[object]:
 
 
 def _widened(kind: Any, values: list[object]) -> Any:
-    """The Arrow type that holds both what `kind` does and these values, or None."""
+    """The Arrow type that holds both the type `kind` and these values, or None if there is none."""
     import pyarrow
     from pyarrow.parquet import write_table
 

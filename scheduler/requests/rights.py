@@ -1,4 +1,4 @@
-"""Who may give a task what, and read what of it. Rights never grow by passing through an interface."""
+"""Which rights a caller may give to a task, and what it may read. No interface can widen a caller's rights."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -25,12 +25,12 @@ _NAME_AND_TIME = frozenset(("name", "schedule", "when", "tz", "exceptHolidays"))
 
 
 class Caller(Struct, frozen=True, kw_only=True):
-    """Who is calling. `workdir` and `grants` are what its tasks get unless they say otherwise.
+    """Who is calling. `workdir` and `grants` are the defaults for the tasks that it creates.
 
-    One that is not the `owner` is bound by `api.allow`, or by the task `parent` in whose turn it acts, and has no
-    directory but its `workdir`. With no `workdir`, a task works in an empty directory of its session.
+    A caller that is not the `owner` is limited by `api.allow`, or by the task `parent` if it acts in that task's turn,
+    and may use no directory but its `workdir`. With no `workdir`, a task works in its session's empty directory.
 
-    A `signed_in` caller is known to be the owner in person, on the page or in Telegram.
+    A `signed_in` caller has proved to be the owner in person, on the page or in Telegram.
     """
 
     origin: str
@@ -60,7 +60,7 @@ def in_turn(parent: Row) -> Caller:
 
 
 class Rights(Struct, array_like=True, omit_defaults=True):
-    """What a task may do. `files` is the directory that its model can reach, if it can reach one."""
+    """What a task may do. `files` is the directory that its model can reach, if any."""
 
     agent: str
     grants: tuple[str, ...]
@@ -68,7 +68,7 @@ class Rights(Struct, array_like=True, omit_defaults=True):
     files: str | None
     fallback: str | None = None
     sources: bool = False
-    """It reads what the owner named, wherever that is."""
+    """The task has --attach or --watch, which can read outside its directory."""
 
     def line(self) -> str:
         return as_json(self)
@@ -102,7 +102,7 @@ def agents_open_to_api(settings: Settings) -> tuple[str, ...]:
 
 
 def require(caller: Caller, settings: Settings, rights: Rights, refusal: str, *, files: bool = True) -> None:
-    """Refuse what the caller could not give. Without `files`, the directory is not weighed."""
+    """Refuse rights that the caller may not give. With `files` false, the directory is not checked."""
     if caller.owner:
         return
     source = "the task that is running" if caller.parent else "api.allow"
@@ -128,13 +128,13 @@ def _could_give(caller: Caller, settings: Settings, rights: Rights) -> bool:
 
 
 def require_may_run(caller: Caller, settings: Settings, row: Row, verb: str) -> None:
-    """A run adds no instruction of the caller's, so the caller needs no right to the task's directory."""
+    """Running a task adds no instruction from the caller, so it needs no right to the task's directory."""
     if not (caller.owner or caller.signed_in):
         require(caller, settings, rights_of(row.agent, row.options), _refusal(row, verb), files=False)
 
 
 def require_may_instruct(caller: Caller, settings: Settings, row: Row, noted: list[str], verb: str) -> None:
-    """Refuse a new message or a reply that would steer a stronger task. `noted` has the rights of its session."""
+    """Refuse a message or reply that would steer a task with more rights. `noted` has its session's rights."""
     if cause := _why_not_instruct(caller, settings, row, noted):
         raise Forbidden(f"{_refusal(row, verb)}: {cause}", "userMessage")
 
@@ -145,7 +145,7 @@ def _why_not_instruct(caller: Caller, settings: Settings, row: Row, noted: list[
     if not caller.signed_in:
         within = all(_could_give(caller, settings, each) for each in (own, *_read(noted)))
         return None if within else "it, or another task of its session, has more rights than api.allow gives."
-    # Guards run outside the sandbox, which `Rights` does not tell from the commands that run inside it.
+    # Guards always run outside the sandbox. `Rights.commands` does not tell them from commands that run inside it.
     if options.run_if or options.if_changed or _is_unconfined(caller, settings, own):
         return "it can run commands outside a sandbox. Use a terminal."
     if any(_is_unconfined(caller, settings, each) for each in _read(noted)):
@@ -160,14 +160,14 @@ def _is_unconfined(caller: Caller, settings: Settings, rights: Rights) -> bool:
 
 
 def open_fields(caller: Caller, settings: Settings, row: Row, noted: list[str]) -> frozenset[str] | None:
-    """The only fields that a signed-in caller may edit, or None if it could have made the task itself."""
+    """The fields that a signed-in caller may edit. None means all, since it could have created the task itself."""
     if all(_could_give(caller, settings, each) for each in (rights_of(row.agent, row.options), *_read(noted))):
         return None
     return _NAME_AND_TIME if _why_not_instruct(caller, settings, row, noted) else _NAME_AND_TIME | {"userMessage"}
 
 
 def for_edit(caller: Caller, settings: Settings, row: Row, noted: list[str], fields: Collection[str]) -> Caller:
-    """Refuse an edit of these fields, or give the caller whose rights bound the edited task."""
+    """Refuse an edit of these fields, or return the caller whose rights limit the edited task."""
     refusal = _refusal(row, "edited")
     if caller.owner:
         return caller
@@ -193,7 +193,7 @@ def _refusal(row: Row, verb: str) -> str:
 
 
 def require_no_more_than(own: Row, other: Row, settings: Settings, refusal: str) -> None:
-    """Refuse a turn of the task `own` if `other` may do anything that it may not."""
+    """Refuse to let a turn of the task `own` act on the task `other`, if `other` has any right that `own` lacks."""
     ours, theirs = rights_of(own.agent, own.options), rights_of(other.agent, other.options)
     agents = filter(None, (theirs.agent, theirs.fallback))
     if (
@@ -207,7 +207,7 @@ def require_no_more_than(own: Row, other: Row, settings: Settings, refusal: str)
 
 
 def _is_open(settings: Settings, agent: str) -> bool:
-    """PROVIDER:MODEL can name any model on the owner's keys, so it is open only where `api.allow` lists it."""
+    """Whether any caller may use the agent by default. PROVIDER:MODEL is not: it can name any model, at any price."""
     return agent in tuple(settings.agents) and settings.kinds[agent].open_to_callers
 
 
@@ -217,7 +217,7 @@ def require_directory(caller: Caller, workdir: str, refusal: str) -> None:
 
 
 def require_session(caller: Caller, settings: Settings, session_id: str, noted: list[str]) -> None:
-    """What is said in a session steers its later turns, so joining one takes all the rights that it has had."""
+    """A session's history steers its later turns, so joining it needs every right that its tasks have had."""
     for rights in _read(noted):
         require(caller, settings, rights, f"The session {session_id} has tasks with more rights")
 
@@ -230,7 +230,7 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def check_env(given: Mapping[str, str], kept: Mapping[str, str]) -> dict[str, str] | None:
-    """As they are stored. A mask stands for the `kept` value. No error quotes a value, which may be a secret."""
+    """Return the variables to store. A masked value stands for the `kept` one. Errors never quote a value."""
     env = {name: kept.get(name, value) if value == REDACTED else value for name, value in given.items()}
     for name, value in env.items():
         if REDACTED in value and value != kept.get(name):
@@ -249,7 +249,7 @@ def check_env(given: Mapping[str, str], kept: Mapping[str, str]) -> dict[str, st
 
 
 def shown_to(state: State, caller: Caller, task: Task) -> Task:
-    """Only the owner's Python program reads a secret of `env`. A caller that is not the owner sees just the names."""
+    """Mask `env`. The owner's Python code sees all, the owner elsewhere sees no secrets, and others see only names."""
     if not task.env or (caller.owner and caller.origin == "python"):
         return task
     return replace(task, env=without_secrets(state, task.env) if caller.owner else dict.fromkeys(task.env, REDACTED))

@@ -1,4 +1,4 @@
-"""A caller's request that some work be run: which work it wants, and how far that has got."""
+"""A caller's request that some tasks be run: which tasks it covers, and how far they have got."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -25,14 +25,14 @@ from .rights import Caller
 HOLD_PATIENCE_MS = 5000
 BUSY_PATIENCE_MS = 300_000
 LOOK_S = 0.2
-# A follower joins a request when its parent ends. Tasks in any other wait have to be looked for.
+# A follower joins a request when its parent ends. Tasks in any other kind of wait must be looked up.
 _PARKING = [kind for kind in waits.WAITS if kind != "task"]
 
 
 class RunRequest:
-    """It is stored inside a `with` block. Leaving that cancels nothing. `select` picks the wanted work in `scope`.
+    """Stored for the length of a `with` block. Leaving the block cancels no task.
 
-    With `one_pass`, a task that has to be tried again later is not waited for.
+    `select` picks the tasks in `scope`. With `one_pass`, the request does not wait for retries.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class RunRequest:
 
     def __exit__(self, *_: object) -> None:
         state = self.state
-        # If the store fails here, the next leader forgets the request.
+        # If the store fails here, the next leader removes the request.
         with self._lock, suppress(StoreError):
             while self.name in run_requests.requests(state.store):
                 with writing(state.store, state.clock) as writer:
@@ -84,7 +84,7 @@ class RunRequest:
                     state.store.make_way()
 
     def poll(self) -> bool:
-        """Whether the work is done. It raises `Waiting` if all that is left is blocked for long."""
+        """Whether the work is done. Raises `Waiting` if all that is left will be blocked for a long time."""
         store = self.state.store
         session = run_requests.first_open(store, self.name, self._cursor)
         if session is None and self._cursor and stored_chains.exist(store):
@@ -100,17 +100,17 @@ class RunRequest:
         return False
 
     def stalled(self) -> str | None:
-        """Names the stopped process, the approval or the batch that holds up the work, if one does."""
+        """A sentence on the stopped process, approval or provider batch that holds up the work, if any."""
         state = self.state
         head = queue.head(state.store, self._cursor)
-        # A drain's progress shows its batches.
+        # A drain shows its batches in its progress line, so only a single task's batch is named here.
         worth_telling = [*waits.ENDED_BY_OWNER, *["batch"] * bool(self._scope.task)]
         if head and head.wait_kind in worth_telling and self._awaits(head) and (blocker := waits.blocker(head, ())):
             return blocker.sentence
         return waits.stalled(state, self._cursor) if self._cursor else None
 
     def agents(self) -> set[str]:
-        """Of the tasks that it wants next."""
+        """The agents of the tasks that are next in this request."""
         return {ready.agent for ready in queue.ready_queues(self.state.store) if ready.requester == self.name}
 
     def counts(self) -> Drain:
@@ -128,7 +128,7 @@ class RunRequest:
         return "1 task is still queued." if count == 1 else f"{count:,} tasks are still queued."
 
     def _awaits_parked(self) -> bool:
-        """Tasks that wait outside the queue are not done. Raises `Waiting` if they are not worth waiting for."""
+        """Whether any task is waiting outside the queue. Raises `Waiting` if the command should not wait for it."""
         store = self.state.store
         first, _ = run_requests.parked(store, self._scope, _PARKING)
         if first and (blocker := waits.blocker(parked := tasks.get(store, first), ())):
@@ -141,10 +141,13 @@ class RunRequest:
         return False
 
     def _blocked(self) -> bool:
-        """True if one pass has nothing left but tasks that wait for a busy server."""
+        """Raise `Waiting` if every session is blocked and one is blocked for long.
+
+        Returns True if this is one pass, and it is left only with tasks that wait outside a hold or for a busy server.
+        """
         state, now = self.state, self.state.clock()
         in_force, first = waits.holds_in_force(state), queue.head(state.store, self._cursor)
-        # One head that can go on spares reading them all.
+        # If the first session can go on, there is no need to read the others.
         if not first or not waits.blocker(first, in_force) or (first.wait_kind == "batch" and not self._one_pass):
             return False
         found = []
@@ -159,7 +162,7 @@ class RunRequest:
         return self._one_pass and all(not isinstance(each.cause, Hold) or each.cause.busy for each in found)
 
     def _has_fallback(self, row: Row, in_force: list[Hold]) -> bool:
-        """Whether an agent that the command would wait for takes the task over, now or once the holds have lasted."""
+        """Whether a fallback that is worth waiting for takes the task over, now or after the takeover delay."""
         state, now = self.state, self.state.clock()
         able = [] if row.wait_kind else abilities.able_fallbacks(state.store, state.settings, row)
         takers = waits.takers(row, able, in_force, state.settings, now + waits.TAKEOVER_MS)
@@ -175,7 +178,7 @@ class RunRequest:
             return not self._awaits(hold)
         stuck_since = max(hold.since, self._began)
         if hold.busy:
-            # There is no use in sitting out a wait that is known to be too long.
+            # If the provider has announced a wait that is too long, give up at once.
             return not self._one_pass and (hold.until if hold.announced else now) - stuck_since >= BUSY_PATIENCE_MS
         return hold.daily or now - stuck_since >= HOLD_PATIENCE_MS
 
@@ -195,7 +198,7 @@ def select_task(state: State, caller: Caller, seq: int, change: actions.Change) 
     actions.apply(state, caller, [seq], change_and_note)
     store = state.store
     for row in tasks.get_many(store, [seq]) if stored_chains.exist(store) else ():
-        # What its chain starts later joins the request then.
+        # Followers that become due later join the request when their parents end.
         bounds += run_requests.of_tasks(store, lookup.chain_members(store, row), state.clock())
         if not bounds and _is_between_slots(state, row):
             name = tasks.label(store, seq)
@@ -205,7 +208,7 @@ def select_task(state: State, caller: Caller, seq: int, change: actions.Change) 
 
 
 def _is_between_slots(state: State, row: Row) -> bool:
-    """A root whose last slot is still going through its chain. That slot is the one to wait for, and not the next."""
+    """Whether this root's last slot is still going through its chain. The caller then waits for that slot."""
     return row.phase == "scheduled" and stored_chains.open_slot(state.store, row.seq) is not None
 
 
@@ -218,7 +221,7 @@ def select_due(
     limit: int | None = None,
     later: bool | None = None,
 ) -> Sequence[run_requests.Bound]:
-    """`later` says whether tasks for later are run too, or counted in a note."""
+    """Select the due tasks. Future tasks are run too if `later` is true, and counted in a note if it is false."""
     if not state.settings.tasks.enabled:
         note("tasks.enabled is off, so nothing was run.")
         return []

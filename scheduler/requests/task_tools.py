@@ -33,18 +33,18 @@ Answer = dict[str, object]
 _WARNING = "forTheOwner"
 _MADE = "madeTask"
 _SCOPE = "call:turn"
-# Keys are stored, so a change to this list would make each repeated call create its task a second time.
+# The options in a call's idempotency key. Keys are stored, so changing this list would make repeats create twice.
 _KEYED = ("allow", "notify", "max_cost_usd", "max_tokens", "max_steps", "max_attempts", "timeout_ms")
 _BRIEF_CHARS = 200
 _LONG_CHARS = 6000
-# Anything shorter would match within the model's own words.
+# A shorter line of outside data could match the model's own words by chance.
 _SHORTEST_QUOTE = 12
 
 
 def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, str | None]:
-    """The answer as a JSON object, which has `error` if the call failed, and what the owner should be warned of.
+    """Run a tool call. Returns the JSON answer, which has `error` if the call failed, and any warning for the owner.
 
-    Only a `StoreError` is raised, and a call that fails leaves nothing behind.
+    Only a `StoreError` is raised. A call that fails changes nothing.
     """
     try:
         with state.store.transaction():
@@ -52,7 +52,7 @@ def answer(state: State, caller: Row, tool: str, arguments: str) -> tuple[str, s
             parent = calling = tasks.get(state.store, caller.seq)
             _require_tools(state, parent, tool)
             if parent.item_of:
-                # An item acts as its task, so that all items share that one's limits and its --ask.
+                # An item acts as its --each task, so that all items share that task's limits and its --ask.
                 parent = replace(
                     tasks.get(state.store, parent.item_of), message=parent.message, outside_json=parent.outside_json
                 )
@@ -102,7 +102,7 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
     if keys.find(state.store, _SCOPE, [key]).get(key) == parent.seq:
         if parent.has_recurring_schedule:
             raise Conflict("That is the task that is running now, and it repeats by itself. Do its work, and reply.")
-        # This very call made the running task, which is about to end: the repeat asks for its successor.
+        # An identical call created the running task, which is about to end. Free its key, so this makes a successor.
         keys.free(state.store, parent.seq)
     task, repeat = create_once(state, rights.in_turn(parent), new, _SCOPE, _quoted(parent, given.user_message))
     made = None if repeat else tasks.seq_of(state.store, task.id)
@@ -110,7 +110,7 @@ def _schedule(state: State, parent: Row, given: ScheduleArguments) -> Answer:
 
 
 def _quoted(parent: Row, message: str) -> list[tuple[int, int]]:
-    """Where a follow-up repeats a line of its parent's outside text. The rest is the instruction to carry out."""
+    """The spans in which a follow-up's message repeats a line of its parent's outside data. They stay marked."""
     lines = {line.strip() for start, end in parent.outside for line in parent.message[start:end].splitlines()}
     spans = []
     for line in lines:
@@ -121,7 +121,7 @@ def _quoted(parent: Row, message: str) -> list[tuple[int, int]]:
 
 
 def _zone(parent: Row, given: str | None) -> str | None:
-    """The model was told the time in its task's zone, so that is the zone in which it thinks."""
+    """Default to the task's zone, since that is the zone in which the model was told the time."""
     return given or (parent.schedule.tz if isinstance(parent.schedule, Cron) else None)
 
 
@@ -138,7 +138,7 @@ def _cron(state: State, parent: Row, given: CronArguments) -> Answer:
     now, tz = state.clock(), _zone(parent, given.tz)
     schedule = schedules.from_words(cron=given.expression, tz=tz, now=now)
     assert schedule
-    # The search goes day by day, and the tick waits for it.
+    # Bound the search, since it runs inside the tick.
     slots = schedules.upcoming(schedule, now, now, given.count, until=now + limits.AHEAD_MS)
     note = {"note": "The rest are more than 10 years ahead."} if len(slots) < given.count else {}
     return {"description": schedules.describe(schedule), "slots": [format_local(at, tz) for at in slots], **note}

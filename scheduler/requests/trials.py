@@ -46,7 +46,7 @@ _MODELS_FAULT: tuple[Category, ...] = ("check", "gave_up", "grammar", "steps", "
 
 
 class Plan(Record):
-    """What to try. Each of `agents` is a candidate, and with none the tasks' own agent is."""
+    """What to try. Each of `agents` is a candidate. With none, the tasks' own agent is the only candidate."""
 
     sample: Annotated[int, Meta(ge=1, le=1000)]
     agents: Annotated[list[Name], Meta(max_length=10)]
@@ -56,9 +56,9 @@ class Plan(Record):
 
 
 class Case(Record):
-    """`key` is the row's key or the run's id, and `input` has the row's values in the message, or else all of that.
+    """`key` is the row's key or the run's id. `input` is the row's values in the message, or else the whole message.
 
-    `agreed` is null if the case is untried, or nothing is `expected` of it.
+    `agreed` is null if the case is untried, or has no `expected` reply.
     """
 
     key: str
@@ -89,7 +89,7 @@ class Candidate(Record):
 
 
 class Trial(Record):
-    """`runs` is how many runs a likely cost is for. `stopped` says why some cases never ran, if a limit or hold did."""
+    """`runs` is how many runs each likely cost covers. `stopped` names the limit or hold that cut the trial short."""
 
     candidates: list[Candidate]
     runs: float
@@ -97,7 +97,7 @@ class Trial(Record):
 
 
 class _Subject(Struct):
-    """What one case of each candidate is about."""
+    """A row or a past run, on which each candidate is tried once."""
 
     key: str
     row: Row
@@ -111,7 +111,7 @@ class _Request(RunRequest):
 
 
 class Running(Struct):
-    """A trial whose cases are stored. `cases` has their tasks, for each candidate in the order of the `subjects`."""
+    """A trial whose cases are stored. `cases` has a list of seqs for each candidate, in the order of `subjects`."""
 
     state: State
     plan: Plan
@@ -143,7 +143,7 @@ class Running(Struct):
         )
 
     def _price_share(self, case: Row) -> float:
-        """A trial pays the full price, and a task with --by would not."""
+        """The share of the trial's price that the real task would pay. It is below 1 if --by gets the batch price."""
         agent = self.state.settings.agents[case.agent]
         if not (self.subjects[0].row.options.by and deadlines.takes_batches(agent)):
             return 1
@@ -179,7 +179,7 @@ def agrees(reply: str, expected: str, column: str | None) -> bool:
 
 
 def _as_json(text: str) -> object:
-    """Text that is not JSON counts as a string. Numbers are wrapped, since Python takes `true` for 1."""
+    """Parse text for comparing. Text that is not JSON is a string. Numbers are wrapped, since `True == 1`."""
 
     def number(digits: str) -> tuple[Decimal]:
         return (Decimal(digits),)
@@ -222,14 +222,14 @@ def running(state: State, caller: Caller, ref: str | None, group: str | None, pl
             yield Running(state, plan, request, subjects, [seqs[n :: len(agents)] for n in range(len(agents))], count)
         finally:
             with suppress(StoreError):
-                for _ in range(2):  # The first pass cancels what has not ended, and the second removes that.
+                for _ in range(2):  # The first pass cancels the live cases, and the second removes them.
                     with writing(store, state.clock) as writer:
                         wind_up(writer, group_id)
             state.wake_leaders()
 
 
 def _sample(state: State, group: str, plan: Plan) -> tuple[list[_Subject], float]:
-    """Also gives the number of rows that it was drawn from."""
+    """Return a random sample of the group's rows, and the number of rows that it was drawn from."""
     store, subjects = state.store, []
     members = trials.triable(store, lookup.group(state, group))
     for member in groups.inputs(store, sorted(random.sample(members, min(plan.sample, len(members))))):
@@ -243,7 +243,7 @@ def _sample(state: State, group: str, plan: Plan) -> tuple[list[_Subject], float
 
 
 def _latest_runs(state: State, row: Row, plan: Plan) -> tuple[list[_Subject], float]:
-    """Also gives the number of turns that the task is likely to take in a month, or 1 for a one-shot."""
+    """Return the task's latest runs, and the turns that it is likely to take in a month (1 for a one-shot)."""
     store, now = state.store, state.clock()
     subjects = [_Subject(past.id, row, past) for past in trials.past_runs(store, row.seq, plan.sample)]
     turns = 1.0
@@ -256,7 +256,7 @@ def _latest_runs(state: State, row: Row, plan: Plan) -> tuple[list[_Subject], fl
 
 
 def _expected(store: Store, subject: _Subject, column: str | None) -> str | None:
-    """Nothing is expected of a row whose cell is empty."""
+    """The cell in `column`, or with no column the stored reply. None if the cell is empty."""
     if not column:
         return subject.past.reply if subject.past else None
     row = subject.row
@@ -277,7 +277,7 @@ def _drafts(
     *,
     of_group: bool,
 ) -> Iterator[tuple[Draft, Row, bytes]]:
-    """Each case, with its source and its replay. Candidates take turns, so that a limit cuts them all short alike."""
+    """Yield each case with its source and its replay. Candidates alternate, so a limit cuts all of them equally."""
     store, settings = state.store, state.settings
     # A task with no directory must not gain the caller's.
     admission = Admission(state, replace(caller, workdir=None), state.clock())
@@ -295,7 +295,7 @@ def _drafts(
                     raise BadInput(f"Only a model can be tried, and the agent {each} is not one.", "agent")
             new.schema = new.schema if plan.schema is None else plan.schema
             if subject.past:
-                new.run_if = new.if_changed = None  # What they printed then is replayed.
+                new.run_if = new.if_changed = None  # The guards' past output is replayed.
             draft = admission.draft(new, kept=row.options, outside=outside)
             yield draft, row, msgspec.msgpack.encode(_replay(state, subject, name))
 
@@ -335,7 +335,7 @@ def _replay(state: State, subject: _Subject, agent: str) -> Replay:
 
 
 def _guard_output(asked: str, message: str, handed: Sequence[Input]) -> str:
-    """It is the last paragraph of outside data in what the model was `asked`, unless the guards printed nothing."""
+    """Recover the guards' output from the prompt `asked`. If they printed any, it is the last block of outside data."""
     _, found, last = asked.rpartition(f"\n\n<{OUTSIDE_TAG}>")
     text, closed, rest = last.partition(f"</{OUTSIDE_TAG}>")
     is_input = any(text.endswith(f":\n{each.text}") for each in handed if each.text)

@@ -15,7 +15,7 @@ def default_interval(options: Options) -> int:
 
 
 def check(options: Options) -> None:
-    """Also fills in `each` for a watch."""
+    """Check --watch and --once-per, and set `each` for a watch."""
     if source := options.watch:
         if options.after:
             raise BadInput("--watch gives a task its items, and so does --after with --each. Keep one.", "watch")

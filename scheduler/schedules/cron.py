@@ -1,4 +1,7 @@
-"""Cron expressions: parse one, refuse another scheduler's dialect, find its slots in a zone, and put it in words."""
+"""Cron expressions: parse them, refuse other schedulers' dialects, find their slots in a zone, and describe them.
+
+A "wall" time is a local clock reading, counted in seconds as if it were UTC.
+"""
 
 import re
 from bisect import bisect_left
@@ -61,7 +64,7 @@ class _Pattern(Struct, frozen=True, eq=False):
     follows_clock: bool  # it fires in both passes of a repeated hour, and not for a skipped one
 
     def ranks(self) -> range:
-        """The index of each time of day at which it fires. There can be 86,400, so the times are never listed."""
+        """Number the times of day at which the pattern fires. There can be 86,400, so they are never listed."""
         return range(len(self.hours) * len(self.minutes) * len(self.seconds))
 
     def second_of_day(self, rank: int) -> int:
@@ -123,7 +126,7 @@ def parse(expression: str) -> _Pattern:
 
 
 def spell(values: Iterable[int], cycle: int = 0) -> str:
-    """Write values as a cron field. Those that fill a `cycle` from 0 evenly are written with a star."""
+    """Write values as a cron field. Values that step evenly from 0 through a whole `cycle` become `*` or `*/N`."""
     ordered = sorted(values)
     step = ordered[1] - ordered[0] if ordered[1:] else 0
     if step and ordered == list(range(0, cycle, step)) and not cycle % step:
@@ -134,12 +137,12 @@ def spell(values: Iterable[int], cycle: int = 0) -> str:
 
 
 def _listed(values: tuple[int, ...], size: int) -> str:
-    """A star only for all `size` values of the field."""
+    """Write values as a cron field, with `*` only if they are all `size` values of the field."""
     return "*" if len(values) == size and _LAST not in values else spell(values)
 
 
 def in_words(expression: str) -> str:
-    """cronsim reads fewer spellings than `parse`, so it is given the parsed values, written out again."""
+    """Describe the expression. cronsim accepts fewer spellings than `parse`, so it gets a normalized one."""
     from cronsim.explain import explain
 
     pattern = parse(expression)
@@ -149,7 +152,7 @@ def in_words(expression: str) -> str:
     if pattern.either_day and "*" in (day, weekday):
         day = weekday = "*"
     days = explain(f"0 0 {day} {_listed(pattern.months, 12)} {weekday}").removeprefix("At 00:00")
-    # With no star left in front, cronsim takes two day fields as alternatives.
+    # cronsim describes two day fields as alternatives, so say here whether one or both must match.
     days = days.replace(" and on ", " and also on " if pattern.either_day else " if it's on ")
     days = re.sub(r"^ on(?= \w+ through)", ",", days.removesuffix(" every day"))
     days = re.sub(r"([23][123])th", lambda found: _ORDINALS[found[1]], days)
@@ -220,7 +223,10 @@ def next_slot(expression: str, tz: str, after: int) -> int:
 
 
 def slots_between(expression: str, tz: str, first: int, until: int, latest: int) -> tuple[int, list[int]]:
-    """Each pass finds one slot, and counts the rest up to midnight or a clock change by arithmetic."""
+    """Count the slots in [first, until], and list the `latest` of them.
+
+    Each pass of the loop finds one slot, and counts the rest up to midnight or a clock change by arithmetic.
+    """
     pattern, zone, at, stop = parse(expression), zones.zone(tz), -(-first // 1000), until // 1000 + 1
     days = []  # the slots of each are `midnight + pattern.second_of_day(rank)`
     while (slot := _first_slot(pattern, zone, at, stop)) < stop:
@@ -263,7 +269,7 @@ def _first_unseen(at: int, tz: tzinfo) -> int:
 
 
 def _next_wall(pattern: _Pattern, start: int) -> int:
-    """The time of day and the date are found apart, so that other days and other tasks reuse the cached answers."""
+    """The next matching wall time. Time and date are found separately, so that their caches hit more often."""
     times, dates = _for_croniter(pattern)
     today = start - start % _DAY
     time = _next_match(times, start - today)
@@ -326,7 +332,7 @@ def refuse_foreign(expression: str) -> None:
 
 
 def acceptable(stored: str) -> str:
-    """Respell a stored expression that `refuse_foreign` would now refuse. Its `?` has always meant `*`."""
+    """Rewrite a stored expression that `refuse_foreign` refuses as input. In a stored one, `?` means `*`."""
     try:
         refuse_foreign(stored)
     except BadInput:
@@ -342,7 +348,7 @@ def _instead(cause: str, fields: list[str], more: str = "", *, year: str = "*") 
 
 
 def _ours(fields: list[str]) -> str | None:
-    """These fields as an expression of ours, or None if it would not parse."""
+    """Join the fields into a Tickwork expression. None if it does not parse."""
     expression = " ".join(fields[1:] if len(fields) == 6 and not fields[0].strip("0") else fields).replace("?", "*")
     try:
         parse(expression)
@@ -361,7 +367,7 @@ def _aws(fields: list[str]) -> None:
 
 
 def _quartz_or_spring(fields: list[str]) -> None:
-    """Both write `?`, and they number the weekdays differently. Names are safe, and Quartz has no day 0."""
+    """Refuse numbered weekdays, which Quartz and Spring count differently. A day 0 can only be Spring's."""
     quartz = _from_one(fields[5])
     if quartz != fields[5] and not re.search(r"(?<![\d/#])0", fields[5]):
         spring = _ours(fields)
@@ -370,7 +376,7 @@ def _quartz_or_spring(fields: list[str]) -> None:
 
 
 def _from_one(weekdays: str) -> str:
-    """Rewrite a field in which Sunday is 1."""
+    """Rewrite a weekday field that counts Sunday as 1."""
 
     def ours(match: re.Match[str]) -> str:
         day = int(match[1]) - 1

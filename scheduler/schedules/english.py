@@ -91,7 +91,7 @@ def sentence(text: str, error: Unclear) -> str:
 
 @lru_cache(maxsize=4096)
 def tidy(text: str) -> str:
-    """Lower case, with digits for numbers and one spelling of each mark."""
+    """Normalize a phrase: lower case, digits for number words, and one spelling for dashes, am, pm and noon."""
     typed = re.sub(_NUMBER, _digits, " ".join(text.lower().split()))
     for pattern, plain in _SPELLINGS:
         typed = re.sub(pattern, plain, typed)
@@ -117,7 +117,7 @@ def index(word: str, names: tuple[str, ...]) -> int:
 
 
 def clock(typed: str, daypart: str | None = None) -> time:
-    """`typed` matches `CLOCK`. Without am, pm or a part of the day, it is on the 24-hour clock."""
+    """Parse a match of `CLOCK`. Without am, pm or a part of the day, it is read on the 24-hour clock."""
     parts = re.fullmatch(_CLOCK_PARTS, {"noon": "12pm", "midnight": "12am"}.get(typed, typed))
     assert parts
     digits, mark, minute, second, fraction, half = parts.groups("")
@@ -137,7 +137,7 @@ def clock(typed: str, daypart: str | None = None) -> time:
 
 
 def split_zone(typed: str) -> tuple[str, str | None, str | None]:
-    """The text without its zone, that zone's name, and an abbreviation such as `cet` if it has one."""
+    """Return the text without its zone, the zone's name, and any abbreviation such as `cet`."""
     name = abbreviation = None
     for match in re.finditer(_ZONE, typed):
         if re.fullmatch(rf"{WEEKDAY}s?(?:/{WEEKDAY}s?)+", match["zone"]):
@@ -162,7 +162,7 @@ def split_zone(typed: str) -> tuple[str, str | None, str | None]:
 
 
 def wrong_abbreviation(abbreviation: str, in_use: str) -> Unclear:
-    """Abbreviations are not unique, so one can only confirm the zone in use."""
+    """Zone abbreviations are not unique, so one is accepted only if it matches the zone in use."""
     instead = zones.guess(abbreviation) or "Europe/Berlin"
     return Unclear(f"has {abbreviation.upper()}, but the zone in use has {in_use.upper()}. Name one, such as {instead}")
 
@@ -212,7 +212,7 @@ def _read(typed: str, tz: str | None, now: int) -> int:
 
 
 def _spaced(typed: str) -> str:
-    """ISO 8601's forms, with spaces between the date, the time and the offset."""
+    """Rewrite ISO 8601 forms with spaces between the date, the time and the offset."""
     if compact := re.match(_COMPACT, typed):
         typed = "{}-{}-{}t{}:{}:{}".format(*compact.groups("00")) + typed[compact.end() :]
     typed = re.sub(r"(?<=\d)t(\d\d?)(:\d\d)?(?!\d)", lambda match: f" {match[1]}{match[2] or ':00'}", typed)
@@ -229,7 +229,7 @@ def _spaced(typed: str) -> str:
 
 
 def _day(typed: str, today: date, *, passed: bool) -> date:
-    """`passed` says that the time of day is over for today."""
+    """Parse the date part. `passed` says that the given time of day has already passed today."""
     typed = re.sub(r"^(?:on )?(?:the )?", "", typed)
     if typed in _NEARBY:
         return today + timedelta(days=_NEARBY[typed])
@@ -295,7 +295,7 @@ def _written_date(typed: str, today: date) -> date:
 
 
 def _dates(day: int, month: int, year: str | None, today: date) -> list[date]:
-    """The date, or nothing if there is none. With no year it is the next one: for 29 February, up to 8 years on."""
+    """A list of the date, or an empty one. With no year, take the next occurrence, which may be 8 years away."""
     for each in [int(year)] if year else range(today.year, today.year + 9):
         with suppress(ValueError):
             if (found := date(each, month, day)) >= today or year:

@@ -78,7 +78,7 @@ _AMOUNTS = (
 
 
 def translate(text: str, tz: str | None, now: int) -> tuple[str, str, str | None]:
-    """The name of the argument of `from_words`, its value, and the zone. A zone in the phrase wins over `tz`."""
+    """Return which argument of `from_words` the phrase means, its value, and the zone. The phrase's zone wins."""
     if len(text) > NAME_CHARS:
         raise BadInput(f"The phrase has {len(text):,} characters; the most is {NAME_CHARS}.")
     if re.fullmatch(_CRON, " ".join(text.lower().split())):
@@ -165,7 +165,7 @@ def _duration(typed: str) -> str:
 
 
 def _days(said: _Clauses, period: str) -> str:
-    """The three last fields of the expression."""
+    """The day, month and weekday fields of the cron expression."""
     kinds = [kind for kind in ("date", "nth weekday", "day of the month", "weekday") if kind in said]
     kind = kinds[0] if kinds else ""
     if kinds[1:] or ("exception" in said and kind not in ("", "weekday")) or (kind == "date" and "month" in said):
@@ -229,7 +229,7 @@ def _named(typed: str, pattern: str, names: tuple[str, ...]) -> set[int]:
 
 
 def _times(said: _Clauses, *, every_day: bool) -> str:
-    """The fields of the expression that come before its days."""
+    """The second, minute and hour fields of the cron expression. Seconds are left out if they are 0."""
     if "interval" in said:
         for kind in ("time", "part of the day", "count"):
             if kind in said:
@@ -253,7 +253,7 @@ def _times(said: _Clauses, *, every_day: bool) -> str:
 def _seconds(typed: str, daypart: str | None = None) -> list[int]:
     """The times of a list or a span, as seconds of the day.
 
-    An hour with no am or pm is refused if it would be nearer to its neighbour in the other half of the day: `9 to 6`.
+    An hour with no am or pm is refused if it probably means the other half of the day, as the 6 of `9 to 6` does.
     """
     written = re.findall(CLOCK, typed)
     seconds = [_second_of_day(english.clock(each, daypart)) for each in written]

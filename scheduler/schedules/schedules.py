@@ -23,7 +23,7 @@ class SchedulePreview(Struct, omit_defaults=True):
 
 
 def check(schedule: At | Every | Interval | Cron, now: int, min_interval_ms: int) -> Schedule:
-    """The schedule as it is stored. `min_interval_ms` applies to the slots of a cron expression too."""
+    """Check a schedule, and return it as it is stored. `min_interval_ms` applies to cron slots too."""
     if isinstance(schedule, At):
         return At(times.check_instant(schedule.at, now))
     if isinstance(schedule, Cron):
@@ -44,7 +44,7 @@ def from_words(
     now: int,
     past: Past = "epoch",
 ) -> Schedule | None:
-    """The schedule that these flags ask for. `check` applies the shortest interval."""
+    """The schedule that these flags ask for. The minimum interval is enforced later, by `check`."""
     flags = {"--when": when, "--at": at, "--in": delay, "--every": every, "--cron": cron}
     given = [flag for flag, value in flags.items() if value is not None]
     if len(given) > 1:
@@ -111,7 +111,7 @@ def slots_between(schedule: Every | Cron, anchor: int, first: int, until: int, l
 
 
 def upcoming(schedule: Schedule, anchor: int, after: int, count: int, *, until: int | None = None) -> list[int]:
-    """The first `count` slots after `after`, or fewer: the first slot past `until` is the last one given."""
+    """The first `count` slots after `after`. The list ends early, with the first slot that is past `until`."""
     if isinstance(schedule, At):
         return [schedule.at][:count] if schedule.at > after else []
     slots = []
@@ -145,7 +145,7 @@ def short(schedule: Schedule | None) -> str:
 
 
 def preview(schedule: Schedule, after: int, count: int, except_holidays: str | None = None) -> SchedulePreview:
-    """The first `count` slots after `after`, which an interval takes as its moment of creation."""
+    """The first `count` slots after `after`. An interval is counted from `after`."""
     if not 1 <= count <= _MOST_SLOTS:
         raise BadInput(f"count must be at least 1 and at most {_MOST_SLOTS:,}, not {count}.", "count")
     slots = [slot for slot in upcoming(schedule, after, after, count) if slot < _LAST_DATE_MS]

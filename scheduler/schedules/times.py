@@ -10,7 +10,7 @@ from ...common.limits import AHEAD_MS, DAY_MS
 from ..validation.spelling import quote
 from . import english, zones
 
-# What may lie in the past: epoch milliseconds but no written date, nothing, or anything.
+# Which times may be in the past: only epoch milliseconds, none, or any.
 Past = Literal["epoch", "never", "any"]
 
 _PAST_GRACE_MS = 60_000
@@ -106,7 +106,7 @@ def parse_duration(text: str, param: str = "duration") -> int:
 
 
 def deadline(by: str, start: int, tz: str | None = None) -> int:
-    """When `--by` falls for a slot at `start`: a duration after it, or a time as it would be read then."""
+    """The deadline that `--by` sets for a slot at `start`: a duration after it, or a time read relative to it."""
     if re.fullmatch(r"\d\d?", typed := by.strip(), re.ASCII):
         raise BadInput(f"{typed} could be a time or a duration. Write {typed}:00 or {typed}h.", "by")
     with suppress(BadInput):
@@ -118,7 +118,7 @@ def deadline(by: str, start: int, tz: str | None = None) -> int:
 
 
 def format_duration(ms: int, *, exact: bool = False) -> str:
-    """Such as `1m 12s`. Unless `exact`, it stops at the unit after the largest, and drops fractions of a second."""
+    """Such as `1m 12s`. Unless `exact`, it shows at most two units and drops fractions of a second."""
     rest = max(int(ms), 0)
     parts: list[tuple[int, str]] = []
     for unit in ("d", "h", "m", "s", "ms"):

@@ -61,7 +61,7 @@ def zone(name: str) -> tzinfo:
 
 
 def zone_or_local(name: str | None) -> tzinfo | None:
-    """Gives None for a system zone that TZ does not name. `datetime` then follows it, even if it has no IANA name."""
+    """The named zone, or else that of TZ. None means the system's zone, which need not have an IANA name."""
     if name is None:
         name = _named_by(os.environ.get("TZ"))
     if name is not None:
@@ -86,7 +86,7 @@ def offset(second: int, tz: tzinfo | None) -> int:
 
 
 def clock_change(start: int, stop: int, tz: tzinfo | None) -> int:
-    """The first second with another offset than `start` has. There must be one such change, by `stop` at the latest."""
+    """The first second after `start` with a different UTC offset. Exactly one change must lie before `stop`."""
     before = offset(start, tz)
     return start + bisect_left(range(start, stop), True, key=lambda second: offset(second, tz) != before)
 
@@ -116,7 +116,7 @@ def _machine_zone(variable: str | None, _configured_at: int) -> str:
     """The arguments are the cache's key, so that a long-running service notices when the machine's zone changes."""
     if name := _named_by(variable):
         return name
-    # tzlocal passes over a POSIX rule in TZ, and would answer with a zone that the clock does not follow.
+    # tzlocal ignores a POSIX rule in TZ, and would return a zone that the clock does not follow.
     if variable is None or variable.removeprefix(":").startswith("/"):
         import tzlocal
 

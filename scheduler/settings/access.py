@@ -20,11 +20,11 @@ _PAGE_PATH = "page-path"
 
 
 def api_key(state_dir: Path, given: str | None = None) -> str:
-    """`given`, else a variable of the environment or of `secrets.env`, else a new key that is kept in that file."""
+    """Return `given`, or the key from the environment or `secrets.env`. With none, generate one and save it there."""
     if given is not None:
         if not (key := given.strip()) or not key.isprintable():
             raise BadInput("--api-key is empty or has a control character. Paste it again, or leave the option out.")
-        # Under this name it is redacted from text, and withheld from every child of a worker.
+        # In this variable, the key is redacted from output and withheld from every child of a worker.
         os.environ[VARIABLES[0]] = key
         return key
     try:
@@ -48,7 +48,7 @@ def _known(state_dir: Path) -> str | None:
 
 
 class LoginTokens:
-    """A secret is good only for the `purpose` that it was issued for."""
+    """Expiring tokens, stored as hashes. A token is valid only for the `purpose` that it was issued for."""
 
     def __init__(self, state_dir: Path, purpose: str, lifetime_ms: int) -> None:
         self._directory = state_dir / _FOLDER
@@ -71,7 +71,7 @@ class LoginTokens:
         return now < _lapses_at(self._path(secret))
 
     def spend(self, secret: str, now: int) -> bool:
-        """End a token, and say whether it was valid. Of two who race, only one removes the file."""
+        """Delete a token, and return whether it was valid. In a race, only the caller that deletes it gets True."""
         valid = self.valid(secret, now)
         try:
             self._path(secret).unlink()
@@ -94,14 +94,14 @@ def visits(state_dir: Path, api_key: str) -> LoginTokens:
 
 
 def page_path(state_dir: Path) -> str | None:
-    """The secret folder of the page's addresses. None until a browser has signed in."""
+    """The secret prefix of the page's URLs. None until a browser has signed in."""
     with suppress(FileNotFoundError):
         return (state_dir / _FOLDER / _PAGE_PATH).read_text()
     return None
 
 
 def make_page_path(state_dir: Path) -> str:
-    """Call it after a token was issued. It keeps the path that there is, so that bookmarks outlast a sign-in."""
+    """Create the page's secret prefix, unless there is one, so bookmarks stay valid. Issue a token first."""
     with disk.locked(state_dir):
         if not (path := page_path(state_dir)):
             disk.replace(state_dir / _FOLDER / _PAGE_PATH, path := f"p{secrets.token_hex(12)}")

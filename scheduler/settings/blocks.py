@@ -84,7 +84,7 @@ class BudgetSettings(Record, kw_only=True):
 
 
 class Allow(Record, kw_only=True):
-    """Unset, `agents` means `remind` and the agents of the built-in loop."""
+    """If `agents` is unset, callers may use `remind` and the configured models."""
 
     agents: tuple[str, ...] | None = None
     grants: tuple[str, ...] = DEFAULT_GRANTS
@@ -163,7 +163,7 @@ class Settings(Record, kw_only=True, dict=True):
 
     @cached_property
     def variables(self) -> dict[str, tuple[str, ...]]:
-        """The variables of this process's environment that went into these settings, with the key that each set."""
+        """Map each environment variable that changed these settings to the key that it set."""
         return {}
 
     @cached_property
@@ -181,7 +181,7 @@ class Settings(Record, kw_only=True, dict=True):
             return POLL if agent == POLL_AGENT else UNKNOWN
 
     def fallbacks(self, agent: str, first: str | None = None) -> list[str]:
-        """Who takes over from the agent, in order. `first` is a task's own choice. A cycle ends at a repeat."""
+        """The agent's fallbacks, in order. `first` is a task's own --fallback. A cycle ends at the first repeat."""
         names = [agent]
         while name := first or (names[-1] in self.agents and self.agents[names[-1]].fallback):
             names, first = [*names, name], None
@@ -213,6 +213,6 @@ class Settings(Record, kw_only=True, dict=True):
 
     @cached_property
     def max_concurrent(self) -> dict[str, int]:
-        """The agents that have a limit of their own."""
+        """The limit on running turns, for each agent that has one."""
         coding = {name: CODING_CONCURRENCY for name, kind in self.kinds.items() if kind.coding}
         return coding | {name: agent.max_concurrent for name, agent in self.agents.items() if agent.max_concurrent}

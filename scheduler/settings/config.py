@@ -144,7 +144,7 @@ def _build(document: dict[str, Any], variables: list[_Override], path: Path) -> 
         holder = _put(merged, keys, value, path)
         if keys[0] == "agents" and len(keys) == 3 and keys[-1] in _SHAPES:
             for shape in _SHAPES:
-                # A url only moves a provider to another address.
+                # A variable that sets the kind of agent replaces the file's kind, except that a url keeps the provider.
                 if (*keys[:-1], shape) not in overridden and (keys[-1], shape) != ("url", "provider"):
                     holder.pop(shape, None)
     try:
@@ -158,7 +158,7 @@ def _build(document: dict[str, Any], variables: list[_Override], path: Path) -> 
 
 
 def _meant(key: str, value: object) -> str | None:
-    """What a top-level key was meant to be. None for a block of another program that shares the file."""
+    """Suggest what an unknown top-level key should be. None for a block of another program that shares the file."""
     # Atomic Agent has an `agent` block of its own.
     if key == "agent" and not any(f'"{shape}":' in json.dumps(value) for shape in _SHAPES):
         return None
@@ -175,7 +175,7 @@ def _meant(key: str, value: object) -> str | None:
 
 
 def _overrides(state_dir: Path, environ: Mapping[str, str], document: dict[str, Any]) -> Iterator[_Override]:
-    """`document` supplies the spelling of names: MY_BOT is its agent `my-bot`, and without one it is `my_bot`."""
+    """The settings that variables set. A name is spelled as in `document`: MY_BOT is `my-bot`, or else `my_bot`."""
     environ = secrets.read(state_dir) | {name: text for name, text in environ.items() if text}
     agents = document.get("agents")
     document = document | {"agents": built_in_agents() | (agents if isinstance(agents, dict) else {})}
@@ -198,7 +198,7 @@ def _variable_name(*keys: str) -> str:
 
 
 def _candidates(kind: Any, held: object, words: str, keys: _Keys) -> Iterator[tuple[_Keys, Any]]:
-    """The settings under `keys` that `words` could be meant for, the likeliest first."""
+    """The settings under `keys` that the variable name `words` could mean, the likeliest first."""
     held = held if isinstance(held, dict) else {}
     if is_struct(kind):
         for key, child in fields(kind).items():
@@ -241,9 +241,9 @@ def _variable_value(text: str, kind: Any, variable: str, key: str) -> object:
 
 
 def _mcp_server(entry: object) -> object:
-    """Translate another client's `mcpServers` entry to ours. A plain typo is left in, for the type check to name.
+    """Translate another client's `mcpServers` entry to ours. A likely typo stays, so that the type check reports it.
 
-    Any other unknown key may be a restriction. It goes into `unsupported`, which stops this server and nothing else.
+    Any other unknown key may be a restriction. It goes into `unsupported`, which disables only this server.
     """
     if not isinstance(entry, dict):
         return entry
@@ -407,7 +407,7 @@ def _broken(key: str, cause: str) -> BadInput:
 
 
 _TURN_BLOCKS = ("agents", "budget", "fetch", "mcpServers", "sandbox", "tasks", "workers")
-# These take effect in the command itself, as it creates a task or decides whether to wait.
+# These settings act in the command's own process, so they may differ from those of `serve`.
 _COMMANDS_OWN = (
     "enabled",
     "schedulerEnabled",
@@ -421,12 +421,12 @@ _COMMANDS_OWN = (
 
 
 def digest(settings: Settings) -> str:
-    """The settings that `serve` publishes for `require`. Each value is hashed, since some are secrets."""
+    """The settings that `serve` publishes for `require_agreement`. Each value is hashed, since some are secrets."""
     return msgspec.json.encode(_hashes(settings)).decode()
 
 
 def require_agreement(state_dir: Path, settings: Settings, agents: Callable[[], Iterable[str]]) -> None:
-    """Refuse if this process's variables ask for other settings than `serve` would use for these agents' turns."""
+    """Refuse if `serve` would run these agents with other settings than this process's variables ask for."""
     if not settings.variables:
         return
     published = next(filter(None, (leader.published for leader in locks.leaders(state_dir))), None)

@@ -1,4 +1,4 @@
-"""The steps of `tickwork init`: find what could be the `default` agent, try it, and save it. The caller asks."""
+"""The steps of `tickwork init`: find candidates for the `default` agent, test one, and save it. The CLI prompts."""
 
 import os
 import re
@@ -54,7 +54,7 @@ class Offer(Struct):
 class Trial(NamedTuple):
     reply: str
     doubt: str | None
-    """Why tasks that need tools may not work, if the trial gave cause to think so."""
+    """A warning, if the test suggests that tasks with tools will not work."""
     priced: bool = True
 
 
@@ -121,7 +121,7 @@ class Choice:
     def use_named(
         self, url: str | None, provider: str | None, cli: str | None, command: str | None, variable: str | None
     ) -> None:
-        """An empty `variable` means that there is a key, and that any fitting variable may hold it."""
+        """Choose by the flags of `init`. An empty `variable` means that a key is given without a variable's name."""
         if provider is not None:
             config.check_provider("--provider", provider := provider.lower())
         if cli:
@@ -134,22 +134,22 @@ class Choice:
         self.use(agent)
 
     def known_key(self, *, required: bool = False) -> str | None:
-        """From the environment or secrets.env."""
+        """The agent's key, from the environment or secrets.env."""
         agent, key = self.agent, _known_key(self.state_dir, self.agent)
         if required and agent.api_key_env and not key:
-            # Any other name is left out, in case the key itself was given for it.
+            # Show only the usual name, since the owner may have typed the key itself as the variable's name.
             usual = _model_agent(agent.provider, agent.url).api_key_env
             name = usual if usual == agent.api_key_env else "The key's variable"
             raise BadInput(f"{name} is not set. Export it, or give the key with --api-key-stdin.")
         return key
 
     def complete(self, key: str | None, pick_model: Callable[[Sequence[str]], str | None] | None) -> None:
-        """Take the key, and settle the address and the model. `pick_model` is given the names that the server lists."""
+        """Set the key, and settle the address and the model. `pick_model` gets the models that the server lists."""
         if key and not (key.isascii() and key.isprintable()):
             raise BadInput("The key holds a line break or a character that no key has. Give it alone, on one line.")
         agent = replace(self.agent, model=self._model, api_key_env=self.agent.api_key_env if key else None)
         if agent.url and not agent.provider:
-            # People give a server's address with the route that is added later, or without its `/v1`.
+            # People often give an address with `/chat/completions` on the end, or without its `/v1`.
             url = agent.url.strip().rstrip("/").removesuffix("/chat/completions")
             lacks_v1 = not urlsplit(url).path and models(Agent(url=f"{url}/v1"), key) is not None
             agent.url = url + "/v1" * lacks_v1
@@ -232,7 +232,7 @@ def _identity(agent: Agent) -> object:
 
 
 def key_variable(url: str) -> str:
-    """Each server has its own variable. With a shared one, a `serve` that has not reloaded would leak the new key."""
+    """A key variable for this server alone. A shared one would let `serve` send a new key to the old server."""
     server = url.strip().split("://", 1)[-1].partition("/")[0].rpartition("@")[2]
     return f"API_KEY_{re.sub('[^A-Z0-9]+', '_', server.upper())}"
 
@@ -276,7 +276,7 @@ def _trial(scheduler: Scheduler, workdir: Path, *, tools: bool) -> Trial:
     task = scheduler.wait(scheduler.create(new).id)
     runs = scheduler.runs(task.id).items
     priced = not tools or any(run.cost_usd is not None for run in runs)
-    # After these the server and the key are known to work, and the model may still do for plain prompts.
+    # These failures still show that the server and the key work, and the model may do for plain prompts.
     if task.last_error_category in ("gave_up", "steps", "grammar"):
         return Trial("", task.last_error, priced)
     if task.status != "completed":
@@ -287,7 +287,7 @@ def _trial(scheduler: Scheduler, workdir: Path, *, tools: bool) -> Trial:
 
 
 def _edit_trial(scheduler: Scheduler, workdir: Path) -> Trial:
-    """A real edit in a new repository, as a nightly job would make it."""
+    """Have a coding agent make a real edit in a new repository, as a nightly job would."""
     from ...workers.turn.sandbox import bubblewrap
     from ...workers.worktrees.repository import Git
 
@@ -309,7 +309,7 @@ def _edit_trial(scheduler: Scheduler, workdir: Path) -> Trial:
 
 
 def adopt(state_dir: Path, agent: Agent, key: str | None) -> None:
-    """The key is kept even if the shell has it, since a service does not see the shell's variables."""
+    """Save the agent and its key. The key is saved even if the shell has it, since a service would not see it there."""
     if agent.api_key_env and key:
         secrets.write(state_dir, agent.api_key_env, key)
     defaults = msgspec.to_builtins(Agent())

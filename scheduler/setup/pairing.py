@@ -30,7 +30,7 @@ def known_token(scheduler: Scheduler) -> str | None:
 def pair(
     scheduler: Scheduler, token: str, patience_ms: int, answer: listener.Answer, show: Callable[[str], None]
 ) -> None:
-    """Keep the token, `show` a code, and make whoever sends that code to the bot its owner."""
+    """Save the token, `show` a code, and make whoever sends that code to the bot its owner."""
     directory, api_url = scheduler.directory, scheduler.settings.telegram.api_url
     bot = Bot(api_url, token)
     username = bot.username()

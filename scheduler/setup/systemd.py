@@ -1,4 +1,4 @@
-"""The systemd user unit: what it says, the variables that it needs, and what is asked of systemd and logind."""
+"""Write, start and remove the systemd user unit, and find the variables that the service would lack."""
 
 import os
 import re

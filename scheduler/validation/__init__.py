@@ -1,1 +1,1 @@
-"""Reading what comes from outside, and saying what is wrong with it."""
+"""Read input from outside, and say what is wrong with it."""

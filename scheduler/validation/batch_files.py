@@ -66,7 +66,7 @@ def is_request(line: bytes) -> bool:
 
 
 def read(cells: Cells) -> Request:
-    """A task has one message, so the system's words go first, and any earlier turns are written out."""
+    """A task has one message, so the system prompt and any earlier turns are joined into it, in order."""
     if "response" in cells:
         raise BadInput("This is a batch's output. Load its input, or give a --message that uses these lines.")
     if not (url := str(cells.get("url", _ENDPOINTS[0]))).endswith(_ENDPOINTS):

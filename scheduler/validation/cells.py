@@ -1,4 +1,4 @@
-"""A cell has a text, which a message gets, and a value, which the results give back: `15%` and 0.15."""
+"""A cell has a text, which goes into the message, and a value, which goes into the results: `15%` and 0.15."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from . import documents
 
 Cells = dict[str, Any]
 Originals = dict[str, tuple[str, Any, str | None]]
-"""For each cell that JSON has only as text: the name of its type, its value, and any number format."""
+"""For each cell that is stored in JSON as text: the name of its real type, its value, and any number format."""
 
 # A datetime is a date too, so it comes first.
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, Decimal, datetime, date, time, timedelta, bytes)}
@@ -33,7 +33,7 @@ class Shown(str):
 
 
 def shown(value: object, number_format: str | None = None, text: str | None = None) -> Shown:
-    """As a spreadsheet shows it, but that dates and times are in ISO form, which nobody can misread."""
+    """The value as a spreadsheet shows it, except that dates and times are in ISO form, which is unambiguous."""
     if text is not None:
         pass
     elif isinstance(value, bool):
@@ -51,7 +51,7 @@ def shown(value: object, number_format: str | None = None, text: str | None = No
 
 
 def split(row: Mapping[str, object]) -> tuple[Cells, Originals]:
-    """A row of Python's values as JSON, and what that loses."""
+    """Split a row of Python values into JSON cells, and the originals of the values that JSON cannot hold."""
     cells, originals = dict(row), Originals()
     for name, cell in row.items():
         if type(cell) is str:
@@ -84,7 +84,7 @@ def _storable(value: object) -> object:
 
 
 def checked(row: object) -> tuple[Cells, Originals]:
-    """`split`, for a row that may hold anything."""
+    """`split` a row that a caller gave, refusing anything that is not a dict of JSON-like values."""
     if not isinstance(row, Mapping):
         raise BadInput(f'It is a {type(row).__name__}, and no dict. For a DataFrame, give df.to_dict("records").')
     cells, originals = split({str(name): cell for name, cell in row.items()})
@@ -92,14 +92,14 @@ def checked(row: object) -> tuple[Cells, Originals]:
 
 
 def joined(cells: Cells, originals_json: str | None) -> Cells:
-    """The row that `split` was given."""
+    """Undo `split`."""
     for name, (kind, value, number_format) in msgspec.json.decode(originals_json or "{}").items():
         cells[name] = shown(msgspec.convert(value, _TYPES[kind], strict=False), number_format, cells[name])
     return cells
 
 
 def _formatted(number: float, code: str) -> str | None:
-    """Under a format such as `0.0%`, `00000` or `"$"#,##0.00;("$"#,##0.00)`. None if it is of another kind."""
+    """Apply an Excel format such as `0.0%`, `00000` or `"$"#,##0.00;("$"#,##0.00)`. None if it is unsupported."""
     sections = _sections(code)
     at = 1 if number < 0 and sections[1:] else 2 if number == 0 and sections[2:] else 0
     if not (tokens := list(sections[at])):
@@ -136,7 +136,7 @@ def _formatted(number: float, code: str) -> str | None:
 
 @lru_cache(maxsize=256)
 def _sections(code: str) -> list[list[str]]:
-    """The tokens for positive numbers, for negative ones and for zero. Fractions and conditions are not followed."""
+    """A format's tokens for positive, negative and zero values. A fraction or a condition gives an empty list."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code[:255]):
         if token == ";":

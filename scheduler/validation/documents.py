@@ -56,7 +56,7 @@ def decode(data: bytes | str, type: type[T], what: str = "") -> T:
 
 
 def encode(value: object) -> bytes:
-    """Python's values as JSON, so that they get the same checks as any other interface's. A function is named."""
+    """Encode Python values as JSON, so they get the same checks as other input. An agent function becomes its name."""
     if isinstance(value, NewTask) and isinstance(cast(object, value.schedule), date | timedelta | str):
         raise BadInput("schedule takes At(datetime), Every(timedelta) or Cron(text). Give words as when.", "schedule")
     if isinstance(value, NewTask) and callable(agent := cast(object, value.agent)):
@@ -72,7 +72,7 @@ def encode(value: object) -> bytes:
 
 
 def _as_builtin(value: object) -> object:
-    """A path is its text, and a Pydantic class its schema."""
+    """Encode a path as its text, and a Pydantic class as its JSON Schema."""
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         return value.model_json_schema()
     if not isinstance(value, os.PathLike):
@@ -174,7 +174,7 @@ def _nests_too_deep(value: object) -> bool:
 
 
 def read_limited(source: Path | IO[bytes], most: int, what: str, fix: str) -> bytes:
-    """The whole of a file that may have `most` bytes. `fix` is the advice for a larger one."""
+    """Read a whole file of at most `most` bytes. `fix` is the advice in the error for a larger one."""
     try:
         with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
             data = file.read(most + 1)
@@ -186,7 +186,7 @@ def read_limited(source: Path | IO[bytes], most: int, what: str, fix: str) -> by
 
 
 def read(path: Path) -> object:
-    """A file of JSON Schema. Its layout may take more room than the schema is allowed."""
+    """Read a JSON Schema file. It may exceed the limit on schemas, since whitespace does not count toward that."""
     data = read_limited(path, limits.BODY_BYTES, f"The schema {path}", f"Shorten it to {limits.SCHEMA_BYTES:,}.")
     if not isinstance(schema := parse_json(data, str(path)), dict):
         raise BadInput(f'The schema {path} must be a JSON object, such as {{"type": "array"}}.')

@@ -17,7 +17,7 @@ from .cells import Cells, Originals
 
 Source = str | os.PathLike[str] | IO[bytes] | Iterable[Mapping[str, Any]]
 Rows = Iterator[tuple[int, Cells, Originals]]
-"""Each row, after the number by which an error names it."""
+"""Each row with its line or row number, for errors."""
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = (b"PAR1", b"PARE")
@@ -27,7 +27,7 @@ _PARQUET_ROWS_AT_ONCE = 256
 
 
 class Table(NamedTuple):
-    """`rows` takes the columns that are wanted. `text` is the file, if it may be JSON Lines. `folder` is listed."""
+    """`rows` takes the wanted columns. `text` is the open file, if it is text. `folder` is set for a listing."""
 
     noun: str
     rows: Callable[[Sequence[str]], Rows]
@@ -41,7 +41,7 @@ def is_dicts(source: Source) -> bool:
 
 @contextmanager
 def opened(source: Source, scratch: Path, note: tables.Note, encoding: str | None) -> Iterator[Table]:
-    """A file's first bytes tell its kind. A relative path starts at the current directory."""
+    """Open a source. A file's format is told from its first bytes. A relative path starts at the current directory."""
     if is_dicts(source):
         yield Table("Row", lambda _: _of_dicts(cast(Iterable[object], source)))
         return
@@ -79,7 +79,7 @@ def opened(source: Source, scratch: Path, note: tables.Note, encoding: str | Non
 
 
 def _without_sheet(name: str) -> tuple[str, str | None]:
-    """A file's own name may have a `#`, and so may a sheet's."""
+    """Split `FILE#SHEET`. Both names may contain `#`, so split where the left side is an existing file."""
     for at in range(len(name)) if not os.path.exists(name) else ():  # noqa: PTH110 (never raises)
         if name[at] == "#" and os.path.isfile(name[:at]):  # noqa: PTH113
             return name[:at], name[at + 1 :]
@@ -101,7 +101,7 @@ def _of_dicts(rows: Iterable[object]) -> Rows:
 
 
 def _named(name: str, rows: Rows) -> Generator[tuple[int, Cells, Originals]]:
-    """Bounds what a compressed file gives, since it can store a long text once and use it in every row."""
+    """Put the file's name in errors, and bound the rows' size, since a small compressed file can expand hugely."""
     size = 0
     try:
         for row in rows:
@@ -119,7 +119,7 @@ def _of_workbook(file: IO[bytes], sheet: str | None, scratch: Path, note: tables
     from subprocess import DEVNULL, PIPE, Popen
     from tempfile import TemporaryFile
 
-    # Not every open file has a descriptor to hand over.
+    # Copy it, since not every file object has a descriptor to pass to the child.
     with TemporaryFile(dir=scratch) as copy:
         shutil.copyfileobj(file, copy)
         copy.seek(0)

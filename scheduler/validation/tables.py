@@ -31,7 +31,7 @@ _Records = Iterator[tuple[int, list[str]]]
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ONE_COLUMN = "\x1f"
-"""A separator that no text has, for a file whose header has none."""
+"""A separator that never occurs in text, for a file with one column."""
 _HEAD_LINES = 100
 _JSON = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 _NUMERIC = re.compile(r"[-+$€£]?\d|$")
@@ -151,7 +151,7 @@ def _check_layout(first_line: bytes) -> None:
 def read(
     file: IO[bytes], wanted: Sequence[str], note: Note, encoding: str | None = None
 ) -> Iterator[tuple[int, Cells]]:
-    """Each row that is not empty, after the line on which it starts. The header is the row with the `wanted` names.
+    """Yield each non-empty row with its first line's number. The header is the row that has the `wanted` names.
 
     `note` is told of lines that were left out or look wrong.
     """
@@ -183,7 +183,7 @@ def of_sheet(rows: Iterable[list[str]], wanted: Sequence[str], note: Note) -> It
 
 @contextmanager
 def seekable(file: IO[bytes], scratch: Path) -> Iterator[IO[bytes]]:
-    """A pipe is copied to a nameless file in `scratch`."""
+    """The file itself if it is seekable. A pipe is copied to a temporary file in `scratch`."""
     if isinstance(file, io.TextIOBase):
         raise BadInput('The file is open as text. Open it as bytes: open(path, "rb").', "file")
     if file.seekable():
@@ -235,7 +235,7 @@ def _not_text(where: str, encoding: str, to_try: str = _USUAL_ENCODINGS) -> BadI
 
 
 def _head(lines: Iterator[str]) -> list[str]:
-    """The lines among which the header is looked for. Blank ones at the start do not count."""
+    """Read the first lines, in which the header is looked for. Leading blank lines do not count toward the limit."""
     head = []
     for line in lines:
         head.append(line if line.strip() else "\n")
@@ -252,7 +252,7 @@ def _objects(first: str, lines: Iterable[str]) -> Iterator[tuple[int, Cells]]:
 
 
 def _header(rows: Mapping[str, list[_Header]], wanted: Sequence[str]) -> _Header:
-    """`rows` has the first ones as each separator splits them."""
+    """Find the header. `rows` maps each possible separator to the file's first rows, as split by it."""
     found = sorted(
         (row for row in chain(*rows.values()) if all(matching(name, _names(row)) for name in wanted)),
         key=lambda row: (row.start, -len(row.cells), row.separator != _ONE_COLUMN),
@@ -308,7 +308,7 @@ def _rows(records: _Records, header: _Header, head: list[_Header], note: Note) -
         where = f"Line {labels[0]} looks" if len(labels) == 1 else f"Lines {labels[0]} and {labels[1]} look"
         note(f"{where} like labels of the columns. Each row counts as a task, so remove any that is not one.")
     titles, given = _names(header), len(header.cells)
-    # If every row is wider than the header, that is the table's shape, and no slip in one value.
+    # If every row is wider than the header, the table has unnamed columns, and no value lacks its quotes.
     width = max(given, min(len(row.cells) for row in sample) if sample[1:] else 0)
     names = distinct(titles + [""] * (width - given))
     named = max(position for position, title in enumerate(titles, 1) if title)
@@ -321,7 +321,7 @@ def _rows(records: _Records, header: _Header, head: list[_Header], note: Note) -
     for number, cells in islice(records, 1, None):
         row = dict(zip_longest(names[:named], cells[:named], fillvalue=""))
         if len(cells) > named:
-            # A space after a surplus separator is the mark of a sentence that lacks its quotes.
+            # A space after an extra separator suggests a sentence with a comma that lacks its quotes.
             suspects = cells[1:] if len(cells) > width else cells[given:]
             if any(map(str.strip, cells[width:])) or any(re.match(r" +\S", cell) for cell in suspects):
                 raise _too_wide(number, len(cells), given, header.separator)
@@ -338,7 +338,7 @@ def _rows(records: _Records, header: _Header, head: list[_Header], note: Note) -
 
 
 def _records(lines: Iterator[str], header: _Header) -> _Records:
-    """The header and each row below it that is not empty, after the line on which it starts."""
+    """Yield the header and each non-empty row below it, with the number of its first line."""
     import csv
 
     top, separator, number = next(lines), header.separator, header.start + 1
@@ -385,7 +385,7 @@ def _label_rows(header: _Header, rows: list[_Header]) -> list[int]:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """A column with no name of its own is given one."""
+    """Make the column names unique, by adding its position to each empty or repeated one."""
     taken: dict[str, None] = {}
     for position, name in enumerate(names, 1):
         while not name or name in taken:

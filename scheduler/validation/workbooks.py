@@ -1,7 +1,7 @@
-"""Read a sheet of an .xlsx, .xls or .ods workbook. This runs as a process of its own, which `sources` starts.
+"""Read a sheet of an .xlsx, .xls or .ods workbook, in a child process that `sources` starts.
 
-calamine holds a whole sheet in memory, and aborts if it gets no more. It gives values but not how they are shown, so
-the number formats are read beside it.
+calamine holds a whole sheet in memory, and aborts the process if memory runs out. It gives values but no number
+formats, so those are read separately.
 """
 
 import os
@@ -26,7 +26,7 @@ from . import cells, tables
 from .spelling import quote
 
 Looks = Iterator[tuple[int, dict[int, str]]]
-"""The index of each row, in order, with a number format or a text for some of its columns."""
+"""Each row's index, in order, with the number format or displayed text of some of its columns."""
 
 _MANIFEST = "META-INF/manifest.xml"
 _TABLE, _OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("table", "office"))
@@ -78,7 +78,7 @@ def _read(
 def _check_archive(archive: ZipFile) -> None:
     if sum(part.file_size for part in archive.infolist()) > limits.EXPANDED_BYTES:
         raise BadInput(tables.EXPANDS)
-    # A part that is larger than it says fails this too.
+    # This also catches a part that is larger than its header says.
     if damaged := archive.testzip():
         raise ValueError(f"{damaged} fails its checksum")
     if _MANIFEST in archive.namelist() and b":encryption-data" in archive.read(_MANIFEST):
@@ -117,7 +117,7 @@ def _choose(file: IO[bytes], name: str | None, wanted: Sequence[str], note: tabl
 def _rows(
     sheet: calamine.CalamineSheet, formats: Looks | None = None, texts: Looks | None = None
 ) -> Iterator[list[str]]:
-    """Every row from the sheet's first. Empty columns on the left are left out."""
+    """Yield every row, from the sheet's first. Empty columns on the left are left out."""
     if not sheet.start:
         return
     looks = formats or texts or iter(())
@@ -180,7 +180,7 @@ def _column(letters: str) -> int:
 
 
 def _ods_texts(archive: ZipFile, name: str) -> Looks:
-    """This format stores what each cell shows."""
+    """An .ods file stores each cell's displayed text, so no number format has to be applied."""
     index, inside = 0, False
     for event, element in iterparse(archive.open("content.xml"), ("start", "end")):
         if element.tag == f"{_TABLE}table":
