@@ -40,6 +40,7 @@ from ..lifecycle.deadlines import Load
 from ..schedules.times import format_local
 from . import settlement
 from .pacer import Pacer
+from .takeover import Takeovers
 from .unit_of_work import UnitOfWork
 
 MOST_CALLS = 2000
@@ -96,6 +97,8 @@ class Batcher:
             elif type(event) is Finished and (batch := ours.pop(event.run, None)):
                 done = not event.failure and event.end != "stopped"
                 self._end_errand(work, batch, event.failure.message if event.failure else None, done=done)
+                if event.failure and event.failure.hold == "unreachable" and not batch.provider_id:
+                    _leave_to_fallbacks(work, batch.agent, event)
             elif type(event) is Died:
                 for number in [number for number, batch in ours.items() if batch.worker == event.worker]:
                     self._end_errand(work, ours.pop(number))
@@ -288,6 +291,23 @@ def _start_afresh(work: UnitOfWork, calls: Sequence[Call]) -> None:
     """Their tasks wait for the agent or the budget as any task does, and then ask again."""
     batches.drop(work.store, [call.run for call in calls])
     work.writer.end_waits([row for _, row in _waiting(work, calls)])
+
+
+def _leave_to_fallbacks(work: UnitOfWork, agent: str, errand: Finished) -> None:
+    """The provider is unreachable, so hold its agent and requeue the unsent calls that a fallback can take over.
+
+    The other calls wait for the next batch, since the probe that ends a hold would cost one of them its discount.
+    """
+    for group in batches.gathered(work.store):
+        unsent = batches.first_of(work.store, group, queue.FOREVER, MOST_CALLS) if group.agent == agent else []
+        if movable := [call for call, row in _waiting(work, unsent) if _has_next_agent(work, row, agent)]:
+            work.holds.after_turn(agent, errand, probe=False)
+            _start_afresh(work, movable)
+
+
+def _has_next_agent(work: UnitOfWork, row: Row, agent: str) -> bool:
+    """`agent` may itself be one of the task's fallbacks."""
+    return [agent, *Takeovers(work).able(row)][-1] != agent
 
 
 def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple[Permit, bytes]], bool]:

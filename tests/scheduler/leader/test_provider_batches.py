@@ -280,6 +280,21 @@ def test_busy_provider_is_sent_the_batch_later(desk):
     desk.assert_settled()
 
 
+def test_fallback_takes_over_at_once_from_a_provider_that_cannot_be_sent_a_batch(desk, rig):
+    def unreachable(flight):
+        return flight.fail(UNREACHABLE) if flight.turn.agent == "default" and flight.go.steps else act(flight)
+
+    desk.provider.errors["create"] = BatchError(UNREACHABLE)
+    tasks, others = desk.load(2, fallback="priced"), desk.load(1, group="alone")
+    act, desk.act = desk.act, unreachable
+    desk.play(10 * SECOND)
+    assert [rig.runs(task)[-1].agent for task in tasks if rig.task(task).result] == ["priced"] * 2
+
+    desk.act = act
+    desk.finish(rounds=2)
+    assert desk.results(others) == ["batch: alone0"]
+
+
 def test_bad_key_holds_the_agent_and_the_rest_go_in_a_batch_once_it_is_mended(desk, rig):
     def refuse(flight):
         return act(flight) if flight.go.defer else flight.fail(BAD_KEY)
