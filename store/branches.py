@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ..common.records import Options
 from .database import Store, as_json
-from .rows import read_options
+from .rows import Row, read_options
+from .tasks import select
 
 Fate = Literal["waiting", "landed", "discarded"]
 
@@ -117,6 +118,12 @@ def items_on(store: Store, each: int, name: str) -> list[int]:
 def live_with_checkouts(store: Store) -> list[int]:
     """The tasks with --worktree that have a slot in a queue, or have begun one."""
     return store.column("""SELECT seq FROM tasks WHERE position NOT NULL AND instr(options, '"worktree":true')""")
+
+
+def running_followers(store: Store) -> list[Row]:
+    """The followers that have an open run, under any leader."""
+    running = "seq IN (SELECT task FROM runs WHERE outcome = 'running')"
+    return select(store, f"{running} AND json_valid(options) AND EXISTS (SELECT 1 FROM links WHERE child = t.seq)")
 
 
 def assign(store: Store, task: int, branch: str, plan_json: str | None = None) -> None:

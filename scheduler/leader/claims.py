@@ -31,6 +31,7 @@ from .unit_of_work import ActiveSession, UnitOfWork
 
 _UNLIMITED = 2**31
 _POLL_MS = 600_000
+_SIBLING_MS = 1000
 _LIGHT_GRANTS = {"read", "write", "tasks", "fetch"}
 _likeness = attrgetter("agent", "backlog", "capped", "isolation")
 """Tasks that are alike in these wait in one ready queue."""
@@ -189,6 +190,9 @@ class Gates:
             and options.asks_to_start
             and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms)
         ):
+            return None
+        if options.after and branches.must_wait_for_sibling(work, row):
+            writer.save(transitions.retry(row, work.now + _SIBLING_MS))
             return None
         if options.watch:
             return Admitted(row, (), (), None, {})

@@ -3,7 +3,7 @@
 import pytest
 
 from support.repositories import Repo
-from support.simulated import DAY, HOUR, every, failing, messages
+from support.simulated import DAY, HOUR, MINUTE, every, failing, messages
 from tickwork import Waiting
 
 
@@ -175,14 +175,39 @@ def test_follower_of_a_reply_is_asked_about_what_a_later_reply_in_the_thread_lea
     assert pending(rig).arguments["input"] == ["long"]
 
 
-def test_follower_that_continues_the_branch_makes_its_sibling_ask_again(rig, tmp_path):
+@pytest.fixture
+def siblings(rig, tmp_path):
+    """A follower that asks to push its parent's branch, and a paused one that would continue that branch."""
     place = {"workdir": str(Repo(tmp_path / "project", {"a": ""}).path), "worktree": True, "allow": ["write"]}
     fix = rig.create("fix", **place)
     rig.create("git push", agent="shell", after=[fix], ask=["run"])
     polish = rig.create("polish", after=[fix], paused=True, **place)
     rig.settle(saying("fixed", branch=("tickwork/fix", "1 file", "aaaa")))
+    return polish
+
+
+@pytest.mark.parametrize("approved_meanwhile", [False, True])
+def test_follower_that_continues_the_branch_makes_its_sibling_ask_again(rig, siblings, approved_meanwhile):
     read = pending(rig)
-    rig.scheduler.resume(polish)
-    rig.settle(saying("polished", branch=("tickwork/fix", "2 files", "bbbb")))
-    rig.scheduler.approve(read.id)
+    rig.scheduler.resume(siblings)
+    (polishing,) = rig.tick()
+    if approved_meanwhile:
+        rig.scheduler.approve(read.id)
+        assert rig.tick() == []
+    polishing.reply("polished", branch=("tickwork/fix", "2 files", "bbbb"))
+    assert rig.live(MINUTE) == []
+    if not approved_meanwhile:
+        rig.scheduler.approve(read.id)
     assert (read.arguments["commit"], pending(rig).arguments["commit"]) == ("aaaa", "bbbb")
+
+
+@pytest.mark.parametrize("same_tick", [False, True])
+def test_sibling_does_not_commit_to_the_branch_while_an_approved_follower_runs(rig, siblings, same_tick):
+    rig.scheduler.approve(pending(rig).id)
+    started = [] if same_tick else rig.tick()
+    rig.scheduler.resume(siblings)
+    (first,) = started + rig.tick()
+    rig.jump(MINUTE)
+    assert rig.tick() == []
+    first.reply()
+    assert sorted(messages([first, *rig.live(HOUR)])) == ["git push", "polish"]
