@@ -1,1 +1,1 @@
-"""Remember: the database, its migrations and its queries."""
+"""The database, its migrations and its queries."""

@@ -17,7 +17,7 @@ from .rows import Row
 TOTAL = 0
 """In `spend`, the task number under which each day's totals are kept."""
 PRUNED = -1
-"""The same, for what is kept of pruned tasks."""
+"""In `spend`, the task number under which the spend of pruned tasks is kept."""
 
 AccountKind = Literal["day", "unpriced", "group", "cost", "tokens", "first_call"]
 """Which limit an account keeps, and who owns it.
@@ -32,7 +32,10 @@ first_call  One call at a time, of an agent whose price is not known yet
 
 
 class Account(NamedTuple):
-    """A slot that has ended and is resumed gets new accounts. `after_run` is the run that ended it."""
+    """Identifies one limit.
+
+    A slot that is resumed after its end gets new accounts: `after_run` is the run that ended it.
+    """
 
     kind: AccountKind
     owner: str = ""
@@ -53,7 +56,7 @@ class Charge(Struct, frozen=True, gc=False):
         return Usage(self.input_tokens, self.output_tokens, self.cost_usd)
 
     def against(self, kind: AccountKind) -> float:
-        """How much it takes from an account of this kind."""
+        """The amount that this charge takes from an account of the given kind."""
         tokens = self.input_tokens + self.output_tokens
         match kind:
             case "day":
@@ -75,7 +78,7 @@ _decode_accounts = msgspec.json.Decoder(list[Account]).decode
 
 
 def shared(store: Store, row: Row) -> list[Account]:
-    """Those that other tasks may charge too: its group's, and those of the task that caused it."""
+    """The accounts that this task shares with others: its group's, and those of the task that caused it."""
     if row.item_of:
         each = tasks.get(store, row.item_of)
         return shared(store, each) + _of_slot(store, each, ["cost"])
@@ -85,19 +88,19 @@ def shared(store: Store, row: Row) -> list[Account]:
 
 
 def own(store: Store, row: Row) -> list[Account]:
-    """Those of its current slot. The items of an --each share its limit on cost, and each has its own on tokens."""
+    """The accounts of the task's current slot. Items share their --each task's cost limit, but not its token limit."""
     return _of_slot(store, row, ["tokens"] if row.item_of else ["cost", "tokens"])
 
 
 def payer(store: Store, row: Row) -> int:
-    """The task under which its spend is counted: the first of those that caused it, or else itself."""
+    """The task that this one's spend is reported under: the first in its line of causes, or else the task itself."""
     if row.item_of:
         return int(store.value("SELECT coalesce(payer, seq) FROM tasks WHERE seq = ?", [row.item_of]))
     return row.payer or row.seq
 
 
 def inherit(store: Store, task: int, source: Row, *, fresh: bool) -> None:
-    """Put a new follow-up or reply under the accounts of its source. A `fresh` one stays only under the group's."""
+    """Make a new follow-up or reply charge its source's accounts. With `fresh`, it inherits only the group's."""
     inherited = shared(store, source)
     if fresh:
         inherited = [account for account in inherited if account.kind == "group"]
@@ -112,7 +115,7 @@ def inherit(store: Store, task: int, source: Row, *, fresh: bool) -> None:
 
 
 def count_under(store: Store, task: int, source: Row) -> None:
-    """For a task that the source caused and that spends nothing, so that no spent limit may stop it."""
+    """Set the payer of a task that spends nothing. It gets no accounts, so no spent limit can stop it."""
     store.all("UPDATE tasks SET payer = ?, accounts = '[]' WHERE seq = ?", [payer(store, source), task])
 
 
@@ -144,7 +147,7 @@ def slot_limit(row: Row, kind: AccountKind) -> float | None:
 
 
 def _open(store: Store, row: Row, account: Account) -> None:
-    """It replaces those of earlier slots, but for any that a follow-up may still charge."""
+    """Create a slot's account. Delete those of earlier slots, unless a follow-up may still charge them."""
     store.all(
         """DELETE FROM accounts WHERE kind = ? AND owner = ? AND json_array(kind, owner, slot, after_run) NOT IN (
             SELECT value FROM tasks, json_each(accounts) WHERE payer = ? AND +status != 'cancelled')""",
@@ -173,7 +176,7 @@ def add_spent(store: Store, amounts: Mapping[Account, float]) -> None:
 
 
 def add_spend(store: Store, day: str, used: Iterable[tuple[int, str, Charge]]) -> None:
-    """Each is a payer, an agent and what a call used."""
+    """Add to the daily spend. Each entry has a payer, an agent and what one call used."""
     rows = [
         (task, day, agent, *astuple(charge), charge.against("unpriced"))
         for seq, agent, charge in used
@@ -190,7 +193,7 @@ def add_spend(store: Store, day: str, used: Iterable[tuple[int, str, Charge]]) -
 
 
 def add_saved(store: Store, day: str, agent: str, usd: float) -> None:
-    """Call this after `add_spend`."""
+    """Add what a provider batch saved to the day's totals. Call this after `add_spend`, which creates the row."""
     query = "UPDATE spend SET saved_usd = saved_usd + ? WHERE task = ? AND day = ? AND agent = ?"
     store.all(query, [usd, TOTAL, day, agent])
 
@@ -204,7 +207,7 @@ def count_caused_turn(store: Store, day: str, agent: str) -> None:
 
 
 def on_day(store: Store, day: str) -> tuple[float, int]:
-    """Dollars, and turns that an agent or a webhook caused."""
+    """The day's total cost in dollars, and its number of turns that an agent or a webhook caused."""
     cost, turns = store.all(
         "SELECT total(cost_usd), total(caused_turns) FROM spend WHERE task = ? AND day = ?", [TOTAL, day]
     )[0]
@@ -217,7 +220,7 @@ def unpriced_tokens(store: Store, day: str, agent: str) -> int:
 
 
 def forget_before(store: Store, task: int, day: str) -> None:
-    """The task's spend, the totals and that of pruned tasks."""
+    """Delete spend from before this day: the task's own, the daily totals and that of pruned tasks."""
     store.all("DELETE FROM spend WHERE task IN (?, ?, ?) AND day < ?", [task, TOTAL, PRUNED, day])
 
 
@@ -236,7 +239,7 @@ def set_cap(store: Store, group_id: str, max_total_usd: float | None) -> None:
 
 
 def reserve(store: Store, reserved: Sequence[tuple[int, Sequence[Account], Charge]]) -> None:
-    """Each is a run, the accounts that its next call charges, and the most that the call can use."""
+    """Each entry has a run, the accounts that its next call charges, and the most that the call can use."""
     rows = [(run, as_json(charged), *astuple(most)) for run, charged, most in reserved]
     store.each("INSERT INTO reservations VALUES (?, ?, ?, ?, ?, ?)", rows)
 
@@ -256,7 +259,7 @@ def reserved(store: Store) -> list[tuple[list[Account], Charge]]:
 
 
 def reserve_for_batch(store: Store, batch: int, reserved: Sequence[tuple[int, Sequence[Account], Charge]]) -> None:
-    """As `reserve`. It is summed for each account, so that no tick reads more for a larger batch."""
+    """Like `reserve`, but summed by account, so a large batch costs a tick no more to read than a small one."""
     store.each(
         "INSERT INTO batch_reservations VALUES (?, ?, ?, ?, ?, ?6) ON CONFLICT DO UPDATE SET amount = amount + ?6",
         [(*account, batch, most.against(account.kind)) for _, charged, most in reserved for account in charged],

@@ -17,7 +17,7 @@ PENDING = """FROM tasks t INDEXED BY tasks_waits CROSS JOIN approvals a ON a.id 
 
 
 class StoredApproval(Struct):
-    """`arguments` is JSON. `step` is the one that a call comes after, and None for a whole slot."""
+    """`arguments` is JSON. `step` is the step before the tool call, or None if the approval is for a whole slot."""
 
     id: str
     task: int
@@ -38,7 +38,7 @@ _STORED = Approvals.select(*(getattr(Approvals, name) for name in StoredApproval
 
 def add(store: Store, new: StoredApproval) -> None:
     store.all(Approvals.insert(**msgspec.structs.asdict(new)))
-    # The two kinds are trimmed apart, so that many calls cannot push out the approval of their slot.
+    # Approvals of calls and of slots are trimmed separately, so that many calls cannot push out their slot's approval.
     store.all(
         """DELETE FROM approvals WHERE task = ?1 AND (step IS NULL) = ?2 AND seq <= (
             SELECT seq FROM approvals WHERE task = ?1 AND (step IS NULL) = ?2 ORDER BY seq DESC LIMIT 1 OFFSET ?3)""",
@@ -62,7 +62,7 @@ def decide(store: Store, approval_id: str, decision: str, reason: str | None) ->
 
 
 def void(store: Store, task: int) -> None:
-    """A denial stands, and so does the record of a call that has begun."""
+    """Make the task's approvals void, except denials and those whose call has already begun."""
     store.all("UPDATE approvals SET void = 1 WHERE task = ? AND NOT used AND decision IS NOT 'denied'", [task])
 
 
@@ -71,7 +71,7 @@ def use(store: Store, task: int, step: int | None) -> None:
 
 
 def find(store: Store, start: str, now: int) -> list[Approval]:
-    """Some of those whose ids start with this."""
+    """Up to two approvals whose ids have this prefix, which is enough to tell if it is ambiguous."""
     return _read(
         store,
         """FROM approvals a CROSS JOIN tasks t ON t.seq = a.task
@@ -86,7 +86,7 @@ def pending(store: Store, now: int) -> list[Approval]:
 
 
 def totals(store: Store, now: int) -> tuple[int, int | None]:
-    """How many are pending, and when the oldest of those was made."""
+    """The number of pending approvals, and when the oldest was created."""
     count, oldest = store.all(f"SELECT count(*), min(a.created_at) {PENDING}", {"now": now})[0]
     return count, oldest
 

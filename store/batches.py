@@ -15,9 +15,9 @@ CallState = Literal["gathered", "sent", "answered", "ordinary"]
 
 
 class Call(Struct, gc=False):
-    """The call at which the run `run` was suspended. It comes after the `step` of that `turn`.
+    """The model call at which `run` was suspended. It follows step number `step` of `turn`.
 
-    `agent` and `revision` are those that were asked, and `tokens` estimates the input.
+    `agent` and `revision` are the task's at the time of the call. `tokens` is an estimate of the input.
     """
 
     run: int
@@ -37,7 +37,7 @@ class Call(Struct, gc=False):
 
 
 class Batch(Struct):
-    """It is stored before it is sent, and its `label` finds it at the provider if the sending is cut off.
+    """A provider batch. It is stored before it is sent, and `label` finds it at the provider after a crash.
 
     sending    It is on its way, or the sender died and nobody has looked yet.
     doubtful   The provider cannot tell yet whether it arrived.
@@ -49,7 +49,7 @@ class Batch(Struct):
     label: str
     agent: str
     agent_json: str
-    """The agent's address, model and prices when it was sent, since the settings may change meanwhile."""
+    """The agent's address, model and prices when the batch was sent, since the settings may change meanwhile."""
     day: str
     size: int
     created_at: int
@@ -60,14 +60,14 @@ class Batch(Struct):
     hurried: bool = False
     """Its cut-off has come, so the calls that it does not answer are made as ordinary ones."""
     owner: str | None = None
-    """The leader whose `worker` is dealing with it now."""
+    """The leader whose `worker` is running an errand for this batch."""
     worker: str | None = None
     error: str | None = None
     """Why the latest errand failed."""
 
 
 class Gathered(Struct):
-    """The calls that can share a batch. `deadline` is the earliest, and they came between `first_at` and `last_at`."""
+    """Unsent calls that can share a batch: their earliest `deadline`, and when the first and the last arrived."""
 
     agent: str
     group_id: str | None
@@ -108,7 +108,7 @@ def call_of(store: Store, row: Row) -> Call | None:
 
 
 def calls_in(store: Store, batch: int, runs: Sequence[int] | None = None) -> list[Call]:
-    """Those that have no answer yet."""
+    """The batch's unanswered calls, or only those of the given runs."""
     if runs is None:
         return _calls(store, "batch = ?", [batch])
     return _calls(store, f"run {_THESE} AND +batch = ?2", [as_json(runs), batch])
@@ -120,7 +120,7 @@ def body_of(store: Store, run: int) -> bytes:
 
 
 def gathered(store: Store) -> list[Gathered]:
-    """The most urgent first."""
+    """The sets of unsent calls, earliest deadline first."""
     rows = store.all(
         """SELECT agent, group_id, count(*), min(deadline), min(created_at), max(created_at) FROM batch_calls
         WHERE state = 'gathered' GROUP BY agent, group_id ORDER BY 4"""
@@ -136,9 +136,9 @@ def first_of(store: Store, calls: Gathered, due_by: int, limit: int) -> list[Cal
 
 
 def unanswered(store: Store, agent: str, due_by: int, now: int) -> tuple[int, int]:
-    """How many calls of an agent must be answered by this time, and their mean input.
+    """How many of an agent's calls must be answered by `due_by`, and their mean input tokens.
 
-    Those that were due over a day before are left out, since their tasks may have stopped.
+    Calls that are over a day late are left out, since their tasks may have stopped.
     """
     query = """SELECT count(*), avg(tokens) FROM batch_calls
         WHERE state != 'answered' AND agent = ? AND deadline BETWEEN ? AND ?"""
@@ -172,7 +172,10 @@ def drop(store: Store, runs: Sequence[int]) -> None:
 
 
 def drop_unless_sent(store: Store, tasks: Sequence[int]) -> list[int]:
-    """Gives their runs. A call that is in a batch stays, since it may yet be billed."""
+    """Delete these tasks' calls, and return their runs.
+
+    A call that is in a batch stays, since it may still be billed.
+    """
     return store.column(
         f"DELETE FROM batch_calls WHERE task {_THESE} AND +batch IS NULL RETURNING run", [as_json(tasks)]
     )
@@ -183,7 +186,7 @@ def set_deadline(store: Store, run: int, deadline: int) -> None:
 
 
 def wanted_in(store: Store, batch: int) -> tuple[int, int, int]:
-    """How many of its calls a task still wants, their earliest deadline, and when the first was gathered."""
+    """For the batch's calls that a live task still needs: their number, earliest deadline and earliest arrival."""
     count, deadline, since = store.all(
         """SELECT count(*), min(c.deadline), min(c.created_at) FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task
         WHERE c.batch = ? AND t.turn = c.turn AND t.completed_at IS NULL""",
@@ -193,7 +196,7 @@ def wanted_in(store: Store, batch: int) -> tuple[int, int, int]:
 
 
 def restart_deadline(store: Store, row: Row, now: int) -> None:
-    """Call this before an edit is written. A `by` that is new counts from now."""
+    """If an edit changes `by`, count the new deadline from now. Call this before the edit is written."""
     query = (
         "UPDATE tasks SET by_since = ? WHERE seq = ? AND iif(json_valid(options), options ->> '$.by', NULL) IS NOT ?"
     )
@@ -206,7 +209,7 @@ def deadline_start(store: Store, row: Row) -> int:
 
 
 def channel_of(store: Store, row: Row) -> str | None:
-    """Where the task's outcome is reported: by itself, by its --each task or by its group."""
+    """The channel that gets the task's outcome: its own, its --each task's or its group's."""
     channel: str | None = store.value(
         """SELECT coalesce(t.options ->> '$.notify', g.notify) FROM tasks t LEFT JOIN groups g USING (group_id)
         WHERE t.seq = ? AND json_valid(t.options)""",
@@ -237,7 +240,7 @@ def remove(store: Store, batch: int) -> None:
 
 
 def look_again(store: Store, tasks: Sequence[int]) -> None:
-    """Have the leader weigh at once the batches in which these tasks have calls."""
+    """Make the leader check at once on the batches that hold calls of these tasks."""
     store.all(
         f"""UPDATE batches SET look_at = 0
         WHERE (state != 'sending' OR owner NOT NULL) AND seq IN (SELECT batch FROM batch_calls WHERE task {_THESE})""",

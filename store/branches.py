@@ -15,7 +15,7 @@ Fate = Literal["waiting", "landed", "discarded"]
 
 
 class Written(Struct):
-    """One task's work on one branch. Its replies and items count as the task, which is None once it is pruned.
+    """One task's work on one branch. Replies and items count as their task. `task` is None once that is pruned.
 
     A `waiting` branch may since have been merged or deleted with plain git.
     """
@@ -36,7 +36,7 @@ class Written(Struct):
 
     @property
     def values(self) -> dict[str, str]:
-        """Of the placeholders in the task's check and setup."""
+        """The values of the placeholders in the task's --check and --setup."""
         return msgspec.json.decode(self.placeholders_json, type=dict[str, str])
 
 
@@ -47,12 +47,12 @@ def _select(store: Store, where: str, *parameters: object) -> list[Written]:
 
 
 def named(store: Store, name: str) -> list[Written]:
-    """Oldest first, as in the next two."""
+    """Every task's record of the branch with this name, oldest first."""
     return _select(store, "b.name = ? ORDER BY b.seq", name)
 
 
 def waiting(store: Store, *, task: int | None = None, group_id: str | None = None) -> list[Written]:
-    """Of one task, of one group's members, or of all."""
+    """The unreviewed branches of one task, of one group or of all tasks, oldest first."""
     if task:
         return _select(store, "+state = 'waiting' AND task = ? ORDER BY b.seq", task)
     return _select(store, "state = 'waiting' AND (?1 IS NULL OR t.group_id = ?1) ORDER BY b.seq", group_id)
@@ -70,7 +70,8 @@ def add(store: Store, name: str, task: int, run: int, commit: str, values: Mappi
         ON CONFLICT DO UPDATE SET run = ?3""",
         [name, task, run, commit, as_json(values)],
     )
-    # Other tasks may have written to it too. Another repository may have a branch of the same name.
+    # Update the tip for the other tasks that wrote to this branch. Another repository may have a branch of the same
+    # name.
     found = [each for each in named(store, name) if each.state == "waiting"]
     workdir = next(each.options.workdir for each in found if each.task == task)
     beside = [(commit, each.seq) for each in found if each.options.workdir == workdir]
@@ -88,7 +89,7 @@ def forget_before(store: Store, ended_at: int) -> None:
 
 
 def keep_of_pruned(store: Store, tasks: Sequence[int]) -> None:
-    """Call this before the tasks go. Their checks still bind a branch that a kept task has written to as well."""
+    """Call this before deleting tasks. Their checks are kept for branches that a surviving task has also written to."""
     query = """UPDATE branches SET task = NULL, options = (SELECT options FROM tasks WHERE seq = branches.task)
         WHERE task IN (SELECT value FROM json_each(?)) RETURNING 1"""
     if store.all(query, [as_json(tasks)]):
@@ -131,7 +132,7 @@ def assign(store: Store, task: int, branch: str, plan_json: str | None = None) -
 
 
 def landings_of(store: Store, name: str, payer: int) -> list[int]:
-    """With their repairs."""
+    """The tasks that land this branch, and those that repair it after a failed landing."""
     query = "SELECT seq FROM tasks WHERE payer = ? AND on_branch = ? AND landing NOT NULL"
     return store.column(query, [payer, name])
 

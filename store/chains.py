@@ -16,7 +16,7 @@ from .rows import Row
 from .runs import Branch
 
 Ending = Literal["success", "failure", "left_behind", "nothing"]
-"""A part is `left_behind` when it is skipped because one before it failed. Any other skip is `nothing`."""
+"""How a chain's task ended a slot. `left_behind` is a skip after a parent failed, and `nothing` is any other skip."""
 
 
 def begin_slot(store: Store, seqs: Iterable[int], root: int, slot: int) -> None:
@@ -35,7 +35,7 @@ def latest_slot(store: Store, seq: int) -> tuple[int | None, Ending | None]:
 
 
 def has_open_slot(store: Store, seq: int) -> bool:
-    """Whether this part has been given a slot that it has not ended."""
+    """Whether the task has been given a slot of its chain and has not ended it yet."""
     return bool(store.all("SELECT 1 FROM chain_slots WHERE task = ? AND ending IS NULL", [seq]))
 
 
@@ -65,7 +65,7 @@ class Parent(Struct, gc=False):
     label: str
     status: Status
     root: int | None
-    """The recurring task whose slots it has, which may be itself."""
+    """The recurring task that gives this one its slots, which may be the task itself."""
     backlog: bool
     replied: bool
     denied: bool
@@ -84,12 +84,12 @@ class Child(Struct, gc=False):
 
 
 def exist(store: Store) -> bool:
-    """A watch needs no link: it counts from its first poll."""
+    """Whether the store has any chain. A watch has no links, but counts from its first poll."""
     return bool(store.value("SELECT EXISTS (SELECT 1 FROM links) OR EXISTS (SELECT 1 FROM item_keys)"))
 
 
 def set_parents(store: Store, rows: Sequence[tuple[Row, Sequence[str]]]) -> None:
-    """Give each task these parents, in place of those that it had."""
+    """Replace each task's parents."""
     store.each("DELETE FROM links WHERE child = ?", [(row.seq,) for row, _ in rows])
     store.each(
         "INSERT INTO links VALUES (?, ?, ?)",
@@ -119,7 +119,7 @@ def children(store: Store, of: Iterable[str]) -> list[Child]:
 
 
 def below(store: Store, starts: Iterable[str]) -> list[Child]:
-    """Each link that leads down from these. What comes after a group comes after each of its members."""
+    """Every link below these tasks or groups. A follower of a group counts as following each of its members."""
     found: list[Child] = []
     seen = level = set(starts)
     while level:
@@ -134,7 +134,7 @@ def has_children(store: Store, parent: str) -> bool:
 
 
 def child_parts(store: Store, parent: str, limit: int) -> list[str]:
-    """The ids of the tasks that come after this, with a group's id for all those of a group."""
+    """The ids of this parent's followers. Followers that belong to a group are listed once, by the group's id."""
     return store.column(
         """SELECT DISTINCT coalesce(child_group, (SELECT id FROM tasks WHERE seq = child)) FROM links
         WHERE parent = ? LIMIT ?""",
@@ -170,7 +170,7 @@ def set_root(store: Store, seq: int, root: int | None) -> None:
 
 
 def followers_of_root(store: Store, root: int) -> list[int]:
-    """The tasks that get a slot for each of this one's."""
+    """The tasks that get a slot whenever this root has one."""
     return store.column("SELECT seq FROM tasks WHERE chain_root = ? AND +status != 'cancelled'", [root])
 
 
@@ -190,8 +190,8 @@ class Said(Struct, gc=False):
     redacted: bool
 
 
-# A recurring task keeps its last reply through later slots, so only `chain_slots` tells what one slot left.
-# A parent that has not ended is one that failed, and was resumed after its follower had begun.
+# A recurring task keeps its last reply through later slots, so only `chain_slots` tells what one slot produced. A
+# parent that has not ended must have failed, and been resumed after its follower began.
 _ENDING = """iif(coalesce(t.anchor, t.chain_root), iif(c.slot IS :slot, coalesce(c.ending, 'failure'), 'nothing'),
     iif(t.status = 'completed', 'success', 'failure'))"""
 _TEXT = f"""coalesce(CASE {_ENDING} WHEN 'success' THEN t.result WHEN 'nothing' THEN NULL
@@ -207,7 +207,7 @@ def said_bytes(store: Store, after: Sequence[str], slot: int, overhead: int) -> 
 
 
 def said(store: Store, after: Sequence[str], slot: int) -> list[Said]:
-    """In the order of `after`, and of the members within a group."""
+    """What each parent hands on, in the order of `after`. A group's members are in their own order."""
     found = store.all(
         f"""SELECT t.group_id, t.seq, t.id, coalesce(t.name, iif({sql_is_named_group("t.group_id")}, t.key, t.id)),
             {_ENDING} IN ('failure', 'left_behind'), EXISTS (SELECT 1 FROM tasks WHERE item_of = t.seq), {_TEXT},
@@ -235,7 +235,7 @@ def branches(store: Store, parent: str) -> list[Branch]:
 
 
 def all_after(store: Store, parent: str) -> list[int]:
-    """Those of a group include the followers of each of its tasks, but none of its own tasks."""
+    """All tasks below a parent. For a group, this includes its members' followers, but not the members themselves."""
     query = "SELECT DISTINCT l.parent FROM links l CROSS JOIN tasks t ON t.id = l.parent WHERE t.group_id = ?"
     members = store.column(query, [parent]) if is_named_group(parent) else []
     return [child.seq for child in below(store, [parent, *members]) if child.group != parent]

@@ -20,9 +20,10 @@ from typing import Self
 
 import apsw
 
-# In the database: SQLite's SHARED lock, and the next byte, on which our processes take turns to open and to close.
+# Byte ranges in the database file: SQLite's SHARED lock, and the next byte, which orders our processes' opens and
+# closes.
 _SHARED, _IN_USE = (0x4000_0002, 510), (0x4000_0200, 1)
-# In the -shm file. Whoever finds `_ATTACHED` free takes the file for stale, and rebuilds it.
+# Byte ranges in the -shm file. A process that finds `_ATTACHED` unlocked treats the file as stale, and rebuilds it.
 _WRITE, _READ_0, _READ_1, _ATTACHED = (120, 1), (123, 1), (124, 1), (128, 1)
 # Our writers lock the byte before `_WRITE` too, so one can lend `_WRITE` to SQLite and still keep the others out.
 _OUR_WRITE = (119, 2)
@@ -48,7 +49,7 @@ def _flock_struct(kind: int, span: tuple[int, int]) -> bytes:
 
 
 def _lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
-    """False if another holds the bytes. Without a descriptor there is nothing to do."""
+    """Take or release an OFD lock. False if someone else holds the bytes. A descriptor of -1 always succeeds."""
     try:
         if descriptor >= 0:
             fcntl.fcntl(descriptor, _F_OFD_SETLK, _flock_struct(kind, span))
@@ -58,7 +59,7 @@ def _lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
 
 
 def _has_ofd_locks(directory: Path) -> bool:
-    """Tried on the directory, since closing a descriptor of the database is the very thing to avoid."""
+    """Test on the directory, since closing a descriptor of the database would drop this process's POSIX locks."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         return _lock(descriptor, fcntl.F_RDLCK, (0, 1))
@@ -69,7 +70,7 @@ def _has_ofd_locks(directory: Path) -> bool:
 
 
 class _Locks:
-    """One process's OFD locks on one database. If it cannot have any, both descriptors stay at -1."""
+    """One process's OFD locks on one database. If OFD locks are unavailable, both descriptors stay at -1."""
 
     def __init__(self, path: Path) -> None:
         self.database = self.index = -1
@@ -80,21 +81,21 @@ class _Locks:
         self._usable = os.access(path, os.W_OK) and _has_ofd_locks(path.parent)
 
     def announce(self) -> bool:
-        """Call it before connecting. False while another process is closing the last connection."""
+        """Mark the database as in use, before connecting. False while another process closes the last connection."""
         with _mutex:
             if self._usable and self.database < 0:
                 self.database = os.open(self._path, os.O_RDWR)
         return _lock(self.database, fcntl.F_RDLCK, _IN_USE)
 
     def attach(self) -> bool:
-        """Call it once SQLite has read the database: any earlier, and it would trust a stale -shm file."""
+        """Take the shared locks. Call this after SQLite's first read, or SQLite would trust a stale -shm file."""
         with _mutex:
             if self._usable and self.index < 0:
                 self.index = os.open(f"{self._path}-shm", os.O_RDWR)
         return _lock(self.database, fcntl.F_RDLCK, _SHARED) and _lock(self.index, fcntl.F_RDLCK, _ATTACHED)
 
     def header(self) -> bytes:
-        """Each commit changes it."""
+        """The header of the -shm file, which changes with every commit."""
         return os.pread(self.index, _HEADER_BYTES, 0) if self.index >= 0 else b""
 
     def has_other_user(self) -> bool:
@@ -169,7 +170,8 @@ class Connection(apsw.Connection):
                 return
             locks, self._open = self._locks, False
             locks.connections -= 1
-            # A `sqlite3` connection that outlives ours is about to lose its own locks, so ours stay for it.
+            # If the host program has a `sqlite3` connection open, this close drops its POSIX locks, so our OFD locks
+            # stay to protect it.
             if last := not locks.connections and not locks.has_other_user():
                 del _locks_by_file[self._file]
                 locks.detach()
@@ -185,7 +187,8 @@ class Connection(apsw.Connection):
     def reading(self) -> Iterator[Self]:
         """Keep checkpoints from overwriting what the block reads.
 
-        `_READ_0` stops them. If one is in progress and holds that, `_READ_1` keeps the next from passing this reader.
+        Locking `_READ_0` blocks checkpoints. If a running checkpoint holds it, `_READ_1` keeps the next one from
+        passing this reader.
         """
         locks, reader = self._locks, object()
         try:
@@ -207,7 +210,7 @@ class Connection(apsw.Connection):
         The lock lasts to the end of the block, so it also covers the checkpoint that may follow a commit.
         """
         try:
-            # A try that had to wait for another writer fails, so the second follows at once.
+            # An attempt that had to wait for another writer always fails, so make a second one at once.
             _wait_for(lambda: self._begin() or self._begin(), self._patience_s)
             yield
         finally:
@@ -219,7 +222,7 @@ class Connection(apsw.Connection):
                     self._end_write()
 
     def checkpoint(self, *, truncate: bool = False) -> int:
-        """Move the log into the database. Gives how many pages are left in it, because a reader still needs them."""
+        """Move the WAL into the database. Returns how many pages remain in the WAL because a reader needs them."""
         with self.write_lock():
             self.execute("COMMIT")  # SQLite checkpoints only outside a transaction.
             if truncate:
@@ -244,7 +247,7 @@ class Connection(apsw.Connection):
             if _lock(locks.index, fcntl.F_WRLCK, _OUR_WRITE) and locks.header() == header:
                 return True
             self._end_write()
-        self.execute("COMMIT")  # It is empty. A rollback would tidy the -shm file under the other writer.
+        self.execute("COMMIT")  # The transaction is empty. A rollback would alter the -shm file under the other writer.
         return False
 
     def _end_write(self) -> None:

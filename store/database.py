@@ -101,7 +101,7 @@ class Store:
 
     @contextmanager
     def cursor(self, sql: str, parameters: Parameters) -> Iterator[Iterator[Any]]:
-        """For a query that may be left before its end. It is a read transaction, so leave it soon."""
+        """Iterate over rows, perhaps not to the end. The block holds a read transaction, so keep it short."""
         try:
             with self._connection().reading() as connection, closing(connection.execute(sql, parameters)) as rows:
                 yield rows
@@ -115,7 +115,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Take the write lock, and sync on the way out. Inside another transaction it is a savepoint."""
+        """Take the write lock, and commit durably at the end. Inside another transaction, this is a savepoint."""
         self._require_in_place()
         nested = (thread := threading.get_ident()) in writing_threads
         try:
@@ -136,18 +136,18 @@ class Store:
                 writing_threads.discard(thread)
 
     def checkpoint(self, *, truncate: bool = False) -> int:
-        """Move the log into the file. Gives how many pages are left in it, because a reader still needs them."""
+        """Move the WAL into the database. Returns how many pages remain in the WAL because a reader needs them."""
         try:
             return self._connection().checkpoint(truncate=truncate)
         except _FAULTS as error:
             raise self._explain(error) from error
 
     def cache_little(self) -> None:
-        """For one of several threads that live long: each connection would otherwise grow a full cache of its own."""
+        """Shrink this thread's page cache. Each long-lived thread would otherwise grow a full cache of its own."""
         self.all("PRAGMA cache_size = -1000")
 
     def make_way(self) -> None:
-        """Between the parts of a long job, leave the lock free for longer than a leader's pause between tries."""
+        """Pause between the parts of a long job, for long enough that a waiting leader gets the write lock."""
         time.sleep(0.015)
 
     def in_parts(self, items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -187,7 +187,7 @@ _MOST_ROWS = 2000
 
 
 def size_of(*columns: str) -> str:
-    """As SQL. `octet_length` reads only a row's header, however long the text is."""
+    """SQL for the total bytes of these columns. `octet_length` reads only a row's header, however long the text is."""
     return " + ".join(f"coalesce(octet_length({column}), 0)" for column in columns)
 
 
@@ -195,14 +195,14 @@ TASK_SIZE = size_of("message", "options", "outside", "last_error", "result")
 
 
 def fitting(sizes: Iterable[int], most_bytes: int) -> int:
-    """How many of the first sizes fit together. One that is too large goes alone."""
+    """How many of the leading sizes fit in `most_bytes` together. At least 1, so an oversized row goes alone."""
     return len(list(takewhile(lambda total: total <= most_bytes, accumulate(sizes)))) or 1
 
 
 def by_size(
     store: Store, table: str, size: str, seqs: Sequence[int], most_bytes: Callable[[], int] = lambda: MIB
 ) -> Iterator[Sequence[int]]:
-    """Each part is measured when it is asked for, as rows may grow meanwhile. No query stays open between parts."""
+    """Split rows into parts of bounded size. Each is measured only when it is needed, as rows may grow meanwhile."""
     query = f"SELECT coalesce({size}, 0) FROM json_each(?) j LEFT JOIN {table} ON {table}.seq = j.value"
     start = 0
     while part := seqs[start : start + _MOST_ROWS]:
@@ -232,7 +232,7 @@ def part_bytes(store: Store) -> int:
 
 
 def checkpoint(store: Store) -> None:
-    """Move the log into the file, so that the next part writes over it. A reader holds that up."""
+    """Checkpoint, so that the next part reuses the WAL's space. Waits for readers that prevent this."""
     deadline = time.monotonic() + _READER_PATIENCE_S
     while True:
         if store.checkpoint() * PAGE_BYTES <= part_bytes(store):
@@ -246,7 +246,7 @@ def checkpoint(store: Store) -> None:
 
 
 def unused_pages(store: Store) -> int:
-    """Those that `give_back` can remove."""
+    """The number of free pages that `give_back` can remove."""
     return int(store.value("PRAGMA freelist_count")) if store.value("PRAGMA auto_vacuum") else 0
 
 
@@ -264,7 +264,7 @@ def give_back(store: Store) -> None:
 
 
 def _vacuum(store: Store, pages: int) -> int:
-    """Gives how many of the pages there was time for. Each costs a search of the unused ones."""
+    """Remove free pages until time is up, and return how many. Each page costs a search of the free list."""
     done, deadline = 0, time.monotonic() + _VACUUM_S
     while done < pages and time.monotonic() < deadline:
         step = min(_VACUUM_STEP_PAGES, pages - done)

@@ -57,7 +57,7 @@ _UNSCHEDULED = "schedule IS NULL AND chain_root IS NULL"
 
 
 class Totals(Struct):
-    """`cost_usd` is None if none of the tasks has a known cost. It leaves out `unpriced_tokens`."""
+    """`cost_usd` is None if no task has a known cost. `unpriced_tokens` are not part of that cost."""
 
     counts: dict[Status, int]
     cost_usd: float | None
@@ -96,7 +96,7 @@ def set_channel(store: Store, group_id: str, notify: str | None) -> None:
 
 
 def with_channels(store: Store, group_ids: Sequence[str]) -> list[tuple[str, str, int | None]]:
-    """Those that have a channel, each with that and its `live_task`."""
+    """The id, channel and `live_task` of each of these groups that has a channel."""
     return store.all(
         """SELECT group_id, notify, live_task FROM groups
         WHERE group_id IN (SELECT value FROM json_each(?)) AND notify IS NOT NULL""",
@@ -115,7 +115,7 @@ def has_live(store: Store, group_id: str) -> bool:
 def live_member(store: Store, group_id: str, last_found: int | None, *, with_scheduled: bool = True) -> int | None:
     """The newest one-shot that has not ended, which is likely to end last.
 
-    Searching back from the member that was `last_found` spares reading the whole group.
+    The search goes back from the member that was `last_found`, to avoid reading the whole group.
     """
     live = "SELECT status, oldest FROM group_counts WHERE group_id = ? AND n AND status IN ('pending', 'paused')"
     if not (spans := store.all(live, [group_id])):
@@ -133,7 +133,7 @@ def live_member(store: Store, group_id: str, last_found: int | None, *, with_sch
 
 
 def members(store: Store, group_id: str, statuses: Sequence[Status] = STATUSES) -> list[int]:
-    """In the order in which they were given."""
+    """The members with these statuses, in the order in which they were loaded."""
     return store.column(
         "SELECT seq FROM tasks WHERE group_id = ? AND +status IN (SELECT value FROM json_each(?)) ORDER BY +seq",
         [group_id, as_json(statuses)],
@@ -170,7 +170,7 @@ def has_recurring(store: Store, group_id: str) -> bool:
 
 
 def forget_empty(store: Store, group_ids: Collection[str | None]) -> None:
-    """A group's cap, spend and channel go with its last task, and do not bind a later group of the same name."""
+    """Delete the cap, spend and channel of groups with no tasks left, so that a later group of that name starts clean."""
     for column in (Groups.group_id, Accounts.owner):
         empty = [~fn.EXISTS(each.select(each.seq).where(each.group_id == column)) for each in (Tasks, Staged)]
         store.all(column.model.delete().where(column.in_(each_of(group_ids)), *empty))
@@ -186,7 +186,7 @@ def counts_with_running(store: Store, group_id: str) -> dict[Status, int]:
 
 
 def counts(store: Store, group_id: str) -> dict[Status, int]:
-    """From running totals, so it costs the same for a group of any size. A running task counts as pending."""
+    """Members by status, read from running totals at a fixed cost. A running task counts as pending."""
     found = dict(store.all("SELECT status, n FROM group_counts WHERE group_id = ? AND n", [group_id]))
     return {status: found[status] for status in STATUSES if status in found}
 
@@ -203,7 +203,7 @@ def totals(store: Store, group_id: str, *, with_scheduled: bool) -> Totals:
 
 
 def first_of_each_agent(store: Store, group_id: str) -> dict[str, int]:
-    """Among the tasks that are not cancelled."""
+    """For each agent, the group's first task that uses it and is not cancelled."""
     return dict(
         store.all(
             """SELECT agent, min(+seq) FROM tasks WHERE group_id = ? AND +status != 'cancelled'
@@ -214,7 +214,7 @@ def first_of_each_agent(store: Store, group_id: str) -> dict[str, int]:
 
 
 def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Tasks with their rows, as many at a time as are safe to hold in memory."""
+    """Split tasks into parts that are safe to hold in memory, together with their input rows."""
     return database.by_size(store, "tasks", SIZE_WITH_ROW, seqs)
 
 
@@ -243,7 +243,7 @@ class Measured(Struct):
 
 
 def measured(store: Store, agent: str, group_id: str | None, opening: str = "") -> Measured | None:
-    """Of the latest 1,000 completed members of a group, or of any group, those whose message has this opening."""
+    """Average the latest 1,000 completed tasks of a group, or of all groups, whose message starts with `opening`."""
     among = "group_id = ?3" if group_id else "+group_id IS NOT ?3"
     ((count, *averages),) = store.all(
         f"""SELECT count(*), avg(size), avg(sent), avg(received), avg(cost), avg(due) > 0.5 FROM (
@@ -268,7 +268,7 @@ class GroupRuns(Struct):
 
 
 def group_runs(store: Store, group_id: str) -> GroupRuns:
-    """Of the group's tasks that have no schedule."""
+    """Sum up the runs of the group's tasks that have no schedule."""
     warns = "r.warnings != '[]' AND r.seq = (SELECT max(seq) FROM runs WHERE task = t.seq)"
     ((nominal_usd, warned, first),) = store.all(
         f"""SELECT total(r.nominal_usd), count(*) FILTER (WHERE {warns}), min(r.seq) FILTER (WHERE {warns})
@@ -284,11 +284,14 @@ def group_runs(store: Store, group_id: str) -> GroupRuns:
 
 
 _CURRENT = "item_of = ?1 AND +group_id IS NOT NULL AND gathered IS (SELECT max(gathered) FROM tasks WHERE item_of = ?1)"
-"""The items of the latest slot. For a task that keeps keys, they are those that it gathered last."""
+"""A condition for the items of task `?1`'s latest slot.
+
+If the task keeps keys, these are the items that it gathered last.
+"""
 
 
 class Used(Struct):
-    """What the items' runs have used and left since their task's last run."""
+    """What the items' runs have used since the last run of their --each task."""
 
     started_at: int | None
     input_tokens: int | None
@@ -297,7 +300,7 @@ class Used(Struct):
     nominal_usd: float | None
     model: str | None
     agent: str | None
-    """One that answered, which may be a fallback."""
+    """An agent that answered, which may be a fallback."""
 
 
 def items_slot(store: Store, task: int) -> int | None:
@@ -331,13 +334,13 @@ def replies(store: Store, task: int) -> list[str | None]:
 
 
 def tally(store: Store, task: int) -> tuple[int, int]:
-    """How many items there are, and how many have a reply."""
+    """How many current items there are, and how many of them have a reply."""
     count, replied = store.all(f"SELECT count(*), count(result) FROM tasks WHERE {_CURRENT}", [task])[0]
     return count, replied
 
 
 def failed_items(store: Store, task: int) -> list[FailedMember]:
-    """Those that did not complete, unless the owner denied them."""
+    """The current items that did not complete, except those that the owner denied."""
     query = f"""SELECT key, id, last_error_category, last_error FROM tasks t
         WHERE {_CURRENT} AND +status != 'completed' AND NOT {DENIED} ORDER BY seq"""
     return [FailedMember(*row) for row in store.all(query, [task])]

@@ -16,21 +16,22 @@ from .tasks import RECURRING_TASKS
 
 Kind = Literal["failed", "missed", "warning", "branch", "reply"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-"""The most pressing first."""
+"""The most urgent kind first."""
 _CLEARED_AT_ONCE = 10_000
 _RUNS_COMPARED = 1000
 _STILL_FAILED = """(SELECT coalesce(sum(n), 0) FROM group_counts
     WHERE group_id = subject AND status IN ('failed', 'blocked'))"""
-# A group's failures count only while its rows are still failed. Those of a recurring member stay, as any task's do.
+# A group's failures count only while its rows are still failed. A recurring member's failures stay, like any other
+# task's.
 _COUNT = f"""iif(kind = 'failed' AND {sql_is_named_group("subject")} AND {_STILL_FAILED} < arrived - seen
     AND NOT EXISTS (SELECT 1 FROM {RECURRING_TASKS} AND +group_id = subject), {_STILL_FAILED}, arrived - seen)"""
-# A group is listed once, under the most pressing of its kinds.
+# A group is listed once, under the most urgent of its kinds.
 _LISTED = f"""inbox i WHERE kind = :kind AND (NOT {sql_is_named_group("subject")} OR {_COUNT} AND NOT EXISTS (
     SELECT 1 FROM inbox WHERE subject = i.subject AND kind IN (SELECT value FROM json_each(:ahead)) AND {_COUNT}))"""
 
 
 class Unseen(Struct):
-    """A row of `inbox`. `task`, `run` and `at` are of the latest run to arrive. `count` runs are still news."""
+    """A row of `inbox`. `task`, `run` and `at` describe the latest run, and `count` is the number of unseen runs."""
 
     seq: int
     subject: str
@@ -44,7 +45,7 @@ class Unseen(Struct):
 
 
 class Earlier(Struct, rename="camel"):
-    """An unseen run that has another error, other warnings or another branch than the later ones of its entry."""
+    """An unseen run whose error, warnings or branch differ from those of the later runs in its entry."""
 
     id: str
     at: int
@@ -61,7 +62,7 @@ def _of_kind(kind: Kind) -> dict[str, str]:
 
 
 def add(store: Store, runs: Sequence[int]) -> None:
-    """These runs have just been closed. Those of one group go in together, which spares a drain most of the work."""
+    """Add runs that have just closed. The runs of one group are inserted as one row, which keeps a drain fast."""
     if runs:
         store.all(
             """INSERT INTO news SELECT max(run), task, sum(count), at, subject, kind
@@ -80,7 +81,7 @@ def count(store: Store, kind: Kind, most: int = MOST_COUNTED) -> int:
 
 
 def listed(store: Store, offset: int, limit: int) -> list[Unseen]:
-    """By kind, and then the latest first."""
+    """A page of the inbox, sorted by kind and then latest first."""
     query = f"SELECT {_COLUMNS} FROM {_LISTED} ORDER BY arrival DESC LIMIT :limit OFFSET :offset"
     found: list[Unseen] = []
     for kind in KINDS:
@@ -95,7 +96,7 @@ def of_subject(store: Store, subject: str) -> list[Unseen]:
 
 
 def earlier(store: Store, row: Unseen, limit: int) -> list[Earlier]:
-    """For the row of a single task. The latest come first."""
+    """The distinct earlier runs behind one task's entry, latest first."""
     found = store.all(
         f"""SELECT r.id, n.at, r.error, r.warnings, r.branch, max(n.run) AS latest FROM (
             SELECT run, at FROM news WHERE task = :task AND kind = :kind AND run <= :run AND at >= :since
@@ -108,7 +109,7 @@ def earlier(store: Store, row: Unseen, limit: int) -> list[Earlier]:
 
 
 def mark_seen(store: Store, shown: Sequence[tuple[int, int]]) -> None:
-    """Each is a row's `seq`, and its `arrived` when it was shown. What has arrived since then stays."""
+    """`shown` has each row's `seq`, and its `arrived` count when it was shown. Later arrivals stay unseen."""
     with store.transaction():
         store.each("DELETE FROM inbox WHERE seq = ? AND arrived <= ?", shown)
         store.each("UPDATE inbox SET seen = ?2, since = NULL WHERE seq = ?1 AND seen < ?2", shown)
@@ -126,13 +127,13 @@ def clear(store: Store, arrival: int) -> None:
 
 
 def forget(store: Store, tasks: Sequence[int], group_ids: Iterable[str | None]) -> None:
-    """These tasks, of these groups, have been removed."""
+    """Remove the entries whose latest run is of one of these tasks, including their groups' entries."""
     subjects = each_of([*map(str, tasks), *group_ids])
     store.all(Inbox.delete().where(Inbox.subject.in_(subjects), Inbox.task.in_(each_of(tasks))))
 
 
 def approvals(store: Store, now: int) -> list[tuple[str, int]]:
-    """The oldest pending approval of each task or group, and how many that has. The oldest come first."""
+    """For each task or group, its oldest pending approval and its number of them. Oldest first."""
     found = store.all(
         f"""SELECT a.id, count(*), min(a.seq) {PENDING}
         GROUP BY iif({sql_is_named_group("t.group_id")}, t.group_id, coalesce(t.item_of, t.seq)) ORDER BY 3""",

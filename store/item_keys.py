@@ -1,7 +1,7 @@
 """The keys that a --once-per task or a watch remembers, and its items, which stay in its group over all slots.
 
-A key has its `value` until an item is made for it. From then on it is never new, and the item answers for it.
-An item is open until a slot has `gathered` its outcome.
+A key holds its `value` until an item is made for it. After that the key is no longer new, and the item records its
+progress. An item is open until a slot has `gathered` its outcome.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ def set_listed_slot(store: Store, task: int, slot: int | None) -> None:
 
 
 def note_listed(store: Store, task: int, entries: Mapping[str, str], gone: Sequence[str] | None, now: int) -> None:
-    """`entries` has each key's value as JSON. With no list of the keys that are `gone`, all others are."""
+    """Record a listing. `entries` has each key's value as JSON. If `gone` is None, every other key is now unlisted."""
     store.all(
         """INSERT INTO item_keys (task, key, value) SELECT ?1, key, value FROM json_each(?2) WHERE TRUE
         ON CONFLICT DO UPDATE SET unlisted_at = NULL, value = iif(value NOT NULL, excluded.value, NULL)
@@ -68,7 +68,7 @@ def members_with(store: Store, each: Row, keys: Sequence[str]) -> list[int]:
 
 
 def update_values(store: Store, each: Row, entries: Mapping[str, str]) -> list[int]:
-    """Give the items that have not completed the values that are now listed. Gives those that changed."""
+    """Give unfinished items their newly listed values. Returns the items that changed."""
     return store.column(
         """UPDATE inputs SET cells = listed.value FROM (
             SELECT t.seq, j.value FROM json_each(?) j CROSS JOIN tasks t ON t.group_id = ? AND t.key = j.key
@@ -79,7 +79,7 @@ def update_values(store: Store, each: Row, entries: Mapping[str, str]) -> list[i
 
 
 def follow_changes(store: Store, each: Row) -> None:
-    """An item that has not begun will read its file as that is now, so it takes the key of the new content."""
+    """Move each unstarted item whose file has changed to the key of the new content, since that is what it will read."""
     group_id = groups.of_items(each)
     waiting = "item_keys k INDEXED BY item_keys_new WHERE task = ? AND value NOT NULL"
     has_item = "SELECT 1 FROM tasks WHERE group_id = ? AND key = k.key"
@@ -95,7 +95,7 @@ def follow_changes(store: Store, each: Row) -> None:
 
 
 def still_there(store: Store, each: Row, items: Sequence[int]) -> list[int]:
-    """These items, less those whose content has gone and whose path a newer file has. They would do that file again."""
+    """Filter out items whose file has been replaced by a newer one, since they would process the new file again."""
     if not (items and each.options.watches_files):
         return list(items)
     unlisted = store.all(
@@ -121,7 +121,7 @@ def live(store: Store, task: int) -> list[int]:
 
 
 def newest_of_each_wait(store: Store, task: int) -> list[int]:
-    """One live item for each set of those that are alike in what may stop them."""
+    """One live item for each combination of wait and daily cap, as a sample of what may block the items."""
     query = f"SELECT max(seq) FROM tasks WHERE {_OPEN} AND completed_at IS NULL GROUP BY +wait_kind, capped"
     return store.column(query, [task])
 
@@ -132,7 +132,7 @@ def stopped(store: Store, task: int) -> list[int]:
 
 
 def undone(store: Store, each: Row, most_failures: float) -> list[int]:
-    """The items that have ended without completing or being denied, and have failed at most so often."""
+    """The items that ended neither completed nor denied, and have failed at most `most_failures` times."""
     items = store.column(
         f"""SELECT t.seq FROM group_counts c CROSS JOIN tasks t INDEXED BY tasks_status
         ON t.status = c.status AND t.seq BETWEEN c.oldest AND c.newest AND +t.group_id = c.group_id
@@ -144,12 +144,12 @@ def undone(store: Store, each: Row, most_failures: float) -> list[int]:
 
 
 def reopen(store: Store, items: Sequence[int], now: int) -> None:
-    """Their deadlines count from now."""
+    """Let a later slot gather these items again. Their --by deadlines count from now."""
     store.all(f"UPDATE tasks SET gathered = NULL, by_since = ?1 WHERE seq {_THESE}", [now, as_json(items)])
 
 
 def cap(store: Store, task: int, after: int) -> None:
-    """Have the items that were added after this task count against the daily limit on caused turns."""
+    """Make the items numbered above `after` count against the daily limit on caused turns."""
     store.all(f"UPDATE tasks SET capped = TRUE WHERE {_OPEN} AND seq > ?2", [task, after])
 
 

@@ -18,13 +18,13 @@ FILE_SCOPE = "file:"
 
 
 def find(store: Store, scope: str, keys: Sequence[str]) -> dict[str, int]:
-    """The tasks that hold any of these keys."""
+    """The task that holds each of these keys, for the keys that are in use."""
     query = "SELECT key, task FROM keys WHERE scope = ? AND key IN (SELECT value FROM json_each(?))"
     return dict(store.all(query, [scope, as_json(keys)]))
 
 
 def add(store: Store, scope: str, keys: Sequence[tuple[int, str | None]]) -> None:
-    """Each entry is a task that has no key yet, and its key if it is to have one."""
+    """Each entry is a task that has no key yet, and the key to give it, if any."""
     store.each("INSERT INTO keys VALUES (?, ?, ?)", [(task, scope, key) for task, key in keys if key])
 
 
@@ -52,28 +52,31 @@ class KeyedTask(Struct, gc=False):
 
     @property
     def paused_by_import(self) -> bool:
-        """An import leaves its tasks paused. If one has run here since, it was its owner who paused it."""
+        """An import leaves its tasks paused. A paused task that has run since then was paused by its owner."""
         return self.row.status == "paused" and not self.has_run
 
 
 def keyed_tasks(
     store: Store, scope: str, *, key: str | None = None, ids: Iterable[str] = (), names: Iterable[str] = ()
 ) -> list[KeyedTask]:
-    """The tasks of a scope, or only its one with this `key`, and any with one of these ids or names. Newest first."""
+    """A scope's tasks (only the one with `key`, if given), plus any task with one of these ids or names.
+
+    Newest first.
+    """
     own = Keys.select(Keys.task).where(Keys.scope == scope, True if key is None else Keys.key == key)
     return _select(store, Tasks.seq.in_(own) | Tasks.id.in_(each_of(ids)) | Tasks.name.in_(each_of(names)))
 
 
 def member(store: Store, group_id: str, key: str) -> KeyedTask:
-    """The task that a group has under a key of its own."""
+    """The member of a group that has this key."""
     return _select(store, (Tasks.group_id == group_id) & (Tasks.key == key))[0]
 
 
 def exportable(store: Store) -> list[KeyedTask]:
-    """Tasks with a name or a schedule that may run again. Text from a webhook would lose its marks in a file."""
+    """The named or scheduled tasks that may run again. Tasks with outside text are left out: a file cannot mark it."""
     live = Tasks.status.in_(["pending", "paused"]) | ((Tasks.status == "blocked") & Tasks.anchor.is_null(False))
     defined = Tasks.schedule.is_null(False) | Tasks.name.is_null(False) | Tasks.chain_root.is_null(False)
-    # Their rows are only shown, never saved, so they can do without their results.
+    # These rows are never saved, so their results need not be read.
     return _select(store, live & defined & Tasks.outside.is_null(), ["NULL" if c == "result" else c for c in COLUMNS])
 
 

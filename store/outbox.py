@@ -22,7 +22,7 @@ _OWNERLESS_KEPT_MS = 7 * limits.DAY_MS
 _PENDING = Outbox.state == "pending"
 _FIRST = Outbox.select(fn.min(Outbox.seq)).where(_PENDING)
 _WAITING = "state = 'pending' AND channel = :channel"
-# An urgent report has such a key until it ends, so the index of keys finds it behind any number of others.
+# An urgent report has a key of this form until it ends, so the index of keys finds it however long the queue is.
 _URGENT = "key GLOB 'urgent-*'"
 _NEXT = f"""coalesce(
     (SELECT min(+seq) FROM outbox INDEXED BY outbox_key WHERE key NOT NULL AND {_URGENT} AND channel = :channel),
@@ -30,8 +30,8 @@ _NEXT = f"""coalesce(
 # A report that has a due time before its first attempt was postponed by quiet hours.
 _POSTPONED = "(attempts = 0 AND due_at > 0)"
 
-# Telegram keeps an update for a day, and may number them afresh after a week with none. Between the two, an offset
-# has nothing left to skip, and could not yet hide a new update.
+# Telegram keeps an update for a day, and may restart its numbering after a week with none. An offset is dropped between
+# those two times, when it has nothing left to skip and cannot yet hide a new update.
 _OFFSET_KEPT_MS = 3 * limits.DAY_MS
 
 
@@ -40,7 +40,7 @@ class Extras(Struct, omit_defaults=True):
 
     task_id: str | None = None
     agent: str | None = None
-    """Who wrote the body, if it is a reply."""
+    """The agent that wrote the body, if the body is a reply."""
     body: tuple[int, int] | None = None
     """Where the reply, the error or the arguments start and end in the text."""
     approval: str | None = None
@@ -52,7 +52,7 @@ class Extras(Struct, omit_defaults=True):
 class Report(Struct):
     """`dropped` counts earlier reports that were given up, which this one will mention.
 
-    Once it has a `message_id`, its text has arrived and only its file is left.
+    A report with a `message_id` has had its text delivered, and only its file is left to send.
     """
 
     seq: int
@@ -121,7 +121,7 @@ def file_of(store: Store, seq: int) -> str | None:
 
 
 def note_text_sent(store: Store, seq: int, message_id: int, spare_file: str | None) -> bool:
-    """Whether a file is left to send: the report's own, or else `spare_file`."""
+    """Record that the text arrived. True if a file is left to send: the report's own, or else `spare_file`."""
     query = """UPDATE outbox SET message_id = ?, dropped = 0, attachment = coalesce(attachment, ?)
         WHERE seq = ? RETURNING attachment NOT NULL"""
     return bool(store.value(query, [message_id, spare_file, seq]))
@@ -145,7 +145,7 @@ def note_attempt(store: Store, seq: int, error: str | None, now: int, *, due_at:
 
 
 def end(store: Store, seqs: Sequence[int], error: str | None, now: int) -> int:
-    """Mark reports as sent or, with an error, as given up. Gives their number plus their `dropped` counts."""
+    """Mark reports as sent or, with an error, as given up. Returns their number plus their `dropped` counts."""
     ended = store.all(
         f"""UPDATE outbox SET state = ?, error = ?, updated_at = ?, text = '', extras = NULL, attachment = NULL,
         key = iif({_URGENT}, NULL, key) WHERE seq IN (SELECT value FROM json_each(?)) RETURNING task, dropped""",
@@ -172,7 +172,7 @@ def withdraw(store: Store, report: Report) -> None:
 
 
 def drop(store: Store, channel: str, seqs: Sequence[int], error: str, now: int) -> None:
-    """Give these up, and have the channel's next report say so."""
+    """Give up these reports, and make the channel's next report say so."""
     _tell_of_dropped(store, channel, end(store, seqs, error, now))
 
 
@@ -182,9 +182,9 @@ def _tell_of_dropped(store: Store, channel: str, count: int) -> None:
 
 
 def surplus(store: Store, channel: str) -> list[int]:
-    """The oldest waiting reports of each task that has too many, and then of the channel.
+    """The reports to drop: the oldest of each task that has too many waiting, and then the oldest of the channel.
 
-    The first in line is spared, as it carries the channel's backoff.
+    The first report in the queue is kept, since it carries the channel's backoff.
     """
     return store.column(
         f"""SELECT seq FROM (
@@ -241,7 +241,7 @@ def recent_failures(store: Store) -> list[tuple[str, str, int]]:
 
 
 def totals(store: Store) -> tuple[int, int, int | None]:
-    """Reports that wait, reports that failed, and since when the oldest has waited, quiet hours aside."""
+    """The numbers of waiting and of failed reports, and when the oldest began to wait, not counting quiet hours."""
     count = Outbox.select(fn.count())
     oldest = store.value(
         f"""SELECT min(iif({_POSTPONED}, due_at, created_at)) FROM outbox
@@ -259,7 +259,7 @@ def latest(store: Store, task: int) -> Delivery | None:
 
 
 def count_repeat(store: Store, task: int, signature: str) -> int:
-    """How many times in a row the task has now failed in this way."""
+    """Count a failure. Returns how many times in a row the task has now failed with this signature."""
     return int(
         store.value(
             "INSERT INTO repeats VALUES (?1, ?2, 1) ON CONFLICT DO UPDATE"
@@ -270,12 +270,15 @@ def count_repeat(store: Store, task: int, signature: str) -> int:
 
 
 def end_repeats(store: Store, task: int) -> int:
-    """How many times in a row the task had failed in one way."""
+    """Clear the task's count of repeated failures, and return it."""
     return store.value("DELETE FROM repeats WHERE task = ? RETURNING count", [task]) or 0
 
 
 def end_group_repeats(store: Store, group_id: str) -> bool:
-    """Clear the failure counts of a group's one-shots. True if it had any, so that its last report was a failure."""
+    """Clear the failure counts of a group's one-shots.
+
+    True if there were any, meaning that its last report was a failure.
+    """
     query = """DELETE FROM repeats WHERE EXISTS (
         SELECT 1 FROM tasks WHERE seq = repeats.task AND group_id = ? AND schedule IS NULL AND chain_root IS NULL)
         RETURNING 1"""
@@ -289,7 +292,7 @@ def bot_offset(store: Store, bot: str, now: int) -> int:
 
 
 def note_update(store: Store, bot: str, update_id: int, now: int) -> None:
-    """Call it in the transaction in which the update takes effect."""
+    """Advance the bot's offset. Call this in the transaction in which the update takes effect."""
     heard = {Bots.next_update: update_id + 1, Bots.heard_at: now}
     store.all(Bots.insert({Bots.bot: bot, **heard}).on_conflict(conflict_target=[Bots.bot], update=heard))
 

@@ -65,7 +65,7 @@ def start_of_result(store: Store, task: int, chars: int) -> str | None:
 
 
 def start_of_input(store: Store, task: int, chars: int) -> str | None:
-    """The row or the item that a task was made from. Of a row, it has the values alone."""
+    """The start of the row or item that a task was made from. A row is shown as its values, without column names."""
     query = """SELECT substr(iif(json_type(cells) = 'object',
         (SELECT group_concat(value, ' · ') FROM json_each(cells) WHERE value != ''), cells ->> '$'), 1, ?)
         FROM inputs WHERE task = ? AND json_valid(cells)"""
@@ -99,7 +99,7 @@ def with_holidays(store: Store) -> list[int]:
 
 
 def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:
-    """The run and the other attempts at its slot, oldest first. Past `limit`, those nearest to the run are kept."""
+    """A run and the other attempts at its slot, oldest first. If there are over `limit`, the nearest are kept."""
     query = """SELECT r.seq FROM runs given CROSS JOIN runs r ON r.task = given.task
         WHERE given.task = ? AND given.id = ?
         AND (r.seq = given.seq OR r.slot = given.slot AND r.attempt > 0 AND given.attempt > 0)
@@ -116,9 +116,9 @@ def denied_since(store: Store, since: int) -> int:
 
 
 def backlog(store: Store, now: int) -> tuple[int, int | None]:
-    """How many due tasks wait, and the oldest slot at the front of a queue. Scheduled ones count up to 10,000.
+    """The number of due tasks that wait, and the oldest slot at the front of a queue.
 
-    The cases of trials are left out.
+    Scheduled tasks are counted only up to 10,000, and the cases of trials not at all.
     """
     waiting: int = store.value(
         f"""SELECT sum(n)
@@ -148,7 +148,7 @@ def busy_workers(store: Store) -> int:
 
 
 def named_recurring(store: Store, limit: int) -> list[tuple[str, int | None, int | None]]:
-    """Name, last success and next slot. Of tasks that share a name, the newest stands for all."""
+    """The name, last success and next slot of each named recurring task. If tasks share a name, the newest is used."""
     rows = store.all(
         f"""SELECT name, last_success_at,
             iif(status = 'pending', max(coalesce(due_at, 0), scheduled_for), NULL), max(seq)
@@ -163,7 +163,7 @@ def damage(store: Store) -> list[str]:
 
 
 def needs(store: Store, since: int) -> list[tuple[str, str | None, str | None, str | None]]:
-    """Each agent, fallback, directory and channel that a task relies on. A blocked one will once it is resumed."""
+    """Each agent, fallback, directory and channel that a task needs. Blocked tasks count, since they may be resumed."""
     options = [fn.json_extract(Tasks.options, f"$.{name}") for name in ("fallback", "workdir", "notify")]
     query = Tasks.select(Tasks.agent, *options).where(_in_use(since), fn.json_valid(Tasks.options))
     return store.all(query.distinct())
@@ -187,7 +187,7 @@ def blocked(store: Store, one_shots_since: int) -> list[int]:
 
 
 def failing(store: Store) -> list[int]:
-    """Recurring tasks that go on, though their last run had an error."""
+    """Pending recurring tasks whose last run had an error."""
     return _newest(store, Tasks.status == "pending", SQL(RECURS), Tasks.last_error.is_null(False))
 
 

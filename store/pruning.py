@@ -26,8 +26,8 @@ from .tasks import CAUSED_TASKS
 
 GENERATED_SESSION = "s-????????-????-4???-*"
 
-# The parents of each task that may still run. One that failed and is kept may be resumed, so its parents stay too.
-# So do the replies in a parent's thread, since a follower with --ask run is handed what they have revised.
+# The parents of each task that may still run, including a failed task that is kept and could be resumed. Replies to
+# those parents count too, since a follower with --ask run is handed the text that they revised.
 _AWAITED = """WITH RECURSIVE awaited (parent) AS (
     SELECT l.parent FROM links l CROSS JOIN tasks c ON c.seq = l.child
     WHERE c.completed_at IS NULL OR c.status IN ('failed', 'blocked') AND c.completed_at > ?2
@@ -42,9 +42,9 @@ _LIMITING = """SELECT value ->> 1 FROM tasks d INDEXED BY tasks_payer, json_each
 # A call in a provider's batch may yet be billed to its task, or to the --each task of its item.
 _IN_BATCHES = """SELECT value FROM batch_calls c CROSS JOIN tasks t ON t.seq = c.task,
     json_each(json_array(t.seq, t.item_of)) WHERE c.batch NOT NULL AND t.completed_at NOT NULL AND value NOT NULL"""
-# An ended task stays while its turn is being stopped, and while tasks descend from it, as they are counted by it.
-# It also stays while a task file lists it, or the next `apply` would run it again; and while a task that comes after
-# it may still run. Items go with their task.
+# An ended task stays while its turn is being stopped, and while live tasks that it caused are counted under it. It also
+# stays while a task file lists it, or the next `apply` would run it again; and while one of its followers may still
+# run. Items are deleted with their task.
 _PRUNABLE = f"""status IN ('completed', 'failed', 'blocked', 'cancelled') AND completed_at <= ?2 AND phase = 'idle'
     AND item_of IS NULL AND NOT EXISTS (SELECT 1 FROM keys WHERE task = tasks.seq AND scope GLOB '{FILE_SCOPE}*')
     AND NOT EXISTS (SELECT 1 FROM tasks i WHERE i.item_of = tasks.seq AND i.phase != 'idle')
@@ -58,14 +58,14 @@ _THESE = "IN (SELECT value FROM json_each(?))"
 
 
 class _History(NamedTuple):
-    """A table in which one task may have many large rows. Rows that share a `key` go together."""
+    """A table in which one task may have many large rows. Rows that share a `key` are deleted together."""
 
     key: str
     texts: tuple[str, ...]
     removal: str = "DELETE FROM {}"
     belongs: str = "h.task = tasks.seq"
     held: str = "0"
-    """The bytes in other tables that may go with a row."""
+    """SQL for the bytes in other tables that may be deleted with a row."""
 
     @property
     def size(self) -> str:
@@ -99,19 +99,19 @@ def prunable(store: Store, ended_by: int) -> list[int]:
 
 
 def caused(store: Store, ended_by: int) -> list[int]:
-    """Those of the prunable tasks that a webhook or an agent made."""
+    """The prunable tasks that a webhook or an agent made."""
     return sorted(store.column(f"SELECT seq FROM {CAUSED_TASKS} AND {_PRUNABLE}", [None, ended_by]))
 
 
 def in_parts(store: Store, candidates: Sequence[int]) -> Iterator[Sequence[int]]:
-    """A task that is too large for one part comes alone, and needs `shorten` first."""
+    """Split tasks into parts that fit one transaction. A larger task comes alone, and needs `shorten` first."""
     return database.by_size(store, "tasks", _SIZE, candidates, lambda: database.part_bytes(store))
 
 
 def shorten(store: Store, task: int, ended_by: int) -> bool:
-    """Remove a part of a task's history, if it has more than one part. False if nothing was removed.
+    """Delete one transaction's worth of a task's history. False if the rest now fits in one, so nothing was deleted.
 
-    The task may yet be resumed, so the steps that it would go on from stay until it goes itself.
+    The steps of its current turn stay, since the task could still be resumed.
     """
     found = store.all(
         f"""SELECT turn, NOT EXISTS (SELECT 1 FROM tasks o WHERE o.session = tasks.session AND o.seq != tasks.seq)
@@ -138,14 +138,14 @@ def shorten(store: Store, task: int, ended_by: int) -> bool:
 
 
 def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int, list[str]]:
-    """Gives the number of tasks removed, and the ids of the sessions that went with them."""
+    """Delete the candidates that are still prunable. Returns their number, and the ids of the deleted sessions."""
     gone = store.column(f"SELECT seq FROM tasks WHERE seq {_THESE} AND +{_PRUNABLE}", [as_json(candidates), ended_by])
     items = store.column(f"SELECT seq FROM tasks WHERE item_of {_THESE}", [as_json(gone)])
     return len(gone), delete(store, [*gone, *items])
 
 
 def remove_retired_items(store: Store, each: int) -> None:
-    """Items of earlier slots stay only while their turn is being stopped, or a follow-up draws on their limits."""
+    """Delete the items of earlier slots, except while a turn is stopping, a batch may bill, or a follow-up needs them."""
     retired = (
         f"item_of = ? AND gathered IS NULL AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
     )
@@ -153,7 +153,7 @@ def remove_retired_items(store: Store, each: int) -> None:
 
 
 def delete(store: Store, seqs: Sequence[int]) -> list[str]:
-    """Whatever state the tasks are in. Gives the ids of the sessions that went with them."""
+    """Delete tasks in any state, with all their data. Returns the ids of the sessions that were deleted too."""
     usage.keep_of_pruned(store, seqs)
     branches.keep_of_pruned(store, seqs)
     store.all(Accounts.delete().where(Accounts.owner.in_(Tasks.select(Tasks.id).where(Tasks.seq.in_(each_of(seqs))))))

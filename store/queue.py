@@ -47,10 +47,10 @@ class ReadyQueue(Struct, gc=False):
     answered: bool
     requester: str
     fallbacks: str
-    """Who may take over, once a leader has noted that. Until then, `NAMES_FALLBACK` if the tasks name one, or ''."""
+    """The agents that may take over, as a leader has noted them. Until then, `NAMES_FALLBACK` or ''."""
     ready_at: int
     held: str | None = None
-    """Set on a copy that is offered to a fallback, which is then its `agent`. This is the tasks' own."""
+    """On a copy of the queue that is offered to a fallback, the tasks' own agent. `agent` is then the fallback."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -65,7 +65,7 @@ class Taken(Struct, gc=False):
 
 
 class Owned(Struct, gc=False):
-    """A session that a leader has taken, with what its head was then."""
+    """A session that a leader has taken, with the traits that its head had at the time."""
 
     session: int
     owner: str
@@ -75,7 +75,7 @@ class Owned(Struct, gc=False):
 
 
 def refresh(store: Store, sessions: Iterable[int], now: int, *, by: str | None) -> None:
-    """Point each session at its head. If a leader other than `by` has taken it, have that one read it again."""
+    """Point each session at its head. If a leader other than `by` has taken the session, flag it as changed instead."""
     parameters = {"sessions": as_json(list(sessions)), "now": now, "by": by}
     store.all(f"UPDATE sessions SET {_POINT_AT_HEAD} WHERE {_THESE} AND +owner IS NULL", parameters)
     store.all(f"UPDATE sessions SET changed = 1 WHERE {_THESE} AND +owner != coalesce(:by, '')", parameters)
@@ -89,7 +89,7 @@ def release(store: Store, sessions: Sequence[int], now: int) -> None:
 
 
 def ready_queues(store: Store) -> list[ReadyQueue]:
-    """Costs one index look-up for each queue, however long it is."""
+    """All ready queues. This costs one index look-up for each, however long the queue is."""
     found: list[ReadyQueue] = []
     key: tuple[object, ...] = ("", -1, -1, "", -1, "", "")
     while rows := store.all(
@@ -144,12 +144,12 @@ def due_heads(store: Store, queue: ReadyQueue, now: int, limit: int) -> list[Row
 
 
 def note_fallbacks(store: Store, noted: Sequence[tuple[str, int]]) -> None:
-    """Each is a `ReadyQueue.fallbacks` and a session. It lasts until the session is next pointed at its head."""
+    """Each entry has a `ReadyQueue.fallbacks` and a session. The note lasts until the session's next `refresh`."""
     store.each("UPDATE sessions SET fallbacks = ? WHERE seq = ?", noted)
 
 
 def put_first(store: Store, sessions: Sequence[int]) -> None:
-    """Call this just before their heads are woken. Backlog then goes to the front of its queue, and not the back."""
+    """Send these sessions to the front of the backlog, not the back. Call this just before waking their heads."""
     store.all(f"UPDATE sessions SET ready_at = 0 WHERE {_THESE} AND +owner IS NULL", {"sessions": as_json(sessions)})
 
 
@@ -159,7 +159,7 @@ def count_due(store: Store, queue: ReadyQueue, now: int, most: int) -> int:
 
 
 def take_changes(store: Store, owner: str) -> list[tuple[int, bool]]:
-    """The owner's sessions that someone changed since it last asked, and whether each is deleted."""
+    """This leader's sessions that others have changed since it last asked, and whether each is deleted."""
     return store.all("UPDATE sessions SET changed = 0 WHERE owner = ? AND changed = 1 RETURNING seq, deleted", [owner])
 
 
@@ -237,7 +237,10 @@ def head(store: Store, session: int) -> Row | None:
 
 
 class Reach(Struct, frozen=True):
-    """`serve` starts everything, or whatever is `requested` if its tick is off. A command starts its own `request`."""
+    """Which tasks a leader may start.
+
+    `serve` starts all, or only `requested` ones if its tick is off. A waiting command starts only its own `request`.
+    """
 
     requested: bool = False
     request: str | None = None
@@ -275,11 +278,11 @@ class Hold(Struct, frozen=True):
 
     @property
     def busy(self) -> bool:
-        """The server answers, and only asks for a wait."""
+        """The server is up, and has only asked for a wait."""
         return self.reason in ("busy", "rate_limit")
 
     def is_overdue(self, now: int, longest_ms: int) -> bool:
-        """Whether it has lasted so long that the slots which wait for it fail."""
+        """Whether the hold has lasted so long that the slots which wait for it fail."""
         return not self.daily and self.reason != "pool" and now - max(self.since, self.excused_until) >= longest_ms
 
     @property
@@ -300,7 +303,7 @@ def lift_hold(store: Store, hold: Hold) -> None:
 
 
 def reconsider_holds(store: Store, now: int) -> None:
-    """Probe at once, and weigh the daily limits again: someone may have mended the cause."""
+    """Probe at once, and check the daily limits again, since the owner may have fixed the cause."""
     store.all("UPDATE holds SET until = ?1 WHERE until > ?1 AND reason != 'rate_limit'", [now])
     store.all("UPDATE holds SET since = ?1 WHERE since > ?1", [now])  # The clock was set back.
 

@@ -31,7 +31,7 @@ Isolation = Literal["none", "worker", "solo"]
 TRIAL = "trial:"
 """The id of a trial's group is this and the name of its caller's lock."""
 CASE = -1
-"""The stored `item_of` of a trial's case. So every list leaves it out as it does an item, though it is of no task."""
+"""The stored `item_of` of a trial's case. It names no task, but makes every list hide the case as it hides items."""
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -52,9 +52,9 @@ class Row(Struct, frozen=True, gc=False):
     chain_root: int | None
     """The recurring task whose slots it follows."""
     item_of: int | None
-    """The --each task of which it is an item."""
+    """For an item, its --each task."""
     payer: int | None
-    """For a follow-up or a reply, the first of the tasks that caused it."""
+    """For a follow-up or a reply, the first task in its line of causes. Its spend is reported under that task."""
     # `tasks.save` writes the fields from here on.
     status: Status
     phase: Phase
@@ -85,9 +85,9 @@ class Row(Struct, frozen=True, gc=False):
     wait_key: str | None
     wait_until: int | None
     turn: str | None
-    """Names the steps that the next attempt goes on from."""
+    """The id of the stored steps from which the next attempt resumes."""
     streak: int
-    """Slots in a row that count toward the breaker."""
+    """Consecutive slots that failed and may have cost money. Too many trip the breaker."""
     tripped_at: int | None
     digest: str | None
     started_at: int | None
@@ -115,17 +115,17 @@ class Row(Struct, frozen=True, gc=False):
 
     @property
     def has_recurring_schedule(self) -> bool:
-        """It has a repeating schedule of its own."""
+        """The task has a repeating schedule of its own."""
         return self.anchor is not None
 
     @property
     def recurring(self) -> bool:
-        """By its own schedule, or by that of its chain's root."""
+        """The task repeats, on its own schedule or on that of its chain's root."""
         return self.anchor is not None or self.chain_root is not None
 
     @property
     def is_watch(self) -> bool:
-        """Damaged options make no watch. `IS_WATCH` is the same condition in SQL."""
+        """False if the options are damaged. `IS_WATCH` is the same condition in SQL."""
         with suppress(msgspec.DecodeError):
             return '"watch":' in self.options_json and bool(self.options.watch)
         return False
@@ -151,7 +151,7 @@ def is_caused(trigger: Trigger) -> bool:
 _read_spans = msgspec.json.Decoder(tuple[tuple[int, int], ...]).decode
 decode_options = msgspec.json.Decoder(Options).decode
 decode_schedule = msgspec.json.Decoder(Schedule).decode
-# These give the same object for the same text, so what they return must never be changed, or reach a caller.
+# These cache their results, which must therefore never be changed or passed to a caller of the API.
 read_options = lru_cache(maxsize=256)(decode_options)
 read_schedule = lru_cache(maxsize=256)(decode_schedule)
 

@@ -1,4 +1,4 @@
-"""Run requests: the work that callers are waiting for. With no `serve`, each command runs that of its own request."""
+"""Run requests: the work that callers are waiting for. With no `serve`, each command runs its own request's work."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ PART = 10_000
 Bound = tuple[int, int, int]
 """A session, and the position and task at which the wanted part of its queue ends."""
 
-# A request that already wants more of a session goes on wanting that.
+# If a request already covers more of a session, it keeps that bound.
 _WANT_MORE = """ON CONFLICT DO UPDATE SET position = excluded.position, task = excluded.task
     WHERE (excluded.position, excluded.task) > (position, task)"""
 _HEAD = "FROM tasks t WHERE t.session = a.session AND t.position IS NOT NULL ORDER BY t.position, t.seq LIMIT 1"
@@ -40,7 +40,7 @@ class Scope(Struct):
 
 
 def _with_items(column: str) -> str:
-    """An item has a session and a group of its own, and belongs where its task does."""
+    """Match items by their --each task, since an item has a session and a group of its own."""
     return f" AND ({column} = :{column} OR item_of IN (SELECT seq FROM tasks WHERE {column} = :{column}))"
 
 
@@ -52,7 +52,7 @@ class Mark(Struct):
 
 
 def due(store: Store, scope: Scope, now: int, limit: int | None = None) -> list[Bound]:
-    """With a limit: the first tasks that can start now, in the order in which a leader would take them."""
+    """The bounds of the due tasks in a scope. With a limit, only the first that can start now, in a leader's order."""
     tasks = f"""SELECT session, seq, slot, position, anchor, backlog, coalesce(due_at, 0) AS due_at FROM tasks
         WHERE {scope.where()} AND (position <= :now OR due_at IS NULL)"""
     if limit is not None:
@@ -68,7 +68,7 @@ def due(store: Store, scope: Scope, now: int, limit: int | None = None) -> list[
 
 
 def of_tasks(store: Store, seqs: Sequence[int], now: int) -> list[Bound]:
-    """For those of these tasks and their items that are due."""
+    """The bounds that cover these tasks and their items, where they are due."""
     return store.all(
         """SELECT session, max(max(coalesce(position, 0), slot)), max(seq) FROM tasks t
         WHERE (seq IN (SELECT value FROM json_each(?1)) OR item_of IN (SELECT value FROM json_each(?1)))
@@ -100,7 +100,7 @@ def add(store: Store, request: str, bounds: Sequence[Bound], due_by: int) -> Non
 
 
 def pass_on(store: Store, handovers: Sequence[tuple[Row, int]], now: int) -> None:
-    """Extend the requests that cover a task to a follower or item that it releases. Each entry is such a pair."""
+    """Each entry has a task and a follower or item that it releases. Extend the task's requests to cover that too."""
     if not requests(store):
         return
     store.each(
@@ -112,7 +112,7 @@ def pass_on(store: Store, handovers: Sequence[tuple[Row, int]], now: int) -> Non
 
 
 def withdraw(store: Store, request: str, *, only_done: bool) -> list[int]:
-    """Remove up to `PART` of a request's sessions, and give them."""
+    """Remove up to `PART` sessions from a request, and return them."""
     return store.column(
         f"""DELETE FROM run_requests WHERE request = ?1 AND session IN (
             SELECT session FROM run_requests a WHERE request = ?1 AND NOT (?2 AND coalesce({_OPEN}, 0)) LIMIT {PART})
@@ -175,7 +175,7 @@ def cost(store: Store, request: str, since: Mark) -> float:
 
 
 def parked(store: Store, scope: Scope, kinds: Sequence[WaitKind]) -> tuple[int | None, int]:
-    """One of the tasks in the scope that have left the queue for a wait of these kinds, and how many have."""
+    """A sample and a count of the scope's tasks that have left the queue for a wait of these kinds."""
     waiting = scope.where("wait_kind IN (SELECT value FROM json_each(:kinds)) AND phase = 'waiting'")
     query = f"SELECT min(seq), count(*) FROM tasks INDEXED BY tasks_waits WHERE {waiting}"
     first, count = store.all(query, scope.parameters(0) | {"kinds": as_json(kinds)})[0]
@@ -183,14 +183,15 @@ def parked(store: Store, scope: Scope, kinds: Sequence[WaitKind]) -> tuple[int |
 
 
 def mark(store: Store) -> Mark:
-    # An open run or a trial's may yet be removed, and then the numbers after the last of the others are used again.
+    # Open runs and a trial's runs may still be deleted, and their numbers used again. So start after the last run that
+    # will stay.
     lasting = f"outcome != 'running' AND (SELECT item_of FROM tasks WHERE seq = task) IS NOT {CASE}"
     closed = store.value(f"SELECT seq FROM runs WHERE {lasting} ORDER BY seq DESC LIMIT 1") or 0
     return Mark(closed + 1, store.column("SELECT seq FROM runs WHERE outcome = 'running'"))
 
 
 def have_run(store: Store, request: str, since: Mark) -> list[str]:
-    """The ids of the tasks in a request's sessions that have had a run since then. An item's task stands for it."""
+    """The ids of the tasks in a request's sessions that have run since the mark. An item is listed as its task."""
     return store.column(
         """SELECT DISTINCT (SELECT id FROM tasks WHERE seq = coalesce(t.item_of, t.seq))
         FROM runs r CROSS JOIN run_requests a ON a.session = r.session AND a.request = ?
@@ -199,7 +200,7 @@ def have_run(store: Store, request: str, since: Mark) -> list[str]:
     )
 
 
-# What a run made of its slot. A one-shot may also end with a record of why it did not run.
+# The status that a run gave its slot. A one-shot may also end with a record of why it did not run.
 _VERDICT = """CASE WHEN outcome IN ('retried', 'interrupted') THEN NULL
     WHEN r.error_category IS 'dependency' THEN 'blocked'
     WHEN r.reason IS 'denied' THEN 'cancelled'

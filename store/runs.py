@@ -74,7 +74,7 @@ class Given(Struct):
     inputs_json: str | None
 
 
-# Takes a task, its slot and whether it recurs. All runs of a one-shot are of its one slot.
+# The parameters are a task, its slot and whether it recurs. A one-shot has one slot, so all of its runs match.
 _OF_SLOT = "task = ?1 AND (slot = ?2 OR NOT ?3)"
 _OPEN_COLUMNS = ", ".join(Open.__struct_fields__)
 
@@ -110,7 +110,7 @@ def is_running(store: Store, row: Row) -> bool:
 
 
 def seq_of(store: Store, task: int, run_id: str) -> int:
-    """This and the next two functions give 0 if there is no such run."""
+    """The number of the run with this id. Like the next two functions, it returns 0 if there is no such run."""
     return store.value("SELECT seq FROM runs WHERE task = ? AND id = ? ORDER BY seq DESC LIMIT 1", [task, run_id]) or 0
 
 
@@ -123,7 +123,7 @@ def next_after(store: Store, task: int, seq: int) -> int:
 
 
 def erase(store: Store, seq: int) -> bool:
-    """Forget a run that never reached its agent. False if it did."""
+    """Delete a run that never reached its agent. False if it did reach it, and is kept."""
     query = """DELETE FROM runs WHERE seq = ? AND input_tokens IS NULL
         AND NOT EXISTS (SELECT 1 FROM steps WHERE task = runs.task AND run = runs.seq) RETURNING task"""
     if task := store.value(query, [seq]):
@@ -140,7 +140,7 @@ def record(store: Store, seq: int, row: Row, passed: Passed, now: int) -> None:
 
 
 def merge_with_previous(store: Store, task: int, seq: int) -> None:
-    """Slots in a row that did not run for one reason share one record, which has the first of them as its slot."""
+    """Merge consecutive slots that did not run for the same reason into one record, which keeps the first slot."""
     previous = store.all(
         """DELETE FROM runs WHERE seq = (SELECT max(seq) FROM runs WHERE task = ?1 AND seq < ?2)
         AND (outcome, error) = (SELECT outcome, error FROM runs WHERE seq = ?2) RETURNING seq, slot, count""",
@@ -187,7 +187,7 @@ def latest_branch(store: Store, task: int) -> str | None:
 
 
 class Yield(Struct):
-    """What a slot has left and cost. The branch is that of its latest attempt."""
+    """A slot's cost, and the branch that its latest attempt left."""
 
     branch: str | None
     diffstat: str | None
@@ -229,7 +229,10 @@ def add_warning(store: Store, seqs: Sequence[int], warning: str) -> None:
 
 
 def absorb(store: Store, run: Open, earlier: Sequence[int]) -> None:
-    """Give a run the steps, output and usage of those that it resumed, and forget them. It has their warnings."""
+    """Merge earlier runs of the same turn into this one: their steps, output and usage.
+
+    It already has their warnings.
+    """
     for seq in earlier:
         for table in ("steps", "output"):
             store.all(f"UPDATE {table} SET run = ? WHERE task = ? AND run = ?", [run.seq, run.task, seq])
@@ -239,7 +242,7 @@ def absorb(store: Store, run: Open, earlier: Sequence[int]) -> None:
 
 
 def last_ending(store: Store, row: Row) -> int:
-    """The run that last ended the current slot, which has been resumed or repeated since. 0 if none has."""
+    """If the current slot has ended before and was resumed or repeated, the run that ended it. Otherwise 0."""
     query = f"""SELECT seq FROM runs WHERE {_OF_SLOT} AND outcome IN ('completed', 'failed', 'blocked')
         ORDER BY seq DESC LIMIT 1"""
     return store.value(query, [row.seq, row.slot, row.recurring]) or 0
@@ -269,7 +272,7 @@ def trim(store: Store, task: int) -> None:
         "SELECT seq FROM runs WHERE task = ? ORDER BY seq DESC LIMIT 1 OFFSET ?", [task, limits.RUNS_KEPT]
     )
     if last:
-        # A watcher's one failure must outlast the thousand quiet runs after it.
+        # Keep runs that are in the inbox, or a thousand quiet runs would push out one unseen failure.
         spared = "(SELECT run FROM inbox WHERE subject = CAST(?1 AS TEXT))"
         store.all(
             f"DELETE FROM runs WHERE task = ?1 AND seq <= ?2 AND outcome != 'running' AND seq NOT IN {spared}",
@@ -285,7 +288,7 @@ def trim(store: Store, task: int) -> None:
 
 
 def keep(store: Store, run: int, digest: str, data: bytes | None) -> bool:
-    """Keep content for as long as this run. False if it is not stored yet, and no `data` was given."""
+    """Keep content for as long as this run exists. False if the content is not stored and no `data` was given."""
     if not store.all("SELECT 1 FROM contents WHERE digest = ?", [digest]):
         if data is None:
             return False
@@ -300,7 +303,7 @@ def content(store: Store, digest: str) -> bytes | None:
 
 
 def keep_inputs(store: Store, run: int, inputs_json: str) -> str:
-    """Store what a run is handed. Gives its digest."""
+    """Store the inputs that a run is handed, and return their digest."""
     from hashlib import sha256
 
     keep(store, run, digest := sha256(data := inputs_json.encode()).hexdigest(), data)
@@ -327,7 +330,10 @@ def is_outdated(store: Store, task: int, revision: int) -> bool:
 
 
 def add_summary(store: Store, row: Row, run: Closed, used: Sequence[object], warnings: Sequence[str]) -> None:
-    """The one run of an --each task's slot. `used` has its items' tokens in and out, cost, nominal cost and agent."""
+    """Insert the run of an --each task's slot.
+
+    `used` has the items' tokens in and out, cost, nominal cost and agent.
+    """
     store.all(
         "INSERT INTO runs (seq, outcome, started_at, finished_at, reply, error, error_category, model, message, reason,"
         " redacted, id, task, session, slot, attempt, revision, warnings, input_tokens, output_tokens, cost_usd,"

@@ -22,7 +22,7 @@ _LARGE_BYTES = 50 * 2**20
 
 
 def prepare(path: Path, migrations: Path = MIGRATIONS, note: Callable[[str], None] = lambda _: None) -> int:
-    """Gives the format that the database then has."""
+    """Create or upgrade the database if need be, and return its format."""
     scripts = sorted(script for script in migrations.iterdir() if script.suffix == ".sql")
     latest = len(scripts)
     if path.exists() and _version(path, latest) == latest:
@@ -53,7 +53,7 @@ def copy(db: apsw.Connection, target: Path) -> None:
 def _sync_parents(state_dir: Path) -> None:
     """A power cut could otherwise take a new directory away, with all that was synced inside it."""
     for parent in state_dir.resolve().parents:
-        with suppress(OSError):  # We did not just make one that we may not read.
+        with suppress(OSError):  # A directory that we cannot read is not one that we just created.
             disk.sync(parent)
 
 
@@ -85,7 +85,8 @@ def _create(path: Path, script: str) -> None:
     with closing(apsw.Connection(str(path))) as db:
         db.set_busy_timeout(_PATIENCE_S * 1000)
         if not path.stat().st_size:
-            # A rollback journal left by a kill at this moment would stop the read-only look in `_version`.
+            # A kill at this moment could leave a rollback journal, which `_version` cannot recover on its read-only
+            # connection.
             db.pragma("journal_mode", "MEMORY")
         db.execute(f"{_INCREMENTAL_VACUUM}; PRAGMA journal_mode = WAL").fetchall()
     with closing(Connection(path, _PATIENCE_S)) as db:
@@ -93,7 +94,7 @@ def _create(path: Path, script: str) -> None:
 
 
 def _upgrade(path: Path, script: str, version: int, note: Callable[[str], None]) -> None:
-    """All of the script or none of it, after a copy of the old file has been made."""
+    """Copy the old file, and then run the script in one transaction."""
     state_dir, kept = path.parent, path.with_suffix(f".format-{version}.sqlite")
     # Holding the lock of `serve` keeps an older one from starting meanwhile.
     serve = locks.Lock.take(state_dir, locks.SERVE, patience_s=0.3) or _refuse(path)
@@ -139,7 +140,7 @@ def _refuse(path: Path) -> NoReturn:
 
 
 class _Progress:
-    """Says what an upgrade is doing, every few seconds. A quick one says nothing."""
+    """Reports an upgrade's progress every few seconds. A quick upgrade reports nothing."""
 
     def __init__(self, note: Callable[[str], None], path: Path) -> None:
         self._note, self._path = note, path
@@ -151,7 +152,7 @@ class _Progress:
         self.show(force=self._path.stat().st_size > _LARGE_BYTES)
 
     def show(self, *, force: bool = False) -> bool:
-        """False tells SQLite to go on."""
+        """This is also SQLite's progress handler, which must return False to let the statement go on."""
         if force or time.monotonic() - self._shown_at >= _PROGRESS_S:
             self._shown_at = time.monotonic()
             took = self._shown_at - self._began

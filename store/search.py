@@ -42,7 +42,8 @@ _VALUES: dict[Sort, tuple[str, str]] = {
 class Place(NamedTuple):
     """A row's sort key. `group` is empty for a task.
 
-    `behind` is -1 if the search is the row's very name, and 1 for a group's task, which a search lists last.
+    `behind` is -1 for a row whose name equals the search, which comes first, and 1 for a group's member, which comes
+    last.
     """
 
     behind: int
@@ -80,7 +81,7 @@ class Query(Struct, kw_only=True):
 
 
 def newest(store: Store, query: Query, before: int = NEWEST) -> list[int]:
-    """For a plain list, whose cursor is the number of a task."""
+    """The tasks numbered below `before`, newest first, for a list whose cursor is a task's number."""
     places, _ = find(store, replace(query, start=Place(0, -before, -before, "")))
     return [-place.minus_seq for place in places]
 
@@ -135,7 +136,7 @@ def _scope(query: Query) -> str:
 
 
 def _reads_all(store: Store, query: Query) -> bool:
-    """One pass over the table is the quickest whole search, unless an index leads to just the few tasks in question."""
+    """Whether to scan the table. That is the quickest complete search, unless an index narrows it to a few tasks."""
     if not query.words or query.pool is not None or query.session is not None:
         return False
     return not (query.group_id and _fits_pool(store, query.group_id))
@@ -165,7 +166,7 @@ def _matches(words: Sequence[str]) -> tuple[str, str, dict[str, str]]:
 def _pattern(word: str) -> tuple[str, str]:
     """An operator with a gap for the pattern, and a pattern in which no character of the word is special.
 
-    LIKE knows only the case of ASCII.
+    LIKE ignores case only in ASCII, so other words use GLOB.
     """
     if word.isascii():
         return "LIKE {} ESCAPE '\\'", "%" + re.sub(r"[%_\\]", r"\\\g<0>", word) + "%"
@@ -175,7 +176,7 @@ def _pattern(word: str) -> tuple[str, str]:
 
 
 def _may_be_id(word: str) -> bool:
-    """Fewer digits would match ids by chance, where words such as `bad` or `2027` were meant."""
+    """An id needs its prefix or six hex digits. Fewer would match ids by chance, for words such as `bad` or `2027`."""
     return bool(re.match("t-.|[0-9a-f]{6}", word))
 
 
@@ -203,14 +204,18 @@ def _pool(store: Store, query: Query) -> tuple[set[int], bool]:
 
 
 def _sources(store: Store, query: Query) -> list[str]:
-    """One for each status, so that a million tasks of one do not push out those of another. `_pool` adds `running`."""
+    """A source for each status, so that a million tasks of one status cannot crowd out another.
+
+    `_pool` adds `running`.
+    """
     statuses, own = set(query.statuses or STATUSES), _scope(query)
     conditions = {
         status: f"status = '{status}'" + f" AND NOT {_RUNNING}" * (status == "pending")
         for status in statuses - {"running"}
     }
     if query.session is not None or query.reached_by:
-        # A session is nearly always the narrower index. It has no status, so it is read just once where that will do.
+        # The index of sessions is nearly always the narrowest. It lacks the status, so read it only once where
+        # possible.
         once = query.is_indexed and not query.statuses
         return [f"tasks WHERE {own} AND +{each}" for each in (["1"] if once else conditions.values())]
     if query.group_id:
@@ -226,7 +231,7 @@ def _sources(store: Store, query: Query) -> list[str]:
         ]
     sources = [f"{_UNGROUPED} AND {each}" for each in conditions.values()]
     if query.words:
-        # The index alone gives these. The query itself then leaves out the items of an --each.
+        # These need only the index. The main query then leaves out the items of an --each.
         sources += [f"tasks INDEXED BY tasks_status WHERE {each}" for each in conditions.values()]
     elif not query.fold:
         sources += [f"tasks INDEXED BY tasks_status WHERE {each} AND {own}" for each in conditions.values()]

@@ -40,7 +40,7 @@ def last_step(store: Store, turn: str | None) -> int | None:
 
 
 def next_answer(store: Store, turn: str | None) -> str | None:
-    """What the leader answered to the tool call that comes after a turn's last step, if it has made that call."""
+    """The stored answer to the `tasks.*` call that follows a turn's last step, if that call has been made."""
     answer: str | None = store.value(f"SELECT answer FROM steps WHERE seq = ({_LAST_STEP})", [turn])
     return answer
 
@@ -59,7 +59,7 @@ def steps_of_run(store: Store, task: int, run_id: str) -> list[Step]:
 
 
 def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str, bool]]) -> None:
-    """Each is a session, the turn that holds any steps, the message, the reply and whether it is a `task reply`."""
+    """Each entry has a session, the turn with its steps if any, the message, the reply and whether it is a `task reply`."""
     store.each(
         "INSERT INTO transcripts (session, turn, message, reply, kept) VALUES (?, ?, ?, ?, ?)",
         [(*start, cut(reply, limits.TOOL_OUTPUT_CHARS), kept) for *start, reply, kept in turns],
@@ -98,7 +98,10 @@ def history(
 
 
 def history_before(store: Store, row: Row, chars: int, run: int) -> tuple[tuple[Step, ...], ...]:
-    """The `history` that this run had. A turn does not name its run, so the first since then is found by its reply."""
+    """The `history` that this run was given.
+
+    Remembered turns do not name their runs, so the first turn since that run is found by its reply.
+    """
     session = row.session
     since = """FROM tasks t CROSS JOIN runs r ON r.task = t.seq
         WHERE t.session = ?1 AND r.seq >= ?2 AND +outcome = 'completed'"""
@@ -114,7 +117,7 @@ def history_before(store: Store, row: Row, chars: int, run: int) -> tuple[tuple[
 
 
 def remembered_steps(store: Store, turn: str | None, message: str, reply: str) -> tuple[Step, ...]:
-    """A finished turn's steps, or else its message and reply. A damaged one must not stop its session's later turns."""
+    """A finished turn's steps, or its message and reply if the steps are missing or damaged."""
     with suppress(msgspec.DecodeError):
         if turn and (steps := steps_of_turn(store, turn)):
             return steps
@@ -122,7 +125,7 @@ def remembered_steps(store: Store, turn: str | None, message: str, reply: str) -
 
 
 def _size(step: Step) -> int:
-    # A message has a cost of its own, or a thousand one-word turns would count for nothing.
+    # Each message has a fixed overhead, or a thousand one-word turns would count for almost nothing.
     return 16 + len(step.content) + sum(len(call.arguments) for call in step.tool_calls)
 
 
@@ -141,7 +144,10 @@ def last_snapshot(store: Store, row: Row) -> str | None:
 
 
 def add_snapshot(store: Store, row: Row, digest: str, text: str) -> None:
-    """A task keeps two: that of its last success, and this one, since its slot may yet fail."""
+    """Store the output of --if-changed.
+
+    The snapshot of the last success is kept too, since this slot may still fail.
+    """
     store.all("DELETE FROM snapshots WHERE task = ? AND digest IS NOT ?", [row.seq, row.digest])
     store.all("INSERT OR IGNORE INTO snapshots (task, digest, text) VALUES (?, ?, ?)", [row.seq, digest, text])
 
@@ -178,7 +184,7 @@ def forget_output(store: Store, task: int, run: int) -> None:
 def steps_and_output(
     store: Store, task: int, run: int, after_step: int, offset: int
 ) -> list[tuple[int, Step] | StoredOutput]:
-    """A run's steps after one, each with its number, and its output from an offset, in the order of their arrival."""
+    """A run's numbered steps after `after_step`, and its output from `offset`, in the order in which they arrived."""
     rows = store.all(
         """SELECT seq, -1, NULL, body FROM steps WHERE task = ?1 AND run = ?2 AND seq > ?3 UNION ALL
         SELECT step, start, source, text FROM output WHERE task = ?1 AND run = ?2 AND start >= ?4 ORDER BY 1, 2""",
@@ -260,13 +266,13 @@ def revive(store: Store, seq: int) -> None:
 
 
 def delete(store: Store, seq: int) -> None:
-    """The row stays while tasks name it."""
+    """Mark the session as deleted, and drop its memory. The row stays, since tasks refer to it."""
     store.all(Sessions.update(deleted=1).where(Sessions.seq == seq))
     store.all(Transcripts.delete().where(Transcripts.session == seq))
 
 
 def find(store: Store, ref: str) -> list[tuple[int, str]]:
-    """The session with this id, or else some of those whose ids start with it."""
+    """The session with this id, or else a few whose ids start with it."""
     visible = Sessions.select(Sessions.seq, Sessions.id).where(SQL(_VISIBLE))
     found = store.all(visible.where(Sessions.id == ref))
     if found or not ref:
@@ -279,7 +285,7 @@ def get(store: Store, seq: int) -> Session:
 
 
 def turns(store: Store, seq: int) -> Iterator[tuple[Step, ...]]:
-    """All that the session remembers, oldest first, read as it is used."""
+    """Every turn that the session remembers, oldest first, read lazily."""
     remembered = Transcripts.select(Transcripts.seq).where(Transcripts.session == seq).order_by(Transcripts.seq)
     texts = remembered.select(Transcripts.turn, Transcripts.message, Transcripts.reply)
     for part in database.by_size(store, "transcripts", database.size_of("message", "reply"), store.column(remembered)):

@@ -99,13 +99,16 @@ def defaulted(store: Store, seq: int) -> list[str]:
 
 
 def made_through_api(store: Store, seq: int) -> bool:
-    """Whether `api.allow` bound whoever made it. A webhook's task is the owner's, since the settings define it."""
+    """Whether the task's creator was limited by `api.allow`.
+
+    A webhook's task is the owner's, as the settings define it.
+    """
     query = "SELECT origin IN ('http', 'mcp') AND trigger_source != 'webhook' FROM tasks WHERE seq = ?"
     return bool(store.value(query, [seq]))
 
 
 def ran_after(store: Store, slot: int, *, made_by: int) -> list[Row]:
-    """Idle recurring tasks that have run for a later slot than this, on schedules set by `made_by`."""
+    """Recurring tasks, not running now, that have run for a slot after `slot` and were scheduled by the time `made_by`."""
     return select(
         store,
         f"""seq IN (SELECT seq FROM {RECURRING_TASKS} AND last_scheduled_at > ? AND anchor <= ?)
@@ -116,7 +119,7 @@ def ran_after(store: Store, slot: int, *, made_by: int) -> list[Row]:
 
 
 def lineage(store: Store, seq: int) -> tuple[int, int]:
-    """The task at the start of a task's chain, and how many steps lead back to it."""
+    """The task that began this one's line of follow-ups, and this one's depth in that line."""
     root, depth = store.all("SELECT coalesce(root, seq), depth FROM tasks WHERE seq = ?", [seq])[0]
     return root, depth
 
@@ -145,7 +148,7 @@ def parts(seqs: Sequence[int]) -> Iterator[Sequence[int]]:
 
 
 def name_of(store: Store, seq: int) -> str | None:
-    """An item goes by the name of its task."""
+    """The task's name. For an item, that of its --each task."""
     query = "SELECT name FROM tasks WHERE seq = (SELECT coalesce(item_of, seq) FROM tasks WHERE seq = ?)"
     name: str | None = store.value(query, [seq])
     return name
@@ -183,7 +186,7 @@ def waiting_on(store: Store, kind: WaitKind, keys: Iterable[str]) -> list[int]:
 
 
 def waiting_on_tasks(store: Store, ids: Iterable[str]) -> list[tuple[int, str]]:
-    """The tasks that wait for one of these, each with the id that it waits for."""
+    """The tasks that wait for any of these tasks, each with the id that it waits for."""
     return store.all(f"SELECT seq, wait_key FROM tasks WHERE wait_kind = ?1 AND {_KEYS}", ["task", as_json(list(ids))])
 
 
@@ -197,14 +200,17 @@ def next_deadline(store: Store) -> int | None:
 
 
 def waiting_for(store: Store, kinds: Sequence[WaitKind], limit: int) -> list[tuple[int, int]]:
-    """For each thing of these kinds that tasks wait for, one of those tasks and their number."""
+    """For each distinct wait of these kinds, a sample task and the number of tasks that share it."""
     query = """SELECT min(seq), count(*) FROM tasks WHERE wait_kind IN (SELECT value FROM json_each(?))
         GROUP BY wait_kind, wait_key LIMIT ?"""
     return store.all(query, [as_json(kinds), limit])
 
 
 class Draft(Struct, array_like=True, gc=False):
-    """A checked task. `slot` is its first slot, if it has a schedule. `cells_json` is the row that it came from."""
+    """A validated task, ready to insert.
+
+    `slot` is its first slot, if it has a schedule, and `cells_json` its input row.
+    """
 
     id: str
     key: str | None
@@ -226,7 +232,7 @@ class Draft(Struct, array_like=True, gc=False):
     folder: str | None = None
     """The absolute path of the folder whose listing gave `cells_json`. A placeholder of --attach may lead there."""
     originals_json: str | None = None
-    """The values of the cells that `cells_json` has only as they are shown, such as dates."""
+    """The typed values of cells that `cells_json` has only as displayed text, such as dates."""
 
 
 class Source(Struct, array_like=True):
@@ -252,7 +258,7 @@ class Inserted(Struct):
 
 
 def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bool = False) -> Inserted:
-    """Add the drafts, except those whose keys their group has. `all_new` spares that look-up."""
+    """Insert the drafts, except those whose keys their group already has. `all_new` skips that look-up."""
     if source.group_id and not all_new:
         known = loaded_as(store, source.group_id, [draft.key for draft in drafts if draft.key])
         drafts = [draft for draft in drafts if draft.key not in known]
@@ -317,7 +323,7 @@ def insert(store: Store, source: Source, drafts: Sequence[Draft], *, all_new: bo
 
 
 def loaded_as(store: Store, group_id: str, keys: Sequence[str]) -> dict[str, int | str | None]:
-    """The checksum under each of these keys that is in use. A task of format 1 has only its message, until an edit."""
+    """The checksum of each of these keys that the group has. For an unedited task of format 1, its message instead."""
     return dict(
         store.all(
             """SELECT key, coalesce(checksum, iif(revision > 1, NULL, message)) FROM tasks
@@ -364,7 +370,7 @@ def loaders(store: Store) -> list[str]:
 
 
 def unstage(store: Store, loader: str) -> tuple[Source, list[Draft]] | None:
-    """Take out a loader's next part, to be inserted in the same transaction. None when it has no part left."""
+    """Remove and return a loader's next part, to be inserted in the same transaction. None if no part is left."""
     body = store.value(
         "DELETE FROM staged WHERE seq = (SELECT min(seq) FROM staged WHERE loader = ?) RETURNING body", [loader]
     )
@@ -372,7 +378,10 @@ def unstage(store: Store, loader: str) -> tuple[Source, list[Draft]] | None:
 
 
 class Spool:
-    """A temporary database. SQLite unlinks its file as it makes it, so not even a crash leaves it behind."""
+    """Holds a large load while it is validated.
+
+    SQLite unlinks this temporary file at once, so no crash leaves it behind.
+    """
 
     def __init__(self) -> None:
         self._db = apsw.Connection("")

@@ -17,7 +17,10 @@ class _Earlier(NamedTuple):
 
 
 class Revised(NamedTuple):
-    """What replies have made of a task's latest slot. `live_reply` is the id of one that has not ended."""
+    """A task's latest slot as the owner's replies have revised it.
+
+    `live_reply` is the id of a reply that has not ended.
+    """
 
     live_reply: str | None
     text: str | None
@@ -97,7 +100,7 @@ def branches(store: Store, task: int, limit: int) -> list[Left]:
 
 
 def branch(store: Store, task: int) -> str | None:
-    """The one that a reply goes on with."""
+    """The branch that a reply continues."""
     left = (earlier.branch for earlier in _before(store, task) if earlier.branch)
     return _named_branch(store, task) or next(left, None)
 
@@ -118,10 +121,10 @@ def conversation(store: Store, task: int, program: str | None) -> str | None:
 
 
 def _before(store: Store, task: int) -> Iterator[_Earlier]:
-    """Newest first, back to the latest slot of the task that began the thread. Nothing if the task is not a reply.
+    """The runs that lead up to a reply, newest first, back to the thread's first task. Empty if the task is no reply.
 
-    Other replies to the same task count, so that answering one report twice is one conversation. A reply to a branch
-    has the runs on that branch.
+    Other replies to the same task count, so that answering one report twice is one conversation. For a reply to a
+    branch, these are the runs on that branch.
     """
     before = NEWEST
     while parent := replied_to(store, task):

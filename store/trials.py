@@ -26,7 +26,7 @@ class Past(Struct):
 
 
 def past_runs(store: Store, task: int, limit: int, *, completed_first: bool = False) -> list[Past]:
-    """The latest first."""
+    """The task's latest runs that a trial can replay, newest first."""
     rows = store.all(
         """SELECT seq, id, slot, outcome, started_at, reply, message,
             (SELECT turn FROM steps WHERE task = ?1 AND run = r.seq),
@@ -55,7 +55,7 @@ def made_with(store: Store, row: Row) -> tuple[str | None, str | None, Options |
 
 
 def triable(store: Store, group_id: str) -> list[int]:
-    """A group's members, but for those that were cancelled or that a guard skipped."""
+    """A group's members, except those that were cancelled or that a guard skipped."""
     query = (
         "SELECT seq FROM tasks WHERE group_id = ? AND (result NOT NULL OR +status NOT IN ('completed', 'cancelled'))"
     )
@@ -63,7 +63,7 @@ def triable(store: Store, group_id: str) -> list[int]:
 
 
 def add(store: Store, cases: Sequence[tuple[int, int, Sequence[Account], bytes]]) -> None:
-    """Each is a task that has just been inserted, its payer, the accounts that it inherits, and its replay."""
+    """Each entry has a newly inserted task, its payer, the accounts that it inherits, and its replay."""
     query = "UPDATE tasks SET payer = ?, accounts = ?, backlog = FALSE WHERE seq = ?"
     store.each(query, [(payer, as_json(charged), seq) for seq, payer, charged, _ in cases])
     store.each("INSERT INTO replays VALUES (?, ?)", [(seq, replay) for seq, _, _, replay in cases])
@@ -79,7 +79,7 @@ def stored(store: Store) -> list[str]:
 
 
 def remove_ended(store: Store, group_id: str) -> None:
-    """A case stays while its turn is being stopped."""
+    """Delete a trial's ended cases, except those whose turn is still being stopped."""
     gone = store.column(
         f"""SELECT seq FROM tasks t WHERE group_id = ? AND +item_of = {CASE} AND phase = 'idle'
         AND (SELECT owner FROM sessions WHERE seq = t.session) IS NULL""",

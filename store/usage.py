@@ -55,7 +55,7 @@ def by_day(store: Store, first_day: str) -> dict[str, tuple[float, int, int, int
 
 
 def by_agent(store: Store, first_day: str, task: int = TOTAL) -> dict[str, tuple[float, int, int, int]]:
-    """Of one task, or of all. The dearest agent comes first."""
+    """The spend of one task, or of all, by agent. The most expensive agent comes first."""
     if task and store.value("SELECT payer != seq FROM tasks WHERE seq = ?", [task]):
         return _of_caused(store, first_day, task)
     used = Spend.input_tokens + Spend.output_tokens + Spend.cost_usd > 0
@@ -76,7 +76,7 @@ def _of_caused(store: Store, first_day: str, task: int) -> dict[str, tuple[float
 
 
 def by_task(store: Store, first_day: str) -> list[tuple[Any, ...]]:
-    """Each line's id, label and group, its number of tasks, the sums, and its nominal cost. Pruned tasks are in it."""
+    """The report's lines: id, label, group, number of tasks, sums and nominal cost. Pruned tasks are included."""
     sums = [fn.sum(column) for column in _AMOUNTS]
     kept = Spend.select(*_LINE, fn.count(Spend.task.distinct()), *sums).join(Tasks, on=Tasks.seq == Spend.task)
     line = [fn.json_extract(Spend.pruned, f"$[{number}]") for number in range(len(_LINE))]
@@ -98,12 +98,12 @@ def branches(store: Store, since: int) -> list[tuple[Any, ...]]:
 
 
 def keep_of_pruned(store: Store, seqs: Sequence[int]) -> None:
-    """Call this before the tasks go. The line of a one-shot that has no name and no group goes with it."""
+    """Keep the spend of tasks that are about to be deleted. A one-shot with no name and no group loses its own line."""
     lasts = Tasks.name.is_null(False) | _GROUPED | SQL(RECURS)
     query = Spend.select(Spend.task, Spend.day, Spend.agent, fn.json_array(*_LINE), *_AMOUNTS)
     query = query.join(Tasks, on=Tasks.seq == Spend.task).where(Spend.task.in_(each_of(seqs)), lasts)
     rows = store.all(query.order_by(Spend.task, Spend.day))
-    # A task is counted in its last row, which any report that has the task includes.
+    # Count each task on its last day only, since any report that includes the task includes that day.
     last = {row[0]: row for row in rows}
     store.each(
         """INSERT INTO spend (
@@ -123,7 +123,7 @@ def nominal(store: Store, first_day: str) -> float:
 
 
 def recurring(store: Store, paid_since: str | None = None) -> list[Recurring]:
-    """Each that will fire. With `paid_since`, only those that have cost money from that day on."""
+    """The recurring tasks that will fire. With `paid_since`, only those that have cost money since that day."""
     rows = store.all(
         f"""SELECT t.seq, t.id, coalesce(t.name, substr(t.message, 1, {_LABEL_CHARS})), t.agent, root.schedule,
             root.anchor, root.seq != t.seq
@@ -138,7 +138,7 @@ def recurring(store: Store, paid_since: str | None = None) -> list[Recurring]:
 
 
 def recent(store: Store, task: int, runs: int, skip_reasons: Sequence[Reason] | None) -> Recent:
-    """A slot that failed before it used anything says nothing of what a slot costs, so it is not counted.
+    """Sum up a task's latest runs. A slot that failed before it used anything says nothing of cost, so it is left out.
 
     Without `skip_reasons`, slots that were skipped for any cause are counted.
     """
@@ -155,7 +155,7 @@ def recent(store: Store, task: int, runs: int, skip_reasons: Sequence[Reason] | 
 
 
 class Quiet(Struct):
-    """Of a task's latest runs: those that were paid for and completed, those of them with no news, and their cost."""
+    """Among a task's latest runs: how many were paid for and completed, how many of those had no news, and their cost."""
 
     paid: int
     quiet: int
@@ -163,9 +163,10 @@ class Quiet(Struct):
 
 
 def quiet(store: Store, task: int, runs: int, *, guarded: bool) -> Quiet:
-    """A run with a branch or a warning has news, whatever it replied.
+    """Count the paid runs that had no news. A run with a branch or a warning has news, whatever it replied.
 
-    For a `guarded` task, only runs to whose message the guard added count, and not those from before it had one.
+    For a `guarded` task, only runs whose message the guard added to count. That excludes runs from before it had a
+    guard.
     """
     (sums,) = store.all(
         """SELECT count(*), count(*) FILTER (WHERE quiet), total(cost_usd) FILTER (WHERE quiet)

@@ -68,7 +68,7 @@ class Result(Struct, rename="camel"):
 
 
 def in_parts(store: Store, seqs: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Tasks, as many at a time as are safe to hold in memory."""
+    """Split tasks into parts that are safe to hold in memory."""
     return database.by_size(store, "tasks", database.TASK_SIZE, seqs)
 
 
@@ -94,7 +94,7 @@ def _task(options_json: str, *values: Any) -> Task:
 
 
 def find(store: Store, ref: str, *, exact: bool) -> list[int]:
-    """The task with this id; or else, unless `exact`, some with this name or this start of an id."""
+    """The task with this id. Failing that, and unless `exact`, a few tasks with this name or this prefix of an id."""
     found = store.column("SELECT seq FROM tasks WHERE id = ?", [ref])
     if found or exact or not ref:
         return found
@@ -125,7 +125,7 @@ def newest_runs(
 
 
 def runs(store: Store, seqs: Sequence[int]) -> Iterator[list[Run]]:
-    """In parts."""
+    """The runs, in parts that are safe to hold in memory."""
     for part in database.by_size(store, "runs", _RUN_SIZE, seqs):
         rows = store.all(
             f"""SELECT {_RUN} FROM json_each(?) j CROSS JOIN runs r ON r.seq = j.value
@@ -156,7 +156,7 @@ def results(store: Store, seqs: Sequence[int]) -> Iterator[Result]:
 
 
 def counts(store: Store) -> dict[Status, int]:
-    """Read from running totals, so it costs the same for any number of tasks."""
+    """Tasks by status, read from running totals, so the cost does not depend on their number."""
     found = dict(
         store.all(
             """SELECT status, sum(n) FROM counts WHERE kind != 'item' GROUP BY status
