@@ -37,7 +37,7 @@ class Daemon:
         self._rate = webhooks.DeliveryRate()
 
     def log_broken_webhooks(self) -> None:
-        """One broken webhook is no reason to refuse to start, and leave every other task unfired."""
+        """Log unusable webhooks. `serve` starts all the same, since refusing would stop every other task."""
         for problem in webhooks.problems(self._state):
             self.log.write("error", "webhook_unusable", error=problem)
 
@@ -46,7 +46,7 @@ class Daemon:
         self._state.store.cache_little()
 
     def obstacles(self) -> list[Obstacle]:
-        """With those that only this process knows of. A broken store must not keep a page from saying so."""
+        """The store's obstacles, plus those that only this process knows. A broken store leaves just the latter."""
         found = [Obstacle("leader", trouble)] if (trouble := self.trouble()) else []
         with suppress(StoreError):
             found += obstacles.current(self.scheduler, self._servers.latest())
@@ -58,10 +58,10 @@ class Daemon:
     def deliver(
         self, name: str, webhook: Webhook, headers: Mapping[str, str], parse: Callable[[], object]
     ) -> Task | str:
-        """The task of a proven delivery, or why it is ignored. `parse` gives its body."""
+        """Create the task for an authenticated delivery, or return why it is ignored. `parse` returns its body."""
         try:
             body = parse()
-            # Before the count, so that unwanted events cannot crowd out wanted ones.
+            # Filter before the rate limit, so that unwanted events cannot crowd out wanted ones.
             if reason := webhooks.reason_to_ignore(name, webhook, body, headers):
                 self.log.write("info", "delivery_ignored", webhook=name, cause=reason)
                 return reason

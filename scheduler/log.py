@@ -37,7 +37,7 @@ class Log(logging.Logger):
         self.write_all([(level, event, fields)], level)
 
     def write_all(self, entries: Sequence[Entry], level: Level = "info") -> None:
-        """Many events in one record: for a tick's thousand turns, making a record each would cost too much."""
+        """Log many events as one record, since a record for each of a tick's thousand turns would cost too much."""
         if entries and (number := _LEVELS[level.upper()]) >= self.level:
             self.handle(logging.makeLogRecord({"name": self.name, "levelno": number, "msg": entries}))
 
@@ -52,7 +52,10 @@ class _Lines(logging.Formatter):
 
 
 class _Stderr(logging.Handler):
-    """A thread does the writing, since a reader that has stopped must not stop the tick. Old lines give way to new."""
+    """Writes on a thread, so that a stalled reader cannot block the tick.
+
+    If the buffer fills, the oldest lines are lost.
+    """
 
     def __init__(self) -> None:
         super().__init__()

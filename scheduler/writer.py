@@ -22,9 +22,9 @@ from .lifecycle.policies import Verdict
 
 
 class Writer:
-    """Use it inside a transaction. It gathers changes, and writes each kind with one statement at the end of a `with`.
+    """Collects changes inside a transaction, and writes each kind with one statement at the end of a `with` block.
 
-    `leader` names the leader that is writing, which needs no telling of changes to the sessions that it has taken.
+    `leader` names the leader that is writing, if any. Its own sessions are not flagged as changed.
     """
 
     def __init__(self, store: Store, now: int, leader: str | None = None) -> None:
@@ -33,9 +33,9 @@ class Writer:
         self._leader = leader
         self.chains = Chains(self)
         self.unrun: list[tuple[Row, runs.Passed, Failure | None]] = []
-        """The slots that it has concluded with no run, for the log and the metrics."""
+        """The slots that ended without a run, for the log and the metrics."""
         self.damage: list[str] = []
-        """A line for the log about each task that it has set aside."""
+        """A log line for each damaged task that was blocked."""
         self._clear()
 
     def __enter__(self) -> "Writer":
@@ -55,9 +55,9 @@ class Writer:
     # Tasks
 
     def insert(self, source: Source, drafts: Sequence[Draft], *, all_new: bool = False, accepted: bool = False) -> int:
-        """Add the drafts whose keys are new, and say how many those were.
+        """Insert the drafts whose keys are new, and return their number.
 
-        Drafts that were `accepted` earlier cannot be refused any more, so those that fit no chain are blocked.
+        Drafts that were `accepted` earlier can no longer be refused, so any with invalid parents are stored as blocked.
         """
         inserted = tasks.insert(self.store, source, drafts, all_new=all_new)
         self.touch(inserted.sessions)
@@ -79,17 +79,20 @@ class Writer:
                 self.fail_unstarted(row, "blocked", Failure("tool", str(error)))
 
     def edit(self, before: Row, after: Row, draft: Draft) -> Row:
-        """Store the definition that `transitions.edit` has given a task. Gives the row to save."""
+        """Store the definition that `transitions.edit` has given a task. Returns the row that the caller must save."""
         after = deadlines.after_edit(self.store, before, after, self.now)
         tasks.redefine(self.store, after, draft.name, draft.defaulted)
         return after if after.revision == before.revision else approvals.ask_again(self, after)
 
     def reconsider(self, seqs: Iterable[int]) -> None:
-        """Have these followers judged by their parents again."""
+        """Decide again, from their parents, whether these followers run."""
         self.chains.reconsider(seqs)
 
     def relink(self, seqs: Sequence[int]) -> None:
-        """These tasks have other parents or another schedule now. They are checked together, at the end."""
+        """Note that these tasks' parents or schedules have changed.
+
+        They are validated together, at the end of the block.
+        """
         self._relinked += seqs
 
     def _link(self, seqs: Sequence[int]) -> None:
@@ -107,7 +110,7 @@ class Writer:
         *,
         report: bool = True,
     ) -> None:
-        """Every verdict on a row ends here: the next row, the slots that did not run, its report and its chain."""
+        """Apply a verdict: save the next row, record the slots that did not run, queue the report and tell the chain."""
         self.save(verdict.row)
         if verdict.passed:
             for passed in filter(None, (verdict.passed, verdict.later)):
@@ -122,7 +125,7 @@ class Writer:
         self.conclude(row, policies.fail_unstarted(row, outcome, failure, self.now))
 
     def set_aside(self, row: Row, error: Exception) -> Verdict:
-        """The verdict on a task that cannot be decided. The caller concludes it."""
+        """The verdict that blocks a damaged task. The caller must pass it to `conclude`."""
         verdict = policies.set_aside(row, error, self.now)
         self.damage.append(f"{row.id} is blocked. {verdict.row.last_error}")
         return verdict
@@ -143,12 +146,12 @@ class Writer:
             self._write_rows()
 
     def end_waits(self, rows: Sequence[Row]) -> None:
-        """They go to the back of their queues, so a run request that wanted them must now reach that far."""
+        """Wake these tasks. They rejoin their queues at the back, so their run requests are extended to reach them."""
         run_requests.pass_on(self.store, [(row, row.seq) for row in rows if row.phase == "waiting"], self.now)
         self._rows += [transitions.wake(row, self.now) for row in rows]
 
     def cap_group(self, group_id: str, max_total_usd: float | None) -> None:
-        """Tasks that wait at the old cap are weighed against the new one when they come to run."""
+        """Set a group's cap, and wake the tasks that waited at the old one. Each is checked again before it starts."""
         accounts.set_cap(self.store, group_id, max_total_usd)
         self.wake("budget", [group_id])
 
@@ -167,19 +170,22 @@ class Writer:
             self._repeated.append((row.seq, run))
 
     def erase_run(self, run: runs.Open) -> bool:
-        """Forget a run that never reached its agent, and leave its number unused. False if it did reach it."""
+        """Delete a run that never reached its agent, without freeing its number. False if it did reach the agent."""
         self._numbers  # noqa: B018 (reads the next number while the run is still there)
         return runs.erase(self.store, run.seq)
 
     def record(self, row: Row, passed: runs.Passed | None) -> None:
-        """Say why slots did not run."""
+        """Record why slots did not run."""
         if passed:
             self._passed.append((self.number_run(), row, passed))
 
     # Sessions
 
     def remember(self, row: Row, reply: str) -> None:
-        """Add a completed turn to its session's memory. What a follower was handed is for that one slot."""
+        """Add a completed turn to its session's memory.
+
+        A follower's steps are left out, since they hold one slot's input.
+        """
         if not row.item_of:
             turn = None if row.turn and row.options.after else row.turn
             is_reply = bool(row.payer and threads.replied_to(self.store, row.seq))
@@ -204,7 +210,7 @@ class Writer:
         self.touch([session])
 
     def touch(self, changed: Iterable[int]) -> None:
-        """Have the heads of these sessions worked out again."""
+        """Recompute the heads of these sessions at the end of the block."""
         self._touched.update(changed)
 
     @cached_property

@@ -1,7 +1,7 @@
 """The accounts as one tick sees them: what is left of each, what calls set aside, and what they are charged.
 
-A call is let in only while the most that the calls in flight can use is less than what is left. So when the last call
-starts, all the others are covered, and a limit is passed by that call at most.
+A call may start only while the calls in flight cannot use up what is left. So when the last call starts, all the others
+are covered, and only that call can pass the limit.
 """
 
 import math
@@ -48,34 +48,34 @@ class Today:
         return accounts.on_day(self._store, self.day)[0]
 
     def usd_left(self, *, backlog: bool) -> float:
-        # Rounded, or the dust of adding up cents could pay for one more call.
+        # Rounded, or a floating-point remainder could pay for one more call.
         return round(self.limits.daily_usd * (BACKLOG_SHARE if backlog else 1) - self.spent_usd(), 9)
 
     def unpriced_tokens(self, agent: str) -> int:
         return accounts.unpriced_tokens(self._store, self.day, agent)
 
     def tokens_left(self, agent: str, *, backlog: bool) -> float:
-        """For an agent that has a key and no known price."""
+        """The day's remaining tokens, for an agent that has a key and no known price."""
         limit = self.limits.daily_unpriced_tokens * (BACKLOG_SHARE if backlog else 1)
         return limit - self.unpriced_tokens(agent)
 
 
 class Ledger:
-    """It reads each balance once, so a tick charges before it asks what is left."""
+    """Each balance is read once and cached, so a tick must make its charges before it asks what is left."""
 
     def __init__(self, store: Store, today: Today) -> None:
         self._store = store
         self._today = today
         self._shared: dict[object, list[Account]] = {}
         self.full: set[Account] = set()
-        """The accounts on which a call waits."""
+        """The accounts for which a call is waiting in this tick."""
         self._new: list[tuple[int, Sequence[Account], Charge]] = []
         self.limit = cache(self._read_limit)
         self.left = cache(self._read_left)
         self._in_batches = cache(self._read_in_batches)
 
     def shared_by(self, row: Row) -> list[Account]:
-        """Read once for all members of a group."""
+        """The task's shared accounts, read once for all members of a group."""
         key = row.item_of, row.group_id, row.payer and row.seq
         if key not in self._shared:
             self._shared[key] = accounts.shared(self._store, row)
@@ -85,9 +85,11 @@ class Ledger:
         return next((account for account in charged if self.left(account, backlog) <= 0), None)
 
     def has_room(self, charged: Sequence[Account], share: float, *, backlog: bool, batch: bool) -> bool:
-        """Whether less than a `share` of what is left is in flight. Once a call must wait, so must those behind it.
+        """Whether less than `share` of what is left is reserved.
 
-        Batches take hours, so an ordinary call needs only its share of what they leave.
+        Once one call must wait, later calls on that account do too.
+
+        Batches take hours, so an ordinary call is judged by its share of what the batches leave.
         """
         for account in charged:
             in_batches = self._in_batches(account) * (1 if batch else share)
@@ -96,7 +98,7 @@ class Ledger:
         return self.full.isdisjoint(charged)
 
     def reserve(self, run: int, charged: Sequence[Account], most: Charge) -> None:
-        """Other leaders see it once `save` has been called."""
+        """Set money aside for a call. Other leaders see the reservation only after `save`."""
         self._new.append((run, charged, most))
         for account in charged:
             self._reserved[account] += most.against(account.kind)
@@ -109,7 +111,10 @@ class Ledger:
         self._new = []
 
     def charge(self, calls: Sequence[tuple[Row, Charge]], day: str) -> set[int]:
-        """Gives the payers."""
+        """Charge these calls to their accounts and to the day's spend.
+
+        Returns the tasks that they are counted under.
+        """
         amounts: dict[Account, float] = defaultdict(float)
         spend = []
         for row, used in calls:
@@ -121,7 +126,7 @@ class Ledger:
         return {payer for payer, _, _ in spend}
 
     def refusal(self, row: Row, account: Account) -> Failure:
-        """Why a task may not go on, given the spent account of a slot."""
+        """The failure of a task whose slot has spent this account."""
         spent, limit = accounts.spent(self._store, account), self.limit(account)
         if account.kind == "tokens":
             used, cause = f"used {spent:.0f} tokens", f"--max-tokens is {limit}."
@@ -150,7 +155,10 @@ class Ledger:
         return accounts.in_batches(self._store, account, self._today.day) if self._has_batches else 0
 
     def _read_limit(self, account: Account) -> float:
-        """Of a group or a slot. It is read from its owner, so an edit reaches all that charge the account."""
+        """The limit of a group or a slot.
+
+        It is read from the owner, so an edit affects every task that charges the account.
+        """
         if account.kind == "group":
             return accounts.cap_of(self._store, account.owner) or math.inf
         owner = tasks.find(self._store, account.owner)

@@ -17,9 +17,9 @@ from ...workers.providers import BYTES_PER_TOKEN
 from ...workers.specs import Agent, no_price
 from .ledger import GROUP_CAP, Ledger
 
-# How much of what is left may be in flight. A crash books all of that as spent.
+# The share of an account's remainder that may be reserved at once. A crash counts all of that as spent.
 _SHARE = 0.75
-# The same, for backlog whose answers may all turn out too long for their limit, and be paid for twice.
+# The share for backlog whose answer length is not known yet. Every answer could be cut, and so be paid for twice.
 _SHARE_OF_UNKNOWN_LENGTH = 0.25
 
 # The output limit until answers of the same kind have been seen. It is above nearly any ordinary answer.
@@ -27,7 +27,7 @@ _FIRST_LIMIT = 8192
 _LOWEST_LIMIT = 1024
 # Models refuse a limit above their own maximum, and every model's maximum is at least this.
 _SAFE_LIMIT = 4096
-# What a call that has no limit is taken to write at most. No limit this large is sent.
+# The most output that a call with no limit is assumed to write. A limit this large is never sent.
 _UNLIMITED_OUTPUT = 131_072
 _GROWTH_AFTER_CUT = 4
 
@@ -58,13 +58,13 @@ class AnswerLengths:
         return len(self._recent.get(kind, ())) >= _ANSWERS_TO_TRUST
 
     def ample(self, kind: Hashable) -> int:
-        """Twice the 99th percentile."""
+        """An output limit that nearly every answer fits: twice the 99th percentile."""
         recent = sorted(self._recent.get(kind) or [0])
         return max(2 * recent[-1 - len(recent) // 100], _LOWEST_LIMIT)
 
 
 class Permits:
-    """One tick's decisions."""
+    """Decides on model calls for the length of one tick."""
 
     def __init__(self, store: Store, ledger: Ledger, agents: Mapping[str, Agent], lengths: AnswerLengths) -> None:
         self._store = store
@@ -75,9 +75,9 @@ class Permits:
         self._ample = cache(lengths.ample)
 
     def decide(self, row: Row, request: PermitRequest) -> Permit | Account | Failure | None:
-        """A permit, with its money set aside; or the account that is spent; or why a limit cannot be kept.
+        """Returns a permit with its money reserved, or the account that is spent, or why a limit cannot be enforced.
 
-        None if the call must wait for calls in flight.
+        Returns None if the call must wait for calls in flight to end.
         """
         ledger, agent = self._ledger, self._agents.get(row.agent) or Agent()
         seen = self._observed(row.agent, _pricing(agent, request))
@@ -106,7 +106,7 @@ class Permits:
         return self._grant(row, agent, request, charged, price)
 
     def learn(self, answered: Sequence[tuple[Row, PermitRequest, Called]]) -> None:
-        """From each answer, how long the next may be and what it may cost."""
+        """Update the expected length and price of the next calls from these answers."""
         prices: dict[tuple[str, str], Observed] = {}
         for row, request, called in answered:
             used, agent = called.usage or Usage(), self._agents.get(row.agent)
@@ -136,7 +136,7 @@ class Permits:
             for kind in ("cost", "tokens")
         )
         permit = Permit(request.run, left_usd=left_usd if left_usd < math.inf else None)
-        if agent.kind().coding:  # It takes no output limit, so its recent calls are all that there is to go by.
+        if agent.kind().coding:  # A coding program takes no output limit, so assume the cost of its recent calls.
             most = Charge(cost_usd=price.per_call if price else None)
         else:
             ample = self._ample(kind := _kind_of_call(row, request))
@@ -165,7 +165,7 @@ def _kind_of_call(row: Row, request: PermitRequest) -> Hashable:
 
 
 def _pricing(agent: Agent, request: PermitRequest) -> str:
-    """What was observed of a coding program on a key says nothing of it on a subscription."""
+    """The key of an agent's observed prices. A coding program's prices on an API key say nothing of a subscription."""
     return f"{agent.pricing} {agent.cli} {request.billing}" if agent.kind().coding else agent.pricing
 
 
@@ -174,7 +174,7 @@ def _output_limit(request: PermitRequest, ample: int, covered: float) -> int | N
     limit: float = request.thinking + ample
     if request.cut_at:
         limit = max(limit, _GROWTH_AFTER_CUT * request.cut_at, _FIRST_LIMIT)
-    # A limit that is sure to cut would only waste the call. This one may then pass the task's limit.
+    # A limit that is sure to cut the answer would waste the call. Without one, this call may pass the task's limit.
     if covered > max(request.cut_at, request.thinking):
         limit = min(limit, covered)
     if request.refused_limit is not None and limit >= request.refused_limit:
@@ -190,7 +190,7 @@ def _expected_price(listed: Price | None, seen: Observed | None) -> Price:
 
 
 def _observe(before: Observed | None, request: PermitRequest, called: Called) -> Observed:
-    """Learn from what a call cost."""
+    """The agent's observed prices, updated with what this call cost."""
     before, used, listed, shown = before or Observed(), called.usage or Usage(), request.price, Price()
     cost = (used.cost_usd or 0) + (called.nominal_usd or 0)
     foreseen = listed.of(used.input_tokens, used.output_tokens) if listed else 0

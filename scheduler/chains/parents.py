@@ -23,7 +23,7 @@ Progress = Ending | Literal["live", "cancelled", "denied"]
 
 
 class ParentState(Struct, gc=False):
-    """How one parent stands. `awaits` is the id of what has yet to end if it is `live`, or else of what has failed."""
+    """The state of one parent. `awaits` is the id of the task or group that is still `live`, or that has failed."""
 
     state: Progress
     cause: str = ""
@@ -41,7 +41,7 @@ class Ruling(Struct, gc=False):
 
 
 def rule(store: Store, row: Row, slot: int | None) -> Ruling:
-    """`slot` is the one that is going through the row's chain, if that recurs."""
+    """Decide a follower's slot from its parents. `slot` is the chain's current slot, or None if it does not recur."""
     options = row.options
     after = options.after or ()
     found = chains.parents(store, after)
@@ -52,12 +52,12 @@ def rule(store: Store, row: Row, slot: int | None) -> Ruling:
         for parent in after
     ]
     ruling = _decide(standings, options.on or "success")
-    # Though its parent has nothing, it may have items to try again or to gather.
+    # A --once-per task runs even if its parent has nothing new, since it may have items to retry or to gather.
     return Ruling("run", ruling.by) if ruling.action == "skip" and options.keeps_keys else ruling
 
 
 def is_left_behind(store: Store, row: Row) -> bool:
-    """Whether a parent's failure has blocked the task and still stands, so that it is no use to resume the task."""
+    """Whether a parent's failure has blocked the task and still stands, so that resuming the task would be useless."""
     blocked = row.status == "blocked" and row.last_error_category == "dependency" and bool(row.options.after)
     return blocked and rule(store, row, None).action == "leave_behind"
 
@@ -102,7 +102,7 @@ def _state(parent: Parent, slot: int | None) -> tuple[Progress, str | None]:
     if parent.status == "cancelled":
         return "denied" if parent.denied else "cancelled", None
     if parent.root:
-        # One that joined the chain after this slot began has no part in it.
+        # A parent that joined the chain after this slot began takes no part in the slot.
         return "live" if parent.slot == slot else "nothing", None
     if parent.status in ("failed", "blocked"):
         return "left_behind" if parent.category == "dependency" else "failure", parent.error
@@ -112,7 +112,7 @@ def _state(parent: Parent, slot: int | None) -> tuple[Progress, str | None]:
 
 
 def _of_group(store: Store, group_id: str, last_awaited: str | None) -> ParentState:
-    """A member that was cancelled is left out, unless all were or the owner denied it."""
+    """The state of a group as a parent. Cancelled members are ignored, unless all are cancelled or one was denied."""
     if member := groups.live_member(store, group_id, tasks.seq_of(store, last_awaited)):
         return ParentState("live", awaits=tasks.id_of(store, member))
     if tasks.loader_of(store, group_id):
@@ -136,9 +136,9 @@ _NAMES_SHOWN = 8
 
 
 def relink(store: Store, seqs: Sequence[int]) -> list[int]:
-    """Call this once these tasks' `after` or schedule has been written. It refuses a cycle, and two roots.
+    """Update links and roots after these tasks' `after` or schedule was written. Refuses a cycle, or two roots.
 
-    Gives the tasks to judge again: these, those whose root has changed, and those that follow a group of theirs.
+    Returns the tasks to reconsider: these, those whose root has changed, and the followers of their groups.
     """
     nodes: dict[str, set[str]] = defaultdict(set)
     for part in tasks.parts(seqs):
@@ -160,7 +160,7 @@ def relink(store: Store, seqs: Sequence[int]) -> list[int]:
 
 
 def _update_roots(store: Store, ids: list[str]) -> Iterator[int]:
-    """Gives the tasks whose root has changed. Parents come first in `ids`, so a root that has been read is final."""
+    """Yields the tasks whose root has changed. `ids` has parents first, so each root is final when it is read."""
 
     @cache
     def roots_of(parents: tuple[str, ...]) -> list[int]:

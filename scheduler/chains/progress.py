@@ -1,4 +1,4 @@
-"""Carry what happens to a task on to those that come after it, and to its items, in the same commit."""
+"""Pass a task's outcome on to its followers and its items, in the same commit."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ STILL_RUNNING = "The chain was still busy with an earlier slot."
 
 
 class Chains:
-    """The part of a `Writer` that moves chains on. It works through a list, so a long chain needs no recursion."""
+    """The part of a `Writer` that advances chains. It uses a work list, so a long chain needs no recursion."""
 
     def __init__(self, writer: Effects) -> None:
         self._writer = writer
@@ -45,7 +45,10 @@ class Chains:
             self.reconsider([seq])
 
     def take_in(self, seq: int, listing: Listing) -> None:
-        """A watch has polled. Some of its items may end in this same tick, so their rows are written first."""
+        """Queue a watch's listing.
+
+        It is applied once this tick's rows are written, since some of its items may end now.
+        """
         self._listings[seq] = listing
         self.reconsider([seq])
 
@@ -63,7 +66,7 @@ class Chains:
         chains.begin_slot(store, [row.seq], root.seq, slot)
         self.resume(row.seq)
         if ending == "nothing":
-            # Those that were skipped along with it are judged again.
+            # The followers that were skipped along with this task get the slot again too.
             below = [seq for seq in chains.all_after(store, row.id) if chains.latest_slot(store, seq) == (slot, ending)]
             chains.begin_slot(store, below := chains.not_cancelled(store, below), root.seq, slot)
             self.reconsider(below)
@@ -75,7 +78,10 @@ class Chains:
             self._pass_over(row, below, passed)
 
     def advance(self) -> bool:
-        """Decide the next step of some listed tasks. Call it once all rows are written. False if the list was empty."""
+        """Decide the next step of some tasks on the work list.
+
+        Call it once all rows are written. False if the list was empty.
+        """
         seqs = list(islice(self._unsettled, tasks.ROWS_AT_ONCE))
         for seq in seqs:
             del self._unsettled[seq]
@@ -87,13 +93,14 @@ class Chains:
         return bool(seqs)
 
     def may_start(self, row: Row) -> bool:
-        """For the tick, about a task that is due. A follower's parents may have changed since it was released."""
+        """The tick's last check on a due task. A follower's parents may have changed since it was woken."""
         store = self._store
         if row.has_recurring_schedule and not row.begun and chains.open_slot(store, row.seq) is not None:
             self._writer.conclude(row, policies.skip(row, STILL_RUNNING, self._writer.now, reason="chain_busy"))
             return False
         slot = row.slot if row.chain_root else None
-        # A turn that has begun goes on if its steps hold its input, or if it handles a failure whose task was resumed.
+        # A begun turn continues if its steps already hold its input, or if it handles the failure of a parent that was
+        # resumed since.
         goes_on = row.begun and (row.turn or row.options.on in ("failure", "any"))
         # An --each that has made its items has no more need of its parent.
         goes_on = goes_on or (row.options.each and groups.has_items(store, row))
@@ -111,7 +118,7 @@ class Chains:
         if once.fan_out(self._writer, row, listing) if row.options.keeps_keys else each.fan_out(self._writer, row):
             self.reconsider([row.seq])
 
-    # What the writer reports
+    # Called by the writer
 
     def note(self, row: Row, verdict: Verdict) -> None:
         """Remember a verdict on a recurring task, with its earlier row, until the new row has been written."""
@@ -138,13 +145,13 @@ class Chains:
         self._after_ending(ended)
 
     def _sit_out(self, row: Row) -> None:
-        """A follower that is not pending must not hold up the slot that is going through its chain."""
+        """End the chain slot of a follower that is not pending, so that it does not hold up the others."""
         ending: Ending = "failure" if row.status == "blocked" else "nothing"
         if chains.end_slot(self._store, row.seq, ending, row.last_error if ending == "failure" else None):
             self._writer.record(row, Passed("skipped", row.slot, 1, f"The task was {row.status}."))
 
     def _break_off(self, row: Row) -> None:
-        """A follower was paused with a current slot. The owner may not know that this costs the chain that slot."""
+        """End the slot of a follower that was paused in it, and tell the owner, who may not expect the chain to lose the slot."""
         store, writer = self._store, self._writer
         if not chains.end_slot(store, row.seq, "nothing", None):
             return
@@ -180,7 +187,10 @@ class Chains:
             self._pass_over(row, below, passed)
 
     def _after_ending(self, rows: list[Row]) -> None:
-        """These tasks' slots have ended. So must any items that they still have, and their waiters may go on."""
+        """These tasks' slots have ended.
+
+        Stop any items that they still have, and reconsider the tasks that wait for them.
+        """
         if not (ended := {row.id: row for row in rows}):
             return
         for paused, stop in ((True, self._stopped_after_turn), (False, self._cancelled)):
@@ -191,8 +201,8 @@ class Chains:
             self.reconsider(seq for seq, _ in waiters)
 
     def _pass_over(self, root: Row, below: list[int], passed: Passed) -> None:
-        """Slots of the root that did not run are skipped all the way down."""
-        # What a watch does not see in one slot, it sees in the next.
+        """Record the root's skipped or missed slots as skipped for every follower."""
+        # A busy watch loses nothing, since its next poll finds the same entries.
         store, busy = self._store, passed.reason in ("chain_busy", "overlap") and not root.is_watch
         cause = STILL_RUNNING if busy else f"{tasks.label(store, root.seq)} did not run. {passed.why}"
         rows = [row for row in tasks.get_many(store, below) if row.status != "cancelled"]
@@ -204,7 +214,7 @@ class Chains:
             notices.about_skips(store, [root, *rows], key, cause, self._writer.now)
 
     def _stop_below(self, stopped: list[Row]) -> None:
-        """Cancelling flows to followers. Pausing flows to a one-shot's items, and ends a recurring task's slot."""
+        """Cancel the followers of cancelled tasks, and pause the items of paused ones."""
         store = self._store
         # A task that cancels itself still has its last slot, which goes on down the chain.
         if cancelled := [row.id for row in stopped if row.status == "cancelled" and not row.last_slot]:
@@ -218,18 +228,18 @@ class Chains:
     def _change(self, seqs: list[int], transition: Callable[[Row], Row]) -> None:
         for part in tasks.parts(seqs):
             for row in tasks.get_many(self._store, part):
-                # A blocked part of a recurring chain is not over: the parts below it still get slots.
+                # A blocked task in a recurring chain has not ended for good: its followers still get slots.
                 if row.status not in ENDED or (row.chain_root and row.status == "blocked"):
                     self._writer.save(transition(row))
 
     def _cancelled(self, row: Row) -> Row:
         if running := runs.is_running(self._store, row):
-            # Its leader must hear of this, even if that is the one that writes it.
+            # Flag the session as changed, even if the leader that is running it is the one writing this.
             queue.refresh(self._store, [row.session], self._writer.now, by=None)
         return transitions.cancel(row, self._writer.now, running=running)
 
     def _stopped_after_turn(self, item: Row) -> Row:
-        """A pause lets running turns finish."""
+        """For the items of a paused task: pause one that is running, so its turn can finish, and cancel any other."""
         return self._paused(item) if runs.is_running(self._store, item) else self._cancelled(item)
 
     def _paused(self, row: Row) -> Row:
@@ -270,11 +280,11 @@ class Chains:
         elif row.status != "pending":
             if slot is not None:
                 self._sit_out(row := _with_slot(row, slot, backlog=False))
-                writer.save(row)  # This wakes those that wait for it.
+                writer.save(row)  # Saving the row wakes the tasks that wait for it.
         elif options.each and (begun := groups.items_slot(store, row.seq)) is not None and slot in (None, begun):
             row = _with_slot(row, begun, backlog=row.backlog)
             awaited = tasks.seq_of(store, row.wait_key)
-            # After waiting for a reply to its parent, it has yet to ask the owner and restart its items.
+            # A task that waited for a reply to its parent must still ask the owner and restart its items.
             if resumed or row.phase == "ready" or (awaited and threads.replied_to(store, awaited)):
                 self._start(row)
             else:
@@ -311,14 +321,17 @@ class Chains:
         return bool(row.chain_root and tasks.get(self._store, row.chain_root).status == "cancelled")
 
     def _start(self, row: Row) -> None:
-        """An --each needs no worker, so it queues only if it has to ask first."""
+        """Queue the task.
+
+        An --each needs no worker, so it makes its items at once unless it must ask the owner first.
+        """
         if row.options.each and not row.options.asks_to_start:
             self.fan_out(row)
         else:
             self._writer.save(transitions.wake(row, self._writer.now))
 
     def _revive_below(self, row: Row) -> None:
-        """Followers that this task's failure blocked or skipped wait for it again, and so do theirs."""
+        """Make the followers that this task's failure blocked or skipped wait for it again, and so on down the chain."""
         store, now = self._store, self._writer.now
         nodes = [row.id, *filter(groups.is_named_group, [row.group_id])]
         slot, ending = chains.latest_slot(store, row.seq)
@@ -333,7 +346,7 @@ class Chains:
 
 
 def _keeps_items(row: Row) -> bool:
-    """Whether its items outlast the end of its slot."""
+    """Whether the task's items outlive its slot."""
     with suppress(DecodeError):
         return row.status == "pending" and row.options.keeps_keys
     return False

@@ -23,14 +23,14 @@ from ..lifecycle.inputs import UnusableInput
 from ..lifecycle.policies import Effects
 
 _FENCE = re.compile(r"^ {0,3}(```|~~~)[^\n]*+\n(.*?)^ {0,3}\1", re.MULTILINE | re.DOTALL)
-# A line starts the array, or a sentence of three words or more that ends in a colon.
+# The array starts a line, or follows a sentence of three or more words that ends in a colon.
 _ARRAY_START = re.compile(r"\A(?:[^\s\[{]++ ){2,}[^\s\[{]++(?<=:) (?=\[)|^[ \t]*+(?=\[)", re.MULTILINE)
 _ARRAY_END = re.compile(r".*\](?=\.?[ \t\r]*$)", re.MULTILINE | re.DOTALL)
 _SPREAD_JSON = re.compile(r"""^[\[{][ \t\r]*\n(?:[ \t]|["{\[])""", re.MULTILINE)
 
 
 def split(reply: str, most: float = limits.ITEMS) -> list[object]:
-    """A JSON array, alone, in a code fence or among sentences; or else the lines that are not empty."""
+    """Split a reply into items: a JSON array, whether alone, in a code fence or amid prose; or else its non-empty lines."""
     text = reply.removeprefix("\ufeff").strip()
     if text == NO_REPLY:
         return []
@@ -51,7 +51,7 @@ def split(reply: str, most: float = limits.ITEMS) -> list[object]:
 
 
 def _without_prose(text: str) -> str:
-    """Only the array, if the text is one with words around it. A list of lines may also have one such as `[1]`."""
+    """Extract an array that has prose around it. A plain list of lines is kept, even if one line looks like `[1]`."""
     if not ((start := _ARRAY_START.search(text)) and (end := _ARRAY_END.match(text, start.end()))):
         return text
     array, before, after = end[0], text[: start.end()], text[end.end() :]
@@ -69,7 +69,7 @@ def _array(text: str) -> list[object]:
 
 
 def _refuse_broken_array(text: str) -> None:
-    """Lines such as `[INFO] x` are items. The lines of a broken array would be nonsense, each of them paid for."""
+    """Refuse invalid JSON, whose lines would each become a paid, useless item. Lines such as `[INFO] x` are fine."""
     if re.match(r"""\[\s*(["'{]|$)|\[[ \t\r]*\n""", text) and not re.match(r"\[[^\n]*\][^\n]*\n\s*\[", text):
         raise UnusableInput("The reply starts like a JSON array, and is not valid JSON. Give that task a --schema.")
 
@@ -91,7 +91,7 @@ def require_fields(names: Sequence[str], values: Sequence[object]) -> None:
 
 
 def drafts(store: Store, row: Row, values: Mapping[str, object]) -> list[Draft]:
-    """An item for each key. A task that keeps keys gets those that fit the limit on size, and the rest wait."""
+    """Draft an item for each key. If they are too large together, a task that keeps keys gets those that fit."""
     options_json = as_json(derivation.options_for("item", row.options))
     rights = "\n".join(sessions.rights_in(store, sessions.id_of(store, row.session)))
     template, size, made = Template(row.message, "item"), 0, list[Draft]()
@@ -115,9 +115,9 @@ NONE_DONE = "Each new item was denied, or skipped by its condition."
 
 
 def fan_out(writer: Effects, row: Row) -> bool:
-    """Make the items of the current slot. If it has them already, those that have not completed go on.
+    """Create the current slot's items. If the slot already has items, requeue those that have not completed.
 
-    False if the slot has ended instead. Otherwise, call `await_items` once the writer has written its rows.
+    Returns False if the slot has ended instead. Otherwise, call `await_items` once the writer has written its rows.
     """
     store, now = writer.store, writer.now
     if not groups.has_items(store, row):
@@ -145,9 +145,12 @@ def fan_out(writer: Effects, row: Row) -> bool:
 
 
 def edited(writer: Effects, items: Sequence[Row], made: Sequence[Draft]) -> Iterator[Row]:
-    """The items as they would be made now, since their task may have been edited. The caller saves them."""
+    """Apply their task's current definition to these items, since it may have been edited.
+
+    The caller saves the rows.
+    """
     store = writer.store
-    # Whoever is running one must read it again, even if that is the leader that writes this.
+    # Flag their sessions as changed, even if the leader that is running one is the one writing this.
     queue.refresh(store, [item.session for item in items], writer.now, by=None)
     for item, draft in zip(items, made, strict=True):
         yield writer.edit(item, transitions.edit(item, draft, running=runs.is_running(store, item)), draft)
@@ -177,7 +180,7 @@ def gather(writer: Effects, stored: Row, number: int, used: groups.Used, busy_un
     row = replace(stored, attempts=stored.attempts + 1, started_at=used.started_at or now)
     run = runs.Closed(number, "failed", used.started_at or now, now, model=used.model)
     if failure:
-        # A key is paid for only a few times, so one bad item is no cause to slow the task down.
+        # A failing key is retried only a few times, so it must not trip the breaker and slow the whole task.
         paid = bool(used.cost_usd) and not row.options.keeps_keys
         told = verdict = policies.end_slot(row, "failed", failure, now, busy_until=busy_until, paid=paid)
         run.error, run.error_category = failure.message, failure.category
@@ -195,7 +198,7 @@ def gather(writer: Effects, stored: Row, number: int, used: groups.Used, busy_un
 
 
 def break_off(writer: Effects, row: Row, cause: str) -> None:
-    """The slot ends before its items have. Its run keeps what they cost, since the next slot removes them."""
+    """End a slot whose items have not ended. Its run keeps their cost, since the next slot deletes them."""
     used, now = groups.items_used(writer.store, row.seq), writer.now
     run = runs.Closed(
         writer.number_run(), "skipped", used.started_at or now, now, None, cause, "dependency", used.model
@@ -220,5 +223,5 @@ def _failure(store: Store, row: Row, total: int) -> Failure | None:
 
 
 def _readable(replies: list[str | None]) -> str:
-    """For a report, in place of the JSON array."""
+    """The replies as a report shows them, in place of the JSON array."""
     return "\n\n".join(reply for reply in replies if reply and reply != NO_REPLY) or NO_REPLY

@@ -1,6 +1,6 @@
 """The slots of an --each that does each key once: one with --once-per, or a watch.
 
-A slot makes items for the keys that are new, and gathers the items that have ended. One that has to wait stays, and a
+A slot makes items for the new keys, and gathers the items that have ended. An item that has to wait stays open, and a
 later slot gathers it.
 """
 
@@ -30,7 +30,7 @@ STILL_WAITING = "Its items are waiting, and a later slot will have their replies
 
 
 def fan_out(writer: Effects, row: Row, listing: Listing | None) -> bool:
-    """As `items.fan_out`. A watch has a `listing`, and a follower has its parent's reply."""
+    """Like `items.fan_out`. The keys come from a watch's `listing`, or else from the parent's reply."""
     store, now = writer.store, writer.now
     try:
         if listing or not groups.has_items(store, row):
@@ -55,13 +55,13 @@ def _from_parent(store: Store, row: Row) -> Listing:
     for value in values:
         found = placeholders.of_item(template.names, value)
         parts = [as_text(found[name]) for name in template.names]
-        # Items that lack the key's fields must not pass for one another.
+        # An item that lacks the key's fields is keyed by its whole value, so that such items stay distinct.
         entries.setdefault(as_key(template.fill(parts)[0] if any(parts) else as_text(value)), as_json(value))
     return Listing(len(entries), entries)
 
 
 def _take_in(writer: Effects, row: Row, listing: Listing) -> bool:
-    """Make items for the new keys, and bring back those that are owed. False if there are none of either."""
+    """Make items for the new keys, and requeue failed or stopped items. False if there was nothing to do."""
     store = writer.store
     if listing.size:
         item_keys.note_listed(store, row.seq, listing.entries, listing.gone, writer.now)
@@ -89,7 +89,7 @@ def _take_in(writer: Effects, row: Row, listing: Listing) -> bool:
 
 
 def restart(writer: Effects, row: Row) -> None:
-    """The task was resumed or edited. That reaches each item that is not done, even one that was given up."""
+    """After a resume or an edit, update the live items and requeue the undone ones, even those that were given up."""
     undone = item_keys.undone(writer.store, row, math.inf)
     _update(writer, row, item_keys.live(writer.store, row.seq), [*undone, *item_keys.stopped(writer.store, row.seq)])
 
@@ -107,7 +107,10 @@ def _update(writer: Effects, row: Row, changed: Sequence[int], owed: Sequence[in
 
 
 def await_items(writer: Effects, row: Row) -> None:
-    """Wait for the items that can go on. Those that need the owner hold up no slot, and the rest only this one."""
+    """Wait for the items that can make progress, or gather the slot.
+
+    Items that wait for the owner never hold a slot open. Items of a held agent do so only until the next slot is due.
+    """
     store, now = writer.store, writer.now
     live, deadline = tasks.get_many(store, item_keys.newest_of_each_wait(store, row.seq)), None
     if row.recurring and not row.last_slot:
@@ -120,7 +123,7 @@ def await_items(writer: Effects, row: Row) -> None:
     if live:
         writer.save(_waiting(row, Wait("task", live[-1].id, deadline), now))
         return
-    # If the next slot has just come, that one still polls.
+    # If the wait ended because the next slot is due, that slot must not count as an overlap.
     busy_until = min(now, (row.wait_until or now + 1) - 1)
     if not item_keys.any_ended(store, row.seq):
         cause = STILL_WAITING if item_keys.live(store, row.seq) else NOTHING_NEW
@@ -132,7 +135,7 @@ def await_items(writer: Effects, row: Row) -> None:
 
 
 def _waiting(row: Row, until: Wait, now: int) -> Row:
-    """A watch that is paused, and was run by hand, sees that slot through."""
+    """Make the task wait. A paused watch that was run by hand keeps its place, so that it finishes that slot."""
     if row.status == "pending":
         return transitions.wait(row, until)
     return transitions.suspend(transitions.wake(row, now), until)

@@ -12,7 +12,7 @@ from ..lifecycle.notices import ERROR_CHARS, RECOVERED
 
 
 def review(store: Store, changed: Iterable[str | None], now: int) -> None:
-    """A group in which tasks have changed owes a report while it has a live one, and sends it once it has none."""
+    """Track the live tasks of these changed groups, and queue a group's report once its last task has ended."""
     if not (group_ids := [group_id for group_id in changed if group_id and is_named_group(group_id)]):
         return
     for group_id, channel, was_live in groups.with_channels(store, group_ids):
@@ -25,7 +25,10 @@ def review(store: Store, changed: Iterable[str | None], now: int) -> None:
 
 
 def _report(store: Store, group_id: str, last: int) -> str | None:
-    """`last` is the member that ended last. Every edit of the group reached it, so its `notify_on` counts."""
+    """The report's text, if any.
+
+    `last` ended last, so every edit of the group reached it, and its `notify_on` applies.
+    """
     from shlex import quote
 
     totals, name = groups.totals(store, group_id, with_scheduled=False), group_name(group_id)

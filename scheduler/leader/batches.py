@@ -1,7 +1,7 @@
 """The leader's part in `--by`: gather suspended calls into batches, and have workers send, poll and collect those.
 
-A batch and the most that it can cost are committed before a worker hears of it. If that worker is cut off, another
-looks for the batch at the provider, and its calls are sent again only if it is not there.
+A batch and its reservation are committed before a worker is told to send it. If that worker is cut off, another looks
+for the batch at the provider, and its calls are sent again only if it is not there.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ class Workers(Protocol):
 
 
 class Batcher:
-    """All that must last is in the store. An errand has the negative of its batch's number, which no run has."""
+    """Durable state is all in the store. An errand's run number is minus its batch's number, so it matches no run."""
 
     def __init__(self, pool: Workers, pacer: Pacer) -> None:
         self._pool = pool
@@ -74,13 +74,13 @@ class Batcher:
         self._gather_at = 0
         self.on_errands = False
         self.gathering = False
-        """It is about to send a batch."""
+        """A batch is about to be sent."""
         self._paused: dict[str, int] = {}
-        """Until when each agent is sent no batch."""
+        """For each agent whose provider was busy, when it may be sent a batch again."""
         self._sizes: dict[str, int] = {}
-        """The most calls in a batch, for the agents that have found one too many."""
+        """A lower limit on a batch's calls, for each agent whose provider has refused a batch as too large."""
         self._denied: set[str] = set()
-        """Agents whose key was refused for a batch. If that outlasts their hold, it is good only for ordinary calls."""
+        """Agents whose key was refused for a batch. After a second refusal, their calls are made as ordinary ones."""
 
     def receive(self, work: UnitOfWork, events: Sequence[Event]) -> None:
         if not events or not batches.exist(work.store):
@@ -104,7 +104,7 @@ class Batcher:
                     self._end_errand(work, ours.pop(number))
 
     def tend(self, work: UnitOfWork, reach: Reach | None, liveness: Callable[[str], Liveness]) -> None:
-        """With no `reach`, it only notes whether its errands are over."""
+        """Start the errands that are due. With no `reach`, start none, and only note whether any are still running."""
         if not batches.exist(work.store):
             self.on_errands = self.gathering = False
             return
@@ -139,11 +139,14 @@ class Batcher:
                 self.gathering, self._gather_at = True, min(self._gather_at, work.now + again_ms)
 
     def _gather_soon(self, now: int) -> None:
-        """Calls have been gathered, or money or a provider has come free."""
+        """Look at the unsent calls again soon: there are new ones, or money or a provider has become free."""
         self.gathering, self._gather_at = True, min(self._gather_at, now + _LOOK_AGAIN_MS)
 
     def _advance(self, work: UnitOfWork, reach: Reach, calls: Gathered, stored: list[Batch]) -> int | None:
-        """Send the next batch of these calls if it is time. Gives how soon there is more to do, if that is known."""
+        """Send the next batch of these calls if it is time.
+
+        Returns the milliseconds until there is more to do, if known.
+        """
         store, now, size = work.store, work.now, self._sizes.get(calls.agent, MOST_CALLS)
         agent = work.settings.agents.get(calls.agent)
         load = self._load(work, calls.agent, calls.deadline, calls.first_at)
@@ -157,7 +160,7 @@ class Batcher:
             return 0
         if now < self._paused.get(calls.agent, 0) <= now + deadlines.RETRY_MS:
             return None
-        # One at a time, since Anthropic's batches can be told apart only by their time and size.
+        # Send one batch at a time, since Anthropic's batches can be told apart only by their time and size.
         if sending := next((each for each in stored if each.state == "sending" and each.agent == calls.agent), None):
             return deadlines.QUIET_MS if sending.owner else None
         quiet_at = min(calls.last_at + deadlines.QUIET_MS, calls.first_at + _LONGEST_GATHERING_MS)
@@ -202,7 +205,8 @@ class Batcher:
             batch.hurried = now >= deadlines.cut_off(deadline, load)
             if batch.hurried:
                 _report_if_late(work, batches.calls_in(store, batch.seq)[0], deadline, load)
-        # A cancel sends the calls that are still wanted to the back of the provider's queue.
+        # Cancelling makes the calls that are still wanted queue again, so do it only at the cut-off or once half are
+        # unwanted.
         if batch.state == "open" and not batch.cancelled_at and (batch.hurried or 2 * wanted <= batch.size):
             batch.cancelled_at = now
         agent = _as_sent(batch, work.settings.agents.get(batch.agent))
@@ -247,7 +251,10 @@ class Batcher:
             self._close(work, batch, news)
 
     def _close(self, work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
-        """No more answers will come. The calls that are left go into another batch, if that is worth a try."""
+        """Close a batch that will give no more answers.
+
+        Its remaining calls go into another batch, or become ordinary.
+        """
         store, now, rest = work.store, work.now, batches.calls_in(work.store, batch.seq)
         again = news.end in ("unsent", "busy")
         if news.end == "ended":
@@ -257,7 +264,7 @@ class Batcher:
                 self._sizes[batch.agent] = min(self._sizes[batch.agent] * 5 // 4, MOST_CALLS)
         elif news.end == "busy":
             self._paused[batch.agent] = batch.look_at = now + deadlines.RETRY_MS
-            if batch.provider_id:  # It was taken, and then found to pass the provider's limit on queued tokens.
+            if batch.provider_id:  # The provider accepted it, and then found it over the limit on queued tokens.
                 self._sizes[batch.agent] = max(batch.size // 2, _FEWEST_CALLS)
         elif news.end == "denied" and batch.agent not in self._denied:
             again = True
@@ -288,7 +295,7 @@ def _waiting(work: UnitOfWork, calls: Sequence[Call]) -> list[tuple[Call, Row]]:
 
 
 def _start_afresh(work: UnitOfWork, calls: Sequence[Call]) -> None:
-    """Their tasks wait for the agent or the budget as any task does, and then ask again."""
+    """Drop these calls and requeue their tasks, which wait for the agent or the budget as usual and then call again."""
     batches.drop(work.store, [call.run for call in calls])
     work.writer.end_waits([row for _, row in _waiting(work, calls)])
 
@@ -311,7 +318,10 @@ def _has_next_agent(work: UnitOfWork, row: Row, agent: str) -> bool:
 
 
 def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple[Permit, bytes]], bool]:
-    """The calls that the money covers, with their requests, and whether a spent limit has stopped any others."""
+    """Reserve money for as many calls as it covers.
+
+    Returns their permits and requests, and whether a limit stopped any.
+    """
     permits, funded, held, refused, size = settlement.permits(work), [], [], [], 0
     for call, row in waiting:
         asked = replace(row, agent=call.agent)
@@ -325,12 +335,15 @@ def _fund(work: UnitOfWork, waiting: list[tuple[Call, Row]]) -> tuple[list[tuple
         elif decision:
             refused.append(call)
     _start_afresh(work, held)
-    _take_back(work, refused, "ordinary")  # Its turn is refused that call too, and ends with the cause.
+    _take_back(work, refused, "ordinary")  # The ordinary call is refused too, which ends the turn with the cause.
     return funded, bool(held or refused)
 
 
 def _take_answers(work: UnitOfWork, batch: Batch, news: BatchNews) -> None:
-    """Results may be read twice, but a call leaves its batch in the commit that charges it."""
+    """Store and charge answers.
+
+    A call leaves its batch in the same commit, so reading results twice charges nothing twice.
+    """
     given = {answer.run: answer for answer in news.answers}
     found = _rows(work, batches.calls_in(work.store, batch.seq, list(given)))
     if not found:
@@ -365,7 +378,10 @@ def _charge(work: UnitOfWork, batch: Batch, calls: list[tuple[Call, Row, Usage |
 
 
 def _take_back(work: UnitOfWork, calls: Sequence[Call], state: Literal["gathered", "ordinary"]) -> None:
-    """A call is forgotten if its task has been edited, or no longer waits for it. That turn then asks again."""
+    """Move calls to this state.
+
+    A call whose task was edited or no longer waits is dropped, and its turn calls again.
+    """
     if not calls:
         return
     kept, forgotten = [], []
@@ -395,7 +411,7 @@ def _report_if_late(work: UnitOfWork, call: Call, deadline: int, load: Load) -> 
 
 
 def _without_secrets(agent: Agent) -> Agent:
-    """Its address may have a password, and its headers a key."""
+    """The agent without its secrets: its address may have a password, and its headers a key."""
     return replace(agent, url=agent.url and shown_url(agent.url), headers={}, params={}, system_prompt=None)
 
 

@@ -54,7 +54,7 @@ def _continued(store: Store, row: Row) -> Branch | None:
 
 
 def _answered(store: Store, row: Row) -> Row:
-    """The task that began the thread, or the earliest of it that has not been pruned."""
+    """The first task of the row's thread that has not been pruned."""
     for seq in threads.members(store, row.seq):
         for found in tasks.get_many(store, [seq]):
             return found
@@ -62,7 +62,7 @@ def _answered(store: Store, row: Row) -> Row:
 
 
 def _words(store: Store, row: Row) -> tuple[str | None, ...]:
-    """None stands for the day."""
+    """The words that a new branch is named for. None stands for the slot's day."""
     name, key = tasks.name_of(store, row.seq), tasks.key_of(store, row.seq) or ""
     if row.item_of:
         each = tasks.get(store, row.item_of)

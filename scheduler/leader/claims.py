@@ -43,7 +43,7 @@ class Room(Protocol):
 
 
 class Capacity:
-    """`elsewhere` are the turns that other leaders have in flight."""
+    """Counts the turns in flight, to tell how many more may start. `elsewhere` are those of other leaders."""
 
     def __init__(
         self, work: UnitOfWork, pool: Room, endpoint: Callable[[str], PacedEndpoint | None], elsewhere: Sequence[Owned]
@@ -66,10 +66,10 @@ class Capacity:
         self.more_next_tick = self.free < free
 
     def room(self, task: Row | ReadyQueue) -> int:
-        """For tasks like this one."""
+        """How many more turns of tasks like this one may start."""
         work = self._work
         room = min(self.free, work.settings.max_concurrent.get(task.agent, _UNLIMITED) - self.in_flight[task.agent])
-        # What a queue's tasks will do is not known before they are read, so an agent is judged by those in flight.
+        # Whether a queued task starts processes is unknown until it is read, so judge by the agent's turns in flight.
         if self._spawning[task.agent] or not work.settings.kind_of(task.agent).confined:
             room = min(room, work.settings.workers.most_spawning_turns - self._spawning.total())
         if not task.answered and (endpoint := self._endpoint(task.agent)):
@@ -108,7 +108,10 @@ class _Plan(Struct, gc=False):
     options: Options
     timeout_ms: int
     spawns: bool
-    """The turn may start processes that last: its agent's own, a guard's or a tool's. Reading files is as heavy."""
+    """The turn may start processes, for its agent, a guard or a tool.
+
+    Reading attachments counts too, as it is as heavy.
+    """
 
 
 def _plan(settings: Settings, agent: str, options_json: str) -> _Plan:
@@ -128,7 +131,7 @@ class Takeover(NamedTuple):
 
 
 class Admitted(Struct, gc=False):
-    """A row to run, the steps that earlier attempts at its slot committed, and what it is handed."""
+    """A task that may start, with the steps that earlier attempts at its slot committed, and its inputs."""
 
     row: Row
     steps: tuple[Step, ...]
@@ -145,7 +148,7 @@ class Gates:
         self._spent: dict[tuple[object, ...], accounts.Account | None] = {}
 
     def admit(self, row: Row, *, deleted: bool) -> Admitted | None:
-        """None if the row does not start. `deleted` says that its session is."""
+        """Make the last checks on a task. None if it does not start. `deleted` says that its session was deleted."""
         work = self._work
         if deleted and row.recurring:
             sessions.revive(work.store, row.session)
@@ -172,7 +175,7 @@ class Gates:
     def _admit(self, row: Row) -> Admitted | None:
         work, writer, options = self._work, self._work.writer, row.options
         if (call := batches.call_of(work.store, row) if row.turn else None) and call.state in ("gathered", "sent"):
-            writer.save(transitions.suspend(row, Wait("batch", call.agent)))  # It was paused meanwhile.
+            writer.save(transitions.suspend(row, Wait("batch", call.agent)))  # It was paused and resumed while its call waited.
             return None
         verdict = policies.choose_slot(row, work.now) if row.schedule_json else None
         # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
@@ -202,7 +205,7 @@ class Gates:
         return Admitted(row, steps, handed, call, placeholders.values(work.store, row))
 
     def _stop_at_limit(self, row: Row, spent: accounts.Account) -> None:
-        """A group waits for its cap to be raised. Items and follow-ups end at their task's limit, as any run does."""
+        """At a group's cap, the task waits for a higher one. At the limit of the task that caused it, it is blocked."""
         work = self._work
         if spent.kind != "group":
             work.writer.fail_unstarted(row, "blocked", work.ledger.refusal(row, spent))
@@ -224,7 +227,7 @@ class Assigner(Room, Protocol):
 
 
 class Claim:
-    """`last_served` lasts from tick to tick, so that agents take turns."""
+    """Starts one tick's turns. `last_served` lasts from tick to tick, so that agents are served in rotation."""
 
     def __init__(
         self,
@@ -260,7 +263,7 @@ class Claim:
         self._serve([each for each in due if each.backlog])
 
     def plan_next(self) -> list[ReadyQueue]:
-        """Call this once the claims are written. Sets the next wake, and gives the due queues that may be stuck."""
+        """Set the next wake-up, and return the due queues that may be stuck. Call this once the claims are written."""
         work, capacity = self._work, self._capacity
         ours = list(filter(self._reach.covers, self._queues()))
         for each in ours:
@@ -276,31 +279,31 @@ class Claim:
         return [each for each in due if each.held or not self._takeovers.has_hope(each)]
 
     def _queues(self) -> list[ReadyQueue]:
-        """Those of a held agent are there again for each fallback that may serve them."""
+        """All ready queues. A held agent's queue is listed again for each fallback that may serve it."""
         own = queue.ready_queues(self._work.store)
         return own + [offer for each in own for offer in self._takeovers.offers(each)] if self._work.holds.all else own
 
     def _choose_probes(self, due: list[ReadyQueue]) -> list[ReadyQueue]:
-        """Each probe of a held agent is another task, so that one which is always refused cannot keep up the hold."""
+        """Probe a held agent with a different task each time, so that one task that is always refused cannot prolong the hold."""
         work = self._work
         for hold in work.holds.all.values():
             held = [each for each in due if each.agent == hold.agent and not each.answered and self._reach.covers(each)]
             if not hold.daily and (able := [each for each in held if self._capacity.room(each) > 0]):
                 turn, number = divmod(hold.probes, len(able))
                 due = [each for each in due if each is able[number] or each not in able]
-                # Backlog needs no help: a session that has had its turn goes to the back.
+                # Backlog rotates by itself: a session that has had its turn goes to the back.
                 if not able[number].backlog:
                     self._skip[hold.agent] = turn % queue.count_due(work.store, able[number], work.now, turn + 1)
         return due
 
     def _competes(self, ready: ReadyQueue) -> bool:
-        """Commands share the room, so one takes account of what the others are waiting to start."""
+        """Whether a queue gets a share of the room. Waiting commands share it, so their queues count too."""
         if self._reach.covers(ready):
             return True
         return bool(self._reach.request and ready.requester) and self._liveness(ready.requester) == "running"
 
     def _serve(self, queues: list[ReadyQueue]) -> None:
-        """Share the free room between queues, starting with the agent that has least."""
+        """Share the free room between queues, starting with the agent that has the fewest turns in flight."""
         work, capacity, last_served = self._work, self._capacity, self._last_served
         while queues and capacity.free > 0:
             queues.sort(
@@ -360,13 +363,13 @@ class Claim:
         self._start(session_id, admitted, session.rows[1 : len(turns)], 0, worker, pid)
 
     def _may_run(self, row: Row, fallback: str | None) -> bool:
-        """What was noted of a task's fallbacks may be out of date, as when its group has since got a cap."""
+        """Check again that the task may run, since the note of its fallbacks may be stale, as after a new cap on its group."""
         if fallback:
             return fallback in self._takeovers.able(row) and not self._lacks_room(replace(row, agent=fallback))
         return not self._lacks_room(row)
 
     def _hand_over(self, admitted: Admitted, turn: TurnSpec, fallback: str) -> None:
-        """The stored task keeps its agent. Only the row of this run has the fallback's name."""
+        """Give the turn to a fallback. Only this run's copy of the row names it: the stored task keeps its agent."""
         work, row = self._work, admitted.row
         blocker = work.holds.blocker(row)
         assert blocker
@@ -375,19 +378,19 @@ class Claim:
         admitted.row, admitted.takeover = replace(row, agent=fallback), Takeover(row.agent, (warning,))
 
     def _resume_as_asked(self, admitted: Admitted, turn: TurnSpec, call: batches.Call) -> None:
-        """Like a turn in flight, it goes on with the agent and the revision that the batch has answered for."""
+        """Resume with the agent and revision that the batch answered for, just as an edit leaves a turn in flight alone."""
         row = admitted.row
         admitted.row = replace(row, agent=call.agent, revision=call.revision)
         if call.agent != row.agent:
             turn.agent, admitted.takeover = call.agent, Takeover(row.agent, ())
 
     def _lacks_room(self, row: Row) -> bool:
-        """Room was counted for its whole queue, before it was known that this task starts processes."""
+        """Check the limit on turns that start processes, which could not be applied before the task was read."""
         plan = self._plan(row.agent, row.options_json)
         return plan.spawns and plan.kind.confined and self._capacity.room(row) <= 0
 
     def _batch(self, rows: list[Row]) -> list[TurnSpec]:
-        """The turns of the first rows that are due and would wait in one queue."""
+        """The turns of the leading rows that are due and belong to the same ready queue."""
         turns: list[TurnSpec] = []
         like, now = rows and _likeness(rows[0]), self._work.now
         for row in rows:

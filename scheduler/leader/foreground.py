@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Standing(Struct):
-    """How far a request has got. `limiting` says what sets the pace, or is empty."""
+    """A run request's progress. `limiting` says what sets the pace, or is empty."""
 
     done: int
     total: int
@@ -46,7 +46,10 @@ _FAILING_S = 5.0
 
 
 class _Foreground(Leader):
-    """`note` is told if a stopped process holds the work up. At a timeout, this process's turns finish first."""
+    """The leader of a waiting command. `note` is told when a stopped process holds up the work.
+
+    After a timeout, the turns that this process is running finish first.
+    """
 
     def __init__(
         self,
@@ -102,7 +105,7 @@ class _Foreground(Leader):
                 term.claiming = False
         except Waiting:
             if term.pool.problem:
-                raise  # That hold ends with this term, so another term would begin at once.
+                raise  # The pool's hold ends with this term, so another term would begin at once.
             term.claiming = False  # `_stand_by` raises the same once the turns in flight have ended.
         return LOOK_S
 
@@ -128,7 +131,10 @@ class _Foreground(Leader):
         return False
 
     def _owes_batches(self) -> bool:
-        """Any leader sends, cancels and collects what is due before it leaves, since the next may be long in coming."""
+        """Whether batches need sending, cancelling or collecting before this leader exits.
+
+        The next may be hours away.
+        """
         if self.term:
             return self.term.claiming and self.term.has_batch_work
         return not self._has_led and batches.exist(self.state.store) and not self.state.alive(SERVE)
@@ -153,7 +159,10 @@ def wait_for(
     metrics_file: str | Path | None = None,
     interrupted: str | None = None,
 ) -> Drain:
-    """`interrupted` is what to note at Ctrl-C, for a caller that then cancels the work."""
+    """Wait for a run request to finish.
+
+    `interrupted` replaces the note at Ctrl-C, for a caller that cancels the work.
+    """
     functions.refuse_during_import()
     with _metrics_in(metrics_file, request.state) as metrics, request:
         try:

@@ -34,7 +34,7 @@ _MOST_UNUSED_PAGES = 100_000
 
 
 def prune(state: State, candidates: Sequence[int], ended_by: int) -> int:
-    """In parts, each of which fits on the disk and holds the write lock only briefly."""
+    """Delete tasks in parts, each of which fits on the disk and holds the write lock only briefly."""
     store, removed = state.store, 0
     database.checkpoint(store)
     for number, part in enumerate(pruning.in_parts(store, candidates)):
@@ -66,7 +66,7 @@ def _shorten(store: Store, task: int, ended_by: int) -> None:
 
 
 def tidy(state: State) -> None:
-    """Tasks that a person or their program made are left for `prune`: their results and keys may still be wanted."""
+    """Delete old data, and old tasks that agents or webhooks made. The owner's own tasks are left for `prune`."""
     store, now = state.store, state.clock()
     ended_by = now - limits.CAUSED_DAYS_KEPT * limits.DAY_MS
     prune(state, pruning.caused(store, ended_by), ended_by)
@@ -109,7 +109,7 @@ def hourly(state: State, log: Log) -> Iterator[None]:
 
 
 def _task_and_slot(state: State, checkout: Path) -> tuple[Row | None, int]:
-    """The task is None if it was pruned."""
+    """The task and slot that a checkout belongs to. The task is None if it was pruned."""
     task_id, _, slot = checkout.name.rpartition("@")
     return tasks.find(state.store, task_id), int(slot)
 
@@ -133,7 +133,10 @@ def _finish(state: State, folder: Path) -> None:
 
 
 def _clear_scratch(state: State, folder: Path) -> None:
-    """Set aside what a killed turn left in the owner's directory. Its processes may live until its run is closed."""
+    """Finish protecting the owner's directory after a killed turn.
+
+    Waits for its run to close, as its processes may live.
+    """
     from ...workers.turn.protection import Protection
 
     if protection := Protection.read(folder):
@@ -183,7 +186,10 @@ class Sweeper:
         self._wait()
 
     def _may_be_left(self, path: Path) -> bool:
-        """Checked before a thread is started. The sweep checks again under the lock, and reports any fault."""
+        """A quick test of whether a folder is abandoned.
+
+        The sweep tests again under the lock, and reports any fault.
+        """
         try:
             with disk.held_folder(path, create=False) as unused:
                 return unused and (self._is_scratch(path) or _is_over(self._state, path))
@@ -198,7 +204,7 @@ class Sweeper:
             self._thread.join()
 
     def _sweep(self, paths: list[Path]) -> None:
-        """A checkout that cannot be committed is left, so that no work is lost."""
+        """Finish these folders. A checkout that cannot be committed is kept, so that no work is lost."""
         for path in paths:
             try:
                 with disk.held_folder(path, create=False) as unused:

@@ -1,4 +1,4 @@
-"""What follows, in the same commit, from the end of a landing or of a reply that has worked on a branch."""
+"""What the leader does, in the same commit, when a landing or a reply on a branch ends."""
 
 from msgspec.structs import replace
 
@@ -23,7 +23,7 @@ def after_turn(work: UnitOfWork, verdict: Verdict, turn: Finished) -> None:
             _complete_mended(work, row, turn, turn.branch[0])
     elif turn.end == "replied":
         branches.end(work.store, plan.written, "landed", work.now)
-        # Its earlier failures are news no longer.
+        # Remove the earlier failed landings from the inbox.
         inbox.forget(work.store, branches.landings_of(work.store, plan.landing.branch, row.payer or 0), ())
     elif failure and failure.category == "check":
         _start_repair(work, row, plan, failure.message)
@@ -50,7 +50,10 @@ def _start_repair(work: UnitOfWork, landing: Row, plan: Plan, cause: str) -> Non
 
 
 def _complete_mended(work: UnitOfWork, reply: Row, turn: Finished, branch: str) -> None:
-    """A reply has passed the check that a row or an item failed. It has no schema, so it cannot answer for one."""
+    """Complete the row or item whose failed check a reply has now passed.
+
+    Not one with a schema, which a reply lacks.
+    """
     store = work.store
     if not threads.replied_to(store, reply.seq):
         return

@@ -63,7 +63,7 @@ _WINDING_DOWN_POLL_S = 0.1
 
 
 class Leader(ABC):
-    """Several may run at once, but a session has one at a time. `term` is set while this one leads."""
+    """Several leaders may run at once, but a session has one at a time. `term` is set while this one leads."""
 
     def __init__(self, state: State, log: Log, metrics: "Metrics | None" = None) -> None:
         self.state = state
@@ -73,14 +73,14 @@ class Leader(ABC):
         self._stop_at: float | None = None
 
     def lead(self) -> None:
-        """Returns when it is no longer wanted. Raises `Changed` if it would have to begin a term after an upgrade."""
+        """Lead until stopped or no longer needed. Raises `Changed` if a new term would begin after an upgrade."""
         while True:
             with ExitStack() as held:
                 if not self._stand_by(held):
                     return
                 if installed.changed():
                     raise Changed
-                # Only now, so that a command which waits for `serve` does not load the tick.
+                # Imported late, so that a command which only waits for `serve` does not load the tick.
                 from .term import Term
 
                 self.term = term = Term(self.state, self.log, self._metrics, self._expected_agents())
@@ -92,9 +92,9 @@ class Leader(ABC):
                     term.close(lambda: self.stopping)
 
     def stop(self, *, at_once: bool = False) -> float:
-        """Start nothing more, and queue again the turns that outlast the grace. Gives that grace, in seconds.
+        """Start no more turns, and requeue those that outlast the grace period. Returns that period, in seconds.
 
-        A second call leaves them none. It is safe in a signal handler and from another thread.
+        A second call ends the grace period. This is safe in a signal handler and from another thread.
         """
         grace_s = 0 if at_once or self.stopping else self.state.settings.tasks.stop_grace_ms / 1000
         self._stop_at = min(time.monotonic() + grace_s, self._stop_at or float("inf"))
@@ -107,18 +107,21 @@ class Leader(ABC):
 
     @abstractmethod
     def _stand_by(self, held: ExitStack) -> bool:
-        """Wait until it may lead, or return False. What is put on `held` is released when the term has ended."""
+        """Wait until this process may lead, or return False to quit. `held` is closed when the term ends."""
 
     @abstractmethod
     def _begin(self, term: "Term", held: ExitStack) -> None: ...
 
     @abstractmethod
     def _before_tick(self, term: "Term") -> Reach:
-        """Gives what the tick may start. It is not called once the leader has stepped down."""
+        """Returns what the tick may start. It is not called once the leader has stepped down."""
 
     @abstractmethod
     def _after_tick(self, term: "Term") -> float:
-        """Gives the longest sleep. To step down, and only see the running turns to their end, clear `term.claiming`."""
+        """Returns the longest sleep, in seconds.
+
+        Clear `term.claiming` to step down once the running turns have ended.
+        """
 
     def _expected_agents(self) -> Iterable[str]:
         return ()

@@ -21,16 +21,19 @@ class Pacer:
 
     def __init__(self) -> None:
         self.endpoints: dict[str, PacedEndpoint] = {}
-        """By agent. Those with one address, key and model share theirs."""
+        """By agent. Agents with the same address, key and model share an endpoint."""
         self.pauses: list[tuple[str, Pause]] = []
         self._shared: dict[object, PacedEndpoint] = {}
         self._retired: set[PacedEndpoint] = set()
         self._turns: dict[int, tuple[PacedEndpoint, PacedTurn]] = {}
         self._implied: list[str] = []
-        """The agents named PROVIDER:MODEL that it has met."""
+        """The agents named PROVIDER:MODEL that tasks have used so far."""
 
     def configure(self, settings: Settings) -> None:
-        """A limiter keeps what it has learnt, unless its stated limits change. Of those, the lowest count."""
+        """A limiter keeps what it has learnt, unless its stated limits change.
+
+        If its agents differ, the lowest limit applies.
+        """
         self._settings = settings
         sharing: dict[object, list[str]] = defaultdict(list)
         for name in dict.fromkeys([*settings.agents, *self._implied]):
@@ -69,7 +72,7 @@ class Pacer:
                     self._end(run, now)
 
     def permit(self, work: UnitOfWork) -> None:
-        """Call this once the tick has committed. It adds to the tick's messages, and says when to wake."""
+        """Add the permits that are due to the tick's messages, and set its wake-up. Call this after the commit."""
         self.pauses = []
         for active in work.events.started:
             if endpoint := self.endpoints.get(active.row.agent):
@@ -101,12 +104,15 @@ class Pacer:
 
     @property
     def least_gap_ms(self) -> float:
-        """Between ticks. While a provider sets the pace, more ticks only cost more, so events may gather a little."""
+        """The shortest time between ticks.
+
+        While a provider sets the pace, events can wait a little and share a tick.
+        """
         waiting = self._turns and any(endpoint.has_waiting for endpoint in self._shared.values())
         return min(len(self._turns) * _GAP_MS_PER_TURN, _LONGEST_GAP_MS) if waiting else 0
 
     def statuses(self, now: int) -> list[LimiterStatus]:
-        """Of the limiters that are at work."""
+        """The status of each limiter that is in use."""
         found = ((each, each.status(now)) for each in self._shared.values())
         return [
             LimiterStatus(self._agents_of(each), *status)
@@ -115,7 +121,7 @@ class Pacer:
         ]
 
     def _in_use(self) -> list[PacedEndpoint]:
-        """Turns that began before the settings changed finish with the limiter that they had."""
+        """The current endpoints, plus replaced ones that still have turns from before the settings changed."""
         if self._retired:
             self._retired &= {endpoint for endpoint, _ in self._turns.values()}
         return [*self._shared.values(), *self._retired]
@@ -124,7 +130,7 @@ class Pacer:
         return [agent for agent, each in self.endpoints.items() if each is endpoint]
 
     def _dismiss(self, work: UnitOfWork, hold: Hold) -> None:
-        """Turns that wait for a held agent give up their workers, at no cost."""
+        """Send back the turns that wait for a held agent, so that they free their workers. It costs them no attempt."""
         failure = Failure("transport", hold.message, hold="busy", source="request")
         for _, turn in self._turns.values():
             if turn.request and turn.agent == hold.agent:

@@ -36,11 +36,11 @@ _HANDOVER_S = 3.0
 _UNHEALTHY_AFTER_S = 2.0
 # The new version may have a large database to migrate before it can feed the watchdog.
 _RESTART_S = 600
-# An installer replaces one package after another, and all is whole for a moment between two of them.
+# An installer replaces one package after another, and the installation can look complete for a moment in between.
 _STILL_S = 2.0
 _OVERDUE_S = 30.0
 
-# Two versions talk through these, so none of them may change.
+# The old version and the new one communicate through these, so they must never change.
 _STANDS_IN_FOR = "TICKWORK_STANDS_IN_FOR"
 _STAND_INS = "TICKWORK_STAND_INS"
 _STEP_DOWN = signal.SIGUSR1
@@ -60,7 +60,7 @@ class Server(Serving):
     def run(self, listener: Callable[[], AbstractContextManager[str]]) -> str | None:
         """Lead until SIGTERM or SIGINT. `listener` keeps the HTTP server open meanwhile, and gives its address.
 
-        An upgrade ends it too. It then gives that address, at which the caller must start the new version.
+        An upgrade also ends it. It then returns that address, at which the caller must start the new version.
         """
         if parent := os.environ.pop(_STANDS_IN_FOR, None):
             _StandIn(self.state, self.log, int(parent)).run()
@@ -99,7 +99,8 @@ class Server(Serving):
         if wanted := Lock.take(directory, WANTED, patience_s=_GLANCE_S):
             with wanted:
                 self.state.wake_leaders()
-                # Only `serve` publishes an address, and it gives way to nobody.
+                # Only a real `serve` publishes an address, and it never hands over the lock, so there is no point in
+                # waiting.
                 patience_s = _GLANCE_S if locks.published(directory, SERVE) else _HANDOVER_S
                 if lock := Lock.take(directory, SERVE, patience_s=patience_s):
                     return lock
@@ -154,7 +155,7 @@ class Server(Serving):
             self.log.write("warning", "no_background_tick", cause=f"tasks.{setting} is off")
 
     def _feed_watchdog(self) -> float:
-        """Gives the longest sleep before the next call."""
+        """Tell systemd that this process is alive, if that is due. Returns the longest sleep before the next call."""
         if not self._watchdog_s:
             return math.inf
         if time.monotonic() - self._fed_at >= self._watchdog_s / 8:
@@ -178,7 +179,7 @@ class _Upgrade:
         self._packages: dict[str, Package] | None = None
         self._still_since = 0.0
         self._complained = False
-        # Those from before the restart are still our children, and may have long turns of their own.
+        # Stand-ins from before a restart are still our children, and may have long turns of their own.
         self._stand_ins = [int(pid) for pid in os.environ.pop(_STAND_INS, "").split()]
         self._current: int | None = None
         self._start_after = 0.0
@@ -208,14 +209,14 @@ class _Upgrade:
             self._current = 0
             argv, env = [sys.executable, *sys.orig_argv[1:]], {**os.environ, _STANDS_IN_FOR: str(os.getpid())}
             try:
-                # In a session of its own, so that it gets a Ctrl-C once, from us.
+                # Start it in its own session, so that it gets a Ctrl-C only once, from this process.
                 self._current = os.posix_spawn(sys.executable, argv, env, setsid=True)
                 self._stand_ins.append(self._current)
             except OSError as error:
                 self._log.write("error", "stand_in_failed", error=error.strerror)
 
     def has_stand_ins(self) -> bool:
-        """It also collects those that have ended."""
+        """Whether any stand-in is still running. This also reaps those that have exited."""
         for pid in list(self._stand_ins):
             with suppress(ChildProcessError):
                 if not os.waitpid(pid, os.WNOHANG)[0]:
@@ -229,7 +230,7 @@ class _Upgrade:
                 os.kill(pid, number)
 
     def close(self) -> None:
-        """Leave the stand-ins to finish their turns, and to the version that replaces this process."""
+        """Let the stand-ins finish their turns, and pass their ids to the version that replaces this process."""
         if self.has_stand_ins():
             self.signal_stand_ins(_STEP_DOWN)
             os.environ[_STAND_INS] = " ".join(map(str, self._stand_ins))
@@ -250,7 +251,7 @@ class _Upgrade:
 
 
 class _StandIn(Serving):
-    """Leads for one term, beside the `serve` that started it. It has no port, and leaves Telegram to that one."""
+    """Leads for one term, beside the `serve` that started it. That `serve` keeps the port and Telegram."""
 
     def __init__(self, state: State, log: Log, parent: int) -> None:
         super().__init__(state, log, None)

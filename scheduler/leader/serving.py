@@ -28,7 +28,10 @@ _STANDBY_S = 0.25
 
 
 class Serving(Leader):
-    """It follows the settings, tidies, and listens to Telegram. `answer` acts on what the owner sends there."""
+    """A leader that also reloads the settings, tidies up and listens to Telegram.
+
+    `answer` handles the owner's messages.
+    """
 
     def __init__(self, state: State, log: Log, answer: "Answer | None", metrics: "Metrics | None" = None) -> None:
         super().__init__(state, log, metrics)
@@ -51,7 +54,8 @@ class Serving(Leader):
         held.enter_context(housekeeping.hourly(self.state, self.log))
 
     def _before_tick(self, term: Term) -> Reach:
-        # Commands read the files afresh, and would accept a task for an agent or a channel that is unknown here.
+        # Reload changed settings, since commands read them afresh and could accept a task whose agent or channel is
+        # unknown here.
         stamp = config.stamp(self.state.directory)
         # An editor may take a file away for a moment as it saves.
         if stamp != self._stamp and stamp.keys() >= self._stamp.keys():
@@ -60,7 +64,7 @@ class Serving(Leader):
         return self.reach
 
     def _reload(self, term: Term, *, if_changed: bool = False) -> bool:
-        """True if it has put settings in force."""
+        """Read the settings again. True if new ones are now in force."""
         self._stamp = config.stamp(self.state.directory)
         try:
             settings = config.load(self.state.directory)

@@ -68,7 +68,7 @@ def receive_calls(work: UnitOfWork, events: Sequence[Event]) -> None:
 
 
 def release_reservation(work: UnitOfWork, run: int) -> None:
-    """The run has ended, with no call in flight."""
+    """Free what was set aside for a run that has ended with no call in flight."""
     if work.memory.requests.pop(run, None):
         work.memory.unfunded.pop(run, None)
         if work.memory.reserved.pop(run, None):
@@ -84,7 +84,10 @@ def write_off(work: UnitOfWork, active: ActiveSession) -> None:
 
 
 def fund(work: UnitOfWork) -> None:
-    """Weigh the calls that wait, backlog last. One that lacks only what is set aside for others goes on waiting."""
+    """Decide on the calls that wait for money, backlog last.
+
+    A call blocked only by others' reservations keeps waiting.
+    """
     waiting = work.memory.unfunded
     if not waiting:
         return
@@ -110,7 +113,7 @@ def permits(work: UnitOfWork) -> Permits:
 
 
 def stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
-    """A slot's limit ends the run. At any other the task waits: `Gates` parks it, or its agent is held."""
+    """The failure for a spent account. A slot's limit ends the run. At any other limit, the task is parked or held."""
     if spent.kind in ("cost", "tokens"):
         return work.ledger.refusal(row, spent)
     if spent.kind != "group" and not ((blocker := work.holds.blocker(row)) and blocker.waiting_for == "budget"):
@@ -119,7 +122,7 @@ def stop_at(work: UnitOfWork, row: Row, spent: Account) -> Failure:
 
 
 def charge(work: UnitOfWork, used: Sequence[tuple[Row, int, Charge]], day: str | None = None) -> None:
-    """Each is a task, its run and what a call used. They count on that `day`, or else today."""
+    """Each entry has a task, its run and what a call used. The calls are charged to `day`, or else to today."""
     if not used:
         return
     # The ledger goes first, since it opens a slot's account with what the slot's runs have used so far.
@@ -133,11 +136,14 @@ def charge(work: UnitOfWork, used: Sequence[tuple[Row, int, Charge]], day: str |
 
 
 Tools = Callable[[Row, str, str], tuple[str, str | None]]
-"""Takes a calling task, a `tasks.*` tool and its arguments. Gives the answer, and perhaps a warning for the owner."""
+"""Takes a calling task, a `tasks.*` tool and its arguments. Returns the answer, and perhaps a warning for the owner."""
 
 
 def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> None:
-    """An answer is stored with what its call did, so a turn that dies before it hears it does not call twice."""
+    """Run `tasks.*` tool calls.
+
+    Each answer is committed with the call's effect, so a resumed turn does not repeat it.
+    """
     for event in events:
         if type(event) is TaskToolCall and (active := work.active.get(event.run)):
             text = sessions.next_answer(work.store, active.row.turn)
@@ -149,7 +155,7 @@ def answer_calls(work: UnitOfWork, events: Sequence[Event], tools: Tools) -> Non
 
 
 def follow_changes(work: UnitOfWork) -> None:
-    """Read again the tasks in flight whose sessions someone else has changed, and drop the rest of their batches."""
+    """Reload the running tasks whose sessions another writer has changed, and drop the rest of their batches."""
     changed = dict(queue.take_changes(work.store, work.leader))
     if not changed:
         return
@@ -170,7 +176,7 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
             if event.failure and event.failure.hold == "refused" and not work.holds.is_held(active.row.agent):
                 # The first few tasks to meet a bad key are blocked, so that it is noticed. The rest wait.
                 if active.own_agent or abilities.able_fallbacks(work.store, work.settings, active.row):
-                    work.holds.hold_at_once(active.row.agent, event.failure)  # The takeover's warning will tell.
+                    work.holds.hold_at_once(active.row.agent, event.failure)  # The takeover's warning tells the owner.
                 else:
                     event = replace(event, failure=replace(event.failure, hold=None))
             _close(work, active, event)
@@ -182,7 +188,8 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
                 if event.steps[-1].role != "user":
                     work.holds.answered(active.row.agent, probe=active.probe)
             else:
-                # A call begins, whose outcome a crash would leave unknown.
+                # No steps means that a tool call begins now. Use up its approval, since a crash would leave its outcome
+                # unknown.
                 sessions.note_next_answer(work.store, active.row.turn, None)
                 stored_approvals.use(work.store, active.row.seq, sessions.last_step(work.store, active.row.turn))
             work.messages[active.run.worker].append(Answer(event.run))
@@ -212,7 +219,7 @@ def cut_off(work: UnitOfWork, active: ActiveSession, cause: str) -> None:
 
 
 def _with_warnings(work: UnitOfWork, active: ActiveSession, warnings: Sequence[str]) -> ActiveSession:
-    """Add to the run's, which begin as those of the earlier attempts at its turn."""
+    """Add warnings to the run. It starts with those of the earlier attempts at its turn."""
     if not warnings and not active.warnings:
         return active
     merged = tuple(dict.fromkeys((*active.warnings, *warnings)))[: limits.WARNINGS_PER_RUN]
@@ -278,7 +285,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         notices.about_stall(work.store, row, f"review {row.id} {row.last_success_at}", turn.skip_cause, now)
     if row.capped and turn.end not in ("skipped", "suspended") and not (turn.failure and turn.failure.hold):
         work.today.count_capped_turn(row.agent)
-    # A question or a call about a message that has been edited since would be about nothing.
+    # If the message was edited during the turn, its question or deferred call is obsolete.
     outdated = _is_outdated(work, active)
     if outdated and turn.end == "suspended":
         turn = replace(turn, end="stopped")
@@ -320,7 +327,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
         _gather(work, active, deferred)
     if outcome == "completed" and not active.deleted:
         work.writer.remember(row, turn.reply or "")
-    # If the agent took none of it, a file may be the cause, so the next run reads the files again.
+    # If the agent never answered, an attachment may be the cause, so the next run reads the files again.
     if outcome in ("failed", "blocked") and row.options.attach and row.turn:
         outdated |= all(step.role == "user" for step in sessions.steps_of_turn(work.store, row.turn))
     work.writer.conclude(row, _start_over(verdict) if outdated else verdict, run.attempt, took_ms, active.warnings)
@@ -336,7 +343,7 @@ def _close(work: UnitOfWork, active: ActiveSession, turn: Finished) -> None:
 
 
 def _stop_group(work: UnitOfWork, row: Row, failure: Failure) -> None:
-    """Block the members that have the same check and have not begun, before each pays to find out."""
+    """Block the unstarted members that have the same broken check, before each of them pays for a turn."""
     stopped = replace(failure, message=f"It did not run, as the check of {row.id} could not. {failure.message}")
     batched = {each.seq for active in (*work.active.values(), *work.between_turns) for each in active.rest}
     for part in tasks.parts(groups.members(work.store, row.group_id or "", ["pending"])):
@@ -347,13 +354,13 @@ def _stop_group(work: UnitOfWork, row: Row, failure: Failure) -> None:
 
 
 def _keeps_its_call(work: UnitOfWork, row: Row, turn: Finished) -> bool:
-    """A turn that was cut off before it stored a batch's answer as a step is given that answer again."""
+    """Whether to keep a batch's answer for the next attempt, as this one was cut off before storing it as a step."""
     cut = turn.end == "stopped" or (turn.failure is not None and turn.failure.source == "tickwork")
     return cut and row.status != "cancelled" and batches.call_of(work.store, row) is not None
 
 
 def _after_poll(work: UnitOfWork, active: ActiveSession, listing: Listing) -> None:
-    """A poll that went well leaves no run. The slot gets one when it ends, as that of any --each does."""
+    """Pass on a watch's listing. The poll leaves no run: like any --each, the slot gets one when it ends."""
     row = active.row
     work.writer.erase_run(active.run)
     work.release(active)
@@ -364,7 +371,7 @@ def _after_poll(work: UnitOfWork, active: ActiveSession, listing: Listing) -> No
 
 
 def _await_review(work: UnitOfWork, active: ActiveSession, each: Row, cause: str) -> None:
-    """The item has not run, and its task's next slot wakes it."""
+    """Park an item that did not run because too many branches await review. Its task's next slot wakes it."""
     work.writer.erase_run(active.run)
     work.release(active)
     work.writer.save(transitions.wait(active.row, Wait("task", "review")))
@@ -378,7 +385,7 @@ def _wait(work: UnitOfWork, row: Row, turn: Finished) -> Wait:
 
 
 def _gather(work: UnitOfWork, active: ActiveSession, deferred: Deferred) -> None:
-    """Keep a suspended turn's call for the next batch. If an edit has taken its deadline away, it is due now."""
+    """Store a suspended turn's call for the next batch. If an edit has removed its deadline, the call is due now."""
     store, row, run, request = work.store, active.row, active.run, deferred.permit_request
     step, deadline = sessions.last_step(store, row.turn), deadlines.of(store, row) or work.now
     assert row.turn and step
@@ -413,5 +420,5 @@ def _is_outdated(work: UnitOfWork, active: ActiveSession) -> bool:
 
 
 def _start_over(verdict: Verdict) -> Verdict:
-    """The next attempt must not build on steps that were taken for another agent or message."""
+    """Drop the turn's steps, so that the next attempt does not build on work for another agent or message."""
     return replace(verdict, row=replace(verdict.row, turn=None))

@@ -1,7 +1,7 @@
 """Offer the tasks of a held agent to their fallbacks.
 
-Who may take over differs from task to task. The leader notes it once on each waiting session, which sorts them into
-ready queues of their own. So a tick still never reads past tasks that it may not start.
+Each task has its own fallbacks. The leader notes them once on each waiting session, which sorts the sessions into
+separate ready queues. That way a tick still never reads past tasks that it may not start.
 """
 
 import json
@@ -22,7 +22,7 @@ _AT_ONCE = 500
 
 
 class Takeovers:
-    """One tick's."""
+    """Decides on takeovers for the length of one tick."""
 
     def __init__(self, work: UnitOfWork) -> None:
         self._work = work
@@ -48,7 +48,10 @@ class Takeovers:
         return [replace(ready, agent=name, held=ready.agent) for name in names]
 
     def has_hope(self, ready: ReadyQueue) -> bool:
-        """Whether a fallback is serving the queue, or may yet. Its slots then do not fail for their wait."""
+        """Whether a fallback is serving the queue, or still may.
+
+        If so, its slots do not fail for having waited too long.
+        """
         work = self._work
         return self.is_unsorted(ready) or any(
             not any(
@@ -62,7 +65,7 @@ class Takeovers:
         try:
             return able_fallbacks(self._work.store, self._work.settings, row)
         except msgspec.DecodeError:
-            return []  # It is set aside when its own agent's turn comes.
+            return []  # The task is blocked as damaged once its own agent is free.
 
     def _noted(self, ready: ReadyQueue) -> list[str] | None:
         if ready.fallbacks in ("", NAMES_FALLBACK):
@@ -71,7 +74,7 @@ class Takeovers:
         return names if stamp == self._stamp(ready) else None
 
     def _stamp(self, ready: ReadyQueue) -> int:
-        """A note is out of date once the settings have changed, or another hold has begun."""
+        """A checksum that makes a note stale when the settings change or another hold begins."""
         settings, holds = self._work.settings, self._work.holds.all.values()
         began = [hold.since for hold in holds if waits.covers(hold, ready)]
         return crc32(msgspec.json.encode([dict(settings.agents), settings.api.allow, sorted(began)]))

@@ -1,4 +1,4 @@
-"""One term of a leader: its lock, its pool and its ticks, and what it tells the log and the metrics of them."""
+"""One term of a leader: its lock, its pool, its ticks, and their log lines and metrics."""
 
 import time
 import traceback
@@ -46,7 +46,7 @@ _REPORTS_S = 10.0
 class Term:
     """One stretch of leading, with a name, a pool and a connection of its own.
 
-    `expected` names the agents that it is about to run.
+    `expected` names the agents that are about to run, so that workers can preload their clients.
     """
 
     def __init__(self, state: State, log: Log, metrics: "Metrics | None", expected: Iterable[str]) -> None:
@@ -70,7 +70,7 @@ class Term:
         locks.sweep(state.directory)
 
     def configure(self) -> None:
-        """Take up the shared state's present settings."""
+        """Apply the shared state's current settings."""
         self._state.settings = self._shared.settings
         self._ticker.configure(self._state.settings)
         self.pool.configure(*self._pool_settings())
@@ -92,7 +92,7 @@ class Term:
 
     @property
     def has_batch_work(self) -> bool:
-        """Now, as opposed to the next poll."""
+        """Whether a provider batch needs work now, and not just at its next poll."""
         return self._ticker.batcher.on_errands or self._ticker.batcher.gathering
 
     @property
@@ -101,7 +101,7 @@ class Term:
         return not all(kind_of(active.row.agent).repeatable for active in self._ticker.active.values())
 
     def tick(self, reach: Reach | None) -> float:
-        """Gives the time, in epoch seconds, by which the next tick is wanted."""
+        """Run one tick. Returns the time, in epoch seconds, by which the next is due."""
         began = time.perf_counter()
         try:
             work = self._ticker.tick(self._state.clock(), reach)
@@ -254,7 +254,7 @@ def _reading(state: State, pool_usage: PoolUsage) -> Reading:
 
 
 def _limiters(state: State) -> dict[str, LimiterReading]:
-    """One for each model agent, at work or not."""
+    """A reading for each model agent, idle ones included."""
     limiters = {name: LimiterReading() for name, agent in state.settings.agents.items() if agent.kind().paced}
     for each in status.current(state.directory):
         limiters |= dict.fromkeys(each.agents, LimiterReading(each.calls_per_second, each.in_flight, each.limit))

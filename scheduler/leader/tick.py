@@ -43,7 +43,7 @@ class WorkerPool(Assigner, Protocol):
 
 
 class Ticker:
-    """`name` is this leader's in the store, and `liveness` tells how the process behind such a name is."""
+    """`name` identifies this leader in the store. `liveness` tells whether the process with such a name is alive."""
 
     def __init__(
         self,
@@ -82,7 +82,10 @@ class Ticker:
         self.pacer.configure(settings)
 
     def tick(self, now: int, reach: Reach | None) -> UnitOfWork:
-        """With no `reach` it starts nothing. If it raises, nothing was stored or sent, and no result is lost."""
+        """Run one tick.
+
+        With no `reach` it starts nothing. If it raises, nothing was stored or sent, and no result is lost.
+        """
         self._arrived += self._pool.receive()
         room = _EVENTS_PER_TICK - len(self._inbox)
         events, self._arrived = self._arrived[:room], self._arrived[room:]
@@ -94,7 +97,7 @@ class Ticker:
         except BaseException:
             self._maintain_at = self._reviewed_at = 0
             raise
-        # Commit before sending: a turn that the store has not heard of could run twice after a crash.
+        # Send only after the commit: a turn that is not in the store could run twice after a crash.
         self._memory, self._inbox, self._last_tick_at = work.memory, [], now
         self._reconsider = self._reconfigured = False
         if self._arrived:
@@ -109,7 +112,7 @@ class Ticker:
         self._follow_clock(now, reach)
         work = UnitOfWork(self._store, self._settings, now, self._name, self._memory)
 
-        # Receive. Tools come before the look for changes, so that a task that one of them cancels is seen as cancelled.
+        # Receive. Tools run before the check for changes, so that a task which a tool cancels is seen as cancelled.
         settlement.receive_calls(work, self._inbox)
         self._weigh_holds(work)
         settlement.answer_calls(work, self._inbox, self._tools)
@@ -156,7 +159,7 @@ class Ticker:
 
     def _weigh_holds(self, work: UnitOfWork) -> None:
         if work.holds.all:
-            # A probe that was in flight while the machine slept has not been watching its agent.
+            # A probe that was in flight while the machine slept says nothing about its agent now.
             awake = work.now - (self._last_tick_at or work.now) <= self._settings.tasks.scheduler_tick_ms + _SLEEP_MS
             work.holds.lift_ended({active.row.agent for active in self.active.values() if active.probe and awake})
             work.holds.pass_over_others_limits()
@@ -191,7 +194,7 @@ class Ticker:
             for at in (hold.until, hold.since + waits.TAKEOVER_MS, overdue_at):
                 if at > now:
                     work.wake_by(at)
-        # It reads the waiting tasks, so the ticks of a busy leader pass over it.
+        # The review reads the waiting tasks, so a busy leader does it at most once a second.
         if work.holds.changed or not 0 <= now - self._reviewed_at < _MAINTENANCE_MS:
             more = review_holds(work, due)
             self._reviewed_at = 0 if more else now
@@ -206,7 +209,7 @@ _DYING_MS = 20
 
 
 def rescue_sessions(work: UnitOfWork, liveness: Callable[[str], Liveness], reap: Callable[[str], bool]) -> list[Owned]:
-    """Take back the sessions of dead leaders. Gives those that still take up room under other leaders."""
+    """Take back the sessions of dead leaders. Returns the sessions that still take up room under other leaders."""
     elsewhere, reaped = [], cache(reap)
     for owned in queue.taken_by_others(work.store, work.leader):
         owner = liveness(owned.owner)
@@ -238,7 +241,8 @@ def forget_dead_requests(work: UnitOfWork, liveness: Callable[[str], Liveness]) 
     """Withdraw the run requests of callers that have died. True if more are left for the next tick."""
     more = False
     for request in run_requests.requests(work.store):
-        # A caller withdraws its own request. Those of `serve` have no caller, so their finished part goes here.
+        # A live caller withdraws its own request. The request of `serve` has no caller, so its finished part is removed
+        # here.
         if (dead := liveness(request) == "dead") or request == SERVE:
             more |= work.writer.withdraw(request, only_done=not dead)
     return more
@@ -269,7 +273,7 @@ def leave_the_future(writer: Writer) -> None:
             writer.touch(queue.joined_after(store, ready, now))
     # A task that last ran while the clock was far ahead would otherwise not fire until that date.
     for row in tasks.ran_after(store, now + policies.WRONG_CLOCK_MS, made_by=now):
-        # One whose schedule cannot be read is set aside when it is due.
+        # A task whose schedule cannot be read is blocked when it comes due.
         with suppress(Exception):
             row = transitions.dequeue(replace(row, last_scheduled_at=None))
             writer.save(transitions.resume(row, now, policies.next_future_slot(row, now)))
@@ -291,7 +295,7 @@ def wake_for_next(work: UnitOfWork) -> None:
 
 
 def review_holds(work: UnitOfWork, due: list[ReadyQueue]) -> bool:
-    """Report holds that last, and fail the slots that have waited too long. True if there are more of those."""
+    """Report long holds, and fail the slots that have waited too long. True if more such slots are left."""
     more = False
     for hold in work.holds.all.values():
         held = [ready for ready in due if waits.covers(hold, ready)]

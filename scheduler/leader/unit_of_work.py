@@ -1,6 +1,6 @@
 """One tick's view of the leader's memory and of the holds on agents, and its record of what it did.
 
-It starts from a copy, and counts only if the commit succeeds.
+The tick works on a copy of the memory, which replaces the original only if the commit succeeds.
 """
 
 from collections import Counter, defaultdict
@@ -44,7 +44,7 @@ class ActiveSession(Struct, frozen=True, gc=False):
     """The turn may start processes."""
     warnings: tuple[str, ...] = ()
     own_agent: str | None = None
-    """Set if a fallback has taken over, whose name is then the `agent` of `row`."""
+    """The task's own agent, if a fallback has taken over. `row.agent` is then the fallback."""
     batched: bool = False
     """The turn resumed at a call that it had left to a provider's batch."""
 
@@ -76,7 +76,7 @@ class Events(Struct):
 FAILURES_IN_A_ROW = 5
 _SHORTEST_PROBE_MS = 100
 _A_MOMENT_MS = 60_000
-# A hold that nobody has probed for this long says nothing about now: the laptop slept, or no task was waiting.
+# A hold that nobody has probed for this long is stale: the laptop slept, or no task was waiting.
 _FORGOTTEN_MS = 300_000
 
 
@@ -118,14 +118,17 @@ class CurrentHolds:
             self._lift(hold)
 
     def follow_turn_cap(self) -> None:
-        """Call this while a capped task is due."""
+        """Hold capped tasks if the day's limit on caused turns is reached. Call this while such a task is due."""
         if self._today.capped_turns_left <= 0 and (EVERY_AGENT, "capped") not in self.all:
             cap = self._today.limits.daily_caused_turns
             cause = f"Agents and webhooks have caused {cap} turns today, which is budget.dailyCausedTurns"
             self._hold_for_today(EVERY_AGENT, "capped", "turn_cap", cause)
 
     def answered(self, agent: str, *, probe: bool) -> None:
-        """Only a probe lifts a hold: a turn that began before it proves nothing."""
+        """The agent has answered.
+
+        Only a probe lifts its hold, since a turn that began before the hold proves nothing.
+        """
         self.strikes.pop(agent, None)
         if probe and (hold := self.all.get((agent, "all"))) and not hold.daily and hold.until <= self._now:
             self._lift(hold)
@@ -157,7 +160,10 @@ class CurrentHolds:
             self._probe_later(agent, "busy", pause.message, not_before=pause.until)
 
     def hold_for_limit(self, agent: str, *, tokens: bool) -> None:
-        """A call was refused money. Hold its agent if that was for a daily limit, of dollars or of `tokens`."""
+        """A call was refused by a daily limit, of dollars or of `tokens`.
+
+        Hold its agent, or only the agent's backlog.
+        """
         today = self._today
         if tokens:
             left = partial(today.tokens_left, agent)
@@ -233,7 +239,7 @@ class CurrentHolds:
 
 
 class Funded(NamedTuple):
-    """A call that may be made as far as money goes."""
+    """A call whose money is reserved. It may still have to wait for its limiter."""
 
     active: ActiveSession
     request: PermitRequest
@@ -246,7 +252,7 @@ class Memory(Struct):
     active: dict[int, ActiveSession] = {}
     strikes: Counter[str] = field(default_factory=Counter)
     requests: dict[int, PermitRequest] = {}
-    """The latest of each run."""
+    """Each run's latest request for a permit."""
     unfunded: dict[int, PermitRequest] = {}
     """Model calls that wait for money to be set aside."""
     reserved: dict[int, Permit] = {}

@@ -18,7 +18,8 @@ from ..schedules.times import format_duration
 from . import inputs, notices, placeholders, policies, transitions
 from .policies import Effects
 
-# What a slot would do, beside its agent, message and input. The values of `env` may be secrets.
+# The options that an approval shows, beside the agent, message and input. Only the names in `env` are shown, as its
+# values may be secrets.
 _SHOWN = ("fallback", "workdir", "allow", "context", "attach", "if", "ifChanged", "setup", "check", "base")
 
 
@@ -30,7 +31,7 @@ def ask(store: Store, row: Row, question: Question, now: int, patience_ms: int) 
     if row.status == "pending":
         (approval,) = approvals.find(store, new.id, now)
         notices.about_approval(store, row, msgspec.structs.replace(approval, state="pending"), now)
-    # The wait is looked at once before its end, when the first slot is lost behind it.
+    # Wake once before the approval expires, when the task's next slot comes, to report that slots are being skipped.
     lost_at = next_slot(*policies.repeating(row), max(row.slot, now)) if row.has_recurring_schedule else new.expires_at
     return Wait("approval", new.id, min(new.expires_at, lost_at))
 
@@ -47,13 +48,13 @@ def after_deadline(writer: Effects, row: Row) -> None:
 
 
 def ask_again(writer: Effects, row: Row) -> Row:
-    """What the task would do has changed, so no earlier approval covers it. Gives its next row."""
+    """Void the approvals of a task whose work has changed, and wake it to ask again. Returns its next row."""
     approvals.void(writer.store, row.seq)
     return transitions.wake(row, writer.now) if row.wait_kind == "approval" else row
 
 
 def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
-    """What the owner said of the call that a resumed turn would make first, if they were asked."""
+    """The owner's decision on the first call that a resumed turn would make, if they were asked about it."""
     step = sessions.last_step(store, row.turn)
     if not step or not (asked := approvals.latest(store, row.seq, step)):
         return None
@@ -66,7 +67,10 @@ def decision_on_call(store: Store, row: Row, now: int) -> Decision | None:
 
 
 def may_start(writer: Effects, row: Row, handed: Sequence[Input], patience_ms: int) -> bool:
-    """For a task with --ask run. One approval covers every attempt at a slot, while what it would do stays the same."""
+    """Whether a task with --ask run may start. If not, ask, wait or end its slot.
+
+    One approval covers every attempt at a slot, as long as what the slot would do stays the same.
+    """
     store, now = writer.store, writer.now
     question = Question(ASK_RUN, _about_slot(store, row, handed))
     asked = approvals.latest(store, row.seq, None) if row.begun else None
@@ -101,7 +105,7 @@ def _about_slot(store: Store, row: Row, handed: Sequence[Input]) -> str:
 
 
 def _tip(store: Store, branch: Branch) -> str | None:
-    """Another follower may have continued the branch since the parent left it."""
+    """The branch's latest commit. Another follower may have continued it since the parent left it."""
     tips = [each.commit for each in stored_branches.named(store, branch.name) if each.state == "waiting"]
     return tips[-1] if tips and branch.commit not in tips else branch.commit
 

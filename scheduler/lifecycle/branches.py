@@ -15,9 +15,9 @@ _DISCARDS_TOLD = 5
 
 
 class Plan(Struct):
-    """What is stored with a landing, or with its repair. `written` are the branch's rows in the store.
+    """Stored with a landing, or with its repair. `written` has the numbers of the branch's rows in the store.
 
-    `repair` is the reply to the task `mender` that follows if the landing fails. Once it is stored, `repair_id` is its.
+    If the landing fails, `repair` is inserted as a reply to the task `mender`, and `repair_id` gets its id.
     """
 
     landing: Landing
@@ -39,20 +39,20 @@ def landed_by(store: Store, task: int) -> str | None:
 
 
 def author(store: Store, row: Row) -> int:
-    """The task that a turn's work counts for: that of an item, or the first of a thread that is still kept."""
+    """The task that gets the credit for a turn's branch: an item's --each task, or the first unpruned task of a thread."""
     thread = [row.item_of] if row.item_of else threads.members(store, row.seq)
     return min(each.seq for each in tasks.get_many(store, thread))
 
 
 def record(store: Store, row: Row, slot: int, name: str, diffstat: str, commit: str) -> None:
-    """The slot has left its work on this branch."""
+    """Record that the slot has left its work on this branch."""
     runs.set_branch(store, row.seq, slot, name, diffstat, commit)
     run = runs.latest_at(store, row.seq, slot)
     branches.add(store, name, author(store, row), run, commit, placeholders.values(store, row))
 
 
 def earlier(store: Store, row: Row, continued: str | None) -> list[EarlierBranch]:
-    """The task's branches, but for the one that this slot works on. A reply is told of none."""
+    """The task's unreviewed and discarded branches, except the one that this slot works on. A reply has none."""
     task = row.item_of or row.seq
     found = branches.latest(store, task, "waiting", 2 * limits.BRANCHES_UNREVIEWED)
     own = continued, branches.left_by(store, row.seq, row.slot)

@@ -22,7 +22,7 @@ CANCEL_MS = 600_000
 SHORTEST_MS = 300_000
 """A batch that would have less time than this is not sent."""
 DOUBT_MS = 15_000
-"""How long after its sender has gone a batch may still appear at the provider."""
+"""How long after its sender's death a batch may still appear at the provider."""
 RETRY_MS = 30_000
 """The pause after a provider was too busy to take a batch."""
 QUIET_MS = 1000
@@ -49,7 +49,10 @@ def of(store: Store, row: Row) -> int | None:
 
 
 def read(by: str, start: int, schedule: Schedule | None) -> int | None:
-    """None if no such time follows this start. The slot then makes ordinary calls."""
+    """The deadline that `by` means, counted from `start`.
+
+    None if there is none, and the slot then makes ordinary calls.
+    """
     try:
         return _deadline(by, start, schedule.tz if isinstance(schedule, Cron) else None)
     except BadInput:
@@ -61,7 +64,7 @@ def takes_batches(agent: Agent | None) -> bool:
 
 
 class Load(NamedTuple):
-    """The `calls` that an agent must answer by some deadline, which have waited `since` this time.
+    """The number of `calls` that an agent must answer by some deadline. The oldest has waited `since` this time.
 
     `pace` is the provider's limit in calls a millisecond, if it is known, and `at_once` the most turns in flight.
     """
@@ -79,7 +82,7 @@ class Load(NamedTuple):
 def cut_off(deadline: int, load: Load) -> int:
     """When to give up on batches, so that ordinary calls can still finish the work.
 
-    Only a known limit can take more than half of the time from the batches. The rest is a cautious guess.
+    A guessed pace takes at most half of the available time from the batches. Only a known limit can take more.
     """
     guess = _MARGIN * load.calls / min(load.pace or _GUESSED_PACE, load.at_once / _GUESSED_CALL_MS)
     guess += 2 * LONGEST_POLL_MS + _LAST_TURN_MS  # The cut-off and the batch's end are each seen only at a poll.
@@ -96,7 +99,7 @@ def next_poll(since: int, now: int) -> int:
 
 
 def plan(store: Store, settings: Settings, row: Row, call: batches.Call | None, go: Go, now: int) -> None:
-    """Tell a turn that starts how to make its calls. `call` is its next one, if it had left that to a batch."""
+    """Tell a starting turn how to make its calls. `call` is its next call, if that was left to a batch."""
     if call and call.state == "answered" and call.agent == row.agent:
         go.answer = msgpack.decode(batches.body_of(store, call.run), type=BatchAnswer)
     if takes_batches(settings.agents.get(row.agent)) and not (call and call.state == "ordinary"):
@@ -104,7 +107,7 @@ def plan(store: Store, settings: Settings, row: Row, call: batches.Call | None, 
 
 
 def note_answer(store: Store, row: Row) -> Row:
-    """Mark a queued task whose next call a batch has answered, whatever has brought it into the queue."""
+    """Set `answered` on a queued task whose next call a batch has answered, however the task entered the queue."""
     if row.position is None or row.wait_kind:
         return row
     call = batches.call_of(store, row)
@@ -112,13 +115,16 @@ def note_answer(store: Store, row: Row) -> Row:
 
 
 def warning(store: Store, row: Row, now: int) -> str | None:
-    """For a slot that ends now."""
+    """The warning for a slot that ends now, if it is late."""
     deadline = of(store, row)
     return f"It was due by {times.format_local(deadline)}, and finished late." if deadline and now > deadline else None
 
 
 def after_edit(store: Store, before: Row, after: Row, now: int) -> Row:
-    """A call that has been sent stands, under the new deadline. Any other is made afresh from the edited task."""
+    """Apply an edit to the task's deferred call.
+
+    A sent call stays, with the new deadline. An unsent one is made again.
+    """
     if after.options.by:
         batches.restart_deadline(store, after, now)
     if after.revision == before.revision or not (call := batches.call_of(store, before)):
@@ -133,7 +139,7 @@ def after_edit(store: Store, before: Row, after: Row, now: int) -> Row:
 
 
 class Batched(Record):
-    """An agent's calls that wait for a batch's answer. Those not yet `sent` wait for money or for the provider.
+    """An agent's calls that wait for a batch's answer. Calls not yet `sent` wait for money or for the provider.
 
     `deadline` is their earliest. `error` says why the provider could not be asked about a batch.
     """

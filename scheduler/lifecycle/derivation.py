@@ -1,6 +1,6 @@
-"""What a task that is made from another takes from it.
+"""Which options a derived task inherits from its source.
 
-The table says what is dropped, and all else is passed on. So a new right or restriction cannot be forgotten.
+The table lists what is dropped, and all else is passed on, so that a new right or restriction cannot be forgotten.
 """
 
 from typing import Literal, get_args
@@ -13,7 +13,7 @@ Derived = Literal["item", "follow-up", "reply", "copy", "trial"]
 
 _ALL: tuple[Derived, ...] = get_args(Derived)
 _OTHER_WORK: tuple[Derived, ...] = ("follow-up", "reply")
-"""These have a message of their own. An item, a copy and a trial do their source's work."""
+"""The kinds that have a message of their own. An item, a copy and a trial do their source's work."""
 _UNCHAINED: tuple[Derived, ...] = ("item", "trial", *_OTHER_WORK)
 _OTHER_WORK_OR_TRIAL: tuple[Derived, ...] = ("trial", *_OTHER_WORK)
 
@@ -37,7 +37,7 @@ DROPPED_BY: dict[str, tuple[Derived, ...]] = {
     "notify_on": _OTHER_WORK_OR_TRIAL,
     "by": _OTHER_WORK_OR_TRIAL,
     "attach": _OTHER_WORK,
-    # A trial tells nobody, and judges only the agent that it names.
+    # A trial sends no report, and tests only the agent that it names.
     "notify": ("trial",),
     "fallback": ("trial",),
     # A model cannot give a task a command or a value, even one that its own task has.
@@ -52,7 +52,7 @@ _UNSET = Options()
 def options_for(kind: Derived, source: Options) -> Options:
     options = replace(source, **{name: getattr(_UNSET, name) for name, kinds in DROPPED_BY.items() if kind in kinds})
     if kind == "reply" and source.worktree:
-        # It adds to the same branch, which must still pass.
+        # The reply adds to the same branch, which must still pass the check.
         options.check, options.rounds = source.check, source.rounds
     elif kind in ("item", "trial"):
         options.fresh = True

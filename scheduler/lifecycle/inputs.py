@@ -58,7 +58,7 @@ def _require_size(size: int) -> None:
 
 
 def _with_items(store: Store, said: chains.Said, slot: int) -> list[chains.Said]:
-    """An --each whose items failed has the replies of the others to hand on, and then each error."""
+    """For an --each with failed items, hand on the replies of the other items, followed by every error."""
     each = tasks.find(store, said.id) if said.failed and said.gathered else None
     if not (each and groups.failed_by_items(store, each, slot)):
         return [said]
@@ -70,20 +70,23 @@ def _with_items(store: Store, said: chains.Said, slot: int) -> list[chains.Said]
 
 
 def about_item(store: Store, each: Row, item: groups.FailedMember) -> str:
-    """The key of a file is a hash, which tells the owner nothing."""
+    """Name a failed item and its error. A file is named by its file name, since its key is only a hash."""
     value = each.options.watches_files and groups.item_value(store, tasks.seq_of(store, item.id) or 0)
     return f"Item {as_text(look_up(value, ['name'])) or item.key} ({item.id}): {item.error or 'It was cancelled.'}"
 
 
 def branches(store: Store, row: Row) -> list[Branch]:
-    """Those that its parents' latest slots left."""
+    """The branches that the latest slots of the task's parents left."""
     found = {branch.name: branch for parent in row.options.after or () for branch in chains.branches(store, parent)}
     found |= {each.branch.name: each.branch for each in revised(store, row).values() if each.branch}
     return list(found.values())
 
 
 def revised(store: Store, row: Row) -> dict[str, threads.Revised]:
-    """By the parent's id. A follower with --ask run takes a parent's work as the owner's replies have revised it."""
+    """Each parent's work as the owner's replies have revised it, by the parent's id.
+
+    Only for a follower with --ask run.
+    """
     if not row.options.asks_to_start:
         return {}
     parents = chains.parents(store, row.options.after or ())
@@ -92,12 +95,12 @@ def revised(store: Store, row: Row) -> dict[str, threads.Revised]:
 
 def _replies(said: chains.Said) -> list[str]:
     if said.gathered:
-        # A task that has lost --each keeps its last items, but has a reply of its own.
+        # A task whose --each was edited away keeps its last items, but its reply is plain text.
         with suppress(msgspec.DecodeError):
             return [reply or "" for reply in msgspec.json.decode(said.text, type=list[str | None])]
     return [said.text]
 
 
 def _was_cut(reply: str) -> bool:
-    """Redaction may have shortened it since."""
+    """Whether a reply was cut at the length limit. Redaction may have shortened it since."""
     return reply.endswith(CUT_MARK) and len(reply) > limits.REPLY_CHARS // 2

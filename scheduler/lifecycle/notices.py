@@ -30,7 +30,7 @@ def units(text: str) -> int:
 
 
 def fit(text: str, *beside: str) -> str:
-    """Cut the text so that it fits into one message with what stands beside it."""
+    """Cut the text so that it fits into one message together with the texts `beside` it."""
     room = UTF16_UNITS - sum(map(units, beside))
     if units(text) <= room:
         return text
@@ -163,13 +163,16 @@ def request(approval: Approval) -> str:
 
 
 def task_named_in(message: str) -> str | None:
-    """The id of the task that a run's report, or the caption of its file, is about. No agent writes that part."""
+    """The id of the task that a report, or its file's caption, is about.
+
+    It is read from a part that no agent writes.
+    """
     found = re.match(r"\S+ Scheduled task \w+\nTask: .* (\S+)\)\n|The whole reply of task (\S+)\Z", message)
     return found and (found[1] or found[2])
 
 
 def caption(extras: Extras) -> str:
-    """What is said beside a report's file."""
+    """The caption of a report's file."""
     if extras.approval:
         return f"The whole arguments of approval {extras.approval}"
     return f"The whole reply of task {extras.task_id}"
@@ -198,7 +201,7 @@ def _add(
 
 
 def _exact(text: str) -> str:
-    """Write out, as JSON does, each character that has no shape or passes for a space."""
+    """Escape, as JSON does, each character that is invisible or looks like a space."""
     return re.sub(r"[^\n -~]", lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text)
 
 
@@ -245,7 +248,7 @@ def _about_repeats(store: Store, row: Row, error: str) -> str | None:
     if not row.recurring or row.status == "blocked":
         outbox.end_repeats(store, row.seq)
         if row.options.notify_on in ("output", "failure"):
-            outbox.count_repeat(store, row.seq, "")  # so that a success after `resume` is told, as a recovery
+            outbox.count_repeat(store, row.seq, "")  # so that a success after `resume` is reported
         stopped = f"The task has stopped. Once the cause is mended: tickwork task resume {row.id}"
         return stopped if row.recurring else ""
     # Request ids, ports and times differ from one occurrence of an error to the next.

@@ -25,7 +25,7 @@ _ANOTHER_LANGUAGE = re.compile(r"(^|\s)[.$]")
 
 
 def _commands(options: Options) -> Iterator[tuple[str, str]]:
-    """Those that may have a placeholder, each after the JSON name of its option."""
+    """The commands and --attach paths that may have a placeholder, each with the JSON name of its option."""
     for field, name in COMMANDS.items():
         if "{{" in (command := getattr(options, field) or ""):
             yield name, command
@@ -34,7 +34,7 @@ def _commands(options: Options) -> Iterator[tuple[str, str]]:
 
 @lru_cache(maxsize=64)
 def columns_in(command: str) -> tuple[str, ...]:
-    """The columns that a command must have. None if it has braces of another program's, which stay as they are."""
+    """The columns that a command refers to. Empty if its braces belong to another program's syntax."""
     names = Template(command).names
     return () if any(map(_ANOTHER_LANGUAGE.search, names)) else tuple(names)
 
@@ -44,7 +44,10 @@ def columns(options: Options) -> list[str]:
 
 
 def under(options: Options, *roots: str) -> list[str]:
-    """The names such as `item.url`. Refuses one that the shell would not expand, or would run."""
+    """The placeholders under these roots, such as `item.url`.
+
+    Refuses one that the shell would not expand, or would run.
+    """
     names = []
     for field, command in _commands(options):
         template = Template(command, *roots)
@@ -77,7 +80,7 @@ def of_item(names: list[str], item: object) -> dict[str, object]:
 
 
 def with_fields(value: object) -> object:
-    """A line of JSON, or a reply that fits a schema, has fields too."""
+    """Decode a string that is JSON, such as a reply that fits a schema, so that its fields can be used."""
     if isinstance(value, str):
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(value)
@@ -85,7 +88,10 @@ def with_fields(value: object) -> object:
 
 
 def values(store: Store, row: Row) -> dict[str, str]:
-    """By name. A task that was not made from a row, an item or a delivery has none, and its braces are text."""
+    """Each placeholder's value.
+
+    A task that was not made from a row, an item or a delivery has none: its braces are text.
+    """
     if "{{" not in row.options_json:
         return {}
     if row.item_of:

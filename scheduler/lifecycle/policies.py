@@ -55,7 +55,10 @@ def backoff(settings: TaskSettings, retry: int) -> int:
 
 
 def choose_slot(row: Row, now: int) -> Verdict | None:
-    """Choose which slot a scheduled task runs. None means the current one, and the outcome `running` a later one."""
+    """Choose which slot a scheduled task runs.
+
+    None means its current slot, and the outcome `running` means a later one.
+    """
     starts_over = row.phase == "interrupted" and not row.turn
     if row.manual or (row.begun and not starts_over):
         return None
@@ -84,7 +87,7 @@ def choose_slot(row: Row, now: int) -> Verdict | None:
         reported = outcome == "missed" and not beyond
         return Verdict(armed, outcome, Failure("timeout", passed.why) if reported else None, passed)
     owed = [*slots, now] if until < now else slots
-    # It keeps its position, and goes on to the first of these overdue slots. The rest are owed.
+    # The task keeps its position, and moves to the first of these overdue slots. The rest are caught up later.
     row = replace(row, slot=owed[0], scheduled_for=owed[0], owed_until=owed[-1] if owed[1:] else None)
     return Verdict(row, "running", passed=passed if lost else None)
 
@@ -107,7 +110,7 @@ def _miss(row: Row, now: int) -> Verdict:
     passed = Passed("missed", row.slot, 1, why := _too_late(row))
     if row.has_recurring_schedule:
         armed = transitions.schedule(row, next_slot(*repeating(row), row.slot), now)
-        # If a later slot is due already, that one runs in its place or is reported itself.
+        # If a later slot is already due, report nothing: that slot either runs or gets its own report.
         return Verdict(armed, "missed", None if armed.is_due(now) else Failure("timeout", why), passed)
     failure = Failure("timeout", why)
     return Verdict(transitions.end(with_error(row, failure), "failed", now), "failed", failure, passed)
@@ -127,7 +130,9 @@ def after_turn(
     paid: bool,
     wait: Wait | None = None,
 ) -> Verdict:
-    """`repeatable` says that the task's kind of agent can be tried again without doing anything twice.
+    """Decide what follows a turn.
+
+    `repeatable` says that this kind of agent can be retried without repeating any effect.
 
     `paid` says that the current slot may have cost money. `wait` is what a suspended turn waits for.
     """
@@ -181,7 +186,10 @@ def with_error(row: Row, failure: Failure | None) -> Row:
 
 
 def _after_interruption(row: Row, failure: Failure | None, now: int, paid: bool) -> Verdict:
-    """An interruption costs no attempt, so without a bound a turn that kills its scheduler would run for ever."""
+    """Requeue an interrupted turn.
+
+    This costs no attempt, so it is bounded, in case the turn is what kills the scheduler.
+    """
     count = row.interruptions + 1
     isolation = "solo" if count >= SOLO_AFTER_INTERRUPTIONS else row.isolation
     row = replace(transitions.interrupt(row), interruptions=count, isolation=isolation)
@@ -200,7 +208,10 @@ def _wait_for_agent(row: Row, failure: Failure) -> Verdict:
 
 
 def requeue(row: Row, outcome: Outcome, failure: Failure | None = None, *, free: bool = False) -> Verdict:
-    """The run ended and its slot did not. A task that was given a new time meanwhile waits for that instead."""
+    """The run has ended, but its slot has not.
+
+    If the task was rescheduled meanwhile, it waits for the new time instead.
+    """
     passed = None
     if row.status == "cancelled":
         row = transitions.dequeue(row)
@@ -241,7 +252,10 @@ def end_slot(
 
 
 def leave_behind(row: Row, cause: str, now: int) -> Verdict:
-    """Skip a follower's slot because a task before it failed. A one-shot is blocked until that one is resumed."""
+    """Skip a follower's slot because a task before it failed.
+
+    A one-shot is blocked until the failed task is resumed.
+    """
     failure = Failure("dependency", cause)
     ended = end_slot(row, "skipped" if row.chain_root else "blocked", failure, now).row
     return Verdict(ended, "skipped", failure, Passed("skipped", row.slot, 1, cause, failure.category))
@@ -276,14 +290,14 @@ def fail_unstarted(row: Row, outcome: Outcome, failure: Failure, now: int) -> Ve
 
 
 def unstarted(row: Row, verdict: Verdict) -> Verdict:
-    """The row's slot fails though no turn ran, so a record takes the place of its run."""
+    """Add a record of the failure to a verdict on a slot that had no run."""
     assert verdict.failure
     passed = Passed(verdict.outcome, row.slot, 1, verdict.failure.message, verdict.failure.category)
     return replace(verdict, passed=passed)
 
 
 def set_aside(row: Row, error: Exception, now: int) -> Verdict:
-    """Block a task that cannot be decided, so that it stops nobody else."""
+    """Block a task whose stored data cannot be used, so that it holds up no other task."""
     cause = one_line(f"Its stored schedule, options or steps cannot be used: {error}", 500)
     failure = Failure("tool", f"{cause} Mend it with `tickwork task edit`, then resume it.")
     blocked = transitions.end(with_error(row, failure), "blocked", now)
@@ -309,7 +323,10 @@ def dropped_slots(row: Row, now: int, why: str, *, running: bool) -> Passed | No
 
 
 def _count_streak(row: Row, now: int, *, paid_failure: bool) -> Row:
-    """The breaker saves money. A failure that costs none keeps its pace, so that its end is seen at once."""
+    """Count failures toward the breaker.
+
+    Free failures do not count: slowing them saves nothing, and delays the recovery.
+    """
     if not paid_failure:
         return replace(row, streak=0, tripped_at=None)
     streak = row.streak + 1
@@ -338,7 +355,10 @@ def _rearm(row: Row, outcome: Outcome, now: int, busy_until: int) -> tuple[Row, 
 
 
 def next_future_slot(row: Row, now: int) -> int:
-    """A slot never runs twice when the clock is set back, unless that clock had been over a day ahead."""
+    """The task's next slot.
+
+    If the clock was set back, no slot runs twice, unless the clock had been over a day ahead.
+    """
     ran = row.last_scheduled_at or 0
     return next_slot(*repeating(row), ran if now < ran <= now + WRONG_CLOCK_MS else now)
 

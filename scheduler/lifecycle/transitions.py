@@ -1,4 +1,4 @@
-"""The life cycle of a task. Each verb takes a row and gives the next one.
+"""The life cycle of a task. Each verb takes a row and returns the next one.
 
 Only these change a row's status, its phase or its place in the queue. `policies` decides which verb applies.
 """
@@ -131,7 +131,7 @@ def resume(row: Row, now: int, next_slot: int | None = None) -> Row:
 
 
 def redo(row: Row, now: int) -> Row:
-    """Run a one-shot that has ended from the start. It keeps its result until it has a new one."""
+    """Rerun an ended one-shot from the start. It keeps its result until it has a new one."""
     return replace(resume(replace(row, slot=now, scheduled_for=row.scheduled_for and now), now), turn=None, digest=None)
 
 

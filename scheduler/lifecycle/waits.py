@@ -31,7 +31,7 @@ class WaitRule(Struct, frozen=True, kw_only=True):
     """The task's state in the drawing of a chain."""
     ended_by: Literal["scheduler", "owner"]
     awaited: Literal["always", "under_serve", "never"]
-    """When a command such as `task run` waits for its end. Otherwise it prints the sentence and exits."""
+    """When a command such as `task run` sits through this wait. Otherwise it prints the sentence and exits."""
     at_deadline: Callable[[Effects, Row], None] = lambda writer, row: writer.end_waits([row])
 
 
@@ -102,7 +102,7 @@ TAKEOVER_MS = 60_000
 
 
 def takeover_at(task: Row | ReadyQueue, in_force: Iterable[Hold]) -> float:
-    """When a fallback may take the task over. A hold on every agent is no cause for that."""
+    """The time from which a fallback may take over the task. A hold on every agent never allows that."""
     times = [
         hold.since
         if hold.reason == "unreachable" or (hold.announced and hold.until > hold.since + TAKEOVER_MS)
@@ -130,12 +130,15 @@ def takers(
 
 
 def has_ended(hold: Hold, now: int, *, probed: bool) -> bool:
-    """An outage's hold outlasts its time only while a leader is probing the agent. Otherwise it is out of date."""
+    """Whether a hold is over. An outage's hold lasts past `until` only while a leader is probing the agent."""
     return hold.until <= now and (hold.daily or not probed)
 
 
 def binds(hold: Hold, today: Today) -> bool:
-    """Commands share what is spent, but each has its own limits. So a daily hold may be another command's."""
+    """Whether a hold applies under these limits.
+
+    Commands share spend but not limits, so it may be another command's.
+    """
     if hold.reason == "budget":
         return today.usd_left(backlog=hold.scope == "backlog") <= 0
     if hold.reason == "token_cap":
@@ -144,7 +147,7 @@ def binds(hold: Hold, today: Today) -> bool:
 
 
 def holds_in_force(state: State) -> list[Hold]:
-    """For whoever is not the tick. While `serve` runs, its limits count, and not this process's."""
+    """The current holds, for callers outside the tick. While `serve` runs, its limits apply, not this process's."""
     if not (stored := queue.holds(state.store)):
         return []
     now, serving = state.clock(), state.alive(locks.SERVE)
@@ -171,7 +174,7 @@ def nobody_fires(state: State) -> str | None:
 
 
 def stalled(state: State, session: int) -> str | None:
-    """Names the stopped process that has taken the session or, with no `serve`, is next to run it."""
+    """A sentence about the stopped process that holds the session or, with no `serve`, is next to run it."""
     owner, requester = queue.claimant(state.store, session)
     name = owner or (requester if requester and not state.alive(SERVE) else None)
     if name and (holder := locks.holder(state.directory, name)) and holder.is_stopped():
