@@ -110,7 +110,7 @@ class Writer:
         *,
         report: bool = True,
     ) -> None:
-        """Apply a verdict: save the next row, record the slots that did not run, queue the report and tell the chain."""
+        """Apply a verdict: save the next row, record slots that did not run, queue the report and tell the chain."""
         self.save(verdict.row)
         if verdict.passed:
             for passed in filter(None, (verdict.passed, verdict.later)):

@@ -59,9 +59,8 @@ def waiting(store: Store, *, task: int | None = None, group_id: str | None = Non
 
 
 def latest(store: Store, task: int, state: Fate, limit: int) -> list[Written]:
-    return _select(store, "task = ? AND +state = ? ORDER BY ended_at DESC, b.seq DESC LIMIT ?", task, state, limit)[
-        ::-1
-    ]
+    where = "task = ? AND +state = ? ORDER BY ended_at DESC, b.seq DESC LIMIT ?"
+    return _select(store, where, task, state, limit)[::-1]
 
 
 def add(store: Store, name: str, task: int, run: int, commit: str, values: Mapping[str, str]) -> None:

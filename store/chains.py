@@ -15,6 +15,8 @@ from .models import Links, Tasks
 from .rows import Row
 from .runs import Branch
 
+_THESE = "IN (SELECT value FROM json_each(?))"
+
 Ending = Literal["success", "failure", "left_behind", "nothing"]
 """How a chain's task ended a slot. `left_behind` is a skip after a parent failed, and `nothing` is any other skip."""
 
@@ -51,10 +53,7 @@ def open_slot(store: Store, root: int) -> int | None:
 
 
 def forget_slots(store: Store, seqs: Iterable[int]) -> None:
-    store.all("DELETE FROM chain_slots WHERE task IN (SELECT value FROM json_each(?))", [as_json(list(seqs))])
-
-
-_THESE = "IN (SELECT value FROM json_each(?))"
+    store.all(f"DELETE FROM chain_slots WHERE task {_THESE}", [as_json(list(seqs))])
 
 
 class Parent(Struct, gc=False):

@@ -170,7 +170,7 @@ def has_recurring(store: Store, group_id: str) -> bool:
 
 
 def forget_empty(store: Store, group_ids: Collection[str | None]) -> None:
-    """Delete the cap, spend and channel of groups with no tasks left, so that a later group of that name starts clean."""
+    """Delete the cap, spend and channel of empty groups, so that a later group of the same name starts clean."""
     for column in (Groups.group_id, Accounts.owner):
         empty = [~fn.EXISTS(each.select(each.seq).where(each.group_id == column)) for each in (Tasks, Staged)]
         store.all(column.model.delete().where(column.in_(each_of(group_ids)), *empty))

@@ -79,7 +79,7 @@ def update_values(store: Store, each: Row, entries: Mapping[str, str]) -> list[i
 
 
 def follow_changes(store: Store, each: Row) -> None:
-    """Move each unstarted item whose file has changed to the key of the new content, since that is what it will read."""
+    """Give each unstarted item whose file has changed the key of the new content, which is what it will read."""
     group_id = groups.of_items(each)
     waiting = "item_keys k INDEXED BY item_keys_new WHERE task = ? AND value NOT NULL"
     has_item = "SELECT 1 FROM tasks WHERE group_id = ? AND key = k.key"
@@ -94,7 +94,7 @@ def follow_changes(store: Store, each: Row) -> None:
             take(store, each.seq, [key])
 
 
-def still_there(store: Store, each: Row, items: Sequence[int]) -> list[int]:
+def without_replaced(store: Store, each: Row, items: Sequence[int]) -> list[int]:
     """Filter out items whose file has been replaced by a newer one, since they would process the new file again."""
     if not (items and each.options.watches_files):
         return list(items)
@@ -140,7 +140,7 @@ def undone(store: Store, each: Row, most_failures: float) -> list[int]:
         AND NOT {groups.DENIED} AND ({_FAILURES}) <= ?""",
         [groups.of_items(each), most_failures],
     )
-    return still_there(store, each, items)
+    return without_replaced(store, each, items)
 
 
 def reopen(store: Store, items: Sequence[int], now: int) -> None:

@@ -82,17 +82,6 @@ class Links(Model):
         primary_key = CompositeKey("parent", "child")
 
 
-class ChainSlots(Model):
-    task = IntegerField(primary_key=True)
-    root = IntegerField()
-    slot = IntegerField()
-    ending = TextField(null=True)
-    cause = TextField(null=True)
-
-    class Meta:
-        table_name = "chain_slots"
-
-
 class Approvals(Model):
     seq = IntegerField(primary_key=True)
     id = TextField()
@@ -179,33 +168,6 @@ class Transcripts(Model):
     kept = IntegerField()
 
 
-class RunRequests(Model):
-    request = TextField()
-    session = IntegerField()
-    position = IntegerField()
-    task = IntegerField()
-    due_by = IntegerField()
-
-    class Meta:
-        primary_key = CompositeKey("session", "position", "task", "request")
-        table_name = "run_requests"
-
-
-class Holds(Model):
-    agent = TextField()
-    scope = TextField()
-    reason = TextField()
-    message = TextField()
-    since = IntegerField()
-    until = IntegerField()
-    announced = IntegerField()
-    probes = IntegerField()
-    excused_until = IntegerField()
-
-    class Meta:
-        primary_key = CompositeKey("agent", "scope")
-
-
 class Spend(Model):
     task = IntegerField()
     day = TextField()
@@ -256,13 +218,6 @@ class Inbox(Model):
     at = IntegerField()
 
 
-class Inputs(Model):
-    task = IntegerField(primary_key=True)
-    cells = TextField()
-    folder = TextField(null=True)
-    originals = TextField(null=True)
-
-
 class Staged(Model):
     seq = IntegerField(primary_key=True)
     loader = TextField()
@@ -293,12 +248,6 @@ class Bots(Model):
     next_update = IntegerField()
     heard_at = IntegerField(null=True)
     trouble = TextField(null=True)
-
-
-class Repeats(Model):
-    task = IntegerField(primary_key=True)
-    signature = TextField()
-    count = IntegerField()
 
 
 class Branches(Model):

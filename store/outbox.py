@@ -168,15 +168,15 @@ def end(store: Store, seqs: Sequence[int], error: str | None, now: int) -> int:
 def withdraw(store: Store, report: Report) -> None:
     """Delete a report that is no longer needed. It counts as neither sent nor failed."""
     store.all(Outbox.delete().where(Outbox.seq == report.seq))
-    _tell_of_dropped(store, report.channel, report.dropped)
+    _note_dropped(store, report.channel, report.dropped)
 
 
 def drop(store: Store, channel: str, seqs: Sequence[int], error: str, now: int) -> None:
     """Give up these reports, and make the channel's next report say so."""
-    _tell_of_dropped(store, channel, end(store, seqs, error, now))
+    _note_dropped(store, channel, end(store, seqs, error, now))
 
 
-def _tell_of_dropped(store: Store, channel: str, count: int) -> None:
+def _note_dropped(store: Store, channel: str, count: int) -> None:
     told = Outbox.update(dropped=Outbox.dropped + count)
     store.all(told.where(Outbox.seq == _FIRST.where(Outbox.channel == channel, Outbox.message_id.is_null())))
 

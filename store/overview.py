@@ -7,6 +7,7 @@ from peewee import SQL, fn
 from ..common.records import Outcome
 from . import queue
 from .database import Store
+from .groups import DENIED
 from .models import Runs, Tasks
 from .rows import CASE, TRIAL
 from .runs import read_warnings
@@ -17,9 +18,6 @@ _WAITS_READ = 1000
 
 _UPCOMING = "tasks INDEXED BY tasks_upcoming WHERE position IS NOT NULL AND schedule IS NOT NULL"
 _DUE = "coalesce(due_at, 0)"
-# The one-shots that were cancelled because the owner denied their slot.
-_DENIED = """tasks t WHERE t.status = 'cancelled' AND coalesce(t.anchor, t.chain_root) IS NULL
-    AND (SELECT reason FROM runs WHERE task = t.seq ORDER BY seq DESC LIMIT 1) = 'denied'"""
 FAILING = f"SELECT seq FROM {RECURRING_TASKS} AND +status IN ('pending', 'paused') AND last_error NOT NULL"
 """Recurring tasks that have not ended, and whose last run had an error."""
 # A literal, since SQLite uses a partial index only where it can see the value.
@@ -108,11 +106,11 @@ def attempts(store: Store, task: int, run_id: str, limit: int) -> list[int]:
 
 
 def was_denied(store: Store, task: int) -> bool:
-    return bool(store.all(f"SELECT 1 FROM {_DENIED} AND t.seq = ?", [task]))
+    return bool(store.all(f"SELECT 1 FROM tasks t WHERE {DENIED} AND t.seq = ?", [task]))
 
 
 def denied_since(store: Store, since: int) -> int:
-    return int(store.value(f"SELECT count(*) FROM {_DENIED} AND t.completed_at >= ?", [since]))
+    return int(store.value(f"SELECT count(*) FROM tasks t WHERE {DENIED} AND t.completed_at >= ?", [since]))
 
 
 def backlog(store: Store, now: int) -> tuple[int, int | None]:

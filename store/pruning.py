@@ -9,19 +9,7 @@ from peewee import SQL, fn
 from . import batches, branches, database, groups, inbox, usage
 from .database import Store, as_json, each_of
 from .keys import FILE_SCOPE
-from .models import (
-    Accounts,
-    ChainSlots,
-    Inputs,
-    Keys,
-    Links,
-    Repeats,
-    RunRequests,
-    Sessions,
-    Spend,
-    Tasks,
-    Transcripts,
-)
+from .models import Accounts, Links, Sessions, Tasks
 from .tasks import CAUSED_TASKS
 
 GENERATED_SESSION = "s-????????-????-4???-*"
@@ -145,7 +133,7 @@ def remove(store: Store, candidates: Sequence[int], ended_by: int) -> tuple[int,
 
 
 def remove_retired_items(store: Store, each: int) -> None:
-    """Delete the items of earlier slots, except while a turn is stopping, a batch may bill, or a follow-up needs them."""
+    """Delete the items of earlier slots, unless a stopping turn, a batch or a follow-up still needs them."""
     retired = (
         f"item_of = ? AND gathered IS NULL AND +group_id IS NULL AND phase = 'idle' AND seq NOT IN ({_IN_BATCHES})"
     )
@@ -165,15 +153,14 @@ def delete(store: Store, seqs: Sequence[int]) -> list[str]:
     store.all(Links.delete().where(Links.child.in_(tasks)))
     for table, rows in _OF_TASK.items():
         store.all(f"{rows.removal.format(table)} WHERE task {_THESE}", tasks.params)
-    for of_task in (Spend, Repeats, Inputs, ChainSlots, Keys):
-        store.all(of_task.delete().where(of_task.task.in_(tasks)))
-    store.all(f"DELETE FROM item_keys WHERE task {_THESE}", tasks.params)
+    for table in ("spend", "repeats", "inputs", "chain_slots", "keys", "item_keys"):
+        store.all(f"DELETE FROM {table} WHERE task {_THESE}", tasks.params)
     group_ids = {group_id for _, _, group_id in gone}
     groups.forget_empty(store, group_ids)
     inbox.forget(store, [task for task, _, _ in gone], group_ids)
     in_use = fn.EXISTS(Tasks.select(Tasks.seq).where(Tasks.session == Sessions.seq))
     left = Sessions.delete().where(Sessions.seq.in_(each_of(seq for _, seq, _ in gone)), SQL(_DISPOSABLE), ~in_use)
     sessions = dict(store.all(left.returning(Sessions.seq, Sessions.id)))
-    for of_session in (Transcripts, RunRequests):
-        store.all(of_session.delete().where(of_session.session.in_(each_of(sessions))))
+    for table in ("transcripts", "run_requests"):
+        store.all(f"DELETE FROM {table} WHERE session {_THESE}", [as_json(list(sessions))])
     return list(sessions.values())

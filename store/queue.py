@@ -11,7 +11,6 @@ from msgspec.structs import astuple
 
 from ..common.records import POLL_AGENT
 from .database import Store, as_json
-from .models import Holds
 from .rows import IS_WATCH, SELECT, Isolation, Row
 
 FOREVER = 2**62
@@ -310,7 +309,7 @@ def reconsider_holds(store: Store, now: int) -> None:
 
 def reconsider_long_holds(store: Store, now: int) -> None:
     """Probe even where a provider said to wait for hours: the owner may have changed the key or the plan."""
-    store.all(Holds.update(until=now).where(Holds.reason == "rate_limit", Holds.until > now + _LONG_MS))
+    store.all("UPDATE holds SET until = ? WHERE reason = 'rate_limit' AND until > ?", [now, now + _LONG_MS])
 
 
 def shift_holds(store: Store, by: int, now: int) -> None:

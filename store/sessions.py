@@ -14,12 +14,12 @@ from ..common.text import cut
 from . import database
 from .database import Store, as_json
 from .models import Sessions, Transcripts
+from .queue import FOREVER
 from .rows import Row
 
 _read_step = msgspec.json.Decoder(Step).decode
 _PAGE = 32
 _KEPT = f"FROM transcripts WHERE session = ?1 AND kept ORDER BY seq DESC LIMIT {limits.REPLIES_KEPT}"
-_END = 2**62
 _LAST_STEP = "SELECT max(seq) FROM steps WHERE turn = ?1"
 
 
@@ -59,7 +59,7 @@ def steps_of_run(store: Store, task: int, run_id: str) -> list[Step]:
 
 
 def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str, bool]]) -> None:
-    """Each entry has a session, the turn with its steps if any, the message, the reply and whether it is a `task reply`."""
+    """Each entry has a session, the id of any stored steps, the message, the reply and whether it is a `task reply`."""
     store.each(
         "INSERT INTO transcripts (session, turn, message, reply, kept) VALUES (?, ?, ?, ?, ?)",
         [(*start, cut(reply, limits.TOOL_OUTPUT_CHARS), kept) for *start, reply, kept in turns],
@@ -67,7 +67,7 @@ def add_turns(store: Store, turns: Sequence[tuple[int, str | None, str, str, boo
 
 
 def history(
-    store: Store, session: int, chars: int, *, keep: bool = False, before: int = _END
+    store: Store, session: int, chars: int, *, keep: bool = False, before: int = FOREVER
 ) -> tuple[tuple[Step, ...], ...]:
     """The latest whole turns that fit in `chars`, oldest first. The very latest is given even if it does not fit.
 

@@ -108,7 +108,7 @@ def made_through_api(store: Store, seq: int) -> bool:
 
 
 def ran_after(store: Store, slot: int, *, made_by: int) -> list[Row]:
-    """Recurring tasks, not running now, that have run for a slot after `slot` and were scheduled by the time `made_by`."""
+    """Recurring tasks, not running now, that have run for a slot after `slot` on a schedule set by `made_by`."""
     return select(
         store,
         f"""seq IN (SELECT seq FROM {RECURRING_TASKS} AND last_scheduled_at > ? AND anchor <= ?)

@@ -155,7 +155,7 @@ def recent(store: Store, task: int, runs: int, skip_reasons: Sequence[Reason] | 
 
 
 class Quiet(Struct):
-    """Among a task's latest runs: how many were paid for and completed, how many of those had no news, and their cost."""
+    """Of a task's latest runs: how many were paid for and completed, how many of those had no news, and their cost."""
 
     paid: int
     quiet: int

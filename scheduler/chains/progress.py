@@ -75,7 +75,7 @@ class Chains:
         """Record slots that will never run, for the task and for any chain that it is the root of."""
         self._writer.record(row, passed)
         if passed and row.has_recurring_schedule and (below := chains.followers_of_root(self._store, row.seq)):
-            self._pass_over(row, below, passed)
+            self._skip_below(row, below, passed)
 
     def advance(self) -> bool:
         """Decide the next step of some tasks on the work list.
@@ -133,9 +133,8 @@ class Chains:
             self._after_verdict(row, verdict)
         self._stop_below([row for row in rows if row.status in ("paused", "cancelled")])
         if waiting := [row.id for row in rows if row.item_of and row.wait_kind]:
-            self.reconsider(
-                seq for seq, _ in tasks.waiting_on_tasks(store, waiting)
-            )  # Their slot may end without them.
+            # An item that has begun to wait may no longer hold its task's slot open.
+            self.reconsider(seq for seq, _ in tasks.waiting_on_tasks(store, waiting))
         ended = [row for row in rows if row.completed_at or (row.chain_root and row.phase == "idle")]
         for row in ended:
             if row.chain_root and row.status == "paused":
@@ -151,7 +150,7 @@ class Chains:
             self._writer.record(row, Passed("skipped", row.slot, 1, f"The task was {row.status}."))
 
     def _break_off(self, row: Row) -> None:
-        """End the slot of a follower that was paused in it, and tell the owner, who may not expect the chain to lose the slot."""
+        """End the slot of a follower that was paused in it, and tell the owner that the chain has lost that slot."""
         store, writer = self._store, self._writer
         if not chains.end_slot(store, row.seq, "nothing", None):
             return
@@ -184,7 +183,7 @@ class Chains:
             self.reconsider(below)
             unrun = [passed for passed in unrun if passed is not own]
         for passed in unrun:
-            self._pass_over(row, below, passed)
+            self._skip_below(row, below, passed)
 
     def _after_ending(self, rows: list[Row]) -> None:
         """These tasks' slots have ended.
@@ -200,7 +199,7 @@ class Chains:
             run_requests.pass_on(self._store, [(ended[key], seq) for seq, key in waiters], self._writer.now)
             self.reconsider(seq for seq, _ in waiters)
 
-    def _pass_over(self, root: Row, below: list[int], passed: Passed) -> None:
+    def _skip_below(self, root: Row, below: list[int], passed: Passed) -> None:
         """Record the root's skipped or missed slots as skipped for every follower."""
         # A busy watch loses nothing, since its next poll finds the same entries.
         store, busy = self._store, passed.reason in ("chain_busy", "overlap") and not root.is_watch
@@ -290,7 +289,7 @@ class Chains:
             else:
                 (once if options.keeps_keys else each).await_items(writer, row)
         else:
-            self._obey(row, slot, parents.rule(store, row, slot))
+            self._apply_ruling(row, slot, parents.rule(store, row, slot))
 
     def _restart_items(self, row: Row) -> None:
         try:
@@ -299,7 +298,7 @@ class Chains:
             self._writer.fail_unstarted(row, "failed", Failure("tool", str(error)))
         self.reconsider([row.seq])
 
-    def _obey(self, stored: Row, slot: int | None, ruling: parents.Ruling) -> None:
+    def _apply_ruling(self, stored: Row, slot: int | None, ruling: parents.Ruling) -> None:
         writer, now, by = self._writer, self._writer.now, ruling.by
         row = _with_slot(stored, slot or now, backlog=ruling.backlog and slot is None)
         if self._has_no_more_slots(row):
@@ -331,7 +330,7 @@ class Chains:
             self._writer.save(transitions.wake(row, self._writer.now))
 
     def _revive_below(self, row: Row) -> None:
-        """Make the followers that this task's failure blocked or skipped wait for it again, and so on down the chain."""
+        """Make the followers that this task's failure blocked or skipped wait for it again, all the way down."""
         store, now = self._store, self._writer.now
         nodes = [row.id, *filter(groups.is_named_group, [row.group_id])]
         slot, ending = chains.latest_slot(store, row.seq)

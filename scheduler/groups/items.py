@@ -30,7 +30,7 @@ _SPREAD_JSON = re.compile(r"""^[\[{][ \t\r]*\n(?:[ \t]|["{\[])""", re.MULTILINE)
 
 
 def split(reply: str, most: float = limits.ITEMS) -> list[object]:
-    """Split a reply into items: a JSON array, whether alone, in a code fence or amid prose; or else its non-empty lines."""
+    """Split a reply into items: a JSON array, alone, in a code fence or amid prose; or else its non-empty lines."""
     text = reply.removeprefix("\ufeff").strip()
     if text == NO_REPLY:
         return []

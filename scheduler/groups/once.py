@@ -46,10 +46,8 @@ def fan_out(writer: Effects, row: Row, listing: Listing | None) -> bool:
 
 
 def _from_parent(store: Store, row: Row) -> Listing:
-    values, template = (
-        items.split(inputs.of(store, row)[0].text, most=math.inf),
-        Template(row.options.once_per or "", "item"),
-    )
+    values = items.split(inputs.of(store, row)[0].text, most=math.inf)
+    template = Template(row.options.once_per or "", "item")
     items.require_fields([*template.names, *items.placeholders_of(row)], values)
     entries: dict[str, str] = {}
     for value in values:

@@ -41,7 +41,7 @@ from ..schedules.times import format_local
 from . import settlement
 from .pacer import Pacer
 from .takeover import Takeovers
-from .unit_of_work import UnitOfWork
+from .unit_of_work import UnitOfWork, WorkerPool
 
 MOST_CALLS = 2000
 _MOST_BYTES = 16 * limits.MIB
@@ -59,16 +59,10 @@ _read_request = msgspec.msgpack.Decoder(PermitRequest).decode
 _read_permit = msgspec.msgpack.Decoder(Permit).decode
 
 
-class Workers(Protocol):
-    def room(self, *, isolated: bool) -> int | None: ...
-    def assign(self, session: int, *, urgent: bool, isolated: bool) -> tuple[str, int | None]: ...
-    def reap(self, worker: str) -> bool: ...
-
-
 class Batcher:
     """Durable state is all in the store. An errand's run number is minus its batch's number, so it matches no run."""
 
-    def __init__(self, pool: Workers, pacer: Pacer) -> None:
+    def __init__(self, pool: WorkerPool, pacer: Pacer) -> None:
         self._pool = pool
         self._pacer = pacer
         self._gather_at = 0
@@ -121,7 +115,7 @@ class Batcher:
                 # A time that is too far ahead was set before the clock went back.
                 due = not now < batch.look_at <= now + deadlines.LONGEST_POLL_MS
                 if due and not batch.owner and sum(each.owner == work.leader for each in stored) < _ERRANDS:
-                    self._look(work, batch, stored)
+                    self._check_on(work, batch, stored)
                 elif not due:
                     work.wake_by(batch.look_at)
             if not now < self._gather_at <= now + deadlines.RETRY_MS:
@@ -196,7 +190,7 @@ class Batcher:
 
     # Errands
 
-    def _look(self, work: UnitOfWork, batch: Batch, stored: list[Batch]) -> None:
+    def _check_on(self, work: UnitOfWork, batch: Batch, stored: list[Batch]) -> None:
         """Have a worker find, poll, cancel or collect the batch."""
         store, now = work.store, work.now
         wanted, deadline, since = batches.wanted_in(store, batch.seq)

@@ -18,7 +18,7 @@ def plan(store: Store, row: Row, go: Go) -> None:
     each = tasks.get(store, row.item_of) if row.item_of else None
     go.item_of = each.id if each else None
     go.key = tasks.key_of(store, row.seq) if each and each.options.keeps_keys else None
-    go.branch_words = _words(store, _answered(store, row))
+    go.branch_words = _name_parts(store, _thread_start(store, row))
     go.used_branches = tuple(left.branch for left in threads.branches(store, row.seq, _NAMES_REMEMBERED))
     go.branch = threads.branch(store, row.seq)
     if row.payer and (stored := plan_of(store, row.seq)):
@@ -53,7 +53,7 @@ def _continued(store: Store, row: Row) -> Branch | None:
     return left[0] if len(left) == 1 else None
 
 
-def _answered(store: Store, row: Row) -> Row:
+def _thread_start(store: Store, row: Row) -> Row:
     """The first task of the row's thread that has not been pruned."""
     for seq in threads.members(store, row.seq):
         for found in tasks.get_many(store, [seq]):
@@ -61,7 +61,7 @@ def _answered(store: Store, row: Row) -> Row:
     return row
 
 
-def _words(store: Store, row: Row) -> tuple[str | None, ...]:
+def _name_parts(store: Store, row: Row) -> tuple[str | None, ...]:
     """The words that a new branch is named for. None stands for the slot's day."""
     name, key = tasks.name_of(store, row.seq), tasks.key_of(store, row.seq) or ""
     if row.item_of:

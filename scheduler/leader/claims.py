@@ -27,7 +27,7 @@ from ..requests import abilities, lookup
 from ..settings.blocks import Settings
 from . import branches
 from .takeover import Takeovers
-from .unit_of_work import ActiveSession, UnitOfWork
+from .unit_of_work import ActiveSession, UnitOfWork, WorkerPool
 
 _UNLIMITED = 2**31
 _POLL_MS = 600_000
@@ -38,15 +38,11 @@ _likeness = attrgetter("agent", "backlog", "capped", "isolation")
 _traits = attrgetter("row.agent", "row.capped", "row.isolation", "probe", "spawns")
 
 
-class Room(Protocol):
-    def room(self, *, isolated: bool) -> int | None: ...
-
-
 class Capacity:
     """Counts the turns in flight, to tell how many more may start. `elsewhere` are those of other leaders."""
 
     def __init__(
-        self, work: UnitOfWork, pool: Room, endpoint: Callable[[str], PacedEndpoint | None], elsewhere: Sequence[Owned]
+        self, work: UnitOfWork, pool: WorkerPool, endpoint: Callable[[str], PacedEndpoint | None], elsewhere: Sequence[Owned]
     ) -> None:
         self._work = work
         self._pool = pool
@@ -188,11 +184,7 @@ class Gates:
         if (options.after or row.has_recurring_schedule) and not writer.chains.may_start(row):
             return None
         handed = inputs.of(work.store, row) if options.after or row.item_of else ()
-        if (
-            options.ask
-            and options.asks_to_start
-            and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms)
-        ):
+        if options.asks_to_start and not approvals.may_start(writer, row, handed, work.settings.tasks.approval_ms):
             return None
         if options.after and branches.must_wait_for_sibling(work, row):
             writer.save(transitions.retry(row, work.now + _SIBLING_MS))
@@ -221,18 +213,13 @@ BATCH = 16
 TIME_SLICE_MS = 250
 
 
-class Assigner(Room, Protocol):
-    def want_isolated(self) -> None: ...
-    def assign(self, session: int, *, urgent: bool, isolated: bool) -> tuple[str, int | None]: ...
-
-
 class Claim:
     """Starts one tick's turns. `last_served` lasts from tick to tick, so that agents are served in rotation."""
 
     def __init__(
         self,
         work: UnitOfWork,
-        pool: Assigner,
+        pool: WorkerPool,
         reach: Reach,
         capacity: Capacity,
         liveness: Callable[[str], Liveness],
@@ -258,7 +245,7 @@ class Claim:
         due = [each for each in self._queues() if each.ready_at <= work.now and self._competes(each)]
         due = self._choose_probes(due) if work.holds.all else due
         self._serve([each for each in due if not each.backlog])
-        self._go_on(work.between_turns)
+        self._continue_batches(work.between_turns)
         work.between_turns = []
         self._serve([each for each in due if each.backlog])
 
@@ -276,7 +263,7 @@ class Claim:
             return due
         if any(not each.held and self._takeovers.is_unsorted(each) for each in due):
             work.wake_by(work.now)
-        return [each for each in due if each.held or not self._takeovers.has_hope(each)]
+        return [each for each in due if each.held or not self._takeovers.may_be_served(each)]
 
     def _queues(self) -> list[ReadyQueue]:
         """All ready queues. A held agent's queue is listed again for each fallback that may serve it."""
@@ -284,7 +271,7 @@ class Claim:
         return own + [offer for each in own for offer in self._takeovers.offers(each)] if self._work.holds.all else own
 
     def _choose_probes(self, due: list[ReadyQueue]) -> list[ReadyQueue]:
-        """Probe a held agent with a different task each time, so that one task that is always refused cannot prolong the hold."""
+        """Use a different task for each probe, so that one task that is always refused cannot prolong a hold."""
         work = self._work
         for hold in work.holds.all.values():
             held = [each for each in due if each.agent == hold.agent and not each.answered and self._reach.covers(each)]
@@ -346,9 +333,8 @@ class Claim:
     def _begin(self, session: Taken, fallback: str | None) -> None:
         session.rows = [replace(row, agent=POLL_AGENT) if row.is_watch else row for row in session.rows]
         work, turns = self._work, self._batch(session.rows)
-        if not (turns and self._may_run(session.rows[0], fallback)) or not (
-            admitted := self._admit(session.rows[0], deleted=session.deleted)
-        ):
+        may_run = turns and self._may_run(session.rows[0], fallback)
+        if not (may_run and (admitted := self._admit(session.rows[0], deleted=session.deleted))):
             work.writer.release(session.session)
             return
         if admitted.call and admitted.call.state == "answered":
@@ -363,7 +349,7 @@ class Claim:
         self._start(session_id, admitted, session.rows[1 : len(turns)], 0, worker, pid)
 
     def _may_run(self, row: Row, fallback: str | None) -> bool:
-        """Check again that the task may run, since the note of its fallbacks may be stale, as after a new cap on its group."""
+        """Check the task again. The note of its fallbacks may be stale, as after a new cap on its group."""
         if fallback:
             return fallback in self._takeovers.able(row) and not self._lacks_room(replace(row, agent=fallback))
         return not self._lacks_room(row)
@@ -378,7 +364,7 @@ class Claim:
         admitted.row, admitted.takeover = replace(row, agent=fallback), Takeover(row.agent, (warning,))
 
     def _resume_as_asked(self, admitted: Admitted, turn: TurnSpec, call: batches.Call) -> None:
-        """Resume with the agent and revision that the batch answered for, just as an edit leaves a turn in flight alone."""
+        """Resume with the agent and the revision that the batch answered for, even if the task was edited since."""
         row = admitted.row
         admitted.row = replace(row, agent=call.agent, revision=call.revision)
         if call.agent != row.agent:
@@ -404,7 +390,7 @@ class Claim:
                 break
         return turns
 
-    def _go_on(self, between_turns: list[ActiveSession]) -> None:
+    def _continue_batches(self, between_turns: list[ActiveSession]) -> None:
         """Start the next turn of each batch that has time and room for it."""
         work = self._work
         alike: dict[tuple[object, ...], list[ActiveSession]] = defaultdict(list)

@@ -47,7 +47,7 @@ class Takeovers:
         names = waits.takers(ready, self._noted(ready) or (), work.holds.all.values(), work.settings, work.now)
         return [replace(ready, agent=name, held=ready.agent) for name in names]
 
-    def has_hope(self, ready: ReadyQueue) -> bool:
+    def may_be_served(self, ready: ReadyQueue) -> bool:
         """Whether a fallback is serving the queue, or still may.
 
         If so, its slots do not fail for having waited too long.

@@ -23,23 +23,19 @@ from ..settings.blocks import Settings
 from ..writer import Writer
 from . import settlement
 from .batches import Batcher
-from .claims import Assigner, Capacity, Claim
+from .claims import Capacity, Claim
 from .pacer import Pacer
-from .unit_of_work import ActiveSession, Ended, Memory, UnitOfWork
+from .unit_of_work import ActiveSession, Ended, Memory, UnitOfWork, WorkerPool
 
 _MAINTENANCE_MS = 1000
 _SOON_MS = 20
 _SLEEP_MS = 60_000
+_LOOK_AGAIN_MS = 1000
+_DYING_MS = 20
+REPORT_HOLD_AFTER_MS = 900_000
+_AT_ONCE = 1000
 # Half of the default number of turns in flight, so that the workers run one half while the leader stores the other.
 _EVENTS_PER_TICK = 512
-
-
-class WorkerPool(Assigner, Protocol):
-    problem: str | None
-
-    def receive(self) -> list[Event]: ...
-    def send(self, messages: Mapping[str, list[Down]]) -> None: ...
-    def reap(self, worker: str) -> bool: ...
 
 
 class Ticker:
@@ -155,14 +151,14 @@ class Ticker:
                 if self._last_tick_at:
                     step_back(writer, self._last_tick_at - now)
             with writer:
-                leave_the_future(writer)
+                repair_future_times(writer)
 
     def _weigh_holds(self, work: UnitOfWork) -> None:
         if work.holds.all:
             # A probe that was in flight while the machine slept says nothing about its agent now.
             awake = work.now - (self._last_tick_at or work.now) <= self._settings.tasks.scheduler_tick_ms + _SLEEP_MS
             work.holds.lift_ended({active.row.agent for active in self.active.values() if active.probe and awake})
-            work.holds.pass_over_others_limits()
+            work.holds.ignore_others_limits()
         for agent, pause in self.pacer.pauses:
             work.holds.pause(agent, pause)
 
@@ -170,7 +166,9 @@ class Ticker:
         """False if nothing may start yet, because the run requests of dead callers are still being removed."""
         now = work.now
         work.holds.follow_pool(self._pool.problem)
-        end_expired_waits(work)
+        for row in tasks.past_deadline(work.store, now, _AT_ONCE):
+            assert row.wait_kind
+            waits.WAITS[row.wait_kind].at_deadline(work.writer, row)
         if trials.wind_up_abandoned(work.writer, liveness):
             work.wake_by(now + _LOOK_AGAIN_MS)
         if now < self._maintain_at:
@@ -184,7 +182,8 @@ class Ticker:
 
     def _review(self, work: UnitOfWork, due: list[ReadyQueue]) -> None:
         now = work.now
-        wake_for_next(work)
+        if (deadline := tasks.next_deadline(work.store)) is not None:
+            work.wake_by(deadline)
         if any(ready.capped for ready in due):
             work.holds.follow_turn_cap()
         if not work.holds.all:
@@ -202,10 +201,6 @@ class Ticker:
                 work.wake_by(now + _SOON_MS)
         else:
             work.wake_by(self._reviewed_at + _MAINTENANCE_MS)
-
-
-_LOOK_AGAIN_MS = 1000
-_DYING_MS = 20
 
 
 def rescue_sessions(work: UnitOfWork, liveness: Callable[[str], Liveness], reap: Callable[[str], bool]) -> list[Owned]:
@@ -264,7 +259,7 @@ def step_back(writer: Writer, by: int) -> None:
     queue.shift_holds(store, by, now)
 
 
-def leave_the_future(writer: Writer) -> None:
+def repair_future_times(writer: Writer) -> None:
     """Repair times that lie in the future, in case the clock went back while no leader was running."""
     store, now = writer.store, writer.now
     # Backlog has no schedule, so it is due even if the time at which it was queued is still to come.
@@ -277,21 +272,6 @@ def leave_the_future(writer: Writer) -> None:
         with suppress(Exception):
             row = transitions.dequeue(replace(row, last_scheduled_at=None))
             writer.save(transitions.resume(row, now, policies.next_future_slot(row, now)))
-
-
-REPORT_HOLD_AFTER_MS = 900_000
-_AT_ONCE = 1000
-
-
-def end_expired_waits(work: UnitOfWork) -> None:
-    for row in tasks.past_deadline(work.store, work.now, _AT_ONCE):
-        assert row.wait_kind
-        waits.WAITS[row.wait_kind].at_deadline(work.writer, row)
-
-
-def wake_for_next(work: UnitOfWork) -> None:
-    if (deadline := tasks.next_deadline(work.store)) is not None:
-        work.wake_by(deadline)
 
 
 def review_holds(work: UnitOfWork, due: list[ReadyQueue]) -> bool:

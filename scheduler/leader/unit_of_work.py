@@ -4,8 +4,9 @@ The tick works on a copy of the memory, which replaces the original only if the 
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from ...store import queue, runs
 from ...store.database import Store
 from ...store.queue import EVERY_AGENT, Hold, HoldReason, HoldScope, ReadyQueue
 from ...store.rows import Row
-from ...workers.pool.pool import Died
+from ...workers.pool.pool import Died, Event
 from ...workers.protocol import Down, Drop, Failure, Finished, Permit, PermitRequest
 from ..accounts.ledger import BACKLOG_SHARE, Ledger, Today
 from ..accounts.permits import AnswerLengths
@@ -27,6 +28,19 @@ from ..pacing.limiter import Pause
 from ..schedules.times import format_local, local_day
 from ..settings.blocks import Settings, TaskSettings
 from ..writer import Writer
+
+
+class WorkerPool(Protocol):
+    """The pool as a tick sees it."""
+
+    problem: str | None
+
+    def receive(self) -> list[Event]: ...
+    def send(self, messages: Mapping[str, list[Down]]) -> None: ...
+    def room(self, *, isolated: bool) -> int | None: ...
+    def want_isolated(self) -> None: ...
+    def assign(self, session: int, *, urgent: bool, isolated: bool) -> tuple[str, int | None]: ...
+    def reap(self, worker: str) -> bool: ...
 
 
 class ActiveSession(Struct, frozen=True, gc=False):
@@ -107,7 +121,7 @@ class CurrentHolds:
             if waits.has_ended(hold, self._now, probed=probed):
                 self._lift(hold)
 
-    def pass_over_others_limits(self) -> None:
+    def ignore_others_limits(self) -> None:
         self.all = {key: hold for key, hold in self.all.items() if waits.binds(hold, self._today)}
 
     def follow_pool(self, problem: str | None) -> None:

@@ -39,7 +39,7 @@ def landed_by(store: Store, task: int) -> str | None:
 
 
 def author(store: Store, row: Row) -> int:
-    """The task that gets the credit for a turn's branch: an item's --each task, or the first unpruned task of a thread."""
+    """The task that a turn's branch counts for: an item's --each task, or the first unpruned task of a thread."""
     thread = [row.item_of] if row.item_of else threads.members(store, row.seq)
     return min(each.seq for each in tasks.get_many(store, thread))
 

@@ -58,6 +58,7 @@ NO_FILE = "There was no room for the whole of it as a file. `tickwork task runs`
 _ICONS = {"completed": "✅", "failed": "❌", "blocked": "⛔", "missed": "❌", "skipped": "⏭"}
 _KINDS = {"cron": "cron", "every": "interval"}
 _BRANCHES_SHOWN = 20
+_SKIPPED = "⏭ Scheduled task skipped"
 
 
 def after_run(
@@ -112,15 +113,14 @@ def about_hold(store: Store, channels: Iterable[str], key: str, cause: str, now:
 
 
 def about_lateness(store: Store, channel: str, row: Row, key: str, cause: str, now: int) -> None:
-    head = _lines("⏰ Scheduled task will be late", _about_task(row), _about_name(store, row))
-    outbox.add(store, channel, fit(f"{head}\n\n{cause}"), now, key=key)
+    outbox.add(store, channel, _notice("⏰ Scheduled task will be late", store, row, cause), now, key=key)
 
 
 def about_skips(store: Store, rows: Iterable[Row], key: str, cause: str, now: int) -> None:
     """One report for each channel of these tasks, however many slots are skipped under `key`."""
     for channel, row in {_channel(row): row for row in rows}.items():
         if channel:
-            outbox.add(store, channel, _skip_report(store, row, cause), now, key=key)
+            outbox.add(store, channel, _notice(_SKIPPED, store, row, cause), now, key=key)
 
 
 def about_stall(store: Store, row: Row, key: str, cause: str, now: int) -> None:
@@ -128,11 +128,11 @@ def about_stall(store: Store, row: Row, key: str, cause: str, now: int) -> None:
     below = tasks.get_many(store, chains.all_after(store, row.id))
     for channel in {_channel(each) for each in (row, *below) if each.status != "cancelled"}:
         if channel:
-            outbox.add(store, channel, _skip_report(store, row, cause), now, key=key)
+            outbox.add(store, channel, _notice(_SKIPPED, store, row, cause), now, key=key)
 
 
-def _skip_report(store: Store, row: Row, cause: str) -> str:
-    head = _lines("⏭ Scheduled task skipped", _about_task(row), _about_name(store, row))
+def _notice(title: str, store: Store, row: Row, cause: str) -> str:
+    head = _lines(title, _about_task(row), _about_name(store, row))
     return fit(f"{head}\n\n{cause}")
 
 

@@ -238,9 +238,8 @@ def end_slot(
             row = _count_streak(row, now, paid_failure=paid and failure is not None)
         return Verdict(transitions.wait_for_next_slot(replace(row, last_scheduled_at=row.slot)), outcome, failure)
     if row.has_recurring_schedule:
-        row, passed = _rearm(
-            _count_streak(row, now, paid_failure=paid and failure is not None), outcome, now, min(busy_until, now)
-        )
+        row = _count_streak(row, now, paid_failure=paid and failure is not None)
+        row, passed = _rearm(row, outcome, now, min(busy_until, now))
         return Verdict(row, outcome, failure, passed)
     if row.scheduled_for not in (None, row.slot):
         # It was given a new time while it ran.
@@ -343,9 +342,8 @@ def _rearm(row: Row, outcome: Outcome, now: int, busy_until: int) -> tuple[Row, 
     if row.tripped_at and row.status != "paused":
         if outcome == "blocked" and now - row.tripped_at >= DAY_MS:
             return transitions.end(replace(row, scheduled_for=first), "blocked", now), None
-        return transitions.schedule(
-            row, first, now, not_before=next_slot(schedule, anchor, row.slot + HOUR_MS - 1)
-        ), None
+        in_an_hour = next_slot(schedule, anchor, row.slot + HOUR_MS - 1)
+        return transitions.schedule(row, first, now, not_before=in_an_hour), None
     # The slots of a paused task are recorded when it is resumed.
     if first > busy_until or row.cut_off or first <= (row.owed_until or 0) or row.status == "paused":
         return transitions.schedule(row, first, now), None
@@ -378,13 +376,9 @@ class Effects(Protocol):
 
     def save(self, row: Row) -> None: ...
     def edit(self, before: Row, after: Row, draft: Draft) -> Row: ...
-
     def end_waits(self, rows: Sequence[Row]) -> None: ...
-
     def reconsider(self, seqs: Iterable[int]) -> None: ...
-
     def touch(self, changed: Iterable[int]) -> None: ...
-
     def insert(self, source: Source, drafts: Sequence[Draft]) -> int: ...
     def number_run(self) -> int: ...
     def record(self, row: Row, passed: Passed | None) -> None: ...

@@ -86,7 +86,7 @@ def _with_results(writer: Writer, seqs: Sequence[int], each: Row | None) -> list
     rows = [row for row in tasks.get_many(store, seqs) if row.status in _REDONE and row.result is not None]
     if not each:
         return [row for row in rows if not row.recurring]
-    there = set(item_keys.still_there(store, each, [row.seq for row in rows]))
+    there = set(item_keys.without_replaced(store, each, [row.seq for row in rows]))
     rows = [row for row in rows if row.seq in there]
     # An edit changes only the --each task. Its items are brought up to date here.
     drafts = [items.drafts(store, each, {"": groups.item_value(store, row.seq)})[0] for row in rows]
