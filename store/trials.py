@@ -40,7 +40,10 @@ def past_runs(store: Store, task: int, limit: int, *, completed_first: bool = Fa
 
 
 def made_with(store: Store, row: Row) -> tuple[str | None, str | None, Options | None] | None:
-    """The agent, message and options behind a task's result. None if it is of format 1, and was never edited."""
+    """The agent, message and options behind a task's result. None if it is of format 1, and was never edited.
+
+    A fallback's answer counts as that of the agent which it stood in for, unless the fallback is now the task's agent.
+    """
     for revision, agent, known, *earlier in store.all(
         """SELECT r.revision, r.agent, v.task, v.agent, v.message, v.options FROM runs r
         LEFT JOIN revisions v USING (task, revision) WHERE r.task = ? AND +outcome = 'completed'
@@ -48,9 +51,9 @@ def made_with(store: Store, row: Row) -> tuple[str | None, str | None, Options |
         [row.seq],
     ):
         if revision == row.revision:
-            return agent or row.agent, row.message, row.options
+            return row.agent, row.message, row.options
         if known or row.revision > 1:
-            return agent or earlier[0], earlier[1], earlier[2] and decode_options(earlier[2])
+            return agent if agent == row.agent else earlier[0], earlier[1], earlier[2] and decode_options(earlier[2])
     return None
 
 

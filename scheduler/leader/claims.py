@@ -171,7 +171,8 @@ class Gates:
     def _admit(self, row: Row) -> Admitted | None:
         work, writer, options = self._work, self._work.writer, row.options
         if (call := batches.call_of(work.store, row) if row.turn else None) and call.state in ("gathered", "sent"):
-            writer.save(transitions.suspend(row, Wait("batch", call.agent)))  # It was paused and resumed while its call waited.
+            # It was paused and resumed while its call waited.
+            writer.save(transitions.suspend(row, Wait("batch", call.agent)))
             return None
         verdict = policies.choose_slot(row, work.now) if row.schedule_json else None
         # Read here, since steps that cannot be read would otherwise fail this tick and every later one.
