@@ -10,7 +10,6 @@ from functools import lru_cache
 
 import msgspec
 
-from ...common import shell_quoting
 from ...common.errors import BadInput
 from ...common.records import COMMANDS, Options
 from ...common.templates import ABSENT, Template, as_text, look_up
@@ -18,7 +17,6 @@ from ...common.text import clean
 from ...store import groups
 from ...store.database import Store
 from ...store.rows import Row
-from ..validation import tables
 
 # As in `docker inspect -f '{{.State}}'` or awk's `{{print $1}}`.
 _ANOTHER_LANGUAGE = re.compile(r"(^|\s)[.$]")
@@ -52,12 +50,16 @@ def under(options: Options, *roots: str) -> list[str]:
     for field, command in _commands(options):
         template = Template(command, *roots)
         if field != "attach":
+            from ...common import shell_quoting
+
             shell_quoting.require_safe(template.words, field)
         names += template.names
     return names
 
 
 def check_row(options: Options, cells: Mapping[str, object]) -> None:
+    from ..validation import tables
+
     for field, command in _commands(options):
         for name in columns_in(command):
             try:
@@ -69,6 +71,8 @@ def check_row(options: Options, cells: Mapping[str, object]) -> None:
 
 
 def _of_row(options: Options, cells: Mapping[str, object]) -> dict[str, str]:
+    from ..validation import tables
+
     names = [name for _, command in _commands(options) for name in Template(command).names]
     return {name: tables.text(name, cells) for name in names if tables.value(name, cells) is not ABSENT}
 
