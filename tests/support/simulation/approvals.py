@@ -1,7 +1,7 @@
 """The owner approves slots and calls, denies them or lets them lapse. Only what was shown and approved runs."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import permutations, zip_longest
 
 from support.simulation import tasks
 from support.simulation.agents import MODELS, Agents, commit_step, new_step
@@ -9,7 +9,7 @@ from support.simulation.chains import Chains, follow
 from support.simulation.derivation import Derivation
 from support.simulation.edits import Edits
 from support.simulation.feature import Feature, move
-from support.simulation.model import HOUR, MINUTE, Task, Wait, require
+from support.simulation.model import HOUR, MINUTE, SECOND, Task, Wait, require
 from support.simulation.threads import Threads
 from tickwork.workers.protocol import Finished, Question, Stepped
 
@@ -126,6 +126,11 @@ class Approvals(Feature):
 
     def held_back(self, task):
         stored, earlier = self.world.stored.tasks[task.id], self._of_slot.get(task.slot)
+        if self._waits_for_sibling(task, stored):
+            slot = task.slot
+            slot.begun, slot.restarts, slot.earliest, slot.latest = True, False, stored.due_at, stored.due_at
+            self.tally["waits for a sibling"] += 1
+            return True
         if not task.asks_first or task.slot.wait:
             return False
         if stored.wait == "approval":
@@ -133,6 +138,15 @@ class Approvals(Feature):
             return True
         has_ended = stored.place is None or (task.root and stored.slot != task.slot.at)
         return task.parents and has_ended and self.skipped(task, 1)
+
+    def _waits_for_sibling(self, task, stored):
+        """A follower that was approved and one that commits do not run at once. The later tries again each second."""
+        if not task.parents or stored.due_at != self.now + SECOND or task.slot.earliest > self.now:
+            return False
+        pairs = [
+            pair for run in self.world.runs.values() if run.task.parents for pair in permutations((task, run.task))
+        ]
+        return any(approved.asks_first and "worktree" in author.options for approved, author in pairs)
 
     def _ask(self, task, asked, earlier):
         shown, arguments = self._would_run(task), asked.arguments

@@ -20,7 +20,10 @@ _POINTS = ("create", "created", "find", "poll", "cancel", "results", "delete")
 
 @dataclass(eq=False)
 class Call(Wait):
-    """It is named for the step before it. It is `sent` from the leader's commit until the leader has heard its end."""
+    """A deferred call, named for the step before it.
+
+    It is `sent` from the leader's commit until its end is received.
+    """
 
     name: str = ""
     run: int = 0

@@ -212,7 +212,7 @@ class Chains(Feature):
         return True
 
     def _is_slowed(self, task):
-        """By the breaker, which lets a part that keeps failing start at most hourly."""
+        """Whether the breaker holds the task back. It lets a follower that keeps failing start at most hourly."""
         rows = self.world.stored.tasks
         stored = rows[task.id]
         if not stored.tripped or self.now - stored.started_at >= HOUR:
@@ -296,7 +296,7 @@ def _can_lead(task):
 
 
 def _goes_on(task):
-    """Though a parent was resumed: a turn with steps has its input in them, and one may be dealing with the failure."""
+    """Whether a turn goes on though its parent was resumed: its steps hold its input, or it handles the failure."""
     return task.slot.begun and (task.slot.steps or "on" in task.options)
 
 

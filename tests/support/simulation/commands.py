@@ -16,7 +16,10 @@ def _standing(task):
 
 @dataclass(eq=False)
 class Command:
-    """It wants each session in `bounds` run up to that standing. It has a `leader` while no `serve` runs."""
+    """A waiting command.
+
+    It wants each session in `bounds` run up to that place, and has a `leader` while no `serve` runs.
+    """
 
     request: object
     bounds: dict
@@ -48,7 +51,7 @@ class Commands(Feature):
         """Oldest first. One that was killed stays until the store has forgotten it."""
 
     def runner(self, task):
-        """If several commands want a task, the one that wants least besides. On a tie, the newest."""
+        """The command that runs a task: the one whose request ends earliest in the queue. On a tie, the newest."""
         wanting = [command for command in reversed(self._known) if command.wants(task)]
         return min(wanting, key=lambda command: command.bounds[task.session], default=None)
 

@@ -103,7 +103,7 @@ class Feature:
         """The leader has committed what a turn told it."""
 
     def sending_errand(self, go):
-        """This and the next are as the last two, for a worker's errand on a provider's batch."""
+        """This and `heard_errand` are like `sending` and `heard`, for a worker's errand on a provider's batch."""
 
     def heard_errand(self, event): ...
     def run_ended(self, run, ending): ...
@@ -130,7 +130,7 @@ class Feature:
         """After each step: take from the store what the rules leave to the product."""
 
     def check(self):
-        """After that."""
+        """After `moved`: check the store against the model."""
 
     def calm(self):
         """In each round of the history's end: remove what keeps tasks from ending."""

@@ -32,7 +32,7 @@ def require(condition, promise, *details):
 
 @dataclass(eq=False)
 class Wait:
-    """It keeps a slot that has begun from going on, until it is `over` or the `deadline` has come."""
+    """Keeps a begun slot from going on, until it is `over` or the `deadline` has come."""
 
     deadline: float = float("inf")
     over: bool = False
@@ -102,9 +102,9 @@ class Task:
     """Where a one-shot that has stopped will go on from."""
     reply: str | None = None
     outcome: str | None = None
-    """Of its last slot."""
+    """The outcome of its last slot."""
     category: str | None = None
-    """Of the error that ended that slot."""
+    """The category of the error that ended that slot."""
     rescheduled: bool = False
     running: bool = False
     started_as: tuple = ()
@@ -375,7 +375,7 @@ class Model:
             slot.place = task.slot_after(task.busy_until)
 
     def _missed(self, task, at, now):
-        """That is a failure, unless a later slot runs in its place."""
+        """A missed slot is a failure, unless a later slot runs in its place."""
         if task.next > now:
             self._tell("slot_ended", task, at, "missed")
 

@@ -15,6 +15,7 @@ _COLUMNS = {
     "reply": "result",
     "slot": "slot",
     "place": "position",
+    "due_at": "due_at",
     "wait": "wait_kind",
     "wait_key": "wait_key",
     "item_of": "item_of",
