@@ -5,7 +5,7 @@ for the batch at the provider, and its calls are sent again only if it is not th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Literal
 from uuid import uuid4
 
 import msgspec

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -42,7 +42,11 @@ class Capacity:
     """Counts the turns in flight, to tell how many more may start. `elsewhere` are those of other leaders."""
 
     def __init__(
-        self, work: UnitOfWork, pool: WorkerPool, endpoint: Callable[[str], PacedEndpoint | None], elsewhere: Sequence[Owned]
+        self,
+        work: UnitOfWork,
+        pool: WorkerPool,
+        endpoint: Callable[[str], PacedEndpoint | None],
+        elsewhere: Sequence[Owned],
     ) -> None:
         self._work = work
         self._pool = pool

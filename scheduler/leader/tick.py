@@ -3,10 +3,9 @@
 A tick never waits for a turn.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from ...store import queue, run_requests, runs, sessions, tasks
 from ...store.database import Store
 from ...store.queue import REQUESTED, Hold, Owned, Reach, ReadyQueue
 from ...workers.pool.pool import Event
-from ...workers.protocol import Down, Failure
+from ...workers.protocol import Failure
 from ..groups import trials
 from ..lifecycle import notices, policies, transitions, waits
 from ..schedules.times import format_duration
