@@ -15,6 +15,7 @@ from tickwork import BadInput, Conflict, Cron, Forbidden, NotFound
 from tickwork.scheduler.diagnostics import inbox, usage
 
 YEARLY = Cron("0 0 1 1 *")
+GIT = shutil.which("git")
 
 
 @pytest.fixture
@@ -263,13 +264,11 @@ def test_kill_leaves_the_base_whole_and_the_landing_then_ends(deployment, schedu
     """A stand-in for git stops at one command, until the scheduler is dead and its worker has killed all it can."""
     name, old = branch("echo new | tee a > x", check="test -e x"), repo.git("rev-parse", "main")
     write(repo.path, {"b": "mine\n"})
-    reached, go, folder = (deployment.home / each for each in ("reached", "go", "bin"))
+    reached, go = deployment.home / "reached", deployment.home / "go"
     wait = f"until test -e {go}; do echo $$ > {reached}.new; mv {reached}.new {reached}; sleep 0.02; done"
     pause = f'case " $* " in *" {word} "*) {wait};; esac'
-    steps = [pause, f'{shutil.which("git")} "$@"; code=$?'][:: 1 if when == "before" else -1]
-    write(folder, {"git": "\n".join(["#!/bin/sh", *steps, "exit $code\n"])})
-    (folder / "git").chmod(0o755)
-    deployment.env["PATH"] = f"{folder}{os.pathsep}{deployment.env['PATH']}"
+    steps = [pause, f'{GIT} "$@"; code=$?'][:: 1 if when == "before" else -1]
+    replace_git(deployment, *steps, "exit $code")
     landing = scheduler.start_landing(name)
     try:
         with deployment.serving() as (serve, _):
@@ -287,6 +286,50 @@ def test_kill_leaves_the_base_whole_and_the_landing_then_ends(deployment, schedu
     assert scheduler.wait(landing.id).status == "completed"
     assert (repo.git("rev-parse", "main^"), repo.branches(), repo.git("status", "--porcelain")) == (old, [], "M b")
     assert usage.report(scheduler.state, 1).branches[0].landed == 1
+
+
+def test_git_that_is_too_old_is_named(deployment, repo, branch):
+    name = branch("touch x")
+    replace_git(deployment, 'case "$*" in *" version") echo git version 2.37.1; exit;; esac', f'exec {GIT} "$@"')
+    assert "needs git 2.38 or later, and this is git 2.37.1" in deployment.run("task", "land", name, code=1).stderr
+    assert repo.branches() == [name]
+
+
+def test_git_that_is_killed_while_it_writes_the_files_leaves_them_as_they_were(deployment, repo, branch):
+    """Git writes files in the order of their names, and the filter of `m` kills it."""
+    repo.commit({"gone": "gone\n", "m": "m\n", "z": "z\n", ".gitattributes": "m filter=fatal\n"})
+    name, armed = branch("rm gone; mkdir d; echo new | tee a d/new m > z; ln -s a link"), deployment.home / "armed"
+    write(repo.path, {"b": "mine\n"})
+    replace_git(deployment, f'case " $* " in *" merge "*) echo $$ > {armed};; esac', f'exec {GIT} "$@"')
+    repo.git("config", "filter.fatal.smudge", f"if test -e {armed}; then kill $(cat {armed}); rm {armed}; fi; cat")
+    assert "git merge failed" in deployment.run("task", "land", name, code=1).stderr
+    assert (repo.git("status", "--porcelain"), (repo.path / "d").exists()) == ("M b", False)
+    repo.git("config", "--unset", "filter.fatal.smudge")
+    deployment.run("task", "land", name)
+    assert (repo.git("status", "--porcelain"), (repo.path / "z").read_text()) == ("M b", "new\n")
+
+
+@pytest.mark.parametrize("since", ["nothing", "edited", "indexed"])
+def test_next_landing_undoes_what_a_power_cut_left_but_keeps_later_edits(scheduler, repo, branch, since):
+    name = branch("echo new | tee a b > x")
+    write(repo.path, {".git/tickwork-landing": f"{repo.git('rev-parse', 'main^{tree}')} {name} {repo.path}"})
+    if since == "indexed":
+        repo.git("read-tree", "-m", "-u", "main", name)
+    else:
+        write(repo.path, {"a": "mine\n" if since == "edited" else "new\n", "b": "ne"})
+    if since == "edited":
+        with pytest.raises(Conflict, match=r"in the way: a\."):
+            scheduler.land(name)
+        assert (repo.git("status", "--porcelain"), (repo.path / "a").read_text()) == ("M a", "mine\n")
+    else:
+        scheduler.land(name)
+        assert (repo.git("status", "--porcelain"), (repo.path / "b").read_text()) == ("", "new\n")
+
+
+def replace_git(deployment, *lines):
+    write(folder := deployment.home / "bin", {"git": "\n".join(["#!/bin/sh", *lines, ""])})
+    (folder / "git").chmod(0o755)
+    deployment.env["PATH"] = f"{folder}{os.pathsep}{deployment.env['PATH']}"
 
 
 def is_alive(pid):

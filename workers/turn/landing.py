@@ -36,6 +36,7 @@ async def land(attempt: Attempt, landing: Landing) -> str:
 
 def _candidate(repository: Repository, base: str, landing: Landing) -> tuple[git.Target, str]:
     """The commit that the base would become."""
+    git.undo_partial_advance(repository)
     target = git.target_of(repository, base)
     repository.download(target.onto or landing.commit)
     merged = git.merge(repository, target.onto, landing.commit)

@@ -3,9 +3,11 @@
 Merges are made in the object store, so nothing of the owner's changes until `advance`.
 """
 
+import fcntl
 import os
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,6 +17,10 @@ from .repository import INERT, PLAIN_DIFF, Git, GitError, Repository, environmen
 
 _FILES_CHARS = 500
 _MARKER = "^(<{7}|>{7}) [0-9a-f]{40}"
+_JOURNAL = "tickwork-landing"
+"""A file in the git directory, for as long as a fast-forward may be half done: the old tree, the commit, the folder."""
+# Exit codes below 128 are git's success and its refusals. It dies with a higher one, as on a signal or a full disk.
+_DETACHED = '{ "$@"; test $? -ge 128 || rm -- "$0"; } &'
 
 
 class Target(NamedTuple):
@@ -66,7 +72,10 @@ def require_level(repository: Repository, base: str, target: Target, tip: str) -
 
 
 def merge(repository: Repository, onto: str | None, tip: str) -> Merge:
-    git = repository.git
+    git, version = repository.git, repository.git_version
+    if tuple(map(int, version.split(".")[:2])) < (2, 38):  # It has no `merge-tree --write-tree`.
+        fix = "Upgrade git, or merge the branch with plain git."
+        raise GitError(f"Landing a branch needs git 2.38 or later, and this is git {version}. {fix}", "worktree")
     if not onto:
         return Merge(git.tree_of(tip), [])
     options = ("--write-tree", "-z", "--name-only", "--no-messages", "--allow-unrelated-histories")
@@ -157,16 +166,52 @@ def advance(repository: Repository, target: Target, commit: str) -> None:
         "--no-overwrite-ignore",
         "--no-verify-signatures",
     )
-    # Git is orphaned in a session of its own. Whatever kills this worker must not leave half of the files written.
-    ended = subprocess.run(
-        ["sh", "-c", '"$@" &', "sh", "git", "-C", folder, *settings, "merge", *options, commit],
-        env=environment(os.environ),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        start_new_session=True,
-    )
+    command, journal = ["git", "-C", folder, *settings, "merge", *options, commit], repository.git_dir / _JOURNAL
+    with journal.open("wb", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Git inherits the lock, and holds it for as long as it runs.
+        file.write(os.fsencode(f"{repository.git.tree_of(target.old)} {commit} {folder}"))
+        os.fsync(file.fileno())
+        # Git runs as an orphan in its own session, so that killing this worker does not stop it half-way.
+        ended = subprocess.run(
+            ["sh", "-c", _DETACHED, journal, *command],
+            env=environment(os.environ),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=[file.fileno()],
+            start_new_session=True,
+        )
+    undo_partial_advance(repository)
     if not _contains(repository, f"refs/heads/{target.name}", commit):
         raise GitError(f"git merge failed in {folder}: {ended.stderr.decode(errors='replace').strip()}", "worktree")
+
+
+def undo_partial_advance(repository: Repository) -> None:
+    """If git died during `advance`, restore the files that it had changed. Any that the owner has edited since stay."""
+    journal = repository.git_dir / _JOURNAL
+    with suppress(FileNotFoundError), journal.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Wait for a git that has outlived its worker.
+        if record := journal.read_bytes():
+            old, new, folder = os.fsdecode(record).split(" ", 2)
+            git = Git("-C", folder)
+            if Path(folder).is_dir() and git.tree_of(git.commit_of("HEAD")) == old:
+                _restore(git, Path(folder), old, new)
+        journal.unlink()
+
+
+def _restore(git: Git, top: Path, old: str, new: str) -> None:
+    """Remove each file that has only what git was writing to it, and then check out those that are missing."""
+    git.maybe("read-tree", "-m", "-u", new, old)  # Git may have written the index too, and then all of the files.
+    paths = git.names("diff", "--name-only", "--no-renames", old, new, "--")
+    for path in paths:
+        file = top / path
+        if file.parent.resolve() != file.parent or not (file.is_symlink() or file.is_file()):
+            continue
+        found = str(file.readlink()) if file.is_symlink() else os.fsdecode(file.read_bytes())
+        with suppress(GitError, OSError):  # The commit lacks the file, or its folder has other files.
+            if git("cat-file", "--filters", f"{new}:{path}", whole=True).startswith(found):
+                file.unlink()
+                os.removedirs(file.parent)
+    git.maybe("checkout-index", "--quiet", "-z", "--stdin", stdin="".join(f"{path}\0" for path in paths))
 
 
 def delete(repository: Repository, branch: str, tip: str) -> None:

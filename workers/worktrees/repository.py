@@ -138,7 +138,7 @@ class Repository:
 
     def __init__(self, workdir: Path) -> None:
         found = Git("-C", workdir)
-        found("version")
+        self.git_version = found("version").split()[2]
         try:
             self.top = Path(found("rev-parse", "--show-toplevel"))
         except GitError as error:
