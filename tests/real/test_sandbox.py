@@ -69,10 +69,12 @@ def test_only_what_every_user_can_read_shows_in_the_systems_folders(home, tmp_pa
     write(opt, {"app/open": "open", "app/key": "dummy", "vault/key": "dummy", "vault/work/a": "a", "data/x": "x"})
     for name in ("app/key", "vault", "vault/work/a", "data"):
         (opt / name).chmod(0o700)
+    write(opt, {"listed/key": "dummy"})
+    (opt / "listed").chmod(0o744)  # Others can list it, and open nothing in it.
     monkeypatch.setattr(sandbox, "_SYSTEM", (*sandbox._SYSTEM, str(opt)))
     monkeypatch.setattr(sandbox, "_WITH_SECRETS", (str(opt),))
     box = confined(home, workdir=opt / "vault/work", read=[opt / "data"])
-    assert run(box, f"cat a {opt}/app/* {opt}/vault/key {opt}/data/x").stdout == "aopenx"
+    assert run(box, f"cat a {opt}/app/* {opt}/vault/key {opt}/listed/key {opt}/data/x").stdout == "aopenx"
 
 
 def test_a_link_that_a_turn_left_on_the_path_shows_nothing(home):

@@ -78,10 +78,13 @@ def _restricted(tops: tuple[str, ...], chosen: frozenset[str], _minute: int) -> 
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in (entry for entry in entries if entry.path not in chosen):
-                if not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
-                    found += [Path(entry.path)] if os.access(entry, os.R_OK) else []
-                elif entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
+                with suppress(FileNotFoundError):  # A file that has just gone must not end the folder's scan.
+                    mode = entry.stat(follow_symlinks=False).st_mode
+                    public = stat.S_IROTH | stat.S_IXOTH if stat.S_ISDIR(mode) else stat.S_IROTH
+                    if mode & public != public:
+                        found += [Path(entry.path)] if os.access(entry, os.R_OK) else []
+                    elif stat.S_ISDIR(mode):
+                        folders.append(entry.path)
     return found
 
 
