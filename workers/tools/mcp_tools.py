@@ -95,17 +95,27 @@ def inline(schema: dict[str, Any]) -> dict[str, Any]:
         if isinstance(node, list):
             return [walk(item, trail, depth + 1) for item in node]
         if isinstance(reference := node.get("$ref"), str):
-            target: Any = schema if reference.startswith("#/") and reference not in trail and left > 0 else {}
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
+            target = _target(schema, reference) if reference not in trail and left > 0 else {}
             beside = {key: value for key, value in node.items() if key != "$ref"}
-            return walk((target if isinstance(target, dict) else {}) | beside, (*trail, reference), depth + 1)
+            return walk(target | beside, (*trail, reference), depth + 1)
         kind = node.get("type")
         if kind == "array" or (isinstance(kind, list) and "array" in kind):
             node = {"items": {}} | node  # OpenAI and Gemini refuse the whole request over an array with no `items`.
         return {key: walk(value, trail, depth + 1) for key, value in node.items()}
 
     return dict(walk({k: v for k, v in schema.items() if k not in ("$schema", "$defs", "definitions")}, (), 0))
+
+
+def _target(schema: dict[str, Any], reference: str) -> dict[str, Any]:
+    """The part of the schema that a JSON pointer names, or an empty schema."""
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+
+    with suppress(Unresolvable, ValueError, TypeError):
+        found = Registry[Any]().resolver_with_root(Resource.opaque(schema)).lookup(reference).contents
+        if isinstance(found, dict) and found is not schema:
+            return found
+    return {}
 
 
 def _decode(parameters: dict[str, Any], text: str) -> dict[str, Any]:

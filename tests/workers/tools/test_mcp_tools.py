@@ -239,3 +239,10 @@ def test_schema_that_refers_to_itself_or_explodes_stays_small():
     text = json.dumps(mcp_tools.inline({"properties": {"a": {"$ref": "#/$defs/L0"}}, "$defs": levels}))
     assert "$ref" not in text
     assert len(text) < 100_000
+
+
+def test_reference_is_followed_through_a_list_and_an_escaped_name():
+    pointers = {"b": "#/properties/a/anyOf/0", "c": "#/$defs/Page%5Bint%5D~1v2", "d": "#/properties/a/anyOf/x"}
+    fields = {"a": {"anyOf": [{"type": "string"}]}} | {name: {"$ref": pointer} for name, pointer in pointers.items()}
+    found = mcp_tools.inline({"properties": fields, "$defs": {"Page[int]/v2": {"type": "integer"}}})["properties"]
+    assert [found[name] for name in "bcd"] == [{"type": "string"}, {"type": "integer"}, {}]
