@@ -202,7 +202,8 @@ def _restore(git: Git, top: Path, old: str, new: str) -> None:
     """Remove each file that has only what git was writing to it, and then check out those that are missing."""
     git.maybe("read-tree", "-m", "-u", new, old)  # Git may have written the index too, and then all of the files.
     paths = git.names("diff", "--name-only", "--no-renames", old, new, "--")
-    for path in paths:
+    untouched = set(git.names("ls-files")) - set(git.names("diff-files", "--name-only", "--ignore-submodules"))
+    for path in sorted(set(paths) - untouched):
         file = top / path
         if file.parent.resolve() != file.parent or not (file.is_symlink() or file.is_file()):
             continue
