@@ -369,7 +369,7 @@ async def _execute(attempt: Attempt) -> str | Listing | None:
             attempt.warn(f"The MCP server {server} is disabled in the settings, so its tools were not offered.")
     guards.fill_placeholders(attempt)
     resumed = kind.resumes and attempt.go.steps
-    if not resumed and not await guards.allow(attempt, kind):
+    if not resumed and not await guards.allow(attempt):
         return None
     if landing or (attempt.go.earlier and kind.tools):
         await in_thread((await imported(f"{guards.__package__}.landing")).prepare, attempt)

@@ -103,7 +103,7 @@ def _named(state: State, caller: Caller, name: str) -> Branch:
     for each in written:
         with suppress(BadInput):
             repository = _repository(each.options)
-            if tip := git.tip_of(repository, name):
+            if tip := repository.git.tip_of(name):
                 found.setdefault(repository.top, Branch(name, tip, repository, [])).written.append(each)
     if not found:
         was = "" if (fate := written[-1].state) == "waiting" else f" It was {fate}."
@@ -169,7 +169,7 @@ def latest_diff(state: State, seq: int) -> str:
 def diff(options: Options, branch: str) -> tuple[str, str]:
     """Return the branch's diff against its base, and the branch's tip."""
     repository = _repository(options)
-    base, tip = options.base or repository.current(), git.tip_of(repository, branch)
+    base, tip = options.base or repository.current(), repository.git.tip_of(branch)
     with suppress(Conflict):
         # A repair merges in the local target branch, which may be ahead of `origin/main`, so diff against that.
         git.require_level(repository, base, target := git.target_of(repository, base), tip or base)

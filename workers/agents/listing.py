@@ -218,7 +218,3 @@ def main() -> None:
         sys.stdout.buffer.write(msgspec.json.encode(changes(request)))
     except (BadInput, OSError, MemoryError) as error:
         sys.exit(str(error) if isinstance(error, BadInput) else f"{request.source} cannot be listed: {error!r}")
-
-
-if __name__ == "__main__":
-    main()

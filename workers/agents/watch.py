@@ -1,7 +1,6 @@
 """The poll of a watch. A child process makes the listing, so a huge folder or a hostile feed holds up no other turn."""
 
 import asyncio
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -31,9 +30,9 @@ async def poll(attempt: Attempt) -> Listing:
     if not options.watches_files:
         request.feed = await _download(source, attempt.setup.fetch)
     ended = await children.run(
-        [sys.executable, "-P", "-X", "utf8", "-m", listing.__name__],
+        children.module_argv(listing.__name__),
         cwd=Path("/"),
-        env=attempt.secrets.environment(tool=False),
+        env=attempt.secrets.environment(tool=False) | {"PYTHONUTF8": "1"},
         stdin=msgspec.msgpack.encode(request),
         limit=limits.FILE_BYTES,
         timeout_s=_PARSE_S if request.feed else None,

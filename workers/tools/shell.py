@@ -6,9 +6,8 @@ from typing import Annotated
 
 from ...common import limits
 from ...common.arguments import Arguments, about
-from ...common.text import CUT_MARK
 from ..turn import children
-from ..turn.attempt import OutputStream
+from ..turn.attempt import OutputStream, without_middle
 from .tool import PAGE_CHARS, ToolContext, ToolResult, built_in
 from .workspace import Workspace
 
@@ -18,30 +17,9 @@ class ShellArguments(Arguments):
     timeout_seconds: Annotated[float, about("Default 120, at most 3600.", gt=0, le=3600)] = 120
 
 
-class _Ends:
-    """Both ends of an output of any length, since a build or a test run gives its verdict last."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def write(self, text: str) -> None:
-        self._text += text
-        if len(self._text) > 2 * PAGE_CHARS:
-            self._text = _shortened(self._text, 2 * PAGE_CHARS)
-
-    def within(self, limit: int) -> str:
-        text = self._text.rstrip("\n")
-        return text if len(text) <= limit else _shortened(text, limit)
-
-
-def _shortened(text: str, limit: int) -> str:
-    return f"{text[: limit // 2]}\n{CUT_MARK}\n{text[-limit // 2 :]}"
-
-
 async def _run(context: ToolContext, arguments: ShellArguments) -> ToolResult:
     space = await asyncio.to_thread(Workspace, context)
-    stdout, stderr = _Ends(), _Ends()
-    out, err = OutputStream(context.secrets, stdout.write), OutputStream(context.secrets, stderr.write)
+    out, err = (OutputStream(context.secrets, kept_chars=2 * PAGE_CHARS) for _ in range(2))
     with closing(out), closing(err):
         ended = await children.run(
             children.sh(arguments.command),
@@ -58,8 +36,8 @@ async def _run(context: ToolContext, arguments: ShellArguments) -> ToolResult:
     )
     if warning := ended.leftovers_warning():
         status += f" {warning}"
-    errors = stderr.within(PAGE_CHARS // 4)
-    output = stdout.within(PAGE_CHARS - len(errors))
+    errors = without_middle(err.ends.rstrip("\n"), PAGE_CHARS // 4)
+    output = without_middle(out.ends.rstrip("\n"), PAGE_CHARS - len(errors))
     text = "\n".join(part for part in (status, output, errors and f"Standard error:\n{errors}") if part)
     # Exit code 1 with nothing printed is how grep and test say "none".
     worked = not ended.timed_out and (ended.code == 0 or (ended.code == 1 and not output and not errors))

@@ -41,7 +41,7 @@ from ..protocol import (
     Up,
 )
 from ..secrets import REDACTED, Secrets
-from ..specs import implied
+from ..specs import Kind, implied
 from . import children
 from .replay import Replay
 from .sandbox import Sandbox
@@ -113,7 +113,7 @@ class RunOutput:
 class OutputStream:
     """One pipe of a command. It passes on text that is fit to store, however the reads cut a character or a secret."""
 
-    def __init__(self, secrets: Secrets, write: Callable[[str], None], kept_chars: int = 0) -> None:
+    def __init__(self, secrets: Secrets, write: Callable[[str], None] | None = None, kept_chars: int = 0) -> None:
         self.ending = ""
         self.ends = ""
         """The text, with its middle left out if it has more than `kept_chars`."""
@@ -128,10 +128,10 @@ class OutputStream:
         if text:
             text, self._held = self._secrets.redact_stream(text, last=last)
             self.ending = (self.ending + text)[-limits.ERROR_CHARS :]
-            if half := self._kept_chars // 2:
-                whole = self.ends + text
-                self.ends = whole if len(whole) <= 2 * half else f"{whole[:half]}{_MIDDLE}{whole[-half:]}"
-            self._write(text)
+            if self._kept_chars:
+                self.ends = without_middle(self.ends + text, self._kept_chars)
+            if self._write:
+                self._write(text)
 
     def close(self) -> None:
         self.feed(b"", last=True)
@@ -217,11 +217,16 @@ class Attempt:
         self._waited_s = 0.0
         self._asking_since: float | None = None
 
-    def warn(self, sentence: str) -> None:
-        """Tell the owner that the run's outcome may not be all that it seems."""
-        sentence = one_line(self.secrets.redact(clean(sentence)), limits.WARNING_CHARS)
-        if sentence not in self.warnings and len(self.warnings) < limits.WARNINGS_PER_RUN:
-            self.warnings += (sentence,)
+    @property
+    def kind(self) -> Kind:
+        return self.setup.agents[self.turn.agent].kind(self.turn.agent)
+
+    def warn(self, *sentences: str) -> None:
+        """Add warnings to the run, which the owner sees beside its outcome."""
+        for sentence in sentences:
+            line = one_line(self.secrets.redact(clean(sentence)), limits.WARNING_CHARS)
+            if line not in self.warnings and len(self.warnings) < limits.WARNINGS_PER_RUN:
+                self.warnings += (line,)
 
     async def commit(self) -> None:
         """Have the leader store the steps and warnings so far."""
@@ -383,6 +388,12 @@ class Attempt:
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def without_middle(text: str, limit: int) -> str:
+    """Keep both ends of a long output, since a build or a test run gives its verdict last."""
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}{_MIDDLE}{text[-half:]}"
 
 
 def last_words(printed: str) -> str:

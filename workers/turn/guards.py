@@ -16,7 +16,6 @@ from ...common.templates import Template
 from ...common.text import CUT_MARK
 from ..protocol import Snapshot
 from ..secrets import KEEP_OUT
-from ..specs import Kind
 from . import children
 from .attempt import Attempt, Failed, exit_failure, failed, paragraphs
 from .children import Exit, sh
@@ -38,20 +37,20 @@ def fill_placeholders(attempt: Attempt) -> None:
     attempt.turn = replace(attempt.turn, options=replace(options, **filled))
 
 
-async def allow(attempt: Attempt, kind: Kind) -> bool:
+async def allow(attempt: Attempt) -> bool:
     """Whether the turn has anything to do. Leaves the guards' output and digest on the attempt."""
     options = attempt.turn.options
     if options.schema:
         await _require_rules(options.schema)
     if options.run_if:
-        ended = await _run(attempt, kind, "--if", options.run_if)
+        ended = await _run(attempt, "--if", options.run_if)
         if ended.code == 1:
             return False
         if ended.code:
             raise _broken("--if", ended)
-        _require_usable(attempt, kind, "--if", ended.stdout)
+        _require_usable(attempt, "--if", ended.stdout)
         _show(attempt, ended.stdout)
-    return await _has_changed(attempt, kind, options.if_changed) if options.if_changed else True
+    return await _has_changed(attempt, options.if_changed) if options.if_changed else True
 
 
 async def _require_rules(schema: dict[str, Any]) -> None:
@@ -64,43 +63,41 @@ async def _require_rules(schema: dict[str, Any]) -> None:
         raise failed("check", f"{error} {fix}", "guard") from None
 
 
-def _most_chars(kind: Kind) -> int:
+def _most_chars(attempt: Attempt) -> int:
     """A model's input is paid for."""
-    return limits.REPLY_CHARS if kind.tools else limits.INPUT_BYTES
+    return limits.REPLY_CHARS if attempt.kind.tools else limits.INPUT_BYTES
 
 
-async def _run(
-    attempt: Attempt, kind: Kind, flag: str, command: str, tap: Callable[[bytes], object] | None = None
-) -> Exit:
+async def _run(attempt: Attempt, flag: str, command: str, tap: Callable[[bytes], object] | None = None) -> Exit:
     """Keeps one character more than the agent can be given, to show if there were too many."""
-    stdin, limit = attempt.input_text(), _most_chars(kind) + 1
+    stdin, limit = attempt.input_text(), _most_chars(attempt) + 1
     return await attempt.run(sh(command), source=flag, stdin=stdin, limit=limit, tap=tap, raw_stdout=True)
 
 
-def _require_usable(attempt: Attempt, kind: Kind, flag: str, output: str) -> None:
+def _require_usable(attempt: Attempt, flag: str, output: str) -> None:
     """An agent gets a guard's output as it was printed, or does not run."""
-    if len(output) > (most := _most_chars(kind)):
+    if len(output) > (most := _most_chars(attempt)):
         cause = f"The {flag} command printed more than {most:,} characters, which is the most that this agent is given."
         raise failed("tool", f"{cause} Have it print less, or write to a file and print the path.", "guard")
     # Any agent but `shell` and `remind` may send its message to a provider.
-    if not (kind.runs_message or kind.echoes) and attempt.secrets.found_in(output):
+    if not (attempt.kind.runs_message or attempt.kind.echoes) and attempt.secrets.found_in(output):
         raise failed("tool", f"The {flag} command printed a secret, which no agent is given. {KEEP_OUT}", "guard")
 
 
-async def _has_changed(attempt: Attempt, kind: Kind, command: str) -> bool:
+async def _has_changed(attempt: Attempt, command: str) -> bool:
     digest, before = hashlib.sha256(), attempt.go.snapshot
-    ended = await _run(attempt, kind, "--if-changed", command, digest.update)
+    ended = await _run(attempt, "--if-changed", command, digest.update)
     if ended.code:
         raise _broken("--if-changed", ended)
     attempt.digest = digest.hexdigest()
     changed = attempt.digest != attempt.turn.digest
-    if kind.echoes:
+    if attempt.kind.echoes:
         return changed
     snapshot = attempt.surroundings.storable(ended.stdout, limits.SNAPSHOT_CHARS)
     if changed or before is None:
         attempt.surroundings.send(Snapshot(attempt.go.run, attempt.digest, snapshot))
     if changed:
-        _require_usable(attempt, kind, "--if-changed", ended.stdout)
+        _require_usable(attempt, "--if-changed", ended.stdout)
         _show(attempt, ended.stdout)
         if before is not None:
             comparable = snapshot == ended.stdout and not before.endswith(CUT_MARK)

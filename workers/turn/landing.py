@@ -41,7 +41,7 @@ def _candidate(repository: Repository, base: str, landing: Landing) -> tuple[git
     repository.download(target.onto or landing.commit)
     merged = git.merge(repository, target.onto, landing.commit)
     commit = git.squash(repository, target.onto, landing.commit, merged.tree)
-    if commit != target.onto or git.tip_of(repository, landing.branch):
+    if commit != target.onto or repository.git.tip_of(landing.branch):
         _require_unmoved(repository, landing)
     git.require_level(repository, base, target, landing.commit)
     if merged.conflicts:
@@ -53,7 +53,7 @@ def _candidate(repository: Repository, base: str, landing: Landing) -> tuple[git
 
 
 def _require_unmoved(repository: Repository, landing: Landing) -> None:
-    if git.tip_of(repository, landing.branch) != landing.commit:
+    if repository.git.tip_of(landing.branch) != landing.commit:
         raise Conflict(f"{landing.branch} has moved since you asked to land it. Read it, and land it again.")
     git.require_not_checked_out(repository, landing.branch)
 
@@ -63,7 +63,7 @@ def _finish(attempt: Attempt, repository: Repository, target: git.Target, commit
         _require_unmoved(repository, landing)
     if commit != target.old:
         git.advance(repository, target, commit)
-    if git.tip_of(repository, landing.branch):
+    if repository.git.tip_of(landing.branch):
         try:
             git.delete(repository, landing.branch, landing.commit)
         except TickworkError as error:
@@ -90,8 +90,7 @@ async def _require_pass(outer: Attempt, check: Check, commit: str, landing: Land
             ended = await attempt.run(sh(command), source="--check", stdin=check.reply, limit=limit, sandbox=sandbox)
         finally:
             await in_thread(checkout.remove)
-            for warning in attempt.warnings:
-                outer.warn(warning)
+            outer.warn(*attempt.warnings)
     if ended.code < 0:
         raise exit_failure("The --check command", ended, source="guard")
     if ended.code:

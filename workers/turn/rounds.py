@@ -81,6 +81,7 @@ async def checked(attempt: Attempt, reply: Reply) -> str:
 
 
 def _has_stalled(trees: Sequence[str | None]) -> bool:
+    """Whether none of the last rounds gave a new tree. A round that makes the first change is new, so never counts."""
     from ..worktrees.checkout import UNCHANGED
 
     return len(trees) >= STALLED_ROUNDS and set(trees[-STALLED_ROUNDS:]) <= {UNCHANGED, *trees[:-STALLED_ROUNDS]}
@@ -138,7 +139,7 @@ async def _passed(attempt: Attempt, answer: str, number: int) -> str:
         why = (
             f"(Git ignores these files, so they are not on the branch, and the check did not see them: {names})\n{why}"
         )
-    if attempt.setup.agents[attempt.turn.agent].kind(attempt.turn.agent).tools:
+    if attempt.kind.tools:
         why = f"{marked(why)}\nThe check is this command: {attempt.secrets.redact(command)}"
     raise _Objection(
         "check", f"Your reply failed its check {exit_note(ended.code)}. Correct it. The check said:\n{why}", detail
@@ -166,8 +167,7 @@ async def _check(attempt: Attempt, command: str, answer: str) -> tuple[Exit, lis
         await in_thread(stack.close)
         await in_thread(lambda: checkout.disown(checkout.changed() - agents_own))
     if ended.code == 0:
-        for warning in await in_thread(lambda: list(weakening.warnings(checkout, command, agents_own))):
-            attempt.warn(warning)
+        attempt.warn(*await in_thread(lambda: list(weakening.warnings(checkout, command, agents_own))))
         if altered:
             attempt.warn(f"The check saw changes to files of --setup that are not on the branch: {', '.join(altered)}")
     return ended, hidden

@@ -75,7 +75,7 @@ def _protect(attempt: Attempt, scratch: Path, stack: ExitStack) -> None:
     workdir, state_dir = attempt.workdir().resolve(), Path(attempt.setup.state_dir).resolve()
     check_workdir(workdir, state_dir)
     protection = Protection(str(workdir), str(state_dir), attempt.turn.task_id, attempt.go.run_id)
-    stack.callback(lambda: _warn(attempt, protection.warnings))
+    stack.callback(lambda: attempt.warn(*protection.warnings))
     stack.enter_context(protection.around_turn(attempt.setup, scratch))
     attempt.read_only = tuple(map(Path, protection.read_only))
 
@@ -108,8 +108,7 @@ async def enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> S
 
 
 def _is_confined(attempt: Attempt) -> bool:
-    name = attempt.turn.agent
-    return attempt.setup.agents[name].kind(name).confined and "shell" not in attempt.turn.options.grants
+    return attempt.kind.confined and "shell" not in attempt.turn.options.grants
 
 
 async def _prepare(attempt: Attempt, checkout: Checkout) -> None:
@@ -174,7 +173,7 @@ def _earlier_branch(attempt: Attempt, repository: Repository) -> str | None:
     # A parent may have worked in another repository.
     if not go.branch or (go.parent_commit and not repository.git.commit_of(go.parent_commit)):
         return None
-    if repository.git.commit_of(f"refs/heads/{go.branch}"):
+    if repository.git.tip_of(go.branch):
         return go.branch
     what = "task" if go.parent_commit else "reply"
     attempt.warn(f"The branch {go.branch} is gone, so this {what} started again from {base}.")
@@ -207,15 +206,10 @@ def _finish(attempt: Attempt, checkout: Checkout, reply: str | None) -> None:
         began_on, attempt.branch = checkout.branch, checkout.save(summary)
         if began_on == attempt.go.branch != checkout.branch:
             attempt.warn(f"{began_on} is checked out or has moved, so the work is on {checkout.branch}.")
-        _warn(attempt, checkout.warnings)
+        attempt.warn(*checkout.warnings)
     if reply is not None or not checkout.ready:
         with suppress(OSError):  # The work is safe, and the leader tries again.
             checkout.remove()
-
-
-def _warn(attempt: Attempt, warnings: list[str]) -> None:
-    for warning in warnings:
-        attempt.warn(warning)
 
 
 async def _sandbox(attempt: Attempt, scratch: Path, *, net: bool = False) -> Sandbox | None:

@@ -347,7 +347,7 @@ class Checkout:
         for part in self._manifest.parts:
             tree, is_root = self._tree(part), part.path == "."
             tips = [part.start, base if is_root else None]
-            tips += (tree.git.commit_of(f"refs/heads/{branch}") for branch in branches)
+            tips += (tree.git.tip_of(branch) for branch in branches)
             tree.confine(caches, self._manifest.base if is_root else part.start, list(filter(None, tips)))
         self._manifest.confined = True
         if self.ready:
@@ -364,11 +364,11 @@ class Checkout:
     def begin(self, repository: Repository, *, fresh: bool = False) -> None:
         """Hand the checkout to the turn. It goes on from the branch, unless it is `fresh` or there is none."""
         root = self._manifest.parts[0]
-        if not fresh and (tip := repository.git.commit_of(f"refs/heads/{root.branch}")):
+        if not fresh and (tip := repository.git.tip_of(root.branch)):
             self._manifest.base = self._manifest.base and repository.git.maybe("merge-base", self._manifest.base, tip)
             self._check_out(repository, ".", tip, root.branch)
         for part in () if fresh else self._manifest.parts:
-            if self._tree(part).git.commit_of(f"refs/heads/{part.branch}") == part.start:
+            if self._tree(part).git.tip_of(part.branch) == part.start:
                 part.tip = part.start
         self._store()
         self.ready = True

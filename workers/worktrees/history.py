@@ -21,7 +21,7 @@ def copy(git: Git, packs: Path, cache: Path, base: str, tips: Iterable[str]) -> 
     with disk.held_folder(cache):
         disk.remove(draft := cache / "draft")
         entries = sorted(cache.iterdir(), key=os.path.getmtime, reverse=True)
-        entry = next((each for each in entries if _is_ancestor(git, each.name, base)), None)
+        entry = next((each for each in entries if git.contains(base, each.name)), None)
         if not entry:
             for old in entries[_KEPT - 1 :]:
                 _discard(old)
@@ -36,10 +36,6 @@ def copy(git: Git, packs: Path, cache: Path, base: str, tips: Iterable[str]) -> 
         added = _pack(git, packs, [base, *tips, f"^{entry.name}"])
         if entry.name != base and added > _GROWTH * sum(file.stat().st_size for file in entry.glob("*.pack")):
             _discard(entry)
-
-
-def _is_ancestor(git: Git, commit: str, of: str) -> bool:
-    return git.maybe("merge-base", "--is-ancestor", commit, of) is not None
 
 
 def _pack(git: Git, folder: Path, revisions: list[str]) -> int:

@@ -38,18 +38,10 @@ class Merge(NamedTuple):
     conflicts: list[str]
 
 
-def tip_of(repository: Repository, branch: str) -> str | None:
-    return repository.git.commit_of(f"refs/heads/{branch}")
-
-
-def _contains(repository: Repository, commit: str, ancestor: str) -> bool:
-    return repository.git.maybe("merge-base", "--is-ancestor", ancestor, commit) is not None
-
-
 def target_of(repository: Repository, base: str) -> Target:
     """For a base such as `origin/main` it is the branch that tracks that, brought level with it if it is behind."""
     git = repository.git
-    if (local := tip_of(repository, base)) or git.maybe("symbolic-ref", "-q", "HEAD") == f"refs/heads/{base}":
+    if (local := repository.git.tip_of(base)) or git.maybe("symbolic-ref", "-q", "HEAD") == f"refs/heads/{base}":
         return Target(base, local, local)
     upstream = git.maybe("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", base)
     listed = git("for-each-ref", "--format=%(refname:lstrip=2) %(upstream)", "refs/heads").splitlines()
@@ -60,14 +52,14 @@ def target_of(repository: Repository, base: str) -> Target:
             f"The base {base} is not a local branch, and {'several track' if names else 'none tracks'} it. "
             "Name the branch to land on with `tickwork task edit --base`."
         )
-    old, remote = tip_of(repository, names[0]), git.commit_of(base)
-    return Target(names[0], old, remote if old and remote and _contains(repository, remote, old) else old)
+    old, remote = repository.git.tip_of(names[0]), git.commit_of(base)
+    return Target(names[0], old, remote if old and remote and repository.git.contains(remote, old) else old)
 
 
 def require_level(repository: Repository, base: str, target: Target, tip: str) -> None:
     """A branch that began at `origin/main` must not bring that one's commits along as its own change."""
     fork = repository.git.maybe("merge-base", repository.find(base) or tip, tip)
-    if fork and target.onto and not _contains(repository, target.onto, fork):
+    if fork and target.onto and not repository.git.contains(target.onto, fork):
         raise Conflict(f"{target.name} and {base} have diverged. Bring {target.name} up to date first.")
 
 
@@ -110,12 +102,12 @@ def squash(repository: Repository, onto: str | None, tip: str, tree: str) -> str
 
 def catch_up(repository: Repository, branch: str, base: str) -> list[str]:
     """Merge the base into the branch, for an agent that cannot run `git merge`. Gives the files that conflict."""
-    tip, target = tip_of(repository, branch), target_of(repository, base)
+    tip, target = repository.git.tip_of(branch), target_of(repository, base)
     if not tip:
         raise Conflict(f"The branch {branch} is gone, so there is nothing to mend.")
     require_not_checked_out(repository, branch)
     merged = merge(repository, target.onto, tip)
-    if target.onto and not _contains(repository, tip, target.onto):
+    if target.onto and not repository.git.contains(tip, target.onto):
         commit = _commit(repository, tip, merged.tree, [tip, target.onto], f"Merge {target.name} into {branch}\n")
         repository.git("update-ref", "-m", "tickwork", f"refs/heads/{branch}", commit, tip)
     return merged.conflicts
@@ -151,7 +143,7 @@ def require_clear_way(repository: Repository, target: Target, tree: str) -> None
 
 def advance(repository: Repository, target: Target, commit: str) -> None:
     """Move the base to the commit, with its files if it is checked out."""
-    if tip_of(repository, target.name) != target.old:
+    if repository.git.tip_of(target.name) != target.old:
         raise Conflict(f"{target.name} moved while the branch was being checked. Land it again.")
     require_clear_way(repository, target, commit)
     if not (folder := _checked_out_in(repository, target.name)):
@@ -181,7 +173,7 @@ def advance(repository: Repository, target: Target, commit: str) -> None:
             start_new_session=True,
         )
     undo_partial_advance(repository)
-    if not _contains(repository, f"refs/heads/{target.name}", commit):
+    if not repository.git.contains(f"refs/heads/{target.name}", commit):
         raise GitError(f"git merge failed in {folder}: {ended.stderr.decode(errors='replace').strip()}", "worktree")
 
 
@@ -230,7 +222,7 @@ def fates(
     except Conflict:
         onto = None
     bases = dict.fromkeys(filter(None, (onto, repository.find(base))))
-    tips = {name: tip_of(repository, name) for name in branches}
+    tips = {name: repository.git.tip_of(name) for name in branches}
     known = {name: tips[name] or (last and repository.git.commit_of(last)) for name, last in branches.items()}
     landed: set[str] = set()
     for commit in bases:

@@ -92,6 +92,12 @@ class Git:
     def commit_of(self, name: str) -> str | None:
         return self.maybe("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
 
+    def tip_of(self, branch: str) -> str | None:
+        return self.commit_of(f"refs/heads/{branch}")
+
+    def contains(self, commit: str, ancestor: str) -> bool:
+        return self.maybe("merge-base", "--is-ancestor", ancestor, commit) is not None
+
     def tree_of(self, commit: str | None) -> str:
         """With no commit, the empty tree."""
         return self("rev-parse", f"{commit}^{{tree}}") if commit else self("hash-object", "-t", "tree", "--stdin")
@@ -158,7 +164,7 @@ class Repository:
 
     def find(self, name: str) -> str | None:
         """A branch comes before a tag of the same name."""
-        return self.git.commit_of(f"refs/heads/{name}") or self.git.commit_of(name)
+        return self.git.tip_of(name) or self.git.commit_of(name)
 
     def commit(self, base: str) -> str | None:
         """None for a repository with no commit yet."""
@@ -173,7 +179,7 @@ class Repository:
 
     def diff(self, base: str, branch: str, *options: str) -> str:
         """What the branch changes."""
-        if not (tip := self.git.commit_of(f"refs/heads/{branch}")):
+        if not (tip := self.git.tip_of(branch)):
             raise NotFound(f"The branch {branch} is no longer in {self.top}.")
         return self.git("diff", *PLAIN_DIFF, *options, self._fork(self.commit(base), tip), tip, "--")
 
@@ -194,7 +200,7 @@ class Repository:
 
     def fetch(self, base: str) -> None:
         """Bring a base such as `origin/main` up to date. Any other is left alone. Raises GitError."""
-        if self.git.commit_of(f"refs/heads/{base}"):
+        if self.git.tip_of(base):
             return
         ref = self.git.maybe("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", base) or ""
         for remote in self.git("remote").split() if ref.startswith("refs/remotes/") else ():

@@ -53,8 +53,9 @@ class Landings(Feature):
 
     def _without_git(self):
         repository, stack = SimpleNamespace(top=Path(self.world.directory), current=lambda: "main"), ExitStack()
+        repository.git = SimpleNamespace(tip_of=lambda _: "tip")
         stack.enter_context(mock.patch.object(branches, "_repository", lambda _: repository))
-        stack.enter_context(mock.patch.object(branches, "git", mock.Mock(tip_of=lambda *_: "tip")))
+        stack.enter_context(mock.patch.object(branches, "git", mock.Mock()))
         return stack
 
     def started(self, run):

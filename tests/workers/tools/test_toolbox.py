@@ -104,7 +104,7 @@ def test_long_shell_output_is_bounded_and_keeps_both_ends_and_its_errors(bench, 
     answer = bench("shell", command=f"seq {count}; echo oops >&2")
     assert len(answer) <= limits.TOOL_OUTPUT_CHARS
     assert answer.startswith("Exit code 0.\n1\n2\n")
-    assert answer.count("[truncated]") == 1
+    assert answer.count("the middle is left out") == 1
     assert answer.endswith(f"{count}\nStandard error:\noops")
 
 
