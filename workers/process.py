@@ -367,6 +367,8 @@ async def _execute(attempt: Attempt) -> str | Listing | None:
     for server, spec in attempt.setup.mcp_servers.items():
         if spec.disabled and f"mcp:{server}" in attempt.turn.options.grants:
             attempt.warn(f"The MCP server {server} is disabled in the settings, so its tools were not offered.")
+    if file := attempt.go.watched_file:
+        await (await imported(f"{agents.__name__}.watch")).report_key(attempt, Path(file))
     guards.fill_placeholders(attempt)
     resumed = kind.resumes and attempt.go.steps
     if not resumed and not await guards.allow(attempt):

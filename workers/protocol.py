@@ -199,6 +199,8 @@ class Go(Message):
     """It is a table's row with no tools and no schedule, so its model is told as little as possible."""
     replay: bytes | None = None
     """For a case of a trial, its `Replay` as MessagePack."""
+    watched_file: str | None = None
+    """The file that a watch's item is about to read. The turn sends its `FileKey`."""
 
 
 class Stop(Message):
@@ -266,6 +268,13 @@ class Snapshot(Message):
     run: int
     digest: str
     text: str
+
+
+class FileKey(Message):
+    """The key of the content that `Go.watched_file` has as the turn starts."""
+
+    run: int
+    key: str
 
 
 class Keep(Message):
@@ -456,7 +465,9 @@ class Finished(Message):
 
 
 Down = Setup | Batch | Drop | Go | Stop | Answer | Content | Permit | Queued | OutputStored
-FromTurn = Stepped | Output | Snapshot | Keep | Fetch | TaskToolCall | PermitRequest | Called | BatchNews | Finished
+FromTurn = (
+    Stepped | Output | Snapshot | FileKey | Keep | Fetch | TaskToolCall | PermitRequest | Called | BatchNews | Finished
+)
 Up = Ready | Beat | FromTurn
 
 M = TypeVar("M")

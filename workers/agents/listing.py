@@ -107,6 +107,10 @@ def file_entry(path: str) -> Entry:
     return {"path": (path := clean(path)), "name": path.rpartition("/")[2]}
 
 
+def content_key(file: io.BufferedReader) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:_KEY_CHARS]
+
+
 def _versions(source: str, workdir: str | None) -> dict[str, Version]:
     """By path."""
     versions = {}
@@ -156,7 +160,7 @@ class _Files:
         """None if the file has changed or gone meanwhile."""
         try:
             with Path(path).open("rb") as file:
-                key = hashlib.file_digest(file, "sha256").hexdigest()[:_KEY_CHARS]
+                key = content_key(file)
                 return key if _version(os.fstat(file.fileno())) == version else None
         except FileNotFoundError:
             return None

@@ -1,6 +1,7 @@
 """The poll of a watch. A child process makes the listing, so a huge folder or a hostile feed holds up no other turn."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,7 +11,7 @@ from ...common import folders, limits
 from ...common.disk import listings_directory
 from ...common.errors import BadInput
 from ...common.records import Options
-from ..protocol import Listing
+from ..protocol import FileKey, Listing
 from ..specs import FetchSettings
 from ..tools import fetch
 from ..tools.tool import Refused
@@ -43,6 +44,20 @@ async def poll(attempt: Attempt) -> Listing:
     if request.feed:
         found.entries = {key: attempt.secrets.redact(value) for key, value in found.entries.items()}
     return found
+
+
+async def report_key(attempt: Attempt, path: Path) -> None:
+    """Tell the leader which content an item starts on, since its file may have changed after the poll."""
+    with suppress(OSError):
+        if key := await children.in_thread(_key_of, path):
+            attempt.surroundings.send(FileKey(attempt.go.run, key))
+
+
+def _key_of(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return listing.content_key(file)
 
 
 def look(options: Options, settings: FetchSettings) -> list[listing.Entry]:
