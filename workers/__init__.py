@@ -1,1 +1,1 @@
-"""Execute: the pool, the pipe protocol, agents and tools."""
+"""Everything that runs a turn: the worker pool, its pipe protocol, the agents and their tools."""

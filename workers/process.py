@@ -60,7 +60,7 @@ _BLOCKED_S = 0.1
 _SHORTEST_EXTENSION_S = 0.01
 _CATCH_UP_S = 3
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC)
-_leaving = threading.Lock()
+_exiting = threading.Lock()
 
 
 def main(stream: socket.socket) -> None:
@@ -85,26 +85,26 @@ def main(stream: socket.socket) -> None:
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:
-        _leave(1)
+        _exit(1)
 
 
 def _watch(stream: socket.socket) -> None:
-    """Notice the leader's end even while an agent blocks the loop."""
+    """Exit when the leader dies. This runs in a thread, since an agent may be blocking the event loop."""
     events = select.poll()
     events.register(stream, select.POLLHUP)
     if parent := multiprocess.parent_process():
         events.register(parent.sentinel, select.POLLIN)
     events.poll()
-    _leave(0)
+    _exit(0)
 
 
-def _leave(code: int) -> NoReturn:
-    with _leaving:
+def _exit(code: int) -> NoReturn:
+    with _exiting:
         try:
-            # The next leader waits for whatever outlasts this.
+            # The next leader kills any process that survives this.
             reaping.until_dead(lambda: reaping.kill_session(os.getpid()))
-            for duty in list(reaping.last_duties):
-                duty()
+            for callback in list(reaping.exit_callbacks):
+                callback()
         finally:
             os._exit(code)
 
@@ -125,10 +125,10 @@ class _Worker(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.WriteTransport, transport)
-        self._send(Beat())  # On a cluster, the leader sends `Setup` only once it has heard from the worker.
+        self._send(Beat())  # On a cluster, the leader waits for this before it sends `Setup`.
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _leave(1 if exc else 0)
+        _exit(1 if exc else 0)
 
     def data_received(self, data: bytes) -> None:
         self._secrets_stale = True
@@ -163,13 +163,13 @@ class _Worker(asyncio.Protocol):
             _preload(setup)
             gc.freeze()
             self._ready = True
-            # At once: the leader takes it that a worker which was never ready started no turn.
+            # Flush now: the leader assumes that a worker which never sent `Ready` started no turn.
             self._send(Ready(os.getpid()))
             self._flush()
 
     def _start(self, go: Go) -> None:
         if go.errand:
-            self._fly(Attempt(self._surroundings, "", TurnSpec("", "", "", Options(), "scheduler"), go))
+            self._launch(Attempt(self._surroundings, "", TurnSpec("", "", "", Options(), "scheduler"), go))
             return
         batch = self._batches.get(go.session)
         if not batch or not batch.turns:
@@ -182,15 +182,15 @@ class _Worker(asyncio.Protocol):
         options = turn.options
         guarded = options.run_if or options.if_changed or options.check or options.worktree
         if turn.agent in self._reminders and not guarded and options.schema is None:
-            # It has nothing to wait for. The reminders that arrive together share one look at the secrets.
+            # A plain reminder needs no asyncio task. Reminders that arrive together share one check of the secrets.
             reply, now = _reply(self._surroundings, turn.message, refresh=self._secrets_stale), now_ms()
             self._secrets_stale = False
             redacted = reply.count(REDACTED) > turn.message.count(REDACTED)
             self._outbox.append(Finished(go.run, now, now, "replied", reply, redacted=redacted))
             return
-        self._fly(Attempt(self._surroundings, batch.session_id, turn, go))
+        self._launch(Attempt(self._surroundings, batch.session_id, turn, go))
 
-    def _fly(self, attempt: Attempt) -> None:
+    def _launch(self, attempt: Attempt) -> None:
         self._flights[attempt.go.run] = _Flight(attempt, self._turn_ended)
         if not self._beat:
             self._await_beat()
@@ -227,7 +227,7 @@ class _Worker(asyncio.Protocol):
 
 
 def _preload(setup: Setup) -> None:
-    """Import the HTTP clients that the expected turns need. If that fails, those turns will say why."""
+    """Import the HTTP clients that the expected turns need. The turns themselves report a failed import."""
     for name in setup.expected:
         if (agent := setup.agents.get(name)) and agent.kind().paced:
             with suppress(Exception):
@@ -242,7 +242,7 @@ def _reply(surroundings: Surroundings, text: str, *, refresh: bool = True) -> st
 
 
 class _Flight:
-    """Takes a turn from its `Go` to its one `Finished`, through its time limit and any stop."""
+    """A turn in flight: enforces its time limit, handles `Stop`, and sends exactly one `Finished`."""
 
     def __init__(self, attempt: Attempt, on_end: Callable[[int], None]) -> None:
         self.attempt = attempt
@@ -289,7 +289,7 @@ class _Flight:
         if not self._task.cancel():
             return
         if self._cancels == _CANCELS:
-            _leave(1)  # Only the end of the whole worker can end a turn that ignores cancels.
+            _exit(1)  # A turn that ignores cancellation can only be ended with its worker.
         self._cancels += 1
         self._timer.cancel()
         self._timer = self._loop.call_later(_CANCEL_AGAIN_S, self._cancel)
@@ -317,7 +317,7 @@ class _Flight:
         elif isinstance(error, Suspended):
             finished.end = "suspended"
             if isinstance(error.until, Deferred):
-                # The answer will be to this very message, so that is kept too.
+                # The batch will answer this exact message, so the message is kept too.
                 finished.deferred, finished.steps = error.until, tuple(attempt.unsent_steps)
             else:
                 finished.question = error.until
@@ -347,7 +347,7 @@ def _failure(error: BaseException) -> Failure:
 
 
 async def _execute(attempt: Attempt) -> str | Listing | None:
-    """The reply, or None if a guard says that there is nothing to do. An errand has none."""
+    """Run the turn. Returns its reply, a watch's listing, or None for an errand or a slot that a guard skips."""
     if errand := attempt.go.errand:
         await (await imported(f"{agents.__name__}.batching")).run_errand(attempt, errand)
         return None

@@ -11,7 +11,7 @@ from .providers import Quota
 from .specs import Agent, FetchSettings, McpServer, SandboxSettings, with_implied
 
 WORKER_MARK = "TICKWORK_WORKER"
-"""In the environment of a worker and of all that it starts, so that a later leader can tell them from strangers."""
+"""The variable that a worker and all its descendants carry, so that a later leader can find them."""
 
 
 class Message(Struct, tag=True, array_like=True, omit_defaults=True, gc=False):
@@ -50,11 +50,11 @@ class TurnSpec(Struct, array_like=True, omit_defaults=True, gc=False):
     last_success_at: int | None = None
     digest: str | None = None
     outside: tuple[tuple[int, int], ...] = ()
-    """Where in the message text from outside stands, as start and end."""
+    """The start and end of each span of the message that holds outside text."""
 
 
 class Input(Struct, array_like=True, gc=False):
-    """What a task before this one left: its reply, or its error if it `failed`. An item has no `source`."""
+    """A parent task's reply, or its error if it `failed`. For an item's own value, `source` is None."""
 
     source: str | None
     text: str
@@ -62,14 +62,14 @@ class Input(Struct, array_like=True, gc=False):
 
 
 class Question(Struct, array_like=True, gc=False):
-    """A call that needs the owner's approval. `arguments` is JSON, of just what the tool would be given."""
+    """A tool call that needs the owner's approval. `arguments` is the JSON that the tool would receive."""
 
     tool: str
     arguments: str
 
 
 class Decision(Struct, array_like=True, gc=False):
-    """An `open` question has no answer yet, and a `used` approval is one whose call has begun."""
+    """The state of an approval. `open` is unanswered, and `used` means that the approved call has begun."""
 
     question: Question
     state: Literal["open", "approved", "used", "denied"]
@@ -77,7 +77,7 @@ class Decision(Struct, array_like=True, gc=False):
 
 
 class Batch(Message):
-    """A session's next turns. It replaces the worker's copy, and starts nothing."""
+    """A session's next turns, which replace any that the worker holds. Each turn starts only on a `Go`."""
 
     session: int
     session_id: str
@@ -91,7 +91,7 @@ class Drop(Message):
 
 
 class BatchAnswer(Struct, array_like=True, gc=False):
-    """What a provider's batch gave for the call of a suspended run. `redacted` says that it held a secret."""
+    """A provider batch's answer to the call of a suspended run. `redacted` says that it held a secret."""
 
     run: int
     body: bytes
@@ -103,16 +103,16 @@ class BatchAnswer(Struct, array_like=True, gc=False):
 
 
 class Errand(Struct, array_like=True):
-    """Work on a provider's batch: send its `calls`, or look for it if it has no `provider_id`, or else poll it."""
+    """A job on a provider batch: send its `calls`, find it if it has no `provider_id`, or else poll it."""
 
     agent: Agent
     label: str
     provider_id: str | None = None
     cancel: bool = False
     collected: bool = False
-    """Only its files are left to delete."""
+    """The answers are stored, and only the batch's files are left to delete."""
     calls: list[tuple[int, int | None, bytes]] = []
-    """Each is a run, an output limit and a request."""
+    """The run, the output limit and the packed request of each call."""
     since: int = 0
     size: int = 0
     known: list[str] = []
@@ -120,7 +120,7 @@ class Errand(Struct, array_like=True):
 
 
 class Check(Struct, gc=False):
-    """The options of a task with a check, the values of their placeholders, and the reply that the check reads."""
+    """A `--check` to run at a landing: its task's options, its placeholders' values and the reply that it reads."""
 
     options: Options
     values: dict[str, str]
@@ -128,7 +128,7 @@ class Check(Struct, gc=False):
 
 
 class Landing(Struct, gc=False):
-    """Land the branch, if it is still at `commit` and passes the checks. Its repair merges the base into it instead."""
+    """Land the branch if it is still at `commit` and passes the checks. A repair only merges the base into it."""
 
     branch: str
     commit: str
@@ -137,7 +137,7 @@ class Landing(Struct, gc=False):
 
 
 class EarlierBranch(Struct, gc=False):
-    """One that is not `discarded` may have been merged or deleted with plain git."""
+    """A branch from an earlier slot. Even if not `discarded`, it may have been merged or deleted with plain git."""
 
     name: str
     commit: str | None
@@ -146,7 +146,7 @@ class EarlierBranch(Struct, gc=False):
 
 
 class Go(Message):
-    """Start the first turn left in a session's batch: its run is committed."""
+    """Start the next turn of a session's batch. The leader has already committed its run."""
 
     session: int
     run: int
@@ -161,42 +161,42 @@ class Go(Message):
     spent: Usage | None = None
     """What those attempts used."""
     decision: Decision | None = None
-    """On the first call that those steps leave unanswered, if the owner was asked about it."""
+    """The owner's decision on the first tool call that `steps` leave unanswered, if one was asked for."""
     inputs: tuple[Input, ...] = ()
     parent_branch: str | None = None
-    """The branch that a task before this one left. Those of several are on a line each."""
+    """The branches that the parent tasks left, one on each line."""
     branch_words: tuple[str | None, ...] = (None,)
-    """What a new branch is named for. None stands for the slot's day."""
+    """The words of a new branch's name. None stands for the slot's date."""
     used_branches: tuple[str, ...] = ()
-    """Names that the task's latest branches had. A new one takes none of them, even if that branch is gone."""
+    """The names of the task's latest branches. A new branch reuses none, even if the old branch is gone."""
     item_of: str | None = None
-    """The id of the --each task of an item that has a checkout."""
+    """For an item with a checkout, the id of its --each task."""
     branch: str | None = None
-    """The branch that a reply goes on with, or a follower, whose parent left it at `parent_commit`."""
+    """The branch that a reply or a follower continues. A follower's parent left it at `parent_commit`."""
     parent_commit: str | None = None
     landing: Landing | None = None
     earlier: list[EarlierBranch] = []
-    """The task's other branches, of which its agent is told."""
+    """The task's other branches, which are described to its agent."""
     first_of_group: bool = False
-    """It has a check, and no member of its group has completed yet."""
+    """The task has a check, and no member of its group has completed yet."""
     conversation: str | None = None
     """The coding agent's conversation that a reply resumes."""
     snapshot: str | None = None
     """What `ifChanged` printed at the last success."""
     answer: BatchAnswer | None = None
-    """To the turn's next model call."""
+    """A provider batch's answer to the turn's next model call."""
     defer: bool = False
-    """Leave any other call to a provider's batch."""
+    """Suspend the turn at any other model call, so that a provider batch can make the call."""
     errand: Errand | None = None
-    """Do this, and no turn."""
+    """If set, the worker runs this instead of a turn."""
     values: dict[str, str] | None = None
-    """Of the placeholders in the task's guards, its setup and its attachments."""
+    """The values of the placeholders in the task's guards, setup and attachments."""
     folder: str | None = None
     """The folder whose listing gave those values."""
     key: str | None = None
-    """Of an item with a checkout, if its task has --once-per or is a watch."""
+    """The key of an item with a checkout, if its task has --once-per or is a watch."""
     terse: bool = False
-    """It is a table's row with no tools and no schedule, so its model is told as little as possible."""
+    """The task is a table's row with no tools and no schedule, so its model gets the shortest prompt."""
     replay: bytes | None = None
     """For a case of a trial, its `Replay` as MessagePack."""
     watched_file: str | None = None
@@ -239,16 +239,16 @@ class Beat(Message):
 
 
 class Stepped(Message):
-    """Commit these steps. With none, it says that the next tool call begins. The turn waits for the answer."""
+    """Commit these steps, while the turn waits for the `Answer`. With no steps, it marks the start of a tool call."""
 
     run: int
     steps: list[Step]
     warnings: tuple[str, ...] = ()
-    """All of this attempt's so far."""
+    """All of this attempt's warnings so far."""
 
 
 class Piece(Struct, array_like=True, gc=False):
-    """`start` is how many characters the run had printed before it. `source` says which command printed it."""
+    """A piece of output. `start` is its offset in all of the run's output, and `source` names the command."""
 
     start: int
     source: str
@@ -278,7 +278,7 @@ class FileKey(Message):
 
 
 class Keep(Message):
-    """Keep a file for as long as this run. With no `data`, do so only if it is stored already."""
+    """Keep a file for as long as this run is kept. With no `data`, that works only if the file is already stored."""
 
     run: int
     digest: str
@@ -304,8 +304,10 @@ Source = Literal["agent", "guard", "tool", "request", "tickwork"]
 
 
 class Failure(Struct, gc=False):
-    """Why a turn has no reply. `hold` is set where the turn could not go on through no fault of its own:
-    the server takes no connection, is too busy or refuses the key; or the account's quota or the day's budget is spent.
+    """Why a turn has no reply.
+
+    `hold` is set if the turn is not at fault: the server is unreachable, is busy or refuses the key, or the account's
+    quota or the day's budget is spent.
 
     `source` says what failed. Only the agent's own failures say anything about the agent's health.
     """
@@ -331,7 +333,7 @@ class Price(NamedTuple):
 
 
 class PermitRequest(Message):
-    """May this turn make a model call? It waits for the `Permit`, and that wait is no part of its time limit.
+    """Ask to make a model call. The wait for the `Permit` does not count against the turn's time limit.
 
     `tokens` is an estimate of the call's input, and `max_output` is the agent's own output limit.
     """
@@ -349,9 +351,9 @@ class PermitRequest(Message):
     cut_at: int = 0
     """The output limit that cut the last answer to this request."""
     refused_limit: int | None = None
-    """The server takes no output limit that is this high or higher."""
+    """The server refuses an output limit of this value or higher."""
     batch: bool = False
-    """The call is to go in a provider's batch, and `price` is the one for that."""
+    """The call is for a provider batch, and `price` is the batch price."""
     attached_bytes: int = 0
 
 
@@ -363,19 +365,19 @@ class Deferred(Struct, array_like=True, gc=False):
 
 
 BatchEnd = Literal["ended", "unsent", "busy", "denied", "rejected", "lost"]
-"""Why a batch gives no more answers. `denied` is for the key. A `lost` one is gone, and may have been billed."""
+"""Why a batch gives no more answers. `denied` means a refused key. A `lost` batch is gone, and may have been billed."""
 
 
 class BatchNews(Message):
-    """What an errand has found. It waits for the answer. Calls are known by their runs."""
+    """An errand's report, after which it waits for the `Answer`. Each call is identified by its run."""
 
     run: int
     provider_id: str | None = None
     answers: list[BatchAnswer] = []
     refused: list[int] = []
-    """No batch will answer these."""
+    """The calls that no batch will answer."""
     left_out: list[int] = []
-    """These cannot share a batch with the others."""
+    """The calls that cannot share a batch with the others."""
     end: BatchEnd | None = None
     cause: str = ""
 
@@ -385,7 +387,7 @@ class Permit(Message):
 
     run: int
     most: Usage | None = None
-    """What is set aside for the call, if it has a limit to keep."""
+    """The reservation for the call, if a spending limit applies to it."""
     output_limit: int | None = None
     left_usd: float | None = None
     """For a coding program, what is left of the task's --max-cost-usd."""
@@ -395,14 +397,14 @@ class Permit(Message):
 
 
 class Queued(Message):
-    """The turn's call has waited this much longer in the server's own queue, which is no part of its time limit."""
+    """The turn's call has waited `ms` more in the server's own queue. That does not count against its time limit."""
 
     run: int
     ms: int
 
 
 class Called(Message):
-    """How a permitted call went. A `lost` one got no whole answer, so its `usage` is what was set aside."""
+    """The outcome of a permitted call. A `lost` call got no complete answer, so its `usage` is its reservation."""
 
     run: int
     usage: Usage | None = None
@@ -418,9 +420,9 @@ class Called(Message):
 
 
 class Listing(Struct, array_like=True):
-    """What a source lists now: `size` entries, each a key and its value as JSON.
+    """The current content of a watch's source: `size` entries, each a key and its value as JSON.
 
-    If it says which keys are `gone`, it has only what differs from the listing whose digest the turn was given.
+    If `gone` is not None, `entries` has only what differs from the listing whose digest the turn was given.
     """
 
     size: int
@@ -428,7 +430,7 @@ class Listing(Struct, array_like=True):
     gone: list[str] | None = None
     digest: str | None = None
     problem: str | None = None
-    """Why something was left out."""
+    """Why an entry was left out."""
     folder: str | None = None
 
 
@@ -447,7 +449,7 @@ class Finished(Message):
     question: Question | None = None
     """What a suspended turn asks the owner."""
     warnings: tuple[str, ...] = ()
-    """All of this attempt's, those already sent in `Stepped` too."""
+    """All of this attempt's warnings, including those already sent in `Stepped`."""
     model: str | None = None
     """The model that gave this attempt's last answer, by the server's name for it."""
     message: str | None = None
@@ -455,11 +457,11 @@ class Finished(Message):
     branch: tuple[str, str, str] | None = None
     """The name, diffstat and commit of the branch that has the slot's work so far."""
     skip_cause: str | None = None
-    """Why the slot was skipped, if the owner should hear of it."""
+    """Why the slot was skipped, if the owner should be told."""
     redacted: bool = False
     """A secret was taken out of the reply."""
     deferred: Deferred | None = None
-    """The call for which the turn was suspended, if it asks no question."""
+    """The model call for which the turn was suspended, if not for a `question`."""
     listing: Listing | None = None
     """What the poll of a watch has found."""
 
@@ -480,7 +482,7 @@ def frame(messages: Sequence[Message]) -> bytes:
 
 
 def fits_frame(value: object) -> bool:
-    """JSON's whole numbers can be of any size, and MessagePack's have 64 bits."""
+    """Whether MessagePack can encode the value. Its integers have 64 bits, while JSON's have no limit."""
     try:
         _encode(value)
     except OverflowError:

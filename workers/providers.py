@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..common.limits import DAY_MS
 
 BYTES_PER_TOKEN = 4
-"""For text that no server has counted."""
+"""An estimate, for text that no server has counted."""
 REPORTS_COST = "openrouter.ai"
 """The host that is known to give each call's cost."""
 TIERS = ("priority", "flex", "ultrafast", "fast")
@@ -26,24 +26,24 @@ BATCH_TIER = "batch"
 
 class Provider(Struct, frozen=True):
     library_name: str | None
-    """What pydantic-ai calls it. None for a server that our own client speaks to."""
+    """The provider's name in pydantic-ai. None if our own OpenAI-compatible client is used."""
     key_variable: str | None
     url: str | None = None
-    """The address that its SDK takes. Without one, the agent's `url` gives it, or a cloud's SDK finds it."""
+    """The default base URL. If None, the agent's `url` supplies it, or a cloud's SDK finds it."""
     path: str = ""
-    """From `url` to the OpenAI-style routes, such as the list of models."""
+    """The path from `url` to the OpenAI-style routes, such as the list of models."""
     account_path: str | None = None
-    """Set where each account has an address of its own: the path that the SDK needs after a bare host, if any."""
+    """Not None if each account has its own address. It is the path that the SDK needs after a bare host."""
     extra: tuple[str, str] | None = None
     """The extra of pydantic-ai-slim that Tickwork does not install, and a module that it brings."""
     http: Literal["httpx2", "httpx"] | None = "httpx2"
-    """The package whose client its SDK accepts. None if it makes its own connections and takes no retry setting."""
+    """The HTTP package whose client the SDK accepts. None if the SDK connects by itself and has no retry setting."""
     url_argument: str = "base_url"
     key_argument: str = "api_key"
     listed_at: str | None = None
     """The address under which its prices are published, where it has no `url`."""
     sign_in: tuple[str, ...] = ()
-    """The variables by which a cloud's SDK signs in. None of them is required, as it has files of its own too."""
+    """The variables with which a cloud's SDK signs in. All are optional, since the SDK also reads its own files."""
     free: bool = False
     """It runs models on the owner's own machines."""
     batches: bool = False
@@ -75,7 +75,7 @@ OFFERED = {
     # The library's own route to xAI is gRPC, which takes no url and shows no response headers.
     "xai": Provider("openai-chat", "XAI_API_KEY", "https://api.x.ai/v1"),
 }
-"""Those that `init` offers."""
+"""The providers that `init` offers."""
 
 _AWS = "https://bedrock-runtime.us-east-1.amazonaws.com"
 _AWS_SIGN_IN = (
@@ -137,7 +137,7 @@ def at(url: str) -> Provider | None:
 
 
 def lack(provider: Provider, url: str | None) -> str | None:
-    """The cause and the fix, if the provider needs an address or an SDK that is not there."""
+    """An error message if the provider needs an address or an SDK that is missing."""
     from importlib.util import find_spec
 
     if provider.account_path is not None and not url:
@@ -180,7 +180,7 @@ _LONGEST_WAIT_MS = 8 * DAY_MS
 
 
 class Quota(Struct, array_like=True, frozen=True, gc=False):
-    """One announced limit. `reset_ms` is how long until it is whole again, and `window_ms` is None unless known."""
+    """One announced rate limit. `reset_ms` is the time until it is fully replenished. `window_ms` may be unknown."""
 
     unit: Unit
     limit: int
@@ -190,7 +190,7 @@ class Quota(Struct, array_like=True, frozen=True, gc=False):
 
 
 def read_quotas(headers: Mapping[str, str], host: str, now: int) -> tuple[Quota, ...]:
-    """`now` is epoch milliseconds."""
+    """The rate limits that a response's headers announce. `now` is in epoch milliseconds."""
     named = {name.lower(): value.strip() for name, value in headers.items() if "ratelimit" in name.lower()}
     if not named:
         return ()
@@ -219,7 +219,7 @@ def wait_ms(status: int, headers: Mapping[str, str], body: str, now: int) -> int
 
 
 def _stated_waits_ms(status: int, headers: Mapping[str, str], body: str, now: int) -> Iterator[float]:
-    """The most exact form comes first."""
+    """Each wait that the response states, the most exact first."""
     from email.utils import parsedate_to_datetime
 
     with suppress(ValueError):
@@ -239,7 +239,7 @@ def _duration_ms(text: str) -> float:
 
 
 def _policies(policy: str, state: str) -> list[_Fields]:
-    """The IETF's two fields, joined by the policy's name. Early drafts give a number in place of the name."""
+    """Join the IETF's RateLimit-Policy and RateLimit headers by policy name. Early drafts use a number as the name."""
     states, policies = _items(state), []
     for name, stated in _items(policy).items():
         if stated.get("qu", "requests") == "requests":

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 CHILD_MARK = "TICKWORK_CHILD"
 """In the environment of a child, to recognise descendants that left its group and lost their parent."""
 HOME_MARK = "TICKWORK_WORKER_HOME"
-"""Beside the worker's mark: the inode and path of the state directory that started the worker."""
+"""The variable with the inode and path of the state directory that started the worker."""
 LEASED = "ray:"
-"""Begins the id of a worker on a cluster. Its lease follows, in ms: its node kills it that long after its leader."""
+"""The prefix of a cluster worker's id. The lease follows, in ms: the longest that the worker can outlive its leader."""
 AMPLE_FILES = 10_240
 """Open files enough for thousands of turns. macOS refuses a higher limit."""
 
@@ -33,13 +33,13 @@ AMPLE_FILES = 10_240
 _DYING_S = 10
 
 held_mark: list[int] = []
-"""The descriptor that this worker's children inherit, once it has one."""
-last_duties: list[Callable[[], object]] = []
+"""The descriptor of this worker's locked mark file, which its children inherit. Empty until the file is locked."""
+exit_callbacks: list[Callable[[], object]] = []
 _lease_ends: dict[str, float] = {}
 
 
 def open_files_limit() -> int:
-    """What a worker raises its limit to. The usual ones, 256 and 1,024, are too low for a worker full of commands."""
+    """The limit on open files that a worker sets. The usual 256 or 1,024 is too low for many commands at once."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     return AMPLE_FILES if hard == resource.RLIM_INFINITY else min(hard, AMPLE_FILES)
 
@@ -96,7 +96,7 @@ def kill_strays(state_dir: str, mark: str) -> bool:
 
 
 def left_a_daemon(pid: int, mark: str) -> bool:
-    """Whether a command that has ended left a process in another session. Only those with a later id are looked at."""
+    """Whether a finished command left a process in another session. For speed, only higher process ids are checked."""
     session = os.getsid(0)
     # A lack of descriptors must not fail a command that has done its work.
     with suppress(OSError):
@@ -112,7 +112,7 @@ def left_a_daemon(pid: int, mark: str) -> bool:
 def kill_command(group: int, mark: str) -> set[str]:
     """Kill a command's process group, the processes that carry its mark, and their descendants.
 
-    Waits for their end, and gives their names.
+    Waits until they are dead, and returns their names.
     """
     import psutil
 
@@ -139,13 +139,13 @@ def kill_command(group: int, mark: str) -> set[str]:
 
 
 @contextmanager
-def on_leaving(duty: Callable[[], object]) -> Iterator[None]:
-    """If the worker loses its leader within this block, it calls `duty` once it has killed its processes."""
-    last_duties.append(duty)
+def on_exit(callback: Callable[[], object]) -> Iterator[None]:
+    """If the worker loses its leader within this block, call `callback` after its processes are killed."""
+    exit_callbacks.append(callback)
     try:
         yield
     finally:
-        last_duties.remove(duty)
+        exit_callbacks.remove(callback)
 
 
 def until_dead(kill: Callable[[], bool]) -> None:
@@ -186,10 +186,11 @@ def _marked(state_dir: str, mark: str) -> list["Process"]:
 
 
 def _belong_elsewhere(processes: list["Process"], state_dir: str, mark: str) -> bool:
-    """Whether a worker's processes are another state directory's. A copy knows the marks of the original's workers.
+    """Whether the processes belong to another state directory. A copied directory lists the original's workers too.
 
-    The locked file decides, since it moves with its directory and a copy of it is not locked. Where no process has it
-    open, the variable does. Processes whose directory is gone, as after a move to another disk, belong to its copy.
+    The locked mark file decides, since it moves with its directory and a copy of it is not locked. If no process has
+    the file open, `HOME_MARK` decides. If their directory is gone, as after a move to another disk, the processes
+    belong to the copy.
     """
 
     def is_foreign(process: "Process") -> bool:
@@ -212,7 +213,7 @@ def _is_held(path: Path) -> bool:
 
 
 def _find(belongs: Callable[["Process"], bool], *, descendants: bool = False) -> list["Process"]:
-    """The living processes that belong, without the caller."""
+    """The living processes that pass the test, except the caller."""
     import psutil
 
     found: list[Process] = []
@@ -232,7 +233,7 @@ def _find(belongs: Callable[["Process"], bool], *, descendants: bool = False) ->
 
 
 def _where(test: Callable[["Process"], object], processes: list["Process"]) -> list["Process"]:
-    """A process that has ended meanwhile, or is another user's, fails the test."""
+    """The processes that pass the test. A process that has ended meanwhile, or is another user's, fails it."""
     import psutil
 
     passed = []
@@ -244,5 +245,5 @@ def _where(test: Callable[["Process"], object], processes: list["Process"]) -> l
 
 
 def _kill(processes: list["Process"]) -> list["Process"]:
-    """Gives those that the signal reached."""
+    """Returns the processes that the signal reached."""
     return _where(lambda process: process.kill() is None, processes)  # type: ignore[func-returns-value]

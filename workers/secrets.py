@@ -21,7 +21,7 @@ KEEP_OUT = "Leave the secret out. If it is none, move it to --env, under a name 
 # If text was cut in the middle of a secret, the part that is left is hidden when it is at least this long.
 _SHORTEST_START = 8
 
-# Command agents read these by themselves, so no setting names them.
+# The programs of command agents read these variables directly, so no setting names them.
 PROVIDER_KEYS = (
     "ANTHROPIC_API_KEY",
     "ANTHROPIC_AUTH_TOKEN",
@@ -43,7 +43,7 @@ _PARENT_AGENT = re.compile(
     "CLAUDECODE|AI_AGENT|CLAUDE_(PID|EFFORT)|CLAUDE_CODE_(ENTRYPOINT|EXECPATH|SSE_PORT|(SESSION|CHILD)_.+)"
     "|CODEX_(CI|VERSION|PERMISSION_PROFILE|SANDBOX.*|(THREAD|SESSION|TOOL_CALL)_ID)"
 )
-# Any program may have put a variable in the scheduler's environment, so there only such a name marks a secret.
+# The scheduler's environment is full of unrelated variables, so only those with such a name count as secrets.
 _EXPORTED_SECRET = re.compile("(TOKEN|SECRET|PASSWORD|(API|SECRET|ACCESS)_KEY)$")
 _SETTING_PREFIXES = ("TICKWORK_AGENTS_", "TICKWORK_MCP_SERVERS_", "TICKWORK_TELEGRAM_")
 
@@ -113,9 +113,9 @@ def _unfinished(secret: str, text: str) -> int:
 
 
 class Secrets:
-    """The environment, then `secrets.env`. `names` are the variables that hold model keys.
+    """Looks up secrets in the environment and then in `secrets.env`. `names` are the variables with model keys.
 
-    The secrets of `config.json` are redacted too, and those of `settings`: the ones in force, in that file's shape.
+    Secrets in `config.json` are redacted too, as are those in `settings`, the current settings in that file's format.
     """
 
     def __init__(
@@ -137,17 +137,17 @@ class Secrets:
         self._hidden: list[str] = []
         self._included: tuple[str, ...] = ()
         self.redacted: set[str] = set()
-        """Those that were taken out of some text. A copy from `including` adds to the same set."""
+        """The secrets that have been redacted from some text. A copy from `including` shares this set."""
 
     def including(self, values: Collection[str]) -> "Secrets":
-        """A copy that also hides these, which only one turn knows."""
+        """A copy that also hides these values, which only one turn knows."""
         wider = copy.copy(self)
         if values:
             wider._included, wider._stamps = (*self._included, *values), None
         return wider
 
     def with_key(self, name: str | None) -> "Secrets":
-        """A copy that also takes this variable for a model's key, though no setting names it."""
+        """A copy that also treats this variable as a model's key, though no setting names it."""
         if not name or name in self._model_keys:
             return self
         wider = copy.copy(self)
@@ -155,7 +155,7 @@ class Secrets:
         return wider
 
     def for_turn(self, task_env: Mapping[str, str]) -> "Secrets":
-        """A copy that also hides the secrets of a task's `--env`, and has `redacted` none so far."""
+        """A copy that also hides the secrets in a task's `--env`, and starts with an empty `redacted`."""
         from ..common.secret_values import in_task_variable
 
         self.refresh()
@@ -177,7 +177,7 @@ class Secrets:
         return [value for value in self._hidden if value in text]
 
     def redact(self, text: str, *, refresh: bool = True) -> str:
-        """`refresh` looks at the files first, which costs far more than a short text does."""
+        """`refresh` first checks the files for changes, which costs far more than redacting a short text."""
         if refresh:
             self.refresh()
         for value in self._hidden:
@@ -190,7 +190,7 @@ class Secrets:
         return CUT_MARK.join([*map(self._redact_end, cut), last])
 
     def redact_stream(self, text: str, *, last: bool) -> tuple[str, str]:
-        """What can be shown now, and the rest, which may begin a secret and so goes before the next text."""
+        """Returns the redacted text, and a tail that may begin a secret. Prepend that tail to the next chunk."""
         if last:
             return self._redact_end(self.redact(text)), ""
         found = self.found_in(text)
@@ -212,7 +212,7 @@ class Secrets:
         return text
 
     def environment(self, *, tool: bool) -> dict[str, str]:
-        """The environment of a child. A `tool` is one that a model controls, and it gets no model's key."""
+        """The environment of a child process. A `tool` child is controlled by a model, so it gets no model's key."""
         self.refresh()
         merged = {
             name: value for name, value in {**self._file, **self._environ}.items() if not marks_parent_agent(name)
@@ -223,11 +223,11 @@ class Secrets:
         return {name: value for name, value in merged.items() if name not in withheld and value not in copies}
 
     def inherited(self) -> dict[str, str]:
-        """The environment of a coding program, which gets nothing of the file."""
+        """The environment of a coding program, which gets nothing from `secrets.env`."""
         return {name: value for name, value in self.environment(tool=False).items() if name in self._environ}
 
     def from_file(self) -> dict[str, str]:
-        """What the file adds to the environment of an agent."""
+        """The variables that `secrets.env` adds to an agent's environment."""
         self.refresh()
         return {name: value for name, value in self._file.items() if name not in self._environ and not is_own(name)}
 

@@ -34,7 +34,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     tools: bool = False
     """It gets tools by the task's grants."""
     confined: bool = False
-    """It can do nothing beyond its grants."""
+    """The agent can do nothing beyond the task's grants."""
     paced: bool = False
     """Tickwork makes its model calls, so they go through a limiter."""
     runs_message: bool = False
@@ -44,7 +44,7 @@ class Kind(Struct, frozen=True, kw_only=True):
     package: str | None = None
     """The npm package of a coding agent. Its program has the kind's `name`, and its own sign-in."""
     run_limits: bool = True
-    """If it is metered, it can be stopped in mid-turn at a number of steps or tokens."""
+    """A metered agent of this kind can be stopped in mid-turn at a limit on steps or tokens."""
     reports_cost: bool = False
     """Its program says what a turn has cost, so its model needs no known price."""
     cost: Literal["free", "metered", "unknown"] = "unknown"
@@ -56,17 +56,17 @@ class Kind(Struct, frozen=True, kw_only=True):
 
     @property
     def can_fall_back(self) -> bool:
-        """It goes on from stored steps, so it can hand a turn over, and take one over."""
+        """It resumes from stored steps, so it can hand a turn to another agent, or take one over."""
         return self.resumes
 
     @property
     def built_in(self) -> bool:
-        """There is nothing to set or check."""
+        """It is a built-in agent that has no settings."""
         return self.name is not None and self.setting is None
 
     @property
     def open_to_callers(self) -> bool:
-        """Whether callers other than the owner may use it, unless the settings list their agents."""
+        """Whether callers other than the owner may use it when the settings list no agents for them."""
         return self.confined and not self.coding
 
     @property
@@ -91,7 +91,7 @@ UNKNOWN = Kind(runner="")
 _ALL = (MODEL, REMIND, SHELL, CLAUDE, CODEX, COMMAND, PYTHON)
 BY_NAME = {kind.name: kind for kind in _ALL if kind.name}
 BY_SETTING = {"provider": MODEL} | {kind.setting: kind for kind in _ALL if kind.setting}
-"""The keys of which an agent has exactly one. The value of `cli` is a name in `BY_NAME`."""
+"""Each agent's settings have exactly one of these keys. The value of `cli` is a name in `BY_NAME`."""
 
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class Agent(Record, kw_only=True):
     tokens_per_minute: Positive | None = None
 
     def kind(self, name: str = "") -> Kind:
-        """`name` is the agent's own. It matters only for a built-in agent, which has no settings to tell by."""
+        """`name` is the agent's name. Only a built-in agent needs it, having no settings that show its kind."""
         for setting, kind in BY_SETTING.items():
             if value := getattr(self, setting):
                 return BY_NAME[value] if kind.name else kind
@@ -193,7 +193,7 @@ class Agent(Record, kw_only=True):
 
     @property
     def stated_prices(self) -> tuple[float, float] | None:
-        """Of input and of output. One alone stands for both."""
+        """The owner's prices for input and output. If only one is set, it applies to both."""
         given = [price for price in (self.input_usd_per_mtok, self.output_usd_per_mtok) if price is not None]
         return (given[0], given[-1]) if given else None
 
@@ -226,7 +226,7 @@ class Agent(Record, kw_only=True):
 
     @property
     def pricing(self) -> str:
-        """A key for what is learnt about its costs. It changes with the address, the model or the prices."""
+        """A cache key for what is learnt about the model's costs. It changes with the address, model or prices."""
         return f"{shown_url(self.address or '')} {self.model} {self.input_usd_per_mtok} {self.output_usd_per_mtok}"
 
 
@@ -242,7 +242,7 @@ def implied(name: str) -> Agent | None:
 
 
 class ByAgent(dict[str, T]):
-    """A value for each agent's name. It lists the agents of the settings, and also answers for `implied` ones."""
+    """A dict by agent name. It iterates over the configured agents, but look-ups also work for `implied` ones."""
 
     def __init__(self, listed: Mapping[str, T], of_implied: Callable[[Agent], T]) -> None:
         super().__init__(listed)
@@ -290,7 +290,7 @@ class SandboxSettings(Record, kw_only=True):
 
 
 class McpServer(Record, kw_only=True):
-    """`mcpServers.NAME`, in the shape that MCP clients share. `unsupported` has the keys that Tickwork cannot keep."""
+    """`mcpServers.NAME`, in the format that MCP clients share. `unsupported` lists the keys that Tickwork rejects."""
 
     type: str | None = None
     command: str | None = None
@@ -315,7 +315,7 @@ class McpServer(Record, kw_only=True):
         return included and not any(fnmatchcase(tool, each) for each in self.exclude_tools)
 
     def problem(self, name: str) -> str | None:
-        """Why it must not be started, if there is a reason."""
+        """Why the server must not be started, or None."""
         if not self.unsupported or self.disabled:
             return None
         return (
@@ -332,7 +332,7 @@ class FetchSettings(Record, kw_only=True):
 
 @lru_cache(maxsize=256)
 def shown_url(url: str) -> str:
-    """Without the password and the query, which may be secrets."""
+    """The URL without its password and query, which may be secrets."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
 

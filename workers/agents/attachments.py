@@ -33,7 +33,7 @@ _next_to_send = asyncio.Lock()
 
 
 def paths(attempt: Attempt) -> list[tuple[str, bool]]:
-    """Each of the task's --attach, and whether a placeholder was filled into it."""
+    """Each --attach path of the task, and whether a placeholder was filled into it."""
     values, found = attempt.go.values, []
     for path in attempt.turn.options.attach or ():
         if values and (template := Template(path, *values)).names:
@@ -49,7 +49,7 @@ class Attachments:
         self._read_from: dict[str, tuple[str, bool]] = {}
 
     async def of_task(self) -> tuple[Attachment, ...]:
-        """Read, check and store them. Raises for one that cannot be given to the agent."""
+        """Read, check and store the task's attachments. Raises if the agent cannot be given one of them."""
         if (replay := self._attempt.replay) and replay.attached:
             return replay.attached
         found: list[Attachment] = []
@@ -59,12 +59,12 @@ class Attachments:
                 media.require_room(path, len(data) + sum(each.size for each in found))
                 file = await media.checked(path, data, self._attempt.secrets)
                 found.append(await self.keep(file._replace(name=Path(path).name)))
-                del data, file  # Or the wait for the next file would hold them.
+                del data, file  # Free the bytes before waiting to read the next file.
             self._read_from[found[-1].digest] = path, filled
         return tuple(found)
 
     def _read(self, path: str, filled: bool) -> bytes:
-        """Only a path that the owner wrote may lead anywhere, and then not by a link that a turn could have made."""
+        """Read a file. The file tools' rules apply if a placeholder, or a link that a turn could make, led to it."""
         attempt, options = self._attempt, self._attempt.turn.options
         if not path.strip():
             raise BadInput("A placeholder of --attach is empty, so it names no file.")
@@ -89,14 +89,14 @@ class Attachments:
             raise BadInput(f"{whole} cannot be attached on {socket.gethostname()}: {error.strerror}.") from None
 
     async def keep(self, file: File) -> Attachment:
-        """The bytes go to the leader only if it lacks them."""
+        """Have the leader store the file. The bytes are sent only if the leader lacks them."""
         run, digest = self._attempt.go.run, sha256(file.data).hexdigest()
         if not (await self._attempt.exchange(Keep(run, digest))).stored:
             await self._attempt.exchange(Keep(run, digest, file.data))
         return Attachment(file.name, file.media_type, digest, len(file.data), file.tokens)
 
     async def load(self, attached: Attachment) -> File:
-        """From the disk if it is still there as it was, or else from the leader."""
+        """Load the file from the disk if it is unchanged there, or else from the leader."""
         data = None
         if source := self._read_from.get(attached.digest):
             with suppress(BadInput):
@@ -109,7 +109,7 @@ class Attachments:
 
     @asynccontextmanager
     async def loaded(self, attached: Iterable[Attachment]) -> AsyncIterator[dict[str, bytes]]:
-        """By digest. It waits until the worker has room for them."""
+        """The files' bytes by digest. Waits until they fit in the worker's memory allowance."""
         wanted = {each.digest: each for each in attached}
         with ExitStack() as room:
             if mib := math.ceil(sum(each.size for each in wanted.values()) / limits.MIB):

@@ -36,19 +36,19 @@ async def call(attempt: Attempt, agent: Agent, meter: Meter, request: Request, c
         response = await wire.decode(body, bare, credentials_of(agent, attempt.secrets), answer.output_limit)
         if not (answer.redacted and isinstance(response.outcome, Completion) and response.outcome.calls):
             return response
-        go.defer = False  # Its tool calls held a secret, which only an answer that is never stored can carry.
+        go.defer = False  # The stored answer's tool calls lost a secret to redaction, so ask again directly.
     if go.defer:
         raise Suspended(Deferred(meter.permit_request(request, cut_at, batch=True), msgspec.msgpack.encode(request)))
     return None
 
 
 async def run_errand(attempt: Attempt, errand: Errand) -> None:
-    """Take one batch as far as it can go now. If this fails or is cut off, the leader has it done again."""
+    """Advance one batch as far as it can go now. If this fails or is cut off, the leader repeats the errand."""
     module = await imported(_WIRE)
     try:
         await _Errand(attempt, errand, module.BatchWire(errand.agent)).run()
     except module.BatchError as error:
-        # Until its calls are needed, a batch that the provider does not know is looked for: the key may be another's.
+        # Keep polling a batch that the provider does not know until it is cancelled: the key may be another account's.
         if not (error.gone and (errand.cancel or errand.collected)):
             raise Failed(error.failure) from None
         await attempt.tell(BatchNews(attempt.go.run, end="lost"))
@@ -97,12 +97,12 @@ class _Errand:
         return None
 
     async def _encode(self) -> tuple[str, list[tuple[int, bytes]]]:
-        """The calls that are of the first one's kind. The leader takes back the others before anything is sent."""
+        """Encode the calls that can share a batch with the first. The others go back to the leader before sending."""
         kind, calls, news, keys = "", [], BatchNews(self._run), self._keys
         while self._errand.calls:
             run, output_limit, packed = self._errand.calls.pop()
             request, encoded = msgspec.msgpack.decode(packed, type=Request), None
-            with suppress(Failed):  # A lost file is for its own task to report.
+            with suppress(Failed):  # The call's own task will report a missing file.
                 async with Attachments(self._attempt).loaded(request.attachments) as contents:
                     encoded = await self._wire.encode(request._replace(contents=contents), keys, output_limit)
             if not encoded:

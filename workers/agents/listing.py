@@ -1,6 +1,6 @@
 """The process that lists what a watch's source has now, and tells how that differs from the leader's last listing.
 
-Its cache spares reading a file twice, and spares the leader the entries that it knows. Losing it costs only time.
+A cache avoids reading a file twice, and resending entries that the leader has. Losing the cache costs only time.
 """
 
 import gc
@@ -32,7 +32,7 @@ from ..protocol import Listing
 
 Entry = dict[str, str]
 Version = tuple[int, int, float, float]
-"""A file's inode, its size, and the times of its last write and change. A program can set only the first of those."""
+"""A file's inode, size, mtime and ctime. A program can set the mtime, but not the ctime."""
 
 SETTLED_S = 10
 """A file counts once it has stood unchanged for this long."""
@@ -112,7 +112,7 @@ def content_key(file: io.BufferedReader) -> str:
 
 
 def _versions(source: str, workdir: str | None) -> dict[str, Version]:
-    """By path."""
+    """The version of each file, by path."""
     versions = {}
     for file in folders.files(source, workdir):
         try:
@@ -132,7 +132,7 @@ def _version(stat: os.stat_result) -> Version:
 
 
 class _Files:
-    """Knows files by their content, and reads only the versions that are not `known`."""
+    """Identifies files by their content, and reads only the versions that are not `known`."""
 
     def __init__(self, known: dict[Version, str]) -> None:
         self._known = known
@@ -148,7 +148,7 @@ class _Files:
                 yield key, file_entry(path)
             elif not 0 <= time.time() - version[_WRITTEN_AT] < SETTLED_S:
                 unread.append(path)
-        # A file that was moved here has an old time, and so may one that is being copied. Only waiting tells which.
+        # A file that was moved here has an old mtime, but so may one that is still being copied. Only waiting tells.
         newest = max((versions[path][_CHANGED_AT] for path in unread), default=0)
         time.sleep(min(max(newest + SETTLED_S - time.time(), 0), SETTLED_S))
         for path in unread:

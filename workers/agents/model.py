@@ -34,7 +34,7 @@ _NOT_SHOWN = f"{ERROR_LABEL}this file is too large for you, or of a kind that yo
 _CACHED_S = 300
 
 _unenforceable: deque[int] = deque(maxlen=256)
-"""Hashes of a model and a schema, where the model answered only once its server was not asked to enforce that."""
+"""Hashes of each model and schema for which the model answered only after the server stopped enforcing the schema."""
 
 
 class Chat:
@@ -48,7 +48,7 @@ class Chat:
         schema = attempt.turn.options.schema
         self._schema_key = hash((wire.who, wire.author, msgspec.json.encode(schema)))
         self._schema = None if self._schema_key in _unenforceable else schema
-        # The time that the model is told stays as it is while the provider's cache lasts, even in a retry.
+        # Keep the prompt's clock unchanged while the provider's cache lasts, even in a retry.
         clocks = [step.extra.get("clock", 0) for step in attempt.go.steps if step.role == "assistant" and step.extra]
         self._clock = clocks[-1] if clocks and 0 <= time.time() - clocks[-1] < _CACHED_S else time.time()
         # A batch's answer was written to the prompt of an earlier attempt.
@@ -64,7 +64,7 @@ class Chat:
         """The files that a tool gave, and that the model has refused."""
 
     async def answer(self, steps: Sequence[Step]) -> Step:
-        """The step as the model wrote it. Its calls are not redacted, since they are yet to be run."""
+        """Get the model's next step. Its tool calls are not redacted, since they are yet to be run."""
         cut_at = 0
         while True:
             response = await self._call(request := self._request(steps), cut_at)
@@ -111,7 +111,7 @@ class Chat:
         if refusal.failure.hold == "busy":
             return True  # The leader says when to try again, or that the turn must give up its worker.
         if refusal.remedy == "drop_limit":
-            return True  # The meter has noted it, so the next permit has a lower limit or none.
+            return True  # The meter has noted the refusal, so the next permit has a lower limit or none.
         self._altered = True
         if refusal.remedy == "shrink":
             return self._shrink(steps)
@@ -129,7 +129,7 @@ class Chat:
         return refusal.remedy == "resend" and self._resends <= _RESENDS
 
     async def _adapt_files(self, refusal: Refusal, request: Request) -> bool:
-        """Servers refuse a file in too many wordings to list, so any refusal that nothing else mends may be of one."""
+        """Retry with other or fewer files. Servers word this refusal in many ways, so any unexplained one counts."""
         failure, attached = refusal.failure, request.attachments
         if failure.category != "tool" or not attached:
             return False
@@ -172,7 +172,7 @@ class Chat:
         return True
 
     def _step(self, completion: Completion, steps: Sequence[Step]) -> Step | None:
-        """None if the model is to be asked again."""
+        """Turn a completion into a step. Returns None if the model must be asked again."""
         attempt, who = self._attempt, self._wire.who
         attempt.model = completion.model or self._agent.model
         try:
@@ -279,7 +279,7 @@ class _Loop:
         return prompt.final_reply(steps, attempt.turn.options)
 
     def _may_have_begun(self, call: ToolCall) -> bool:
-        """Whether an earlier attempt may have started the call. One that needs an approval uses it up first."""
+        """Whether an earlier attempt may have started the call. An approval is marked as used before that."""
         return self._decision.state == "used" if self._decision else not self._toolbox.asks(call.name)
 
     def _warn_of_last_calls(self) -> None:
@@ -301,7 +301,7 @@ class _Loop:
             return
         self._attempt.workdir()
         faults = [await self._run(call) for call in calls]
-        # Count answers and not calls, so that the model has seen each error before the next one counts.
+        # Count malformed answers, not calls, so that the model sees each error before the next one counts.
         self._malformed = self._malformed + 1 if all(faults) else 0
         if self._malformed >= _MALFORMED_IN_A_ROW:
             raise failed(
@@ -357,7 +357,7 @@ class _Loop:
 
 
 def _redacted(step: Step, secrets: Secrets) -> Step:
-    """An answer without secrets. It lists the calls that redacting changed, so that no later attempt runs them."""
+    """The step without secrets. It lists the calls that redaction changed, so that no later attempt runs them."""
     if step.role != "assistant" or not step.extra:
         return step
     extra = {name: step.extra[name] for name in ("model", "clock")}

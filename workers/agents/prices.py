@@ -56,7 +56,7 @@ class Rate(Struct, frozen=True):
 
 
 Rates = tuple[Rate, ...]
-"""The standard tier's come first, and each tier's are in order of `above`. Empty where the price is unknown."""
+"""A model's rates: the standard tier's first, and each tier's in order of `above`. Empty if the price is unknown."""
 
 
 def rate_for(rates: Rates, input_tokens: int, tier: str | None = None) -> Rate:
@@ -65,9 +65,10 @@ def rate_for(rates: Rates, input_tokens: int, tier: str | None = None) -> Rate:
 
 
 def dearest(rates: Rates, most_input: int, tier: str | None) -> Price:
-    """Any of the input may be written to the cache, and a call that asks for a `tier` may get the standard one.
+    """The highest price that a call can have.
 
-    A call in a batch never does.
+    All of the input may be written to the cache. A call that asks for a `tier` may get the standard one, unless it is
+    in a batch.
     """
     tiers = (tier,) if tier == BATCH_TIER and any(rate.tier == tier for rate in rates) else (tier, None)
     possible = [rate for rate in rates if most_input > rate.above and rate.tier in tiers]
@@ -86,7 +87,7 @@ def listing(agent: Agent) -> tuple[str, str] | None:
 
 
 def of_agent(agent: Agent, listed: Rates) -> Rates:
-    """A batch API takes half for every model, though the list does not say so of each."""
+    """The agent's rates. A batch API halves every model's price, though the price list does not always say so."""
     rates = _stated_or_listed(agent, listed)
     if agent.known_provider and agent.known_provider.batches and all(rate.tier != BATCH_TIER for rate in rates):
         return rates + tuple(rate.halved() for rate in rates if rate.tier is None)
@@ -158,7 +159,7 @@ def published(url: str | None, model: str) -> Rates:
 
 
 def main() -> None:
-    # Collecting garbage, then and at the exit, would take a third of this short process's time.
+    # Garbage collection, while loading and at exit, would take a third of this short process's time.
     gc.disable()
     sys.stdout.buffer.write(msgspec.json.encode(published(*msgspec.json.decode(sys.stdin.buffer.read()))))
     gc.freeze()

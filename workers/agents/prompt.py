@@ -93,14 +93,14 @@ def instructions(attempt: Attempt, agent: Agent, *, tools: bool) -> str:
 
 
 def terse_form(options: Options) -> str:
-    """What a terse row's `instructions` leave out, since some providers tell the model the schema themselves."""
+    """The reply's format for a terse row. It is kept apart, since some providers show the model the schema."""
     if options.schema is None:
         return _TERSE_FORM
     return f"{_TERSE_FORM}\n{_TERSE_SCHEMA}{msgspec.json.encode(options.schema).decode()}"
 
 
 def situation(attempt: Attempt, now_s: float) -> str:
-    """Times are to the minute, so that the turns of a drain share their whole system prompt."""
+    """The turn's own part of the system prompt. Times are to the minute, so that a drain's turns share it too."""
     turn = attempt.turn
     if attempt.replay and attempt.replay.started_at:
         now_s = attempt.replay.started_at / 1000
@@ -140,7 +140,7 @@ _SHORTEST_REPORT = 200
 
 
 def final_reply(steps: Sequence[Step], options: Options) -> str:
-    """The agent's last message, after any report of its own that this only signs off. Raises if the agent gave up."""
+    """The agent's last message, preceded by its report if that message only signs off. Raises if the agent gave up."""
     reply = read_markers(steps[-1].content, is_json=options.schema is not None)
     points_back = not reply or _POINTS_BACK.search(reply)
     if options.schema is not None or not (points_back or _PROSE.search(reply)) or _json(reply) is not None:
@@ -161,14 +161,14 @@ def final_reply(steps: Sequence[Step], options: Options) -> str:
 
 
 def _may_change(call: ToolCall, options: Options) -> bool:
-    """Coding programs have tools of their own, so this goes by the names that they and we give to those that read."""
+    """Whether a call may change files. This goes by the tool's name, since coding programs have their own tools."""
     reads = call.name.lower().endswith(("read", "list", "search", "glob", "grep", "fetch"))
     return not reads and not {"write", "sandbox", "shell"}.isdisjoint(options.grants)
 
 
 def read_markers(reply: str, *, is_json: bool = False) -> str:
     """The reply with no marker in it, or exactly `NO_REPLY` if it has nothing else. Raises if the model gave up."""
-    # It counts where it opens a paragraph or the last line, but not in a block of code that the reply quotes.
+    # TASK_FAILED counts at the start of a paragraph or of the last line, but not inside a block of code.
     opening = _FAILED_PARAGRAPH.search(reply)
     later = reply[opening.end() :] if opening and reply.count("```", 0, opening.end()) % 2 == 0 else ""
     for text in (reply, later, reply.rpartition("\n")[2]):
@@ -215,7 +215,7 @@ class Unusable(Exception):
 
 
 def fit_history(history: Sequence[Sequence[Step]], budget: int) -> list[Step]:
-    """What fits `budget` characters: the latest turns, and in up to half of it the older ones that are kept."""
+    """The history that fits `budget` characters: the latest turns, and in up to half of it the older `KEPT` ones."""
     history = [turn for turn in history if turn]
     kept, room = {}, budget // 2
     for number, turn in reversed(list(enumerate(history))):
@@ -310,7 +310,7 @@ def unanswered(steps: Sequence[Step]) -> Sequence[ToolCall]:
 
 
 def _completed(stored: Sequence[Step]) -> list[Step]:
-    """A turn that failed may stop anywhere. Providers want a result for each call, and roles that alternate.
+    """Complete a turn that failed part-way, since providers want a result for each call and alternating roles.
 
     Its files are left out, or each later turn would pay for them again.
     """

@@ -111,7 +111,7 @@ def _load(target: Target) -> Function:
             if f"{module}.".startswith(f"{error.name}."):
                 error.msg += ". Put it in the task's working directory or the state directory, or install it"
             raise
-    # Import it afresh: the file may have changed, or another directory may have a module of the same name.
+    # Import the module afresh: its file may have changed, or another directory may have one of the same name.
     package = module.partition(".")[0]
     for loaded in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
         del sys.modules[loaded]
@@ -126,7 +126,7 @@ def _load(target: Target) -> Function:
 
 
 def _import_file(name: str, file: Path) -> None:
-    """From this very source. Python itself would prefer a package or a compiled file that a turn has put beside it."""
+    """Import exactly this source file. Python would prefer a package or a compiled file that a turn put beside it."""
     spec = spec_from_file_location(name, file)
     assert spec
     module = sys.modules[name] = module_from_spec(spec)

@@ -25,7 +25,7 @@ from .wires.wire import Counts, Refusal, Request, Response
 _THINKING_LEVELS = {True: 10_000, "minimal": 1024, "low": 2048, "medium": 10_000, "high": 16_384}
 _THINKING_LEVELS |= dict.fromkeys(("xhigh", "max"), 32_768)
 _THINKING_BUDGETS = ("budget_tokens", "thinking_budget", "max_tokens")
-# By how much a server's count of an answer may miss the limit that ended it.
+# How far a server's count of an answer's tokens may be from the limit that ended the answer.
 _MISCOUNTED_TOKENS = 100
 # A refusal of an output limit may have been about one long request, so it is not remembered for long.
 _REFUSAL_KEPT_S = 600
@@ -34,11 +34,11 @@ _MINI_IMAGE_FACTOR = 12
 _published: dict[tuple[str, str], tuple[Rates, float]] = {}
 _looking_up = asyncio.Lock()
 _refused_limits: dict[str, tuple[int, float]] = {}
-"""By `Agent.pricing`: the lowest output limit that its server does not take, and until when to believe that."""
+"""By `Agent.pricing`: the lowest output limit that the server refuses, and when that entry expires."""
 
 
 class Meter:
-    """One turn's. `permit` is the latest that the leader gave."""
+    """Meters one turn's model calls. `permit` is the latest that the leader gave."""
 
     def __init__(self, attempt: Attempt, agent: Agent) -> None:
         self._attempt = attempt
@@ -58,7 +58,7 @@ class Meter:
         self.permit = await self._attempt.permit(request)
 
     def priced(self, counts: Counts, *, one_call: bool = True) -> Usage:
-        """A sum of calls has no one size, so it gets the rate for small ones."""
+        """Price the tokens. A sum of several calls gets the rate for small calls, since their sizes are unknown."""
         used_in, cost = counts.input or 0, counts.cost_usd
         if self.rates and (cost is None or (self._agent.stated_prices and not self._agent.kind().coding)):
             cost = prices.rate_for(self.rates, used_in * one_call, counts.tier).cost(counts)
@@ -67,7 +67,7 @@ class Meter:
     # The calls that Tickwork makes itself. `coding/metering.py` follows those of a coding program.
 
     async def allow_call(self, request: Request, cut_at: int) -> int | None:
-        """Gives the output limit to send. `cut_at` is the limit that cut the last answer to this request, or 0."""
+        """Wait for a permit, and return its output limit. `cut_at` is the limit that cut the last answer, or 0."""
         await self.ask(self.permit_request(request, cut_at))
         return self.permit.output_limit
 
@@ -127,7 +127,7 @@ class Meter:
         return counts._replace(input=self._estimate) if counts.input is None else counts
 
     def _note_refused_limit(self, response: Response) -> None:
-        """A server that writes on past the limit counts as taking none, so that enough is set aside for its calls."""
+        """Remember a refused output limit. A server that ignores limits counts as refusing all, so more is reserved."""
         limit, until = self.permit.output_limit, time.monotonic() + _REFUSAL_KEPT_S
         if limit and isinstance(response.outcome, Refusal) and response.outcome.remedy == "drop_limit":
             _refused_limits[self._agent.pricing] = limit, until

@@ -73,7 +73,7 @@ def look(options: Options, settings: FetchSettings) -> list[listing.Entry]:
 
 
 async def _download(url: str, settings: FetchSettings) -> listing.Feed:
-    """The owner has named the host, so it may be private. One that it redirects to may not."""
+    """The feed's own host may be private, since the owner named it. A host that it redirects to must be public."""
     try:
         page = await fetch.download(url, (*settings.allow_private, urlsplit(url).hostname or ""))
     except Refused as error:

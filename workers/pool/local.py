@@ -1,4 +1,4 @@
-"""Workers on this machine: start one, and make sure that one is dead with all that it started."""
+"""Start workers on this machine, and kill them with all that they started."""
 
 import gc
 import math
@@ -47,9 +47,9 @@ class _Launch(popen_spawn_posix.Popen):  # type: ignore[misc]
             # Without -P, a `random.py` in the current directory would be imported.
             flags = ["-P"]
             if sys.getfilesystemencoding() == "ascii":
-                flags.append("-Xutf8")  # Or no command, variable or file name of a turn could have an accent.
+                flags.append("-Xutf8")  # Otherwise a turn's commands, variables and paths must be ASCII.
             child = subprocess.Popen([python, *flags, *arguments], pass_fds=[*self._fds, theirs.fileno()], env=env)
-            child.returncode = 0  # Or `subprocess` would collect the exit code, which multiprocess waits for.
+            child.returncode = 0  # Keeps `subprocess` from collecting the exit code that multiprocess waits for.
             ours.sendall(pickles)
             self.pid, self.sentinel = child.pid, ours.detach()
         self.finalizer = util.Finalize(self, os.close, [self.sentinel])
@@ -74,7 +74,7 @@ class LocalWorker:
 
     host = ""
     lost = False
-    """Of a dead worker: it went with its node or the network, so none of its turns is to blame."""
+    """Whether a dead worker was lost with its node or the network, so that none of its turns is to blame."""
 
     def __init__(self, state_dir: str, withheld: Sequence[str] = ()) -> None:
         self.state_dir = state_dir
@@ -89,11 +89,11 @@ class LocalWorker:
             self.pipe = ours.dup()
         self.pid: int = self._process.pid
         self.id = f"{self.pid}:{self._mark}"
-        # Now, since the worker must be measured and killed even after an installer has removed psutil.
+        # Import it now, since the worker must be measured and killed even after an installer has removed psutil.
         import psutil  # noqa: F401
 
     def kill(self) -> bool:
-        """True once the worker and its processes are known to be dead."""
+        """Kill the worker and its processes. Call it again until it returns True, when all are known to be dead."""
         self._process.kill()
         return (
             reaping.kill_session(self.pid)
@@ -122,7 +122,7 @@ class LocalSource:
 
     starts_slowly = False
     death_poll_s = 0.005
-    """How often to look whether a killed worker is dead."""
+    """How often to check whether a killed worker is dead."""
 
     def __init__(self, state_dir: str) -> None:
         self.problem: str | None = None
@@ -148,7 +148,7 @@ class LocalSource:
         pass
 
     def watch(self, poll: "select.poll") -> float:
-        """Add what is worth waking for, and give the longest sleep."""
+        """Register the descriptors that should wake the leader, and return the longest that it may sleep."""
         return _RETRY_S if self.problem else math.inf
 
     def close(self) -> None:

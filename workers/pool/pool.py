@@ -34,14 +34,14 @@ from ..protocol import (
 from .cluster.link import Cluster, RaySource, RayWorker
 from .local import LocalSource, LocalWorker
 
-# A worker ends a turn itself. One that has not done so this long after the limit has a blocked loop.
+# Workers enforce time limits themselves. A worker that is this late in doing so has a blocked event loop.
 STUCK_AFTER_S = 10.0
 _BOOT_S = 60.0
 PINS_KEPT = 20_000
 BOOT_FAILURES = 3
 # Backlog goes to a worker that is still starting only once the others each have this many more turns.
 _BOOT_HANDICAP = 4
-# Any other signal was sent from outside, and says nothing about the next start.
+# Any other signal came from outside, so it does not suggest that the next start will fail too.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGSEGV)
 _ISOLATED_IDLE_S = 1.0
 
@@ -49,7 +49,7 @@ Loss = Literal["exited", "silent", "memory", "stuck", "stopped", "lost"]
 
 
 class Died(Struct):
-    """A worker and all its processes are known to be dead. One that was never ready started no turn."""
+    """A worker and all its processes are known to be dead. A worker that was never ready started no turn."""
 
     worker: str
     reason: Loss
@@ -88,13 +88,13 @@ class Pool:
         self._choose_source()
 
     def configure(self, setup: Setup, sizes: Sizes) -> None:
-        """Another cluster is taken up once no turn is in flight."""
+        """Apply new settings. A change of cluster takes effect once no turn is in flight."""
         self._setup, self._sizes, self._review_at = setup, sizes, 0.0
         for member in self._members.values():
             member.configure(setup)
 
     def receive(self) -> list[Event]:
-        """Read what has arrived, then compare the workers that there are with those that there should be."""
+        """Read the workers' messages, and then start and kill workers as needed."""
         if len(self._failed_boots) >= BOOT_FAILURES and not self._closed and not installed.changed(thorough=True):
             code = self._failed_boots[-1]
             raise CannotBoot(f"Workers keep dying as they start (exit code {code}). Their error is printed above.")
@@ -107,7 +107,7 @@ class Pool:
                 if member.arrived:
                     self._pins.worker_arrived()
             member.assigned = 0
-            events += _excuse(member, member.receive(now))
+            events += _excuse_upgrade(member, member.receive(now))
             if member.hung_up:
                 self._give_up(member, "exited", "The worker process died")
         if now >= self._review_at:
@@ -117,7 +117,7 @@ class Pool:
             if member.link.kill():
                 self._dying.remove((member, died))
                 events += (
-                    [*_excuse(member, member.receive(now)), self._describe_death(member, died)]
+                    [*_excuse_upgrade(member, member.receive(now)), self._describe_death(member, died)]
                     if member.arrived
                     else []
                 )
@@ -168,7 +168,7 @@ class Pool:
         return reaping.reap(worker, self._setup.state_dir)
 
     def wait(self, seconds: float, wakeup: int | None) -> None:
-        """Sleep until a worker or the wakeup has something to say, or the pool needs another look."""
+        """Sleep until a worker or `wakeup` is readable, or the pool's next check is due."""
         poll = select.poll()
         if wakeup is not None:
             poll.register(wakeup, select.POLLIN)
@@ -185,12 +185,12 @@ class Pool:
             time.sleep(rest_s)
 
     def usage(self) -> tuple[int, int, float]:
-        """Workers, their resident bytes and their CPU seconds. Any thread may ask."""
+        """The number of workers, their resident bytes and their CPU seconds. It is safe to call from any thread."""
         used = [member.link.usage() for member in list(self._members.values()) if member.arrived]
         return len(used), sum(memory for memory, _ in used), sum(cpu for _, cpu in used)
 
     def close(self) -> None:
-        """Kill every worker. `receive` then tells of each death, until `gone`."""
+        """Kill every worker. Keep calling `receive`, which reports each death, until `gone` is true."""
         self._closed = True
         for member in list(self._members.values()):
             self._give_up(member, "stopped", "The scheduler stopped")
@@ -206,7 +206,7 @@ class Pool:
         self._pins = _Pins()
 
     def _keep_one_warm(self) -> None:
-        """One worker at least, here or on the cluster, as the settings say. A closed pool lets go of its cluster."""
+        """Keep at least one worker, locally or on the cluster. A closed pool disconnects from its cluster."""
         if self._closed or self._cluster != self._sizes.cluster:
             if not any(member.running for member in self._members.values()):
                 for member in list(self._members.values()):
@@ -229,8 +229,8 @@ class Pool:
 
     def _least_loaded(self, urgent: bool) -> "_Member":
         if all(member.load for member in self._usable()):
-            # Starting a process takes a moment, which a turn that is due now should not wait for.
-            # Behind a blocked loop it would wait far longer.
+            # An urgent turn should not wait for a process to start, so the pool grows after the turn is sent. If every
+            # worker's loop is blocked, though, a new worker is the quicker way.
             if urgent and not all(member.lagging for member in self._usable()):
                 self._wants_more = True
             else:
@@ -253,7 +253,7 @@ class Pool:
     def _review(self, now: float) -> None:
         sizes = self._sizes
         for member in list(self._members.values()):
-            member.lagging = bool(member.running) and now - member.heard_at > 2.5 * self._setup.beat_ms / 1000
+            member.lagging = bool(member.running) and now - member.active_at > 2.5 * self._setup.beat_ms / 1000
             if member.ready:
                 self._failed_boots.clear()
             if member.is_silent(now, sizes.stale_s):
@@ -264,7 +264,8 @@ class Pool:
                 self._give_up(member, "memory", f"The worker passed workers.memoryMb ({sizes.memory_bytes >> 20})")
             elif member.is_idle(now, _ISOLATED_IDLE_S if member.isolated else sizes.idle_s) and self._is_spare(member):
                 self._give_up(member, "stopped", "The worker was idle")
-        # Provisional pins wait for a worker that failed to start. Ask again, since no new session may do so.
+        # Provisional pins await a worker that failed to start. Request it again, since no new session may come to do
+        # that.
         if self._pins.await_worker and all(member.running for member in self._shared()):
             self._wants_more = not self._closed
 
@@ -298,15 +299,15 @@ class _Member:
         self.link = link
         self.isolated = isolated
         self.arrived = False
-        """It has a machine. On a cluster that may take long."""
+        """The worker has been placed on a machine. On a cluster that may take long."""
         self.ready = False
         self.hung_up = False
         self.lagging = False
         self.assigned = 0
         self.running: dict[int, float] = {}
         """When each run's time limit is reached."""
-        self.heard_at = time.monotonic()
-        self._asking_since: dict[int, float] = {}
+        self.active_at = time.monotonic()
+        self._permit_requested_at: dict[int, float] = {}
         self._timeouts_s: dict[int, float] = {}
         self.unsent = bytearray()
         self._reader: Reader[Up] = Reader(list[Up])
@@ -326,17 +327,17 @@ class _Member:
     def send(self, messages: list[Down]) -> None:
         now = time.monotonic()
         if self.ready and not self.running:
-            self.heard_at = now
+            self.active_at = now
         for message in messages:
             if type(message) is Go:
                 self._timeouts_s[message.run] = message.timeout_ms / 1000
                 self.running[message.run] = now + message.timeout_ms / 1000
-            elif type(message) is Permit and message.run in self._asking_since:
-                self.running[message.run] += now - self._asking_since.pop(message.run)
+            elif type(message) is Permit and message.run in self._permit_requested_at:
+                self.running[message.run] += now - self._permit_requested_at.pop(message.run)
             elif type(message) is Queued and message.run in self.running:
                 self.running[message.run] += message.ms / 1000
             elif type(message) is Stop and message.run in self.running:
-                self._asking_since.pop(message.run, None)
+                self._permit_requested_at.pop(message.run, None)
                 self._timeouts_s.pop(message.run, None)
                 self.running[message.run] = min(now, self.running[message.run])
         self.assigned = 0
@@ -347,17 +348,17 @@ class _Member:
         self._flush()
         events: list[FromTurn] = []
         while data := self._read():
-            self.heard_at, self.lagging = now, False
+            self.active_at, self.lagging = now, False
             for message in self._reader.feed(data):
                 if type(message) is Finished:
                     self.running.pop(message.run, None)
                     self._timeouts_s.pop(message.run, None)
-                    self._asking_since.pop(message.run, None)
+                    self._permit_requested_at.pop(message.run, None)
                 elif isinstance(message, Ready | Beat):
                     self.ready |= type(message) is Ready
                     continue
                 elif type(message) is PermitRequest and message.run in self.running:
-                    self._asking_since[message.run] = now
+                    self._permit_requested_at[message.run] = now
                 elif type(message) is Stepped and message.run in self._timeouts_s and _begins_round(message):
                     self.running[message.run] = now + self._timeouts_s[message.run]
                 events.append(message)
@@ -365,17 +366,17 @@ class _Member:
 
     def is_silent(self, now: float, stale_s: float) -> bool:
         if not self.ready:
-            return self.arrived and now - self.heard_at > max(stale_s, _BOOT_S)
-        return bool(self.running) and now - self.heard_at > stale_s
+            return self.arrived and now - self.active_at > max(stale_s, _BOOT_S)
+        return bool(self.running) and now - self.active_at > stale_s
 
     def is_stuck(self, now: float) -> bool:
         overdue = (run for run, deadline in self.running.items() if now > deadline + STUCK_AFTER_S)
-        return self.ready and any(run not in self._asking_since for run in overdue)
+        return self.ready and any(run not in self._permit_requested_at for run in overdue)
 
     def is_idle(self, now: float, idle_s: float) -> bool:
         if not self.arrived:
-            return now - self.heard_at > max(idle_s, _BOOT_S)
-        return self.ready and not self.running and now - self.heard_at > idle_s
+            return now - self.active_at > max(idle_s, _BOOT_S)
+        return self.ready and not self.running and now - self.active_at > idle_s
 
     def _read(self) -> bytes:
         try:
@@ -398,14 +399,15 @@ class _Member:
 
 
 def _begins_round(stepped: Stepped) -> bool:
-    """With --rounds, each has the whole time limit."""
+    """Whether the steps begin a new round. With --rounds, each round has the whole time limit."""
     return any(step.objection for step in stepped.steps)
 
 
 class _Pins:
-    """A cluster takes seconds to add a worker, and by then every session would be pinned to the first one.
+    """The worker that each session is pinned to, for the most recently used sessions.
 
-    So a pin that is made while the pool is short of workers is provisional: it lapses when the next worker arrives.
+    A cluster takes seconds to add a worker, and by then every session would be pinned to the first one. So a pin that
+    is made while the pool is short of workers is provisional: it lapses when the next worker arrives.
     """
 
     def __init__(self) -> None:
@@ -441,13 +443,13 @@ def _rounded(load: int) -> int:
     return load - load % step
 
 
-def _excuse(member: "_Member", events: list[FromTurn]) -> list[FromTurn]:
-    """A worker's events, with each failure that the upgrade may have caused turned into a later, free attempt."""
-    if not any(map(_is_suspect, events)) or not installed.changed(thorough=True):
+def _excuse_upgrade(member: "_Member", events: list[FromTurn]) -> list[FromTurn]:
+    """The worker's events. If Tickwork was just upgraded, each failure that this may have caused gets a free retry."""
+    if not any(map(_may_be_upgrade, events)) or not installed.changed(thorough=True):
         return events
     excused: list[FromTurn] = []
     for event in events:
-        if not _is_suspect(event):
+        if not _may_be_upgrade(event):
             excused.append(event)
         elif type(event) is Finished and event.failure:
             # A hold costs no attempt, and since the source is not the agent, the agent is not held.
@@ -459,8 +461,8 @@ def _excuse(member: "_Member", events: list[FromTurn]) -> list[FromTurn]:
     return excused
 
 
-def _is_suspect(event: FromTurn) -> bool:
-    """What the user's own command or function did is never suspect, so that is never repeated."""
+def _may_be_upgrade(event: FromTurn) -> bool:
+    """Whether an upgrade may have caused this failure. The user's own code never counts, so it is not repeated."""
     if type(event) is Finished:
         return event.failure is not None and event.failure.source == "tickwork"
     if type(event) is Stepped:

@@ -1,4 +1,4 @@
-"""Recognize the files and folders that hold keys. The search script uses this, so it has only the standard library."""
+"""Recognize files and folders that hold keys. The search script imports this, so use only the standard library."""
 
 import os
 import re
@@ -28,9 +28,9 @@ BESIDE_STORE = ("config.json", "secrets.env", "run")
 
 _HEAD_BYTES = 16 * 1024
 _NAME = re.compile("|".join(map(translate, NAMES)), re.IGNORECASE)
-# In a program's own hidden folder these are its sign-in. In a project they can be anything.
+# In a program's hidden folder in the home directory, these files hold its sign-in. In a project they can be anything.
 _SIGN_IN = re.compile(r"auth\.json|hosts\.yml|\.?(\w+[-_])?(tokens?|creds|credentials)(\.json)?|\.env|\.netrc")
-# Programs and their tests quote the markers of keys.
+# Source files are exempt, since programs and their tests quote the markers of keys.
 _SOURCE = re.compile(r"\.(py|[cm]?[jt]sx?|go|rs|java|kt|rb|php|cs|swift|c|cc|cpp|h|hpp|exs?|scala|dart)$")
 _BEGIN = r"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----"
 _KEY = re.compile(
@@ -48,7 +48,7 @@ def has_key_text(name: str, text: str) -> bool:
 
 
 def is_key_file(path: str) -> bool:
-    """By its name, or by how it starts. A file that is not there yet has only its name."""
+    """Judge by the file's name and its first bytes. A file that does not exist yet is judged by name alone."""
     if os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, it never raises)
         return False
     if has_key_name(Path(path).name):
@@ -65,7 +65,7 @@ def is_state_directory(folder: str) -> bool:
 
 
 def holds_sign_in(folder: str) -> bool:
-    """Whether a hidden folder of the home has credentials right in it."""
+    """Whether a hidden folder of the home directory directly contains credentials."""
     with suppress(OSError), os.scandir(folder) as scan:
         return any((has_key_name(entry.name) or _SIGN_IN.fullmatch(entry.name)) and entry.is_file() for entry in scan)
     return False

@@ -94,7 +94,7 @@ async def _get(url: "URL", allow_private: tuple[str, ...]) -> "_Download | URL":
         raise Refused(f"{url} is not a web address. Give one that starts with http:// or https://.")
     verdicts: dict[str, bool] = {}
 
-    # The check is made as each socket is, so that no second look-up can give another address.
+    # Check the address as each socket is created, so that a second DNS look-up cannot swap it for a private one.
     def guarded_socket(info: tuple[Any, ...]) -> socket.socket:
         family, kind, protocol, _, (address, *_) = info
         verdicts[address] = may_connect(host, address, allow_private)

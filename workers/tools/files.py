@@ -171,7 +171,7 @@ READ_TOOLS = (
 
 
 class MaskedFile:
-    """`text` has one character in place of each secret, so that an edit cannot match a part of one."""
+    """A file for editing. `text` has one mask character in place of each secret, so no edit can match part of one."""
 
     def __init__(self, data: bytes, secrets: Secrets) -> None:
         text = data.decode(errors="surrogateescape")
@@ -197,7 +197,7 @@ class MaskedFile:
 def carry_over(before: str, after: str) -> str:
     """`after`, with each `[redacted]` turned back into the mask that it stood for in `before`.
 
-    A secret is known by the text that leads up to it on its line. Where that leaves a doubt, nothing is guessed.
+    Each secret is identified by the text before it on its line. If that is ambiguous, this raises `Refused`.
     """
     if REDACTED not in after:
         return after
@@ -304,7 +304,7 @@ def _edit(context: ToolContext, arguments: EditFile) -> str:
 
 
 def _replace(folder: int, inside: Path, data: bytes) -> None:
-    """All or nothing, and on the disk before the step is committed as done."""
+    """Replace the file atomically, and sync it before the step is committed as done."""
     mode = None
     # Opening it for writing honours a read-only file, which a rename would not.
     with suppress(FileNotFoundError), open_file(folder, inside, "r+b") as existing:

@@ -18,7 +18,7 @@ from .workspace import Workspace, left_out
 
 GIT_S = 30
 _LISTING_CHARS = 4 * limits.MIB
-"""The bound on output that is only counted or sifted, and not shown."""
+"""The limit on output that is only counted or filtered, and not shown."""
 _SETTINGS = (
     *repository.INERT,
     "core.quotePath=false",
@@ -43,7 +43,8 @@ _AGO = re.compile(rf"(\d{{1,4}})[ .]*({'|'.join(_UNIT_S)})s?([ .]ago)?")
 class _Git:
     """Git, confined to one path of the working directory.
 
-    `asked` is that path's pathspec, and `scope` leaves out its hidden and key files. `whole` says that it is the top.
+    `asked` is the path's pathspec, and `scope` is the same without hidden and key files. `whole` says that the path is
+    the top of the repository.
     """
 
     def __init__(self, context: ToolContext, path: str) -> None:
@@ -115,7 +116,7 @@ class _Git:
         return ended.stdout
 
     async def doubts(self) -> str:
-        """A note on the files that only their filter could compare with what is stored."""
+        """A note on the files that may only look changed, because comparing them would need their filter."""
         if not any(self._filters):
             return ""
         listed = await self.run("diff-files", "-z", "--name-only", *_DIFF, *self.scope)
@@ -158,7 +159,7 @@ class StatusArguments(Arguments):
 
 
 def moment(text: str, now: datetime, time_of_day: time) -> int:
-    """Git would read a bare date as that day at the present hour, and any nonsense as now."""
+    """Parse a time into epoch seconds. Git would give a bare date the current hour, and take any nonsense for now."""
     word = text.strip().lower()
     days = {"today": now.date(), "yesterday": now.date() - timedelta(days=1)}
     if word == "now":
@@ -223,7 +224,7 @@ def _changed(stat: str) -> int:
 
 
 def _without_keys(patch: str) -> str:
-    """A pathspec leaves out key files by name. This finds those with any other name."""
+    """Hide a patch whose content is a key. The pathspec excludes key files only by name."""
     heading, _, rest = patch.partition("\n")
     hunks = rest.partition("\n@@")[2].partition("\n")[2]
     if credentials.has_key_text(heading.rstrip('"'), re.sub(r"(?m)^[-+ ]", "", hunks)):

@@ -32,13 +32,13 @@ CALL_S = 300.0
 TOOLS = 110
 """With the built-in tools, this stays within the 128 that OpenAI takes."""
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
-# What a server that has only the older transport answers to the newer one's first request.
+# The statuses with which an SSE-only server answers the first Streamable HTTP request.
 _ONLY_SSE = (400, 404, 405)
 _JOIN = 'exec <"$0/in" >"$0/out"; exec "$@"'
 
 
 class _StdioServer:
-    """A server in a child, joined to us by two FIFOs. `fault` says why the connection ended, if the server ended it."""
+    """A server in a child process, connected by two FIFOs. If the server ends the connection, `fault` says why."""
 
     def __init__(self, argv: list[str], cwd: Path, env: dict[str, str]) -> None:
         self._argv, self._cwd, self._env = argv, cwd, env
@@ -123,12 +123,12 @@ def _fifo(path: Path, stack: ExitStack) -> tuple[Any, Any]:
 
 
 class McpConnection:
-    """The SDK's task groups live in a task of their own, because a failure in one cancels the task that entered it."""
+    """One server's session. It runs in its own asyncio task, since a failure in the SDK cancels the entering task."""
 
     def __init__(self, context: ToolContext, name: str, spec: McpServer, cwd: Path) -> None:
         self.name = name
         self.secrets = context.secrets
-        """The turn's, and those that were inserted into this server's entry."""
+        """The turn's secrets, and those that were substituted into this server's entry."""
         self._spec = spec
         self._workdir = cwd
         self._status: int | None = None
@@ -175,11 +175,11 @@ class McpConnection:
     async def _connect(self) -> None:
         """Clients differ on what a `url` with no `type` is, so both transports are tried, as the protocol advises."""
         kind = (self._spec.type or "").lower()
-        await self._hold(sse=kind == "sse")
+        await self._run_session(sse=kind == "sse")
         if not self._listed.done() and kind in ("", "remote") and self._status in _ONLY_SSE:
-            await self._hold(sse=True)
+            await self._run_session(sse=True)
 
-    async def _hold(self, *, sse: bool) -> None:
+    async def _run_session(self, *, sse: bool) -> None:
         try:
             # Checking a result against the server's schema would run its regular expressions on our event loop.
             async with (
@@ -224,7 +224,7 @@ class McpConnection:
                 yield await stack.enter_async_context(transport)
 
     def _note_status(self, status: int) -> None:
-        """The SDK's errors do not tell a server that is down for now from one that is set up wrongly."""
+        """Record each HTTP status, since the SDK's errors do not tell a temporary outage from a wrong setting."""
         self._status = status
         if status in (408, 429) or status >= 500:
             self._busy_status = status
@@ -268,7 +268,7 @@ async def _list(client: Client, spec: McpServer) -> list[types.Tool]:
 
 
 class MessageTooLarge(httpx2.ReadError):
-    """It has a class of its own, because the SDK's error gives only the class's name."""
+    """A separate class, because the SDK reports only the name of an error's class."""
 
 
 class _Bounded(httpx2.AsyncByteStream):

@@ -27,7 +27,7 @@ _SCALARS = {"integer": int, "number": float, "boolean": bool}
 
 
 async def start(context: ToolContext, names: list[str], servers: AsyncExitStack) -> list[Tool]:
-    """Start the servers side by side. Closing `servers` ends them."""
+    """Start the servers concurrently, and return their tools. Closing `servers` stops them."""
     specs = context.setup.mcp_servers
     if unknown := [name for name in names if name not in specs]:
         raise Unavailable(f"The grant mcp:{unknown[0]} names no server. Add mcpServers.{unknown[0]} to config.json.")
@@ -119,7 +119,7 @@ def _target(schema: dict[str, Any], reference: str) -> dict[str, Any]:
 
 
 def _decode(parameters: dict[str, Any], text: str) -> dict[str, Any]:
-    """Tidy what a model often gets wrong. The server checks the rest."""
+    """Correct a model's common slips, such as a number in quotes. The server validates the rest."""
     required = parameters.get("required") or ()
     arguments = present(text, required)
     fields = parameters["properties"] or {}

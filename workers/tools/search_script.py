@@ -1,4 +1,4 @@
-"""The process behind `files_search`: a JSON request in, matching lines out. It has only the standard library."""
+"""The process behind `files_search`: a JSON request in, matching lines out. It uses only the standard library."""
 
 import json
 import os

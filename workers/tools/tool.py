@@ -44,7 +44,7 @@ class Unreachable(attempt.Failed):
 
 
 class ToolResult(NamedTuple):
-    """`text` is for the model. `denial` tells the owner that the task lacked the right to the call."""
+    """`text` is for the model. `denial` is a warning for the owner that the task was not allowed to make the call."""
 
     text: str
     outcome: ToolOutcome = "ok"
@@ -53,7 +53,7 @@ class ToolResult(NamedTuple):
     file: File | None = None
     """An image or a PDF, which the model is shown after the text."""
     stored: tuple[Attachment, ...] = ()
-    """The same, if the result is a past run's."""
+    """The stored attachments, in place of `file`, if the result is replayed from a past run."""
 
     @classmethod
     def error(cls, cause: object, denial: str | None = None) -> Self:
@@ -88,7 +88,7 @@ class ToolContext:
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """Without `run`, the leader does the work. `changes` says that running it twice is unsafe."""
+    """A tool with no `run` is executed by the leader. `changes` says that running the tool twice is unsafe."""
 
     grant: str
     name: str
@@ -124,7 +124,7 @@ def spelled(name: str) -> str:
 
 
 async def run_script(name: str, *arguments: str, stdin: bytes, limit: int, timeout_s: float) -> children.Exit:
-    """Run a script of this folder. Unlike a thread, it can be killed when outside text makes it spin."""
+    """Run one of this folder's scripts. Unlike a thread, a process can be killed if outside text makes it spin."""
     argv = [sys.executable, "-I", "-S", "-X", "utf8", str(Path(__file__).with_name(name)), *arguments]
     bounded = ["/bin/sh", "-c", f'ulimit -v {_SCRIPT_KIB} 2>/dev/null; exec "$@"', "sh", *argv]
     return await children.run(bounded, cwd=Path("/"), env={}, stdin=stdin, limit=limit, timeout_s=timeout_s)

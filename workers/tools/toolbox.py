@@ -29,7 +29,7 @@ def _granted(grants: tuple[str, ...], task_tools: bool) -> tuple[dict[str, Tool]
 
 
 class Toolbox:
-    """Entering starts the granted MCP servers, or raises. Turns share `tools` and `definitions`: do not change them."""
+    """Entering it starts the granted MCP servers. `tools` and `definitions` are shared by turns: do not mutate them."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Toolbox:
         await self._servers.aclose()
 
     def changes(self, name: str) -> bool:
-        """Whether running it twice is unsafe. An earlier attempt may have had an MCP tool that this one lacks."""
+        """Whether running the tool twice is unsafe. An earlier attempt may have had an MCP tool that this one lacks."""
         if self._recorded is not None:
             return False
         tool = self.tools.get(spelled(name)) or _BUILT_IN.get(spelled(name))
@@ -75,7 +75,7 @@ class Toolbox:
         return tool is not None and tool.grant in self._ask and self._recorded is None
 
     def question(self, name: str, arguments: str) -> Question:
-        """The call as the owner is shown it: its arguments as the tool would get them, not as they were written."""
+        """The call as the owner sees it, with the decoded arguments that the tool would get."""
         tool = self.tools[spelled(name)]
         given = msgspec.to_builtins(self._decode(tool, arguments))
         shown = {field: value for field, value in given.items() if value is not None}
@@ -90,7 +90,7 @@ class Toolbox:
         tool = self.tools.get(spelled(name))
         if self._recorded is not None:
             if steps := self._recorded.get(key_of(name, arguments)):
-                # A call that is made more often than it was then gets its last result again.
+                # If the model repeats a call more often than the past run did, it gets the last result again.
                 step = steps.pop(0) if steps[1:] else steps[0]
                 return ToolResult(step.content, step.outcome or "ok", stored=step.attachments)
             if not tool or tool.grant != "read" or "read" in self._ask:

@@ -60,7 +60,7 @@ class Workspace:
         return not (self.root / ".git").exists() and credentials.holds_sign_in(str(self.root))
 
     def locate(self, path: str) -> Path:
-        """Where `path` really is, relative to the root."""
+        """Resolve `path` relative to the root. Raises `Refused` if tools must not open it."""
         if "\0" in path or len(path) > _PATH_CHARS:
             raise Refused(f"That is not a path: it has a NUL or over {_PATH_CHARS} characters.")
         real = Path(os.path.realpath(self.root / path))

@@ -58,7 +58,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class RunOutput:
-    """More is sent only once the leader has stored the last, so nothing piles up behind a leader that cannot write."""
+    """Sends a run's output to the leader. Each part waits until the last is stored, so that nothing piles up."""
 
     def __init__(self, run: int, send: Callable[[Output], None]) -> None:
         self._run = run
@@ -111,7 +111,7 @@ class RunOutput:
 
 
 class OutputStream:
-    """One pipe of a command. It passes on text that is fit to store, however the reads cut a character or a secret."""
+    """Decodes, cleans and redacts one pipe of a command, even where a read splits a character or a secret."""
 
     def __init__(self, secrets: Secrets, write: Callable[[str], None] | None = None, kept_chars: int = 0) -> None:
         self.ending = ""
@@ -196,7 +196,7 @@ class Attempt:
         self.go = go
         self.guard_output = self.replay.guard_output if self.replay else ""
         self.briefing: list[str] = []
-        """What a model or a coding agent is told of its checkout."""
+        """The lines that tell a model or a coding agent about its checkout."""
         self.restart_clock: Callable[[], None] = lambda: None
         """Give the turn its whole time limit again."""
         self.digest: str | None = None
@@ -209,13 +209,13 @@ class Attempt:
         """The end of the output of the command that was running when the turn was cancelled."""
         self.sandbox: Sandbox | None = None
         self.read_only: tuple[Path, ...] = ()
-        """What a confined turn must not change in its working directory."""
+        """The paths in the working directory that a confined turn must not change."""
         self.checkout: Checkout | None = None
         self.branch: tuple[str, str, str] | None = None
         self._variable_of: dict[str, str] = {}
         self._waiting: deque[asyncio.Future[Any]] = deque()
         self._waited_s = 0.0
-        self._asking_since: float | None = None
+        self._permit_requested_at: float | None = None
 
     @property
     def kind(self) -> Kind:
@@ -233,35 +233,35 @@ class Attempt:
         stepped = Stepped(self.go.run, self.unsent_steps, self.warnings)
         self.unsent_steps = []
         self.output.flush()
-        await self._ask(stepped)
+        await self._request(stepped)
 
     async def call_leader(self, tool: str, arguments: str) -> str:
-        answer: Answer = await self._ask(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
+        answer: Answer = await self._request(TaskToolCall(self.go.run, clean(tool), clean(arguments)))
         return answer.text
 
     async def exchange(self, message: Keep | Fetch) -> Content:
-        content: Content = await self._ask(message)
+        content: Content = await self._request(message)
         return content
 
     async def tell(self, news: BatchNews) -> None:
-        await self._ask(news)
+        await self._request(news)
 
-    async def permit(self, ask: PermitRequest) -> Permit:
+    async def permit(self, request: PermitRequest) -> Permit:
         """Wait until a model call may be made."""
-        self._asking_since = time.monotonic()
+        self._permit_requested_at = time.monotonic()
         try:
-            permit: Permit = await self._ask(ask)
+            permit: Permit = await self._request(request)
         finally:
-            self._waited_s, self._asking_since = self.waited_s(), None
+            self._waited_s, self._permit_requested_at = self.waited_s(), None
         if permit.failure:
             raise Failed(permit.failure)
         return permit
 
     def waited_s(self) -> float:
         """How long the turn has waited for permits."""
-        return self._waited_s + (time.monotonic() - self._asking_since if self._asking_since else 0)
+        return self._waited_s + (time.monotonic() - self._permit_requested_at if self._permit_requested_at else 0)
 
-    def _ask(self, message: Up) -> asyncio.Future[Any]:
+    def _request(self, message: Up) -> asyncio.Future[Any]:
         self._waiting.append(asyncio.get_running_loop().create_future())
         self.surroundings.send(message)
         return self._waiting[-1]
@@ -275,7 +275,7 @@ class Attempt:
         return paragraphs(self.turn.message, self.guard_output, objection)
 
     def was_redacted(self, reply: str) -> bool:
-        """The mark alone does not show that, since any text may quote it. An earlier attempt may have redacted too."""
+        """Whether any attempt redacted a secret from the reply. The mark alone proves nothing, as text may quote it."""
         earlier = any(REDACTED in s.content for s in self.go.steps) or (self.go.answer and self.go.answer.redacted)
         return REDACTED in reply and bool(self.secrets.redacted or earlier)
 
@@ -288,7 +288,7 @@ class Attempt:
         return msgspec.json.encode(context).decode() if context else ""
 
     def by_reference(self, value: str) -> str:
-        """What a shell command has in place of a placeholder. The value goes in one of `variables`."""
+        """A shell variable that stands for the value in a command. `variables` then includes it."""
         if (size := len(value.encode())) > VALUE_BYTES:
             cause = f"A placeholder's value has {size:,} bytes, and the limit in a command is {VALUE_BYTES:,}."
             raise failed("tool", f"{cause} Insert a smaller part, or read an item from standard input.", "tickwork")
@@ -340,8 +340,8 @@ class Attempt:
     ) -> children.Exit:
         """Run one of the owner's programs in the working directory. What it prints is logged under `source`.
 
-        With `raw_stdout`, the caller gets standard output with its secrets. With `both_ends`, each stream that passes
-        the limit loses its middle.
+        With `raw_stdout`, standard output is returned unredacted. With `private_stdout`, it is not logged. With
+        `both_ends`, a stream that passes the limit loses its middle instead of one end.
         """
         workdir = self.workdir()
         env = self.secrets.environment(tool=False) | self.variables() | self.env
@@ -403,7 +403,7 @@ def last_words(printed: str) -> str:
 
 
 def exit_failure(what: str, ended: children.Exit, retry_on: Sequence[int] = (), source: Source = "agent") -> Failed:
-    # Tests that make runs print why they failed to standard output.
+    # Under `make`, standard error may have only make's last line, while the tests report on standard output.
     output = ended.stdout_end.strip() if only_signs_off(ended.stderr) else ""
     said = last_words(paragraphs(output, ended.stderr.strip()))
     cause = f": {said}" if said else "."
@@ -425,5 +425,5 @@ def tz_variable(name: str) -> str:
 
 
 def settable(env: Mapping[str, str] | None) -> dict[str, str]:
-    """A task's `env` without the TICKWORK_ variables, by some of which a turn's processes are found."""
+    """A task's `env` without TICKWORK_ variables, since some of those are used to find a turn's processes."""
     return {name: value for name, value in (env or {}).items() if not name.startswith("TICKWORK_")}

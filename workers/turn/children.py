@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 async def despite_cancel(future: asyncio.Future[Any]) -> None:
-    """Wait for the future's end, and only then pass on a cancellation."""
+    """Wait until the future is done, and only then re-raise any cancellation."""
     cancelled = None
     while not future.done():
         try:
@@ -49,7 +49,7 @@ def first_error(error: BaseException) -> BaseException:
     return error
 
 
-# Two threads that enter one package at different modules can each find the other's half made.
+# A single thread, since two that import parts of one package at once can each see a half-initialized module.
 _IMPORTER = ThreadPoolExecutor(1, "import")
 
 
@@ -140,7 +140,7 @@ class _OutputPipe:
         return True
 
     def drain(self) -> bool:
-        """Read what the pipe holds now, however fast a survivor refills it. True if every writer has closed it."""
+        """Read a bounded amount, since a survivor may keep writing. True if every writer has closed the pipe."""
         for _ in range(8):
             if self._closed or not self._read():
                 break
@@ -161,9 +161,9 @@ class Exit(NamedTuple):
     stderr: str
     timed_out: bool
     stdout_end: str = ""
-    """`stdout` is cut at a limit. A caller that has watched it to its end puts that here."""
+    """The true end of standard output, if the caller has followed it. `stdout` is cut at a limit."""
     left_behind: Collection[str] = ()
-    """The names of the processes that outlived it outside a sandbox, and were killed."""
+    """The names of the processes that outlived the command outside a sandbox, and were killed."""
 
     def leftovers_warning(self) -> str | None:
         if not self.left_behind:
@@ -199,7 +199,7 @@ async def run(
             feed = _InputPipe(stdin, ours, theirs)
             out = _OutputPipe(limit, ours, theirs, tap=tap)
             err = _OutputPipe(limit, ours, theirs, keep_end=True, tap=error_tap)
-            # Descendants inherit this pipe even if they redirect their output, so its end shows that none is left.
+            # Descendants inherit this pipe even if they redirect their output, so EOF on it shows that none is left.
             lifeline = _OutputPipe(0, ours, theirs)
             inherited = [lifeline.child_end]
             if sandbox:
@@ -267,7 +267,7 @@ def module_argv(module: str) -> list[str]:
 
 
 def _in_own_thread(function: Callable[[], object]) -> asyncio.Future[None]:
-    """Not in asyncio's pool of threads, which could be full of waits for other children."""
+    """Run the function in a new thread, since asyncio's pool could be full of waits for other children."""
     loop = asyncio.get_running_loop()
     done = loop.create_future()
 

@@ -25,7 +25,7 @@ _NO_DIFF = "This differs from the output at the last successful run, but the dif
 
 
 def fill_placeholders(attempt: Attempt) -> None:
-    """In the task's guards and its setup. Each becomes a variable, as in a shell task's message."""
+    """Fill the placeholders in the guards and the setup. Each becomes a variable, as in a shell task's message."""
     if not (values := attempt.go.values):
         return
     options, filled = attempt.turn.options, {}
@@ -64,18 +64,18 @@ async def _require_rules(schema: dict[str, Any]) -> None:
 
 
 def _most_chars(attempt: Attempt) -> int:
-    """A model's input is paid for."""
+    """The most output of a guard that the agent is given. It is lower for a model, whose input costs money."""
     return limits.REPLY_CHARS if attempt.kind.tools else limits.INPUT_BYTES
 
 
 async def _run(attempt: Attempt, flag: str, command: str, tap: Callable[[bytes], object] | None = None) -> Exit:
-    """Keeps one character more than the agent can be given, to show if there were too many."""
+    """Run a guard. One character beyond the limit is kept, to show whether the limit was passed."""
     stdin, limit = attempt.input_text(), _most_chars(attempt) + 1
     return await attempt.run(sh(command), source=flag, stdin=stdin, limit=limit, tap=tap, raw_stdout=True)
 
 
 def _require_usable(attempt: Attempt, flag: str, output: str) -> None:
-    """An agent gets a guard's output as it was printed, or does not run."""
+    """Fail the turn unless the agent can be given the guard's output unaltered."""
     if len(output) > (most := _most_chars(attempt)):
         cause = f"The {flag} command printed more than {most:,} characters, which is the most that this agent is given."
         raise failed("tool", f"{cause} Have it print less, or write to a file and print the path.", "guard")
@@ -106,7 +106,7 @@ async def _has_changed(attempt: Attempt, command: str) -> bool:
 
 
 async def _describe_changes(before: str, now: str) -> str:
-    """The time to compare can grow with the square of the lines, so a child does it, which can be killed."""
+    """A diff can take quadratic time, so it runs in a child process, which can be killed."""
     ended = await children.call(__name__, [before, now], timeout_s=COMPARE_S, limit=limits.SNAPSHOT_CHARS + 1)
     if ended.code or not 0 < len(ended.stdout) <= limits.SNAPSHOT_CHARS:
         return _NO_DIFF
@@ -114,7 +114,7 @@ async def _describe_changes(before: str, now: str) -> str:
 
 
 def main() -> None:
-    """That child."""
+    """The child process of `_describe_changes`."""
     from difflib import unified_diff
 
     before, now = (text.splitlines() for text in json.load(sys.stdin))

@@ -1,4 +1,4 @@
-"""The turn of a landing, the start of its repair, and what a slot is told of its task's earlier branches."""
+"""Run a landing, prepare its repair, and tell an agent about its task's earlier branches."""
 
 from contextlib import ExitStack, suppress
 
@@ -21,7 +21,7 @@ _SUBJECT_CHARS = 100
 
 
 async def land(attempt: Attempt, landing: Landing) -> str:
-    """It fails as `check` where an agent could mend the branch. After a kill it can simply be run again."""
+    """Land a branch. A failure that an agent could mend has the category `check`. It is safe to rerun after a kill."""
     repository, branch = await in_thread(Repository, attempt.workdir()), landing.branch
     await in_thread(workplace.fetch_base, attempt, repository)
     target, commit = await in_thread(_candidate, repository, base_of(attempt), landing)
@@ -80,7 +80,7 @@ async def _require_pass(outer: Attempt, check: Check, commit: str, landing: Land
     with ExitStack() as stack:
         folder = workplace.folder_of(attempt)
         await in_thread(stack.enter_context, disk.held_folder(folder))
-        # It is never begun, so nothing in it is saved to a branch, even after a kill.
+        # `begin` is never called, so nothing in this checkout is saved to a branch, even after a kill.
         checkout = Checkout(folder)
         try:
             await in_thread(checkout.create, repository, commit, landing.branch, "")
@@ -100,7 +100,7 @@ async def _require_pass(outer: Attempt, check: Check, commit: str, landing: Land
 
 
 def prepare(attempt: Attempt) -> None:
-    """Before an agent's turn in a checkout. Call it in a thread."""
+    """Merge the base for a repair, or else brief the agent on earlier branches. Call it in a thread."""
     landing, repository = attempt.go.landing, Repository(attempt.workdir())
     if landing and not attempt.go.steps and not Checkout(workplace.folder_of(attempt)).ready:
         if conflicts := git.catch_up(repository, landing.branch, base_of(attempt)):

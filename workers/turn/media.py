@@ -54,7 +54,7 @@ class _Pdf(msgspec.Struct):
 
 
 def parts(step: Step, contents: Mapping[str, bytes]) -> tuple[str, list[File]]:
-    """A step's text, with that of its text files, and then its images and PDFs. `contents` is by digest."""
+    """A step's text with its text files appended, and its images and PDFs. `contents` is keyed by digest."""
     return together(
         step.content, [File(each.name, each.media_type, contents[each.digest]) for each in step.attachments]
     )
@@ -135,7 +135,7 @@ def _image(name: str, data: bytes) -> File:
 
 
 async def without_pdf(file: File) -> tuple[list[File], str]:
-    """For a model that takes no PDF: its text and its scanned pages, and a warning if it has more than that."""
+    """Convert a PDF to its text and scanned pages, for a model that takes none. Also warns if figures are lost."""
     if file.media_type != PDF:
         return [file], ""
     pdf = await _pdf(file.name, file.data, scans=True)
@@ -148,7 +148,7 @@ async def without_pdf(file: File) -> tuple[list[File], str]:
 
 
 async def _pdf(name: str, data: bytes, *, scans: bool) -> _Pdf:
-    """A small PDF can take any time or memory to read, so a child does it, within limits."""
+    """Even a small PDF can take unbounded time or memory to read, so a child process with limits reads it."""
     printed, asked = bytearray(), msgspec.msgpack.encode((data, scans))
     argv = children.module_argv(__name__)
     ended = await children.run(argv, cwd=Path("/"), env={}, stdin=asked, limit=limits.ERROR_CHARS, tap=printed.extend)
@@ -162,7 +162,7 @@ async def _pdf(name: str, data: bytes, *, scans: bool) -> _Pdf:
 
 
 def main() -> None:
-    """That child."""
+    """The child process of `_pdf`."""
     import pypdf
 
     logging.disable()

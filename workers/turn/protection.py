@@ -45,7 +45,7 @@ class Protection(Struct):
     run_id: str
     read_only: list[str] = []
     watched: dict[str, str | None] = {}
-    """What cannot be made read-only: each link with where it ends, and with None each path that must stay absent."""
+    """What cannot be made read-only: each symbolic link with its target, and each absent path with None."""
     warnings: list[str] = []
 
     @classmethod
@@ -59,7 +59,7 @@ class Protection(Struct):
     def around_turn(self, setup: Setup, scratch: Path) -> Iterator[None]:
         self._survey(setup)
         self._store(scratch)
-        with reaping.on_leaving(lambda: self.finish(scratch)):
+        with reaping.on_exit(lambda: self.finish(scratch)):
             try:
                 yield
             finally:
@@ -71,7 +71,7 @@ class Protection(Struct):
         for path, link in self.watched.items():
             if os.path.lexists(path) and (link is None or _link(Path(path)) != link):
                 # If the turn has made a link of a folder above it, the path itself may be outside.
-                self._set_aside(next(filter(Path.is_symlink, _steps(top, Path(path))), Path(path)))
+                self._set_aside(next(filter(Path.is_symlink, _descent(top, Path(path))), Path(path)))
         for repository in list(git_settings.repositories(top, {self.state_dir, *self.read_only, *self.watched})):
             for part in git_settings.unsafe_parts(repository) if os.path.lexists(repository) else ():
                 self._set_aside(part)
@@ -81,8 +81,8 @@ class Protection(Struct):
     def _survey(self, setup: Setup) -> None:
         top = Path(self.workdir)
         found = list(git_settings.repositories(top, {self.state_dir}))
-        # What another turn is making here is not the owner's, and that turn could swap it for a link as it is mounted.
-        others = _in_force(self.state_dir)
+        # Skip the repositories that a concurrent turn has made: it could swap one for a link just as it is mounted.
+        others = _active(self.state_dir)
         found = [path for path in found if not any(other._is_new(path) for other in others)]
         paths = [*found, *python_code(setup, top)]
         for folder in {top, *(path.parent for path in found if path.name == ".git")}:
@@ -90,12 +90,12 @@ class Protection(Struct):
         existing = {top} & set(found)
         for path in paths:
             real = Path(os.path.realpath(path))
-            if Path(self.state_dir) in _steps(top, real):
-                continue  # All of that is hidden.
+            if Path(self.state_dir) in _descent(top, real):
+                continue  # The whole state directory is hidden.
             if any(other._must_lack(real) for other in others) and top in real.parents:
                 self.watched[str(real)] = None
                 continue
-            links = (step for step in _steps(top, Path(os.path.normpath(path))) if step.is_symlink())
+            links = (step for step in _descent(top, Path(os.path.normpath(path))) if step.is_symlink())
             self.watched |= {str(link): _link(link) for link in links}
             if top in real.parents and os.path.lexists(real):
                 existing.add(real)
@@ -124,16 +124,16 @@ class Protection(Struct):
 
 
 def is_planted(state_dir: str, file: Path) -> bool:
-    """Whether the file has appeared under a turn that has not been cleared up after yet."""
-    return any(each._must_lack(path) for each in _in_force(state_dir) for path in (file, file.resolve()))
+    """Whether the file appeared during a confined turn whose clean-up has not run yet."""
+    return any(each._must_lack(path) for each in _active(state_dir) for path in (file, file.resolve()))
 
 
-def _in_force(state_dir: str) -> list[Protection]:
+def _active(state_dir: str) -> list[Protection]:
     return list(filter(None, map(Protection.read, disk.scratch_directory(state_dir).glob("*"))))
 
 
-def _steps(top: Path, path: Path) -> list[Path]:
-    """The way down from `top` to `path`, without `top`. Empty if `path` is not under it."""
+def _descent(top: Path, path: Path) -> list[Path]:
+    """Each path from `top` down to `path`, without `top`. Empty if `path` is not under `top`."""
     return [step for step in (*reversed(path.parents), path) if top in step.parents]
 
 

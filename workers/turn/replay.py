@@ -1,4 +1,4 @@
-"""A case of a trial: its turn is given what a past run had, and can change nothing."""
+"""Replay a past run's input and tool results in a trial's case, which must change nothing."""
 
 from collections import defaultdict
 
@@ -47,7 +47,7 @@ class Replay(Struct, kw_only=True):
 
 
 def key_of(name: str, arguments: str) -> tuple[str, bytes]:
-    """The same for two calls that differ only in how they are spelled."""
+    """A key for a tool call that ignores spacing, the order of arguments and null ones."""
     try:
         given = msgspec.json.decode(arguments or "{}", type=dict[str, object])
         plain = msgspec.json.encode({key: each for key, each in given.items() if each is not None}, order="sorted")

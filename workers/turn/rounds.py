@@ -1,4 +1,4 @@
-"""An agent's goes at `--schema` and `--check`. A round that fails is committed as a step, so no crash repeats it."""
+"""An agent's rounds at `--schema` and `--check`. A failed round is committed as a step, so no crash repeats it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -57,7 +57,7 @@ def with_check(go: Callable[[Attempt, Agent, str], Awaitable[str]]) -> Callable[
 
 
 async def checked(attempt: Attempt, reply: Reply) -> str:
-    """A reply that fits the schema and passes the check."""
+    """Ask the agent, round after round, until its reply fits the schema and passes the check."""
     # A coding agent stores the message again when it begins a conversation. Other later messages are objections.
     earlier = [step.extra or {} for step in attempt.go.steps[1:] if step.role == "user"]
     trees = [extra.get("tree") for extra in earlier if "conversation" not in extra]
@@ -94,7 +94,7 @@ class _Objection(Exception):
     detail: str
 
     def verdict(self, rounds: int) -> str:
-        """For the owner, before the `detail`."""
+        """The start of the owner's error message, which `detail` completes."""
         if self.by == "check":
             return "The reply failed its check" + {1: "", 2: " twice"}.get(rounds, f" {rounds} times")
         tried = {1: "", 2: ", even after a second go"}.get(rounds, f", even after {rounds} goes")
@@ -131,7 +131,7 @@ async def _passed(attempt: Attempt, answer: str, number: int) -> str:
     why = paragraphs(ended.stdout.strip(), ended.stderr.strip()) or "It printed nothing."
     said = last_words(paragraphs(ended.stdout_end.strip(), ended.stderr.strip())) or why
     detail = f" {exit_note(ended.code)}: {said}"
-    # The task may be to write the check's script, so a task that is on its own gets one more go.
+    # The task may be to write the check's script, so it gets a second round, unless it is the first of a group.
     if ended.code == _NOT_FOUND and (attempt.go.first_of_group or number > 1):
         cause = f"The shell cannot find the --check command{detail}"
         raise Failed(Failure("check", cause, source="guard", stops_group=attempt.go.first_of_group))

@@ -16,7 +16,7 @@ from ...common.errors import BadInput
 
 # Not /run or /var: a read-only mount does not stop a connection to the sockets there, such as Docker's.
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "opt", "nix/store", "snap", "sys/devices/system/cpu")
-# Services keep their keys here, in files that not every user may read.
+# Services keep keys under these folders, in files that are not world-readable.
 _WITH_SECRETS = ("/etc", "/opt")
 # Only the folders of programs, since files beside them hold tokens, as ~/.cargo/credentials.toml does.
 IN_HOME = (
@@ -73,7 +73,7 @@ def _tool_paths(environ: Mapping[str, str], home: Path) -> Iterator[Path]:
 
 @lru_cache(maxsize=8)
 def _restricted(tops: tuple[str, ...], chosen: frozenset[str], _minute: int) -> list[Path]:
-    """What this user may read under `tops` and others may not, outside the `chosen` folders. Kept for a minute."""
+    """The paths under `tops` that this user can read and others cannot, except `chosen` ones. Cached for a minute."""
     found, folders = [], list(tops)
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
@@ -89,7 +89,7 @@ def _restricted(tops: tuple[str, ...], chosen: frozenset[str], _minute: int) -> 
 
 
 def _safe_variables(environ: Mapping[str, str], *, net: bool) -> dict[str, str]:
-    """Only known names pass, because any other may hold a key. So may an address with a user in it."""
+    """Only known variables pass, since any other may hold a key. So may a URL with a user name in it."""
     return {
         name: value
         for name, value in environ.items()
@@ -122,7 +122,7 @@ def bubblewrap() -> str:
 
 
 def check_workdir(workdir: Path, state_dir: Path) -> None:
-    """Refuse one that holds the home or the state directory.
+    """Refuse a working directory that contains the home or the state directory.
 
     A state directory directly inside is hidden by a mount. A deeper one would appear if a command renamed its parent.
     """
@@ -138,8 +138,8 @@ def check_workdir(workdir: Path, state_dir: Path) -> None:
 class Sandbox:
     """The confinement of one turn's commands. Making one reads the disk, so do it in a thread.
 
-    `scratch` becomes their home and temporary directories. `read` lists more paths to show, and `hide` folders
-    that must not show just because they lie in one of the system's. `read_only` are paths in the working directory.
+    `scratch` holds their home and temporary directories. `read` lists more paths to show. `hide` lists folders to hide
+    even though they lie in a system folder. `read_only` lists paths in the working directory.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class Sandbox:
         self.writable = [self.workdir, self.scratch / "home", self.scratch / "tmp"]
         git = self.workdir / ".git"
         self.protected = sorted({*read_only, *([git] if git.exists() and not git.is_symlink() else [])})
-        # A mount point cannot be renamed, which would free the path of what is protected in it.
+        # Make each parent of a protected path a mount point, so that no command can rename it and reuse the path.
         self.pinned = sorted({each for path in self.protected for each in path.parents if self.workdir in each.parents})
         folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
         self.variables = _safe_variables(environ, net=net) | folders
@@ -187,9 +187,9 @@ class Sandbox:
         self._make_home(home)
 
     def argv(self, command: Sequence[str], private_fd: int) -> list[str]:
-        """Start this with `variables` as its whole environment: bubblewrap's own can be read from inside.
+        """The command line. Run it with only `variables`, since a command can read bubblewrap's own environment.
 
-        It reads `private_arguments` from the descriptor `private_fd`.
+        Bubblewrap reads `private_arguments` from the descriptor `private_fd`.
         """
         mounts: list[tuple[Path, tuple[str | Path, ...]]] = []
         mounts += [(path, ("--ro-bind-try", path, path)) for path in self.readable]
@@ -200,7 +200,7 @@ class Sandbox:
         mounts += [(path, ("--bind", path, path)) for path in self.writable]
         mounts += [(path, ("--bind-try", path, path)) for path in self.pinned]
         mounts += [(path, ("--ro-bind-try", path, path)) for path in self.protected]
-        # Mount points must not lie in a directory that an earlier command could change.
+        # /tmp persists between commands unless it has mount points, which an earlier command could swap for links.
         lasting = not any(path.is_relative_to(_TMP) for path, _ in mounts)
         tmp = ("--bind", self.scratch / "tmp", _TMP) if lasting else ("--tmpfs", _TMP)
         mounts.sort(key=lambda mount: len(mount[0].parts))
@@ -211,9 +211,9 @@ class Sandbox:
         return [*words, "--args", str(private_fd), "--chdir", str(self.workdir), "--", *command]
 
     def private_arguments(self) -> str:
-        """These set the task's variables, which any user of the machine could read on a command line.
+        """The arguments that set the task's variables. On the command line, any user of the machine could read them.
 
-        They are not in bubblewrap's own environment either, since it would obey one such as LD_LIBRARY_PATH.
+        Nor can they go in bubblewrap's own environment, where one such as LD_LIBRARY_PATH would affect bubblewrap.
         """
         return "".join(f"--setenv\0{name}\0{value}\0" for name, value in self.task_env.items())
 
@@ -221,7 +221,7 @@ class Sandbox:
         return any(step.resolve().is_relative_to(self.workdir) for step in (path, *path.parents))
 
     def _make_home(self, home: Path) -> None:
-        """Link the tools into the sandbox's $HOME, where they look. Done once, before any command can change it."""
+        """Link the toolchains into the sandbox's $HOME. This is done only once, before any command can change it."""
         with suppress(FileExistsError):
             self.scratch.mkdir(mode=0o700, parents=True)
             (self.scratch / "tmp").mkdir()

@@ -38,7 +38,7 @@ class Misfit(Exception):
 
 
 class Uncheckable(Exception):
-    """The schema is at fault, so another go would not help."""
+    """The schema is at fault, so another round would not help."""
 
 
 def check(schema: dict[str, Any]) -> None:
@@ -60,7 +60,7 @@ def check(schema: dict[str, Any]) -> None:
 
 
 def require_rules(schema: dict[str, Any]) -> None:
-    """JSON Schema ignores a key that it does not know, so these are valid, and would let any reply pass."""
+    """Refuse a schema that is valid but accepts any reply, because JSON Schema ignores the keys that it has."""
     if not (schema.keys() & _RULES or schema.get("type") in _TYPES or schema.keys() <= {"$schema"}):
         for name in _WRAPPED_IN:
             if isinstance(schema.get(name), dict):
@@ -71,7 +71,7 @@ def require_rules(schema: dict[str, Any]) -> None:
 
 
 def _refuse_stray_fields(part: dict[str, Any]) -> None:
-    """The same, for fields that stand outside `properties`."""
+    """Refuse a field that stands outside `properties`, where it would be ignored."""
     for name in sorted(part.keys() - _ANNOTATIONS) if _RULES.isdisjoint(part) else ():
         if (part[name].get("type") if isinstance(part[name], dict) else part[name]) in _TYPES:
             cause = f'The schema ignores "{one_line(name, 100)}", which is outside "properties".'
@@ -132,7 +132,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _ends(message: str) -> str:
-    """A message quotes the whole value first, and says what is wrong with it last."""
+    """Keep both ends of a long message, which quotes the whole value first and names the fault last."""
     return message if len(message) <= 300 else f"{message[:100]} … {message[-200:]}"
 
 

@@ -27,7 +27,7 @@ _CHECKOUT = (
 _CONTINUED = "You continue {branch}, which has the work of the task before. To see it: git diff {base}...HEAD"
 _EARLIER_WORK = "Your files lack the changes of the tasks before this one. Those are on these git branches:"
 _BRANCHES_CHARS = 2000
-# As the C library, curl, git, apt, pip, uv, npm, cargo and Go put it.
+# Network errors in the words of the C library, curl, git, apt, pip, uv, npm, cargo and Go.
 _NO_NETWORK = re.compile(
     r"temporary failure (in name resolution|resolving)|name or service not known|could(n't| not) resolve (host|proxy)"
     r"|network is unreachable|no route to host|connection (refused|reset|timed out)|(failed|unable) to connect"
@@ -56,7 +56,7 @@ def _require_review(attempt: Attempt, repository: Repository) -> None:
 
 
 async def run(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> str:
-    """The reply of `work`, which finds the checkout and the sandbox on the attempt."""
+    """Put the checkout and the sandbox on the attempt, run `work`, and return its reply."""
     with ExitStack() as stack:
         try:
             if attempt.turn.options.worktree:
@@ -97,7 +97,7 @@ async def _in_checkout(attempt: Attempt, work: Callable[[], Awaitable[str]]) -> 
 
 
 async def enter(attempt: Attempt, checkout: Checkout, *, net: bool = False) -> Sandbox | None:
-    """Make the checkout the attempt's working directory, and give its sandbox if it has one."""
+    """Make the checkout the attempt's working directory, and return its sandbox if it has one."""
     attempt.checkout = checkout
     if _is_confined(attempt):
         repository = await in_thread(Repository, Path(attempt.turn.options.workdir or ""))
@@ -160,13 +160,13 @@ def _check_out(attempt: Attempt, repository: Repository, checkout: Checkout) -> 
 
 
 def _until_online(attempt: Attempt, cause: str) -> Failed:
-    """A machine that has just woken may take minutes to find its network."""
+    """A retryable failure with a growing pause. A machine that has just woken may take minutes to get online."""
     pause = min(_FIRST_RETRY_MS * 4 ** (attempt.go.attempt - 1), _LONGEST_RETRY_MS)
     return Failed(Failure("transport", cause, pause, source="guard"))
 
 
 def _earlier_branch(attempt: Attempt, repository: Repository) -> str | None:
-    """That of an earlier attempt at the slot, or else the one that a reply or a follower goes on with."""
+    """The branch of an earlier attempt at this slot, or else the branch that a reply or a follower continues."""
     go, task_id, base = attempt.go, attempt.turn.task_id, base_of(attempt)
     if own := repository.branches_of(go.item_of or task_id, base, go.slot, task_id if go.item_of else None):
         return go.branch if go.branch in own else own[0]

@@ -31,7 +31,7 @@ UNCHANGED = sha256().hexdigest()
 class _Tree:
     """The checked-out files of one repository. `owner` is the owner's git directory, and `top` has their files.
 
-    `home` holds the git directory that the turn sees, and our index, which no turn writes.
+    `home` holds the git directory that the turn sees, and Tickwork's own index, which the turn cannot write.
     """
 
     def __init__(self, owner: Path, top: Path, files: Path, home: Path) -> None:
@@ -45,7 +45,7 @@ class _Tree:
         self.warnings: list[str] = []
 
     def check_out(self, commit: str | None, branch: str) -> dict[str, str]:
-        """Make the files those of the commit. Returns each submodule's path and commit."""
+        """Check out the commit. Returns each submodule's path and commit."""
         if not self._own.exists():
             self._init(branch)
         if not commit:
@@ -59,7 +59,7 @@ class _Tree:
         return {path: fields.split()[1] for fields, path in entries}
 
     def confine(self, caches: Path, base: str | None, tips: Sequence[str]) -> None:
-        """Leave the turn's git directory only the history of these commits, with the branches and tags in it."""
+        """Limit the turn's git directory to the history of these commits, and the branches and tags in that history."""
         tips = [base, *tips] if base else tips
         if tips:
             named = self._copy_refs(*(f"--merged={tip}" for tip in tips))
@@ -77,7 +77,7 @@ class _Tree:
             return [*_changes(git), *_untracked(git)]
 
     def disarm_repositories(self, start: str | None, skip: Collection[str]) -> None:
-        """Git commits a git directory that is not named `.git`, and obeys it wherever the branch is checked out."""
+        """Set aside hooks and settings in new bare repositories, which git would commit and later obey."""
         with self._staging(start, start) as git:
             paths = [*_changes(git), *self._new_files(git, skip)]
         for folder in sorted({self._files / folder for path in paths for folder in Path(path).parents}):
@@ -181,7 +181,7 @@ class _Tree:
         return objects
 
     def _copy_refs(self, *only: str) -> list[str]:
-        """Builds read tags for a version number, and agents compare with other branches. Returns what they name."""
+        """Copy the owner's refs, and return their objects. Builds read tags, and agents compare with other branches."""
         kinds = ("refs/heads", "refs/remotes", "refs/tags")
         refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", *only, *kinds, whole=True)
         (self._own / "packed-refs").write_bytes(os.fsencode(refs))
@@ -191,7 +191,7 @@ class _Tree:
         return [(name, self.git.maybe("config", name) or fallback) for name, fallback in _IDENTITY.items()]
 
     def _head(self, start: str | None, filters: Filters) -> str | None:
-        """Only an unconfined turn can have committed. Its commits are copied to the owner's repository."""
+        """The commit to build on. An unconfined turn's own commits are copied to the owner's repository."""
         own = Git("--git-dir", self._own)
         head = own.commit_of("HEAD")
         if not head or head == start:
@@ -224,7 +224,7 @@ class _Tree:
         yield git
 
     def _new_files(self, git: Git, skip: Collection[str]) -> list[str]:
-        """Git would keep none of the files of a repository that the turn has made, so remove its `.git` first."""
+        """The untracked files. A repository that the turn has made loses its `.git`, or git would skip its files."""
         while True:
             paths = [path for path in _untracked(git) if path not in skip]
             if not (nested := [path for path in paths if path.endswith("/")]):
@@ -252,7 +252,7 @@ def commit_message(summary: str, trailers: Mapping[str, str]) -> str:
 
 
 def _changes(git: Git) -> dict[str, str]:
-    """`git add` and `git status` would run git in each submodule, with settings that the turn could have written."""
+    """Each changed path and its status. `git status` would run in submodules, whose settings the turn controls."""
     fields = git.names("diff-files", "--name-status", "--no-renames", "--ignore-submodules=dirty")
     return dict(zip(fields[1::2], fields[::2], strict=True))
 
@@ -273,7 +273,7 @@ class Saved(NamedTuple):
 
 
 class _Part(Struct):
-    """The repository, at the path `.`, or a submodule. `tip` is where we last knew the branch to be."""
+    """The repository (at the path `.`) or a submodule. `tip` is the branch's commit when we last saw it."""
 
     path: str
     git_dir: str
@@ -307,7 +307,7 @@ class Checkout:
         self.ready = self._file.exists()
         """Whether a turn may have worked in it. Until then there is nothing to save."""
         self.warnings: list[str] = []
-        """What the owner should know of the last save."""
+        """The warnings from the last save."""
         if self.ready:
             # Unlike msgspec, `json` carries file names that are not UTF-8.
             self._manifest = msgspec.convert(json.loads(self._file.read_text()), _Manifest)
@@ -334,7 +334,7 @@ class Checkout:
         return self._manifest.parts[0].branch
 
     def readable(self) -> list[Path]:
-        """What git needs in a sandbox, after `confine`."""
+        """The paths that git must be able to read in a sandbox, after `confine`."""
         return [self.top, self._folder / "repositories"]
 
     def originals(self) -> list[Path]:
@@ -354,7 +354,7 @@ class Checkout:
             self._store()
 
     def create(self, repository: Repository, base: str, branch: str, message: str) -> None:
-        """Check out the base, in place of whatever an attempt left that was cut off before `begin`."""
+        """Check out the base. This first removes what an attempt left if it was cut off before `begin`."""
         for leftover in self._folder.iterdir():
             disk.remove(leftover)
         commit = repository.commit(base)
@@ -362,7 +362,7 @@ class Checkout:
         self._check_out(repository, ".", commit, branch)
 
     def begin(self, repository: Repository, *, fresh: bool = False) -> None:
-        """Hand the checkout to the turn. It goes on from the branch, unless it is `fresh` or there is none."""
+        """Hand the checkout to the turn. If the branch exists, it is checked out first, unless `fresh` is set."""
         root = self._manifest.parts[0]
         if not fresh and (tip := repository.git.tip_of(root.branch)):
             self._manifest.base = self._manifest.base and repository.git.maybe("merge-base", self._manifest.base, tip)
@@ -374,7 +374,7 @@ class Checkout:
         self.ready = True
 
     def sign(self, trailers: Mapping[str, str]) -> None:
-        """End the messages of later saves with these."""
+        """Set the trailers of the commits that `save` makes."""
         self._manifest.trailers = {key: " ".join(value.split()) for key, value in trailers.items()}
         self._store()
 
@@ -398,7 +398,7 @@ class Checkout:
         return before, os.fsdecode(file.read_bytes()) if _is_own_file(file) else None
 
     def fingerprint(self) -> str:
-        """The same for two states of the files if they would make the same commit."""
+        """A hash of the changed files. Two states have the same hash if they would make the same commit."""
         digest = sha256()
         for part, path in sorted(self.changed()):
             top = self.top / part / path
@@ -410,7 +410,7 @@ class Checkout:
         return digest.hexdigest()
 
     def disown(self, changes: Iterable[tuple[str, str]]) -> None:
-        """Keep these out of the branch, unless they change again."""
+        """Keep these changes off the branch, unless the files change again."""
         parts = {part.path: part for part in self._manifest.parts}
         for part, path in changes:
             parts[part].by_products[path] = _stamp(self.top / part / path)
@@ -433,7 +433,7 @@ class Checkout:
             return self._save(message)
 
     def remove(self) -> None:
-        # First, or a half-removed checkout would be saved as the deletion of its files.
+        # Remove the manifest first, or a half-removed checkout would be saved as the deletion of its files.
         self._file.unlink(missing_ok=True)
         disk.sync(self._folder)
         self.ready = False

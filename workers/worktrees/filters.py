@@ -13,7 +13,7 @@ _FILTER_S = 300
 
 
 class Filters:
-    """`start` is git on the checkout's files, with the index of the commit that they began as."""
+    """`start` runs git on the checkout's files, with the index of the starting commit."""
 
     def __init__(self, git_dir: Path, top: Path, files: Path, start: Git) -> None:
         self._place = ("-C", top, "--git-dir", git_dir, "--work-tree", top)
@@ -36,7 +36,7 @@ class Filters:
         return found
 
     def alters_checkout(self, name: str) -> bool:
-        """Whether the owner sees something else than what is stored, which is what the turn saw."""
+        """Whether the filter also changes files on checkout. The turn saw only their stored form."""
         return name in self._with("(smudge|process)")
 
     def clean(self, path: str, name: str) -> str:

@@ -54,7 +54,7 @@ def repositories(top: Path, skip: Container[str]) -> Iterator[Path]:
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     with suppress(OSError):
         if not os.access(folder, os.R_OK | os.X_OK):
-            _allow(Path(folder), stat.S_IRUSR | stat.S_IXUSR)  # Or a turn could hide a repository with chmod.
+            _allow(Path(folder), stat.S_IRUSR | stat.S_IXUSR)  # Otherwise chmod could hide a repository.
         return list(os.scandir(folder))
     return []
 
@@ -86,14 +86,14 @@ def obeyed_in(folder: Path) -> Iterator[Path]:
 
 
 def empty_submodules(folder: Path) -> list[Path]:
-    """`git status` in `folder` would obey a repository that appears in one of these."""
+    """The empty submodule folders. `git status` would obey the settings of a repository that appears in one."""
     listed = Git("-C", folder, timeout_s=_ASK_S).maybe("ls-files", "-z", "--stage") or ""
     paths = (folder / entry.split("\t", 1)[1] for entry in listed.split("\0") if entry.startswith(GITLINK))
     return [path for path in paths if path.is_dir() and not any(path.iterdir())]
 
 
 def unsafe_parts(repository: Path) -> list[Path]:
-    """What in a new repository could run a command. A plain clone has none, which matters if it is the owner's."""
+    """The parts of a new repository that could run a command. A plain clone, which may be the owner's, has none."""
     with suppress(OSError, ValueError):
         if repository.is_dir() and not repository.is_symlink():
             return _unsafe_in(repository)
@@ -131,7 +131,7 @@ def _is_registered(pointer: Path) -> bool:
 
 
 def set_aside(path: Path, top: Path) -> str:
-    """Rename it, which loses nothing if the owner made it while the turn ran. Returns the warning for the owner."""
+    """Rename the path, which loses nothing if the owner made it during the turn. Returns a warning for the owner."""
     names = (path.with_name(f"{path.name}.disabled{number or ''}") for number in count())
     _allow(path.parent, stat.S_IWUSR)
     aside = path.rename(next(name for name in names if not os.path.lexists(name)))

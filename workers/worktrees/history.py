@@ -1,4 +1,4 @@
-"""Copy the history of some commits out of a repository, which also holds stashes, staged files and other branches.
+"""Copy only some commits' history from a repository, leaving out its stashes, staged files and other branches.
 
 Most of it is packed once and kept in a cache, from which each checkout gets hard links.
 """
@@ -11,13 +11,13 @@ from ...common import disk
 from .repository import Git
 
 _KEPT = 3
-"""Cached histories of one repository. Only bases that are not each other's ancestors need several."""
+"""How many histories are cached for one repository. Only bases that are not each other's ancestors need several."""
 _GROWTH = 0.25
-"""A cached history is made anew once a checkout has to pack this much beside it."""
+"""A cached history is rebuilt once a checkout has to pack more than this fraction of its size on top of it."""
 
 
 def copy(git: Git, packs: Path, cache: Path, base: str, tips: Iterable[str]) -> None:
-    """Put into `packs` all that `base` and `tips` lead to. `cache` is the repository's own, with a folder a commit."""
+    """Pack all that is reachable from `base` and `tips` into `packs`. `cache` has a folder for each cached commit."""
     with disk.held_folder(cache):
         disk.remove(draft := cache / "draft")
         entries = sorted(cache.iterdir(), key=os.path.getmtime, reverse=True)
@@ -46,5 +46,5 @@ def _pack(git: Git, folder: Path, revisions: list[str]) -> int:
 
 
 def _discard(entry: Path) -> None:
-    """Renamed first, so that a kill leaves no half of a history."""
+    """Rename the entry first, so that a kill leaves no partial history in the cache."""
     disk.remove(entry.rename(entry.with_name("draft")))

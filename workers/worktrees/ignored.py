@@ -1,4 +1,4 @@
-"""Have the check judge what will be on the branch, with what `--setup` made, and no other ignored file."""
+"""Hide git-ignored files from the check, so that it sees only the branch's files and those that `--setup` made."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def note_setup(checkout: Checkout) -> None:
 
 @contextmanager
 def set_aside(checkout: Checkout) -> Iterator[tuple[list[str], list[str]]]:
-    """Gives the files that are out of sight meanwhile, and those of `--setup` that are changed and have no copy."""
+    """Hide ignored files for the block. Yields their names, and the changed `--setup` files that have no saved copy."""
     hidden, altered = list[str](), list[str]()
     try:
         if (record := checkout.folder / "setup.json").exists():
@@ -56,7 +56,7 @@ def set_aside(checkout: Checkout) -> Iterator[tuple[list[str], list[str]]]:
 
 
 def put_back(checkout: Checkout) -> None:
-    """Call this before a turn goes on, too, since a kill during the check leaves the files aside."""
+    """Restore the hidden files. Also call this before a turn resumes, since a kill in the check leaves them hidden."""
     aside = checkout.folder / "aside"
     for file in list(aside.rglob("*")):
         place = checkout.top / file.relative_to(aside)

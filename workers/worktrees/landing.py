@@ -19,12 +19,12 @@ _FILES_CHARS = 500
 _MARKER = "^(<{7}|>{7}) [0-9a-f]{40}"
 _JOURNAL = "tickwork-landing"
 """A file in the git directory, for as long as a fast-forward may be half done: the old tree, the commit, the folder."""
-# Exit codes below 128 are git's success and its refusals. It dies with a higher one, as on a signal or a full disk.
+# Below 128, git has succeeded or refused, and the journal can go. A signal or a full disk gives 128 or more.
 _DETACHED = '{ "$@"; test $? -ge 128 || rm -- "$0"; } &'
 
 
 class Target(NamedTuple):
-    """The local branch that is landed on, its commit, and the commit on top of which the change goes."""
+    """The local branch to land on, its current commit, and the commit that the change goes on top of."""
 
     name: str
     old: str | None
@@ -32,14 +32,14 @@ class Target(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """With `conflicts`, the tree has markers in them."""
+    """A merged tree. The files in `conflicts` have conflict markers."""
 
     tree: str
     conflicts: list[str]
 
 
 def target_of(repository: Repository, base: str) -> Target:
-    """For a base such as `origin/main` it is the branch that tracks that, brought level with it if it is behind."""
+    """Find the branch to land on. For `origin/main` that is its tracking branch, fast-forwarded if it is behind."""
     git = repository.git
     if (local := repository.git.tip_of(base)) or git.maybe("symbolic-ref", "-q", "HEAD") == f"refs/heads/{base}":
         return Target(base, local, local)
@@ -57,7 +57,7 @@ def target_of(repository: Repository, base: str) -> Target:
 
 
 def require_level(repository: Repository, base: str, target: Target, tip: str) -> None:
-    """A branch that began at `origin/main` must not bring that one's commits along as its own change."""
+    """Refuse a target that has diverged from `origin/main`: the remote's commits would land as the branch's change."""
     fork = repository.git.maybe("merge-base", repository.find(base) or tip, tip)
     if fork and target.onto and not repository.git.contains(target.onto, fork):
         raise Conflict(f"{target.name} and {base} have diverged. Bring {target.name} up to date first.")
@@ -83,7 +83,7 @@ def listed(paths: list[str]) -> str:
 
 
 def _commit(repository: Repository, like: str, tree: str, parents: list[str], message: str) -> str:
-    """By the author of the commit `like`."""
+    """Make a commit with the same author as the commit `like`."""
     name, email = repository.git("log", "-1", "--format=%an%n%ae", like, "--").split("\n")
     git = Git("--git-dir", repository.git_dir, "-c", f"user.name={name}", "-c", f"user.email={email}")
     return git(
@@ -92,7 +92,7 @@ def _commit(repository: Repository, like: str, tree: str, parents: list[str], me
 
 
 def squash(repository: Repository, onto: str | None, tip: str, tree: str) -> str:
-    """One commit with the messages of all of the branch's. It is `onto` itself if that has the change already."""
+    """Squash the branch into one commit with all of its messages. Returns `onto` if that has the change already."""
     git = repository.git
     if onto and tree == git.tree_of(onto):
         return onto
@@ -114,7 +114,7 @@ def catch_up(repository: Repository, branch: str, base: str) -> list[str]:
 
 
 def _checked_out_in(repository: Repository, branch: str) -> str:
-    """The folder of the owner's that has the branch, if any."""
+    """The owner's working tree that has the branch checked out, or an empty string."""
     common = Path(repository.git("rev-parse", "--path-format=absolute", "--git-common-dir"))
     for file in (*common.glob("rebase-*/head-name"), *common.glob("worktrees/*/rebase-*/head-name")):
         if os.fsdecode(file.read_bytes()).strip() == f"refs/heads/{branch}":
@@ -130,7 +130,7 @@ def require_not_checked_out(repository: Repository, branch: str) -> None:
 
 
 def require_clear_way(repository: Repository, target: Target, tree: str) -> None:
-    """Git itself would bring back a file that the owner has deleted."""
+    """Refuse if uncommitted changes are in the way. Git's own check would bring back a file that the owner deleted."""
     if not (folder := _checked_out_in(repository, target.name)):
         return
     git = repository.git
@@ -208,7 +208,7 @@ def _restore(git: Git, top: Path, old: str, new: str) -> None:
 
 
 def delete(repository: Repository, branch: str, tip: str) -> None:
-    """Only if it is still at `tip`."""
+    """Delete the branch, but only if it is still at `tip`."""
     require_not_checked_out(repository, branch)
     repository.git("update-ref", "-d", f"refs/heads/{branch}", tip)
 
@@ -216,7 +216,7 @@ def delete(repository: Repository, branch: str, tip: str) -> None:
 def fates(
     repository: Repository, base: str, branches: Mapping[str, str | None]
 ) -> dict[str, Literal["waiting", "landed", "discarded"]]:
-    """What git shows of each branch. One that is gone is judged by the commit that it last had."""
+    """Each branch's state according to git. `branches` gives its last known commit, for use if the branch is gone."""
     try:
         onto = target_of(repository, base).onto
     except Conflict:

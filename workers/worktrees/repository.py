@@ -15,7 +15,7 @@ from ...common import disk
 from ...common.errors import BadInput, NotFound
 
 INERT = ("core.fsmonitor=", "core.hooksPath=/dev/null", "log.showSignature=false", "safe.bareRepository=explicit")
-"""Settings that turn off what would run. Filters have no such switch, so each is blanked by name."""
+"""Settings that stop git from running programs. Filters have no such switch, so each is blanked by name."""
 PROGRAM_SETTINGS = r"^(filter\.|hook\..*\.event$)"
 EMPTY = "TICKWORK_EMPTY"
 GITLINK = "160000"
@@ -24,7 +24,7 @@ PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "-O/dev/null")
 _INHERITED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 _SETTINGS = (
     *INERT,
-    # The checkout is removed next, so the commit must be on the disk.
+    # The checkout is removed after a save, so the commit must be on the disk.
     "core.fsync=committed",
     "core.fsyncMethod=batch",
     "core.ignoreStat=false",
@@ -104,7 +104,7 @@ class Git:
 
 
 def on_files(git_dir: Path, files: Path, index: Path) -> Git:
-    """The owner's repository, with other files and another index. It reads no `.git` among those files."""
+    """Git on the owner's repository, with another work tree and index. It ignores any `.git` in that work tree."""
     named = (
         Git("--git-dir", git_dir).maybe("config", "-z", "--name-only", "--get-regexp", PROGRAM_SETTINGS) or ""
     ).split("\0")
@@ -132,7 +132,7 @@ def branch_name(*words: str) -> str:
 
 
 def _old_name(task_id: str, slot: int | None = None) -> str:
-    """Release 0.2.0 wrote no trailers, and had this in the names of the task's branches, or of one slot's."""
+    """The part of a branch's name that identifies its task or slot, in branches from 0.2.0, which have no trailers."""
     if slot is None:
         return f"-{task_id[-_ID_CHARS:]}"
     fraction = f".{slot % 1000:03}" if slot % 1000 else ""
@@ -215,7 +215,7 @@ class Repository:
             self._online(timeout_s=10 * _FETCH_S)("diff", *PLAIN_DIFF, "--shortstat", self.git.tree_of(None), commit)
 
     def _online(self, timeout_s: float = _FETCH_S) -> Git:
-        """With the owner's keys and proxies."""
+        """Git with network access, and the owner's keys and proxies."""
         variables = {name: value for name, value in os.environ.items() if not _NOT_FOR_FETCHING.fullmatch(name)}
         variables |= {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "GIT_NO_LAZY_FETCH": "0"}
         return Git("-C", self.top, timeout_s=timeout_s, **variables)
@@ -250,7 +250,7 @@ class Repository:
         return [branch for branch in branches if branch in tips and tips[branch] not in landed]
 
     def landed(self, tips: set[str], commit: str) -> set[str]:
-        """Those of the commits whose changes are in the base `commit`."""
+        """The `tips` whose changes are in the base `commit`."""
         with _judging:
             landed = _verdicts(self.git_dir, commit)
             if new := tips - landed.keys():
@@ -284,5 +284,5 @@ class Repository:
 
 @lru_cache(maxsize=32)
 def _verdicts(_git_dir: Path, _base: str) -> dict[str, bool]:
-    """Whether each commit has landed in that base. Every item of a slot asks the same, and finding out is slow."""
+    """A cache of whether each commit has landed in the base. Every item of a slot asks, and finding out is slow."""
     return {}

@@ -37,7 +37,7 @@ def warnings(checkout: Checkout, command: str, changed: Collection[tuple[str, st
 
 
 def _tests(path: str, text: str | None) -> set[str]:
-    """Their names, so that a test which only moved is not missed. A file with none that we know counts as one."""
+    """The names of a file's tests, so that a moved test is not taken for deleted. Failing that, the file's name."""
     if text is None:
         return set()
     names = {"".join(groups) for groups in _TEST.findall(text)}

@@ -23,7 +23,7 @@ from .program import Allowance, Launch, Program, Progress, amount, text_of
 
 _SIGN_INS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 _PAID = (*_SIGN_INS[:2], "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
-# `--restricted` ignores the owner's settings. These say how to reach a model, so they are passed on.
+# `--restricted` ignores the owner's settings. These settings say how to reach a model, so they are passed on.
 _KEPT_SETTINGS = ("model", "effortLevel", "awsAuthRefresh", "awsCredentialExport", "apiKeyHelper")
 _TOOLS = {"read": ("Read", "Glob", "Grep"), "write": ("Edit", "Write", "NotebookEdit")}
 # The files that our own file tools hide. They are not denied to a turn with commands, which could open them anyway.
@@ -95,7 +95,7 @@ class Claude(Program):
         if launch.runs_commands:
             tools.append("Bash")
             settings["hooks"] = {"PreToolUse": [{"matcher": "Bash", "hooks": [_hook(launch)]}]}
-            # Its shell reads the owner's start-up files, which may source what they find in the directory.
+            # Claude Code's shell reads the owner's start-up files, which may source files from the current directory.
             env["CLAUDE_CODE_SHELL"] = _script(launch.private / "bash", f'cd / && exec {_bash()} "$@"')
         headers = {"Authorization": f"Bearer {launch.token}"}
         servers = {name: {"type": "http", "url": url, "headers": headers} for name, url in launch.servers.items()}
@@ -201,7 +201,7 @@ def _tokens(usages: list[dict[str, Any]], names: tuple[str, str, str, str]) -> C
 
 
 def _literal(path: Path) -> str:
-    """A pattern for the path in a permission rule. Any character stands in for one that has a meaning there."""
+    """A pattern for the path in a permission rule. The wildcard `?` replaces each special character."""
     return re.sub(r"[][*\\()]", "?", str(path))
 
 

@@ -1,4 +1,4 @@
-"""Codex: `codex exec`. Its own sandbox confines its commands and patches, with the paths that ours would have."""
+"""Codex: `codex exec`. Its own sandbox confines its commands and patches, and is given the same paths as ours."""
 
 import json
 import re
@@ -80,7 +80,7 @@ class Codex(Program):
             self.environ[f"CODEX_PROVIDER_HEADER_{number}"] = value
 
     def native(self, grants: tuple[str, ...]) -> tuple[str, ...]:
-        """It reads files only by commands, so a turn with no commands gets our file tools."""
+        """Codex reads files only through commands, so a turn with no commands gets our file tools."""
         return ("read", "write", "sandbox", "shell") if {"sandbox", "shell"} & set(grants) else ()
 
     def owns(self, variable: str) -> bool:
@@ -136,7 +136,7 @@ class Codex(Program):
         return [*argv, *self.agent.args, *(("resume", conversation or "") if resume else ()), "-"], env
 
     def attach(self, launch: Launch, argv: list[str], prompt: str, files: list[File]) -> str:
-        if "," in str(launch.private):  # It would take the path for several, and go on without the image.
+        if "," in str(launch.private):  # Codex would split the path at the comma, and go on without the image.
             raise BadInput("Codex cannot be given an image while the state directory's path has a comma. Move it.")
         for number, file in enumerate(files):
             (path := launch.private / f"{number}.{file.media_type.removeprefix('image/')}").write_bytes(file.data)
@@ -144,7 +144,7 @@ class Codex(Program):
         return prompt
 
     def _secrets_among(self, task_env: dict[str, str]) -> dict[str, str]:
-        """The variables that hold secrets. They pass through Codex's environment, so none may be one that it reads."""
+        """The variables that hold secrets. They go through Codex's environment, so none may be one that Codex reads."""
         secret = {}
         for name, value in task_env.items():
             found = list(in_variable(name, value))
@@ -158,7 +158,7 @@ class Codex(Program):
         return secret
 
     def _permissions(self, launch: Launch) -> dict[str, Any]:
-        # It starts a copy of itself inside its sandbox, and npm keeps that in a package beside the command's.
+        # Codex starts a copy of itself inside its sandbox, and npm keeps that binary in a sibling package.
         real = Path(self.path).resolve()
         installed = next((folder for folder in real.parents if folder.name == "@openai"), real)
         paths = {installed: "read"}
@@ -213,7 +213,7 @@ class Codex(Program):
         return self.failure(said, "transport" if re.search("stream disconnected|timed out", words) else "tool")
 
     def read_files(self, progress: Progress, *, ended: bool) -> None:
-        """Its events name no model, and count tokens only when a turn has ended well. Its log has both."""
+        """Read Codex's session log. Its events name no model, and count tokens only after a successful turn."""
         progress.model = progress.model or self.model
         for line in self._new_lines(progress.conversation) if progress.conversation else ():
             with suppress(*UNKNOWN_SHAPE):

@@ -46,7 +46,7 @@ def _instructions(attempt: Attempt, agent: Agent) -> str:
 
 
 def _opening_prompt(attempt: Attempt, agent: Agent, message: str) -> str:
-    """It never starts with the message, since Claude Code takes a leading slash for a command."""
+    """The first prompt. It never starts with the message, since Claude Code takes a leading slash for a command."""
     ends = [(turn[0], turn[-1]) for turn in attempt.go.history if turn]
     earlier = [f"{step.role.title()}: {step.content}" for step in prompt.fit_history(ends, agent.history_chars)]
     heading = "Earlier turns of this session, which are over:" if earlier else ""
@@ -54,7 +54,7 @@ def _opening_prompt(attempt: Attempt, agent: Agent, message: str) -> str:
 
 
 def _reply_prompt(attempt: Attempt, message: str) -> str:
-    """The program remembers the paths of the last checkout, and files that may not be in this one."""
+    """The prompt for the owner's reply. The program remembers the last checkout's paths and files, which are gone."""
     moved = attempt.checkout and (
         f"Your earlier checkout is gone, and you now work in {attempt.workdir()}. It has your earlier changes, "
         "unless the owner has discarded or altered them, so look before you rely on them."
@@ -63,7 +63,7 @@ def _reply_prompt(attempt: Attempt, message: str) -> str:
 
 
 def _work_so_far(steps: Sequence[Step], agent: Agent) -> str:
-    """For a program that has no conversation of this turn, as after a takeover. If it is too long, its end is kept."""
+    """A record of the turn so far, for a program with no conversation to resume, as after a takeover."""
     lines = []
     for step in steps:
         if step.role == "tool":
@@ -196,12 +196,12 @@ class _Conversation:
                 text = _opening_prompt(
                     self._attempt, agent, paragraphs(self._message, _work_so_far(steps, agent), asked)
                 )
-            await self._go(text)
+            await self._run_once(text)
             news = ""
         return prompt.final_reply(steps, self._attempt.turn.options)
 
-    async def _go(self, prompt: str) -> None:
-        """Run the program once. Unless that gives a reply or raises, it should be run again."""
+    async def _run_once(self, prompt: str) -> None:
+        """Run the program once. If that neither commits a reply nor raises, the caller runs it again."""
         attempt, program, tally, resume = self._attempt, self._program, self._tally, bool(self._id)
         files = [] if resume else await self._files_to_give()
         await self._ask_permit(program.model)
@@ -215,11 +215,11 @@ class _Conversation:
         ended = None
         try:
             ended = await run_program(
-                program, self._launch, command, prompt, progress, partial(self._keep_up, progress)
+                program, self._launch, command, prompt, progress, partial(self._on_progress, progress)
             )
         finally:
-            await despite_cancel(winding := asyncio.ensure_future(self._wind_up(progress, cut_off=not ended)))
-            winding.result()
+            await despite_cancel(finishing := asyncio.ensure_future(self._finish(progress, cut_off=not ended)))
+            finishing.result()
         if progress.reply is not None and not progress.failure and ended.code == 0:
             if not (progress.reply.strip() or (self._steps and self._steps[-1].role == "tool")):
                 raise failed("model", f"{program.title} ended with no reply, and had called no tool.")
@@ -243,8 +243,8 @@ class _Conversation:
             attached = [part for each in attached for part in await self._files.without_pdf(each)]
         return [await self._files.load(each) for each in attached]
 
-    async def _keep_up(self, progress: Progress, brake: Brake) -> None:
-        """Store what is new. If the program means to make another call, it stands still until it may."""
+    async def _on_progress(self, progress: Progress, brake: Brake) -> None:
+        """Store the new steps and usage. If another model call is coming, freeze the program until it has a permit."""
         await self._read_files(progress, ended=False)
         if goes_on := bool(progress.calls) and progress.goes_on:
             brake.apply()
@@ -253,17 +253,17 @@ class _Conversation:
         if goes_on:
             if progress.goes_on:
                 await self._ask_permit(progress.model)
-            brake.release()  # Not after a refusal, since it would call in the moment before it is killed.
+            brake.release()  # Skipped after a refusal, or the program would call just before it is killed.
 
     async def _ask_permit(self, model: str | None) -> None:
         async with self._asking:
             await self._tally.permit(model)
 
-    async def _wind_up(self, progress: Progress, *, cut_off: bool) -> None:
-        """Record the rest, however the process ended. These steps are committed with the attempt's outcome."""
+    async def _finish(self, progress: Progress, *, cut_off: bool) -> None:
+        """Record the last steps and usage, however the process ended. They are committed with the attempt's outcome."""
         await self._read_files(progress, ended=True)
         await self._tally.settle(progress, cut_off=cut_off)
-        self._add(self._news(progress))
+        self._add(self._new_steps(progress))
         self._attempt.model = progress.model or self._attempt.model
         for tool in progress.denied:
             self._attempt.warn(f"The agent was denied a call of {tool}.")
@@ -272,10 +272,10 @@ class _Conversation:
         await in_thread(partial(self._program.read_files, progress, ended=ended))
 
     async def _record(self, progress: Progress) -> None:
-        if steps := self._news(progress):
+        if steps := self._new_steps(progress):
             await self._commit(steps)
 
-    def _news(self, progress: Progress) -> list[Step]:
+    def _new_steps(self, progress: Progress) -> list[Step]:
         steps, progress.steps = progress.steps, []
         if progress.conversation and not self._id:
             self._id = progress.conversation

@@ -1,7 +1,7 @@
-"""Follow a coding program's calls with the meter.
+"""Meter a coding program's model calls.
 
-Each program tells each call's tokens as it goes, so those are counted at once. When a process ends, its totals correct
-the sum. A call that is cut off counts as what was set aside for it.
+A program reports each call's tokens as it goes, and those are counted at once. When its process ends, its totals
+correct the sum. A call that is cut off is charged its reservation.
 """
 
 from ....common.records import Usage
@@ -25,7 +25,7 @@ class Tally:
         """What has been counted of this process."""
 
     def follow(self, before: Usage | None) -> None:
-        """Count a conversation that has used this much."""
+        """Start counting a conversation that has already used `before`."""
         self._before = before
 
     async def permit(self, model: str | None) -> None:
@@ -38,7 +38,7 @@ class Tally:
         await self._meter.ask(request)
 
     def left(self, steps_taken: int) -> Allowance:
-        """As of the latest permit. Raises if no step is."""
+        """What is left of the limits, as of the latest permit. Raises if no step is left."""
         most = self._attempt.turn.options.max_steps
         if most and steps_taken >= most:
             raise failed("steps", f"The agent took {most} steps with no reply. See --max-steps.")
@@ -59,7 +59,7 @@ class Tally:
             self._count(progress, self._meter.priced(counts), typical=bool(self._meter.rates))
 
     async def settle(self, progress: Progress, *, cut_off: bool) -> None:
-        """The process has ended, or was `cut_off` by a limit, a cancel or a shutdown."""
+        """Make the final count when the process ends, or is `cut_off` by a limit, a cancel or a shutdown."""
         await self.count_calls(progress)
         seen, before, totals = self._seen, self._before, await self.totals(progress)
         rest = None
@@ -73,13 +73,13 @@ class Tally:
             self._count(progress, most, typical=False)  # A provider bills it all the same.
         if rest and (rest.input_tokens or rest.output_tokens or rest.cost_usd):
             self._count(progress, rest, typical=seen.cost_usd is None)
-        # This also frees what was set aside.
+        # This also releases the reservation.
         within_plan = bool(seen.output_tokens) and not (self._on_key or progress.overage or cut_off)
         self._attempt.surroundings.send(Called(self._attempt.go.run, within_plan=within_plan))
         self._before, self._seen = totals, Usage()
 
     def _count(self, progress: Progress, usage: Usage, *, typical: bool) -> None:
-        """The leader learns from a `typical` one how much to set aside for the next."""
+        """Report usage to the leader, which sizes its next reservation from `typical` calls."""
         self._seen = added(self._seen, usage)
         called = Called(self._attempt.go.run, usage, lost=not typical)
         if not (self._on_key or progress.overage):

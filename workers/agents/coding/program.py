@@ -35,7 +35,7 @@ _POLL_S = 0.2
 # A call at the very moment of a reset is refused again.
 _AFTER_RESET_MS = 15_000
 UNKNOWN_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-"""What reading an event raises if it is not as we know it."""
+"""The errors that an event of an unexpected shape can raise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +47,13 @@ class Launch:
     closed: tuple[Path, ...]
     """Folders in the working directory that file tools must not open: the state directory, if it is there."""
     read_only: tuple[Path, ...]
-    """Paths in the working directory that they must not change."""
+    """Paths in the working directory that tools must not change."""
     grants: tuple[str, ...]
     sandbox: Sandbox | None
     variables: Mapping[str, str]
     """With `task_env`, the whole environment of the turn's commands."""
     task_env: Mapping[str, str]
-    """The program itself must not obey these, since they could change its settings, its address or its code."""
+    """The task's `--env`. The program itself must not get it, since it could change its settings, address or code."""
     servers: Mapping[str, str]
     token: str
     instructions: str
@@ -87,7 +87,7 @@ class Progress:
     in_tool: bool = False
     """A tool is running, so no model call is in flight."""
     totals: Counts | None = None
-    """Of the whole conversation, earlier processes included."""
+    """The usage of the whole conversation, earlier processes included."""
     denied: list[str] = field(default_factory=list)
     last_failed: str | None = None
     """The tool of the latest call, if that failed."""
@@ -144,7 +144,7 @@ class Program(ABC):
         return variable.startswith(("ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENAI_"))
 
     def failure(self, said: str, category: Category = "tool", status: int | None = None) -> Failure:
-        """Why it stopped, from its own words and the HTTP status that it was given, if any."""
+        """Classify a failure from the program's message and the HTTP status that it received, if any."""
         if category == "auth":
             fix = f"Check its account, or sign in with `{self.sign_in}`."
             return Failure("auth", f"{self.title} said: {said.rstrip('.')}. {fix}", hold="refused")
@@ -170,7 +170,7 @@ class Program(ABC):
 
     @abstractmethod
     def native(self, grants: tuple[str, ...]) -> tuple[str, ...]:
-        """The grants that its own tools serve. It gets ours for the rest."""
+        """The grants that the program's own tools serve. It gets our tools for the rest."""
 
     @abstractmethod
     def billing(self) -> bool | None:
@@ -188,11 +188,11 @@ class Program(ABC):
 
     @abstractmethod
     def attach(self, launch: Launch, argv: list[str], prompt: str, files: list[File]) -> str:
-        """Give it images and PDFs with the prompt. It may add to `argv`, and gives the standard input."""
+        """Pass images and PDFs with the prompt. This may add to `argv`, and returns the standard input."""
 
     @abstractmethod
     def read(self, event: dict[str, Any], progress: Progress) -> None:
-        """Take in one event. One of an unknown shape may raise, and is passed over."""
+        """Handle one event. An event of an unknown shape may raise, and is then ignored."""
 
     def read_files(self, progress: Progress, *, ended: bool) -> None:  # noqa: B027
         """Add what the program logs to its files and leaves out of its events. `ended` says that it has exited."""

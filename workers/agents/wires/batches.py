@@ -35,11 +35,11 @@ _CLOCK_SLACK_MS = 60_000
 _VERSION = "anthropic-version"
 _RESPONSES = "/v1/responses"
 _NOT_FOR_BATCHES = ("timeout", "extra_headers", "service_tier", "speed")
-"""The ends of the names of settings. A batch has one set of headers, and is a tier of its own."""
+"""Suffixes of the settings that a batch drops. A batch has one set of headers, and is a tier of its own."""
 
 
 class Encoded(NamedTuple):
-    """One call, with no key in it. The calls of a batch must be of one `kind`."""
+    """One encoded call, without the API key. All calls in a batch must have the same `kind`."""
 
     body: bytes
     kind: str
@@ -141,7 +141,7 @@ class BatchWire(HostedWire):
                     async with self._api(credentials) as again:
                         await again.delete_files(api.upload)
                         api.upload = None
-            # A file that is left makes the caller use `find`, which deletes it.
+            # If the upload is left over, the caller must use `find`, which deletes it.
             error.in_doubt = api is not None and (not refused or api.upload is not None)
             raise
 
@@ -171,7 +171,7 @@ class BatchWire(HostedWire):
             raise
 
     async def results(self, credentials: Credentials, id: str) -> AsyncIterator[Result]:
-        """Of a batch that has ended, in any order. A call that has none was not run, and cost nothing."""
+        """The results of an ended batch, in any order. A call with no result was not run, and cost nothing."""
         async with self._api(credentials) as api:
             batch = await api.batches.retrieve(id)
         progress, answered = api.progress(batch), 0
@@ -221,7 +221,7 @@ class BatchWire(HostedWire):
 
 @dataclass
 class _Api:
-    """One provider's side, for the length of one operation."""
+    """One provider's batch API, for the length of one operation."""
 
     who: str
     client: Any
@@ -287,7 +287,7 @@ class _Anthropic(_Api):
         return self.progress(await self.batches.create(requests=requests, extra_headers=sent))
 
     async def find(self, label: str, since: int, count: int, known: Collection[str]) -> Progress | None:
-        """A batch has no label of its own. The names of its calls have one, but show only once it has ended."""
+        """Anthropic's batches have no label. The ids of their calls do, but can be read only once the batch ends."""
         running = None
         async for batch in self.listed(self.batches.list(limit=_PAGE), since):
             tally = batch.request_counts

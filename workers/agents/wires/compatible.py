@@ -28,7 +28,7 @@ _GAVE_UP = {
     "additionalProperties": False,
 }
 _FROM_TOOLS = "The files that the tools read, as outside data:"
-# To judge whether a request fits Ollama's context.
+# Estimates for judging whether a request fits Ollama's context.
 _ANSWER_TOKENS = 512
 _TEMPLATE_TOKENS = 512
 _BYTES_PER_TOKEN = 3

@@ -51,7 +51,7 @@ _GIVE_UP = ToolDefinition(
     parameters_json_schema={"type": "object", "properties": {"reason": {"type": "string"}}, "required": ["reason"]},
     strict=False,
 )
-# These put the schema of a structured output in the prompt. Others may only enforce it with a grammar.
+# These providers show the model a structured output's schema. Others may only enforce it with a grammar.
 _SHOW_THE_SCHEMA = ("anthropic", "openai", "azure", "google")
 _SAMPLING = {"temperature", "top_p", "top_k"}
 _NEVER_CONNECTED = {
@@ -136,7 +136,7 @@ def _provider(arguments: dict[str, Any], name: str) -> Any:
 
 @cache
 def _http_client(package: str) -> Any:
-    """httpx and httpx2 have the same interface, and each SDK insists on one of them.
+    """A client that sends through aiohttp. httpx and httpx2 have the same interface, and each SDK insists on one.
 
     Their own transport looks at every open connection for each request, which is slow with hundreds in flight.
     """
@@ -189,7 +189,7 @@ def _messages(request: Request) -> list[ModelMessage]:
 
 
 def _as_response(step: Step, *, altered: bool) -> ModelResponse:
-    """The parts in the order that the model gave them, since a signature may cover that order."""
+    """Rebuild the model's answer with its parts in their original order, which a signature may cover."""
     echo = json.loads((step.extra or {}).get("echo") or "{}")
     provider, text, calls = echo.get("provider"), step.content, list(step.tool_calls)
     parts: list[ModelResponsePart] = []
@@ -211,7 +211,7 @@ def _as_response(step: Step, *, altered: bool) -> ModelResponse:
 
 
 def _completion(response: ModelResponse, *, enforced: bool) -> Completion:
-    """Its `echo` is JSON text: the thoughts, and the provider's marks on each part."""
+    """The `echo` is JSON text, with the model's reasoning and the provider's metadata for each part."""
     messages: dict[str | None, str] = {}
     calls, kept = [], []
     # OpenAI's models comment on their work in messages of their own, which are no part of a reply.
@@ -272,7 +272,7 @@ class HostedWire:
             await self._model(credentials)
 
     async def _model(self, credentials: Credentials) -> Model:
-        """Turns share it. It is made in a thread, since the first one imports an SDK."""
+        """The model object, which turns share. It is made in a thread, since the first one imports an SDK."""
         url = self._provider.base(self._agent.url)
         try:
             return await asyncio.shield(_making(self._provider, self._name, url, credentials.key, credentials.sign_in))

@@ -39,7 +39,7 @@ class Request(NamedTuple):
     altered: bool = False
     """The prompt has changed since the model wrote some of the steps, so their reasoning may no longer be valid."""
     terse_form: str = ""
-    """For a table's row, it follows the instructions and says how to reply. Such a request is offered no tool."""
+    """For a table's row, the reply's format, which follows the instructions. Such a request has no tools."""
     contents: Mapping[str, bytes] = {}
     """The bytes of the steps' attachments, by digest. They are filled in just before it is sent."""
 
@@ -88,7 +88,7 @@ class Completion(NamedTuple):
     """The server's word for why the model stopped."""
     model: str | None
     echo: Any = None
-    """What the same model wants back with this step, such as its reasoning. Only this wire reads it."""
+    """What the same model needs sent back with this step, such as its reasoning. Only its own wire reads this."""
     enforced: bool = False
     """The server was asked to enforce a schema."""
 
@@ -102,7 +102,7 @@ Remedy = Literal["shrink", "drop_tools", "drop_schema", "drop_files", "drop_limi
 
 
 class Refusal(NamedTuple):
-    """`remedy` is the change after which the request may pass. With `resend`, the wire has made it itself."""
+    """`remedy` is the change after which the request may pass. With `resend`, the wire has already made the change."""
 
     failure: Failure
     remedy: Remedy | None = None
@@ -112,7 +112,7 @@ class Refusal(NamedTuple):
 class Response(NamedTuple):
     outcome: Completion | Refusal
     headers: Mapping[str, str] = {}
-    """Those of the HTTP response, if there was one. Look names up in lower case."""
+    """The HTTP response's headers, if there was one. Look names up in lower case."""
     counts: Counts | None = None
     """None if the call cost nothing."""
     received_bytes: int = 0
@@ -132,7 +132,7 @@ class Wire(Protocol):
 
 
 def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
-    """They are read for each call, so that a new key applies at once."""
+    """Read the agent's key and headers. This is done for each call, so that a new key applies at once."""
 
     def value_of(name: str) -> str:
         value = secrets.get(name)
@@ -209,7 +209,7 @@ def read(
     *,
     spent: bool = False,
 ) -> Refusal:
-    """`error` is the body's error field. `spent` says that the provider's library took it for a spent quota."""
+    """Classify a refusal. `error` is the body's error field, and `spent` says that the SDK saw a spent quota."""
     fields = error if isinstance(error, dict) else {"message": error}
     said = str(fields.get("message") or body.strip() or "no reason given")
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):
@@ -313,17 +313,17 @@ def unreachable(who: str, cause: str) -> Response:
 
 
 def broke_off(who: str, cause: str) -> Response:
-    """The call may have been paid for, like a `garbled` one."""
+    """A call whose connection broke. It may have been billed."""
     return Response(Refusal(Failure("transport", f"{who} broke off: {cause}")), counts=Counts())
 
 
 def closed_at_once(who: str, cause: str) -> Response:
-    """Some servers refuse a call over their limit in this way. Whether this one did is for `as_busy` to say."""
+    """A connection that the server closed at once. Some servers refuse excess calls that way: see `as_busy`."""
     return Response(Refusal(Failure("transport", f"{who} broke off: {cause}"), "wait"), counts=Counts())
 
 
 def as_busy(response: Response) -> Response:
-    """For a call to a crowded server: one that it closed at once is taken as a 429. Any other stays as it is."""
+    """For a crowded server, treat a connection that it closed at once as a 429. Other responses are unchanged."""
     if isinstance(refusal := response.outcome, Refusal) and refusal.remedy == "wait":
         return response._replace(outcome=Refusal(msgspec.structs.replace(refusal.failure, hold="busy"), status=429))
     return response
@@ -358,7 +358,7 @@ def error_in(document: dict[str, Any]) -> Any:
 
 
 def counts(document: dict[str, Any], headers: Mapping[str, str], asked_tier: str | None) -> Counts:
-    """It knows the other APIs' names too, since a call is billed even if its answer is not in the expected form."""
+    """Read the usage under any API's field names, since a call is billed even if its answer has the wrong form."""
     usage = as_object(document.get("usage") or document.get("usageMetadata"))
 
     def count(*names: str) -> int | None:
@@ -403,7 +403,7 @@ def _cost_in(headers: Mapping[str, str]) -> float | None:
 
 
 def completion(document: dict[str, Any]) -> Completion:
-    """Its `echo` holds, as JSON text, the fields to send back: under "" the message's, under an id that call's."""
+    """Read a chat completion. `echo` has the fields to send back: the message's under "", and a call's under its id."""
     choice = first(document.get("choices"))
     message = choice.get("message")
     if not isinstance(message, dict):

@@ -1,4 +1,4 @@
-"""The process that is Ray's driver for one leader. Its standard input is the control socket, and it ends with that."""
+"""The Ray driver process of one leader. Its standard input is the control socket, and it exits when that closes."""
 
 import asyncio
 import os
@@ -64,7 +64,7 @@ class Gateway:
         ray.init(self._cluster.address, log_to_driver=False)
 
     async def serve(self) -> None:
-        """Returns when this machine is no longer part of the cluster."""
+        """Start relays on request and report the cluster's status, until this machine leaves the cluster."""
         import ray
 
         asyncio.get_running_loop().add_reader(self._control, self._start_relay)

@@ -1,7 +1,7 @@
 """A process beside each worker on a node, which kills the worker and its turns when the lease or the actor ends.
 
-The actor cannot be trusted with that, since it may hang or be killed. Nor can the worker: as an actor exits, Ray kills
-its children and leaves theirs running.
+The actor cannot do this, since it may hang or be killed. Nor can the worker: when an actor exits, Ray kills the actor's
+children but leaves their descendants running.
 """
 
 import os
@@ -18,7 +18,7 @@ _DEADLINE = struct.Struct("d")
 
 
 class Keeper:
-    """The actor's side. Deadlines are on the node's monotonic clock."""
+    """Starts the keeper process and sends it deadlines, which are on the node's monotonic clock."""
 
     def __init__(self, worker: LocalWorker) -> None:
         from ...turn.children import module_argv

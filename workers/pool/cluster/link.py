@@ -1,4 +1,4 @@
-"""The leader's side of a Ray cluster, and what it and its gateway say to each other. Nothing here imports Ray."""
+"""The leader's side of a Ray cluster, and the messages that its gateway sends it. Nothing here imports Ray."""
 
 import os
 import select
@@ -14,10 +14,10 @@ from ...protocol import Message, Reader
 from ...reaping import LEASED
 
 CLUSTER_VARIABLE = "TICKWORK_CLUSTER"
-"""Gives the gateway its `Cluster`, as JSON."""
+"""The variable that passes the `Cluster` to the gateway, as JSON."""
 
 MARK_CHARS = 16
-"""A request for a worker is its mark and one byte for `isolated`, sent with the far end of its socket."""
+"""A request for a worker is the worker's mark and one byte for `isolated`, sent with the worker's end of a socket."""
 
 _CAUSE_CHARS = 600
 
@@ -38,7 +38,7 @@ class Arrived(Message):
 
 
 class Gone(Message):
-    """The worker and its processes are dead. `lost` and `code` are for its `RayWorker`."""
+    """The worker and its processes are dead. `lost` and `code` mean the same as on `LocalWorker`."""
 
     mark: str
     lost: bool
@@ -54,7 +54,7 @@ class ClusterStatus(Message):
 
 
 class ClusterProblem(Message):
-    """Why a worker that was asked for does not arrive."""
+    """Why a requested worker has not arrived. `text` completes a sentence that begins with the cluster's name."""
 
     text: str
 
@@ -63,7 +63,7 @@ News = Arrived | Gone | ClusterStatus | ClusterProblem
 
 
 def cause(error: BaseException) -> str:
-    """The end of Ray's message, which has the exception that lies behind it."""
+    """The last line of Ray's error message, which names the underlying exception."""
     while error.__cause__:
         error = error.__cause__
     lines = str(getattr(error, "cause", None) or error).strip().splitlines()
@@ -72,13 +72,13 @@ def cause(error: BaseException) -> str:
 
 _RETRY_S = 3.0
 _CONNECT_S = 90.0
-# A start that takes this long becomes the pool's problem, even if no cause is known.
+# A worker that takes this long to start is reported as a problem, even if no cause is known.
 _PATIENCE_S = 20.0
-_LOOK_S = 1.0
+_POLL_S = 1.0
 
 
 class RayWorker:
-    """The gateway renews the worker's lease only while our end of `pipe` is open."""
+    """The leader's handle on a remote worker. The gateway renews its lease only while our end of `pipe` is open."""
 
     def __init__(self, pipe: socket.socket, lease_ms: int) -> None:
         self.pipe = pipe
@@ -98,7 +98,7 @@ class RayWorker:
         if self._dead_by is None:
             with suppress(OSError):
                 self.pipe.shutdown(socket.SHUT_RDWR)
-            # One that has not arrived was given no turn.
+            # A worker that has not arrived was given no turn, so there is no lease to wait out.
             self._dead_by = time.monotonic() + (0 if self.state_dir is None else self._lease_s)
         self.dead = self.dead or time.monotonic() >= self._dead_by
         return self.dead
@@ -112,7 +112,7 @@ class RaySource:
 
     most_turns: int | None = None
     starts_slowly = True
-    death_poll_s = _LOOK_S
+    death_poll_s = _POLL_S
 
     def __init__(self, cluster: Cluster) -> None:
         self.problem: str | None = None
@@ -134,7 +134,7 @@ class RaySource:
             self._apply(ClusterProblem(f"cannot be joined: {error.strerror}."), now)
             return None
         link = RayWorker(ours, self._cluster.lease_ms)
-        # If the gateway does not take it, the pipe hangs up, as that of any worker that failed to start.
+        # If the send fails, the pipe hangs up, and the pool sees a worker that failed to start.
         with theirs, suppress(OSError):
             socket.send_fds(self._gateway.control, [link.mark.encode() + bytes([isolated])], [theirs.fileno()])
         self._links[link.mark] = link
@@ -151,7 +151,7 @@ class RaySource:
         for news in gateway.receive(now):
             self._apply(news, now)
         if gateway.hung_up or now > gateway.due_by:
-            if not gateway.complained:
+            if not gateway.reported_problem:
                 self.problem = f"{self._name} has stopped answering. Tasks wait until it is back."
             self.close()
             self._start_after = now + _RETRY_S
@@ -161,7 +161,7 @@ class RaySource:
     def watch(self, poll: "select.poll") -> float:
         if self._gateway:
             poll.register(self._gateway.control, select.POLLIN)
-        return _LOOK_S
+        return _POLL_S
 
     def close(self) -> None:
         if self._gateway:
@@ -189,7 +189,7 @@ class RaySource:
         wanted = f"workers.resources ({msgspec.json.encode(self._cluster.resources).decode()})"
         if not fits:
             self.problem = f"{self._name} has no live node with {wanted}. Start one, or ask for less."
-        elif self._waited(now) and not self._gateway.complained:
+        elif self._waited(now) and not self._gateway.reported_problem:
             self.problem = f"{self._name} has not started a worker. `ray status` shows whether {wanted} are free."
 
 
@@ -198,7 +198,7 @@ class _Gateway:
         from ...turn.children import module_argv
 
         self.hung_up = False
-        self.complained = False
+        self.reported_problem = False
         self._joined = False
         self.due_by = time.monotonic() + _CONNECT_S
         self._lease_s = cluster.lease_ms / 1000
@@ -224,20 +224,20 @@ class _Gateway:
         self.control.setblocking(False)
 
     def receive(self, now: float) -> list[News]:
-        heard: list[News] = []
+        received: list[News] = []
         try:
             while data := self.control.recv(1 << 16):
-                heard += self._reader.feed(data)
+                received += self._reader.feed(data)
             self.hung_up = True
         except OSError as error:
             self.hung_up = not isinstance(error, BlockingIOError)
-        for news in heard:
+        for news in received:
             if type(news) is ClusterProblem:
-                self.complained = True
+                self.reported_problem = True
             elif type(news) is Arrived or not self._joined:
-                self.complained, self._joined = False, True
+                self.reported_problem, self._joined = False, True
             self.due_by = now + (_CONNECT_S if type(news) is ClusterProblem else self._lease_s)
-        return heard
+        return received
 
     def close(self) -> None:
         self.control.close()

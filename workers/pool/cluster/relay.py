@@ -50,7 +50,7 @@ class Actor:
         if (ours := version("tickwork")) != leader_version:
             raise RuntimeError(f"{host} has Tickwork {ours}, and the leader has {leader_version}. Install the same.")
         directory = str(state_dir(None))
-        # The worker's mark goes here. No leader has made the directory.
+        # The worker's mark file goes in `run`. A node has no leader to create that directory.
         with suppress(OSError):
             Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
             Path(directory, "run").mkdir(exist_ok=True)
@@ -69,9 +69,9 @@ class Actor:
 
     async def write(self, mark: str, data: bytes) -> None:
         worker, keeper, _ = self._hosted[mark]
-        # After a freeze, what waited in the network must not start turns that have since run elsewhere.
+        # After the node was frozen, delayed messages must not start turns that have since run elsewhere.
         keeper.require_time_left()
-        # `read` tells of the worker's end.
+        # `read` reports the worker's death.
         with suppress(ConnectionError):
             await asyncio.get_running_loop().sock_sendall(worker.pipe, data)
 
@@ -82,7 +82,7 @@ class Actor:
             return b""
 
     async def stop(self, mark: str) -> int | None:
-        """The worker's exit code, once it and its processes are dead."""
+        """Kill the worker and its processes, and return its exit code."""
         if not (hosted := self._hosted.get(mark)):
             return None
         while not hosted.worker.kill():
@@ -93,7 +93,7 @@ class Actor:
 
 
 _RENEWALS_PER_LEASE = 10
-_ASK_AGAIN_S = 0.2
+_RETRY_S = 0.2
 
 _actor: Any = ray.remote(Actor)
 _reap_on_node = ray.remote(reaping.reap)
@@ -130,15 +130,15 @@ class Relay:
         self._loop = asyncio.get_running_loop()
         self._started: Started | None = None
         self._kept_until = 0.0
-        """The node lets the worker live until then at least."""
+        """The earliest time at which the node may kill the worker."""
         self._dead_by = 0.0
-        """The node has killed the worker by then at the latest."""
+        """The time by which the node has certainly killed the worker."""
         pipe.setblocking(False)
         reservation.users += 1
 
     async def run(self) -> None:
         try:
-            ended_itself = await self._carry()
+            ended_itself = await self._relay()
             dismissed = self._dismissed()
             # The leader must learn at once that this worker takes no more turns.
             self._pipe.close()
@@ -162,8 +162,8 @@ class Relay:
         events.register(self._pipe, select.POLLHUP)
         return bool(events.poll(0))
 
-    async def _carry(self) -> bool:
-        """Ends when the leader hangs up, the lease runs out, Ray fails or the worker ends. True for the last."""
+    async def _relay(self) -> bool:
+        """Relay until the leader hangs up, the lease ends, Ray fails or the worker exits. True if the worker exited."""
         down, up = asyncio.create_task(self._down()), asyncio.create_task(self._start_and_up())
         done, _ = await asyncio.wait([down, up], return_when=asyncio.FIRST_COMPLETED)
         down.cancel()
@@ -193,7 +193,7 @@ class Relay:
         return True
 
     async def _renew(self, stamp: float) -> None:
-        """A renewal counts from `stamp`, a reading of the node's own clock, so no delay on the way can lengthen it."""
+        """Renew the lease. It counts from `stamp`, on the node's own clock, so a network delay cannot lengthen it."""
         stamped_after = time.monotonic()
         while not self._dismissed():
             asked_at = time.monotonic()
@@ -205,7 +205,7 @@ class Relay:
         raise ConnectionResetError
 
     async def _confirm_death(self, started: Started, *, ended_itself: bool, dismissed: bool) -> Gone:
-        """A worker counts as lost, with no turn to blame, unless its node is still there to confirm the death."""
+        """Wait for the worker's death. Unless its node confirms that, the worker is `lost` and no turn is blamed."""
         in_lease = time.monotonic() < self._kept_until
         on_node = _reap_on_node.options(
             num_cpus=0, max_retries=0, scheduling_strategy=NodeAffinitySchedulingStrategy(started.node, soft=False)
@@ -217,7 +217,7 @@ class Relay:
                     with suppress(RayError):
                         if await on_node.remote(started.worker, started.state_dir):
                             break
-                    await asyncio.sleep(_ASK_AGAIN_S)
+                    await asyncio.sleep(_RETRY_S)
                 return Gone(self.mark, not (in_lease and (ended_itself or dismissed)), code)
         return Gone(self.mark, True, None)
 
@@ -228,4 +228,4 @@ class Relay:
             except ActorDiedError:
                 return None, True
             except RayError:
-                await asyncio.sleep(_ASK_AGAIN_S)
+                await asyncio.sleep(_RETRY_S)
