@@ -34,6 +34,7 @@ with atheris.instrument_imports(include=["tickwork"]):
     from tickwork.scheduler.settings import config
     from tickwork.scheduler.validation import batch_files, cells, documents, tables, workbooks
     from tickwork.workers import providers
+    from tickwork.workers.agents.wires import rate_limits
     from tickwork.workers.agents.coding import claude, codex
     from tickwork.workers.agents.coding.program import Progress
     from tickwork.workers.agents.wires import wire
@@ -181,7 +182,7 @@ def assert_travels(value, kind):
 def rate_headers(data, _):
     head, _, body = data.decode("latin-1").partition("\n\n")
     headers = dict(line.partition(": ")[::2] for line in head.lower().split("\n"))
-    quotas = providers.read_quotas(headers, "api.groq.com", NOW)
+    quotas = rate_limits.read_quotas(headers, "api.groq.com", NOW)
     assert_travels(quotas, list[providers.Quota])
     assert all(quota.limit > 0 and 0 <= (quota.remaining or 0) <= quota.limit for quota in quotas)
     failure = wire.read("The server", 429, headers, body, body).failure

@@ -8,7 +8,8 @@ import pytest
 from benchmarks.limits.provider import Provider, Scenario
 from benchmarks.limits.server import serving
 from tickwork.common.stamps import now_ms
-from tickwork.workers.providers import Quota, read_quotas
+from tickwork.workers.agents.wires.rate_limits import read_quotas
+from tickwork.workers.providers import Quota
 
 NOW, MINUTE, DAY = 1_800_000_000_000, 60_000, 86_400_000
 

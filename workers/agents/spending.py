@@ -19,6 +19,7 @@ from ..turn import children, media
 from ..turn.attempt import Attempt, exit_failure
 from . import prices
 from .prices import Rates
+from .wires.rate_limits import read_quotas
 from .wires.wire import Counts, Refusal, Request, Response
 
 # The tokens that pydantic-ai's `thinking` setting lets a model think for, where a provider wants a number.
@@ -103,7 +104,7 @@ class Meter:
         else:
             called.lost = bool(refusal and refusal.failure.hold == "unreachable")
             called.usage = response.counts and self.priced(self._completed(response.counts, response))
-            called.quotas = providers.read_quotas(response.headers, self._agent.host, now_ms())
+            called.quotas = read_quotas(response.headers, self._agent.host, now_ms())
             self._note_refused_limit(response)
         if refusal and refusal.failure.hold == "busy":
             message = self._attempt.surroundings.storable(refusal.failure.message, limits.ERROR_CHARS)

@@ -101,7 +101,7 @@ def squash(repository: Repository, onto: str | None, tip: str, tree: str) -> str
 
 
 def catch_up(repository: Repository, branch: str, base: str) -> list[str]:
-    """Merge the base into the branch, for an agent that cannot run `git merge`. Gives the files that conflict."""
+    """Merge the base into the branch, for an agent that cannot run `git merge`. Returns the files that conflict."""
     tip, target = repository.git.tip_of(branch), target_of(repository, base)
     if not tip:
         raise Conflict(f"The branch {branch} is gone, so there is nothing to mend.")

@@ -19,6 +19,7 @@ from ... import providers
 from ...protocol import Failure
 from ...secrets import Secrets
 from ...specs import HEADER_VARIABLE, Agent
+from . import rate_limits
 
 GIVE_UP_TOOL = "task_failed"
 """Offered where a provider's structured output leaves the model no way to write `TASK_FAILED:`."""
@@ -221,7 +222,7 @@ def read(
         status = int(code) if re.fullmatch("[45][0-9][0-9]", code) else 500
     said = one_line(said, limits.ERROR_CHARS - 500)
     words = f"{fields.get('type')} {fields.get('code')} {said}"[: limits.ERROR_CHARS].lower()
-    wait_ms, remedy = providers.wait_ms(status, headers, body, now_ms()), None
+    wait_ms, remedy = rate_limits.wait_ms(status, headers, body, now_ms()), None
     detailed = f"{words} {fields.get('details')}".lower()
     # OpenRouter's 402 with Retry-After only means that too much is in flight.
     if QUOTA_SPENT.search(detailed) or (wait_ms is None if status == 402 else spent):
