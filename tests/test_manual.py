@@ -82,6 +82,7 @@ LIMITS = {
     "Context, or all of `--env`": ["CONTEXT_BYTES"],
     "Schema": ["SCHEMA_BYTES"],
     "A time ahead, or a duration": ["AHEAD_MS"],
+    "Slots in a preview": ["scheduler.schedules.schedules._MOST_SLOTS"],
     "`--attach`": ["ATTACHMENTS", "ATTACHED_BYTES"],
     "An image": ["IMAGE_PIXELS"],
     "A PDF": ["PDF_PAGES", "PDF_CPU_S"],
@@ -142,6 +143,7 @@ LIMITS = {
     "Their keys, once no longer listed": ["KEYS_DAYS_KEPT"],
     "Ended tasks that a webhook or an agent made": ["CAUSED_DAYS_KEPT"],
     "Spend by day": ["SPEND_DAYS_KEPT"],
+    "Log lines that nothing reads": ["scheduler.log._WAITING_LINES"],
 }
 # Units, a detail of storage, and two limits that their own features' pages give.
 NOT_IN_THE_TABLE = {"KIB", "MIB", "DAY_MS", "OUTPUT_PIECE_CHARS", "BRANCHES_UNREVIEWED", "REPLIES_KEPT"}
