@@ -134,6 +134,8 @@ def _to_refill(state: State, task: Task, changes: Mapping[str, Any], defaulted: 
     refill = [name for name in defaulted if admission.DEFAULT_DEPENDS_ON[name] in changed or name == "maxSteps"]
     if "worktree" in changed:
         refill += ["base", "setup"]
+    if "each" in changed and not changes["each"] and not changes.get("watch", task.watch):
+        refill.append("oncePer")
     if "agent" in changed:
         old, new = state.settings.kind_of(task.agent), state.settings.kind_of(str(changes["agent"] or DEFAULT_AGENT))
         # Grants do not apply to a program, and the empty list of a task that had no tools was not the owner's choice.

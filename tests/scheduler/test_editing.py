@@ -164,3 +164,9 @@ def test_each_task_of_a_group_keeps_its_zone_through_an_edit_of_the_time(schedul
     assert [task.schedule for task in scheduler.list().items] == [Cron("0 10 * * *", tz) for tz in zones[::-1]]
     scheduler.edit_group("g", {"tz": "UTC"})
     assert [task.schedule for task in scheduler.list().items] == [Cron("0 10 * * *", "UTC")] * 2
+
+
+def test_once_per_goes_when_each_does(rig):
+    task = rig.create("Fix {{item}}", after=[rig.create(when="hourly")], each=True, oncePer="{{item}}")
+    edited = rig.scheduler.edit(task, {"each": None, "after": None, "when": "daily at 9"})
+    assert (edited.each, edited.once_per, edited.recurring) == (False, None, True)
