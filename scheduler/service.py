@@ -25,21 +25,7 @@ from .lifecycle.branches import plan_of
 from .lifecycle.notices import request as request_in_words
 from .lifecycle.notices import task_named_in
 from .lifecycle.waits import NO_SCHEDULER
-from .requests import (
-    actions,
-    costs,
-    creation,
-    editing,
-    groups,
-    loading,
-    lookup,
-    reconciler,
-    redoing,
-    replies,
-    results,
-    rights,
-    trials,
-)
+from .requests import actions, costs, creation, editing, groups, lookup, reconciler, replies, rights
 from .requests.admission import DEFAULT_AGENT
 from .requests.costs import REPLY_TOKENS, Preview
 from .requests.creation import key_of, next_local
@@ -48,17 +34,22 @@ from .requests.groups import Group
 from .requests.lookup import Page, Part, Stream
 from .requests.rights import Caller
 from .requests.run_request import RunRequest, leave_to_serve, select_due, select_task
-from .requests.trials import SAMPLE, Trial
 from .settings import config
 from .settings.blocks import Settings
 from .state import State
 from .validation import documents
-from .validation.sources import Source
 from .writer import writing
 
+# The modules for loads, results, trials and branches are imported where they are used, to keep quick commands quick.
 if TYPE_CHECKING:
     from .reports.listener import Answer
     from .reports.telegram import Update
+    from .requests.loading import FileOptions, Load
+    from .requests.trials import Trial
+    from .validation.sources import Source
+
+SAMPLE = 20
+"""The default size of a trial."""
 
 # Besides the Python API, the interfaces may use these.
 __all__ = [
@@ -172,16 +163,22 @@ class Scheduler:
 
         `defaults` gives fields to the tasks that lack them. With `notify` among them, the group sends one report.
         """
+        from .requests import loading
+
         entries = enumerate(map(documents.encode, new), 1)
         return self._load(loading.of_entries(entries, "Task", group, defaults, max_total_usd))
 
-    def load(self, file: Source, **how: Unpack[loading.FileOptions]) -> Created:
+    def load(self, file: "Source", **how: "Unpack[FileOptions]") -> Created:
         """`create_many` from a path, an open file or dicts. `message` is a template that each row fills in."""
+        from .requests import loading
+
         with loading.from_source(self.state, file, self.note, **how) as given:
             return self._load(given)
 
-    def dry_run(self, file: Source, **how: Unpack[loading.FileOptions]) -> Preview:
+    def dry_run(self, file: "Source", **how: "Unpack[FileOptions]") -> Preview:
         """What `load` would add, and its likely cost. Nothing is stored."""
+        from .requests import loading
+
         with loading.from_source(self.state, file, self.note, **how) as given:
             return loading.preview(self.state, self.caller, given, self.note)
 
@@ -285,10 +282,14 @@ class Scheduler:
 
     def results_csv(self, group: str) -> Iterator[str]:
         """The input's columns and each task's outcome: the header and then each row, as text with its line end."""
+        from .requests import results
+
         return results.as_csv(*results.table(self.state.store, lookup.members(self.state, group)), self.note)
 
     def write_results(self, group: str, path: str | Path) -> int:
         """Write the table of `results_csv` as .csv, .xlsx, .jsonl or .parquet. Returns the number of rows."""
+        from .requests import results
+
         members = lookup.members(self.state, group)
         results.write(self.state.store, members, Path(path), self.note)
         return len(members)
@@ -376,12 +377,15 @@ class Scheduler:
         metrics_file: str | Path | None = None,
     ) -> Drain:
         """Run all that is due, retries included, and wait for it. `again` also redoes the group's outdated results."""
-        redone = redoing.redo(self.state, self.caller, group) if again else []
+        redone = []
         if again:
+            from .requests import redoing
+
+            redone = redoing.redo(self.state, self.caller, group)
             self.note(redoing.in_words(len(redone)))
         request = self.ask_to_drain(session=session, group=group, include_future=include_future)
         counts = wait_for(request, self.note, progress=progress, metrics_file=metrics_file)
-        return counts if counts.drained else redoing.tally(self.state.store, redone)
+        return redoing.tally(self.state.store, redone) if redone and not counts.drained else counts
 
     def trial(
         self,
@@ -394,8 +398,10 @@ class Scheduler:
         schema: Any = None,
         expect: str | None = None,
         progress: Progress | None = None,
-    ) -> Trial:
+    ) -> "Trial":
         """Try a change on a task's latest runs or on a sample of a group's rows. It changes nothing but spend."""
+        from .requests import trials
+
         plan = {"sample": sample, "agents": agents, "message": message, "schema": schema, "expect": expect}
         checked = documents.decode(documents.encode(plan), trials.Plan)
         with trials.running(self.state, self.caller, ref, group, checked) as running:
@@ -573,9 +579,11 @@ class Scheduler:
             return each.status == "pending"
         return "pending" in stored_groups.counts(self.state.store, lookup.group(self.state, group))
 
-    def _load(self, batch: loading.Load) -> Created:
+    def _load(self, given: "Load") -> Created:
+        from .requests import loading
+
         functions.refuse_during_import()
-        return Created(loading.load(self.state, self.caller, batch, self.note), batch.group)
+        return Created(loading.load(self.state, self.caller, given, self.note), given.group)
 
     def _change(self, ref: str, change: actions.Change) -> Task:
         seq = self.find(ref)

@@ -15,7 +15,7 @@ from ..state import State
 from ..validation import documents
 from ..validation.spelling import quote
 from ..writer import Writer, writing
-from . import actions, costs, editing, loading, lookup
+from . import actions, costs, editing, lookup
 from .admission import DEFAULT_AGENT, check_channel
 from .rights import Caller
 
@@ -131,6 +131,8 @@ def _edit_task(
 
 
 def _fill(template: Template, task: groups.Member) -> tuple[str, Spans]:
+    from . import loading
+
     if task.cells_json:
         loading.require_placeholder(template, read_options(task.options_json))
     try:

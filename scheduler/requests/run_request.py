@@ -19,7 +19,7 @@ from ..lifecycle import waits
 from ..settings import config
 from ..state import State
 from ..writer import Writer, writing
-from . import abilities, actions, loading, lookup
+from . import abilities, actions, lookup
 from .rights import Caller
 
 HOLD_PATIENCE_MS = 5000
@@ -228,7 +228,10 @@ def select_due(
     if scope.session == 0:
         note("There is no such session. `tickwork session list` shows them.")
     config.require_agreement(state.directory, state.settings, lambda: run_requests.agents(state.store, scope))
-    loading.finish_dead_loads(state)
+    if tasks.loaders(state.store):
+        from .loading import finish_dead_loads
+
+        finish_dead_loads(state)
     future = {} if later is None else run_requests.for_later(state.store, scope, state.clock())
 
     def make_due(state: State, caller: Caller, row: Row, writer: Writer) -> Row:

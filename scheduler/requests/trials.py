@@ -38,7 +38,6 @@ from .admission import Admission
 from .rights import Caller
 from .run_request import RunRequest, select_due
 
-SAMPLE = 20
 _MONTH_MS = 30 * limits.DAY_MS
 _RECENT_RUNS = 100
 _MODELS_FAULT: tuple[Category, ...] = ("check", "gave_up", "grammar", "steps", "model", "timeout")

@@ -20,8 +20,8 @@ from . import zones
 from .english import MONTHS, WEEKDAY, WEEKDAYS, Unclear
 
 _ALIASES = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
-_RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/(\d+))?", re.ASCII)
-_NTH_WEEKDAY = re.compile(r"(\w+)(#[1-5]|l)", re.ASCII)
+_RANGE = r"(?a)(?:\*|(\w+)(?:-(\w+))?)(?:/(\d+))?"
+_NTH_WEEKDAY = r"(?a)(\w+)(#[1-5]|l)"
 _LAST = -1  # `L` among the days
 _ORDINALS = {"21": "21st", "22": "22nd", "23": "23rd", "31": "31st"}  # cronsim ends these in "th"
 
@@ -109,7 +109,7 @@ def _columns(expression: str) -> list[str]:
 def parse(expression: str) -> _Pattern:
     try:
         second, minute, hour, day, month, weekday = _columns(expression)
-        nth = {item: match for item in weekday.split(",") if (match := _NTH_WEEKDAY.fullmatch(item))}
+        nth = {item: match for item in weekday.split(",") if (match := re.fullmatch(_NTH_WEEKDAY, item))}
         return _Pattern(
             seconds=_values(_Field("second", range(60)), *second.split(",")),
             minutes=_values(_MINUTE, *minute.split(",")),
@@ -178,7 +178,7 @@ def _values(field: _Field, *items: str) -> tuple[int, ...]:
 def _item_values(field: _Field, item: str) -> list[int]:
     if field is _DAY_FIELD and item == "l":
         return [_LAST]
-    if not (match := _RANGE.fullmatch(item)):
+    if not (match := re.fullmatch(_RANGE, item)):
         raise ValueError(f"{quote(item)} in the {field.name} field is not a value, a range (1-5) or a step (*/2)")
     step = int(match[3] or 1)
     if not 1 <= step <= len(field.values):

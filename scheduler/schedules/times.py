@@ -16,8 +16,8 @@ Past = Literal["epoch", "never", "any"]
 _PAST_GRACE_MS = 60_000
 _LEAST_MS = 10**11
 _MOST_MS = 32_503_680_000_000
-_INTEGER = re.compile(r"[+-]?\d{1,30}", re.ASCII)
-_RUN_TOGETHER_DATE = re.compile(r"20\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])[0-2]\d[0-5]\d(\d\d)?")
+_INTEGER = r"(?a)[+-]?\d{1,30}"
+_RUN_TOGETHER_DATE = r"20\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])[0-2]\d[0-5]\d(\d\d)?"
 
 _UNITS = {
     name: size
@@ -32,17 +32,17 @@ _UNITS = {
     for name in names.split()
 }
 _NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
-_PART = re.compile(rf"({_NUMBER}) ?([a-z]+)(?:,? and |, | )?", re.ASCII)
-_ISO_DURATION = re.compile(r"p((?:\d+[wd])*)(?:t((?:[\d.]+[hms])+))?")
+_PART = rf"(?a)({_NUMBER}) ?([a-z]+)(?:,? and |, | )?"
+_ISO_DURATION = r"p((?:\d+[wd])*)(?:t((?:[\d.]+[hms])+))?"
 _LONGEST_DURATION = 100
 
 
 def parse_instant(text: str, tz: str | None, now: int, *, past: Past = "epoch") -> int:
     """Read epoch milliseconds or a written time. One without an offset is read in `tz`, else in the machine's zone."""
     typed = text.strip()
-    if _RUN_TOGETHER_DATE.fullmatch(typed):
+    if re.fullmatch(_RUN_TOGETHER_DATE, typed):
         raise BadInput(f"{typed} looks like a date with no separators. Write it like 2027-07-01 09:00.", "at")
-    if _INTEGER.fullmatch(typed):
+    if re.fullmatch(_INTEGER, typed):
         return check_instant(int(typed), now, past=past, tz=tz, written=True)
     ms = now if typed.lower() == "now" else english.read_moment(text, tz, now)
     return ms if past == "any" else _within_reach(ms, now, tz, may_be_past=False)
@@ -85,12 +85,12 @@ def parse_duration(text: str, param: str = "duration") -> int:
         raise refuse("is negative")
     if re.fullmatch(rf"{_NUMBER} ?M", text.strip()):
         raise refuse("could mean minutes or months")
-    if iso := _ISO_DURATION.fullmatch(typed):
+    if iso := re.fullmatch(_ISO_DURATION, typed):
         typed = "".join(iso.groups(""))
     elif re.fullmatch(_NUMBER, typed):
         typed += "s"
-    parts = _PART.findall(typed)
-    if not parts or _PART.sub("", typed):
+    parts = re.findall(_PART, typed)
+    if not parts or re.sub(_PART, "", typed):
         raise refuse("is not a duration")
     for _, unit in parts:
         if unit.startswith(("mo", "y")):

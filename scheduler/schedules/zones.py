@@ -12,7 +12,7 @@ from pathlib import Path
 from ...common.errors import BadInput
 from ..validation.spelling import nearest, quote
 
-_OFFSET = re.compile(r"(?:utc|gmt)? ?([+-])(\d\d?)(?::?([0-5]\d))?", re.ASCII)
+_OFFSET = r"(?a)(?:utc|gmt)? ?([+-])(\d\d?)(?::?([0-5]\d))?"
 _AREAS = ("europe", "america", "asia", "africa", "australia")
 US = {
     "eastern": "America/New_York",
@@ -133,7 +133,7 @@ def _machine_zone(variable: str | None, _configured_at: int) -> str:
 
 
 def _read_offset(typed: str) -> int | None:
-    if not (match := _OFFSET.fullmatch(typed)):
+    if not (match := re.fullmatch(_OFFSET, typed)):
         return None
     seconds = (int(match[2]) * 3600 + int(match[3] or 0) * 60) * (1 if match[1] == "+" else -1)
     if not -12 * 3600 <= seconds <= 14 * 3600:

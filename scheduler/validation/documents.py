@@ -41,7 +41,7 @@ _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less tha
 
 T = TypeVar("T")
 
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE_ESCAPE = r"\\u[dD][89a-fA-F]"
 
 
 def decode(data: bytes | str, type: type[T], what: str = "") -> T:
@@ -94,7 +94,7 @@ def parse_json(data: bytes | str, what: str) -> object:
         raise BadInput(f"{subject} {TOO_DEEP}") from None
     if _brackets(text) > NESTING and _nests_too_deep(value):
         raise BadInput(f"{subject} {TOO_DEEP}")
-    if _SURROGATE_ESCAPE.search(text):
+    if re.search(_SURROGATE_ESCAPE, text):
         return json.loads(clean(json.dumps(value, ensure_ascii=False)))
     return value
 

@@ -43,6 +43,12 @@ def test_edit_loads_nothing_under_the_lock_for_the_options_that_stay(deployment,
     assert loads(deployment, "scheduler.edit('t', {'name': 'renamed'})") == {"holidays free"}  # To show its next slot.
 
 
+def test_plain_task_loads_none_of_the_modules_for_tables_and_trials(deployment):
+    program = f"scheduler.create({TASK}); scheduler.list(); print(*sys.modules, sep='\\n')"
+    unused = ["requests.loading", "requests.results", "requests.trials", "requests.redoing", "validation.sources"]
+    assert not loads(deployment, program) & {f"tickwork.scheduler.{name}" for name in unused}
+
+
 def test_leader_loads_holidays_ahead_of_the_slot(deployment, scheduler):
     scheduler.create(TASK | {"when": "in 50 seconds", "exceptHolidays": "US"})
     program = """
