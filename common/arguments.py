@@ -1,4 +1,4 @@
-"""A tool's arguments: the schema that a model is shown, how they are read, and those of the `tasks.*` tools."""
+"""The arguments of tools: the schema that a model sees, their parser, and the arguments of the `tasks.*` tools."""
 
 from collections.abc import Container
 from functools import cache
@@ -18,7 +18,7 @@ class Malformed(BadInput):
 
 class Arguments(Record, omit_defaults=True):
     may_be_empty: ClassVar[tuple[str, ...]] = ()
-    """The arguments for which empty text is a value."""
+    """The arguments for which an empty string is a real value. For the others it means "not given"."""
 
 
 A = TypeVar("A", bound=Arguments)
@@ -54,7 +54,7 @@ def decode(text: str, shape: type[A]) -> A:
 
 @cache
 def schema(shape: type[Arguments]) -> dict[str, Any]:
-    """One type for each argument and no bounds: providers differ on unions, and llama.cpp unrolls lengths."""
+    """A JSON Schema with no unions, on which providers differ, and no bounds, which llama.cpp's grammar unrolls."""
     (full,) = msgspec.json.schema_components([shape])[1].values()
     flat = {"type": "object", "properties": {name: _flat(field) for name, field in full["properties"].items()}}
     return flat | ({"required": full["required"]} if full.get("required") else {})

@@ -1,4 +1,4 @@
-"""Let one thread end another's wait."""
+"""A cancellation token, with which one thread can end another thread's blocking wait."""
 
 import threading
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Cancellation:
         return self._callbacks is None
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        """It is called at once if the cancel came first."""
+        """Register a callback. If the token is already cancelled, the callback runs at once."""
         with self._lock:
             if self._callbacks is None:
                 callback()
@@ -33,6 +33,6 @@ current: ContextVar[Cancellation] = ContextVar("cancellation")
 
 
 def on_cancel(callback: Callable[[], object]) -> None:
-    """Does nothing unless the caller runs on behalf of something that can be cancelled."""
+    """Register a callback with the current context's token. Without a token, this does nothing."""
     if cancellation := current.get(None):
         cancellation.on_cancel(callback)

@@ -1,4 +1,4 @@
-"""The files of a state directory: where they are, and how to change them so that a crash spoils nothing."""
+"""The layout of a state directory, and crash-safe ways to change its files."""
 
 import fcntl
 import os
@@ -14,12 +14,12 @@ def state_dir(given: str | Path | None) -> Path:
         from platformdirs import user_state_path
 
         chosen = user_state_path() / "tickwork"
-    # Unlike `Path.expanduser`, this leaves a `~name` that is nobody's home as it is.
+    # Unlike `Path.expanduser`, this does not raise for a `~name` of an unknown user.
     return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
 
 
 def session_directory(state_dir: str | Path, session_id: str) -> Path:
-    """For the tasks of a session that have no working directory of their own."""
+    """The working directory for a session's tasks that have none of their own."""
     from hashlib import sha256
 
     return sessions_directory(state_dir) / sha256(session_id.encode()).hexdigest()[:32]
@@ -30,32 +30,32 @@ def sessions_directory(state_dir: str | Path) -> Path:
 
 
 def checkouts_directory(state_dir: str | Path) -> Path:
-    """It has a folder named `TASK@SLOT` for each slot with a checkout."""
+    """Holds a folder named `TASK@SLOT` for each slot that has a checkout."""
     return Path(state_dir, "worktrees")
 
 
 def histories_directory(state_dir: str | Path) -> Path:
-    """A cache with a folder for each repository, of the history that confined turns are shown."""
+    """Caches the git history that confined turns may see, in a folder for each repository."""
     return Path(state_dir, "histories")
 
 
 def listings_directory(state_dir: str | Path) -> Path:
-    """A cache with a file for each watch, named by the task's id."""
+    """Caches each watch's last listing, in a file named by the task's id."""
     return Path(state_dir, "listings")
 
 
 def modules_directory(state_dir: str | Path) -> Path:
-    """It has a note for each module that a Python agent is imported from, outside the state directory."""
+    """Holds a record of each Python agent's module that lives outside the state directory."""
     return Path(state_dir, "modules")
 
 
 def scratch_directory(state_dir: str | Path) -> Path:
-    """It has the private folders of attempts in flight."""
+    """Holds the private folders of running attempts."""
     return Path(state_dir, "scratch")
 
 
 def sync(path: Path) -> None:
-    """A file's content, or a directory's names."""
+    """Flush a file's content, or a directory's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -65,7 +65,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def locked(state_dir: Path) -> Iterator[None]:
-    """Make the directory, keep other writers out of it, and sync it afterwards. It does not nest."""
+    """Create the directory, lock out other writers, and fsync it afterwards. The lock is not reentrant."""
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     with held_folder(state_dir):
         yield
@@ -73,7 +73,7 @@ def locked(state_dir: Path) -> Iterator[None]:
 
 
 def replace(path: Path, text: str) -> None:
-    """The file has its old text or all of the new, and only its owner can read it."""
+    """Write a file atomically, with mode 0600."""
     from tempfile import mkstemp
 
     descriptor, name = mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -88,7 +88,7 @@ def replace(path: Path, text: str) -> None:
 
 
 def try_lock(descriptor: int, mode: int) -> bool:
-    """False if another holds the file."""
+    """Take a `flock` without blocking. False if the file is already locked."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -100,7 +100,7 @@ def try_lock(descriptor: int, mode: int) -> bool:
 def held_folder(path: Path, *, create: bool = True) -> Iterator[bool]:
     """Lock a directory. With `create`, make it and wait for the lock. Without, yield False if it is in use or gone.
 
-    A turn holds each directory that it fills, so one that nobody holds was left by a killed worker.
+    A turn locks each directory that it fills, so an unlocked one was left by a killed worker.
     """
     while True:
         if create:
@@ -113,7 +113,7 @@ def held_folder(path: Path, *, create: bool = True) -> Iterator[bool]:
                 descriptor = os.open(path, os.O_RDONLY)
                 if create:
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
-                # The last holder may have removed it.
+                # The previous holder may have removed the directory while we waited.
                 locked = try_lock(descriptor, fcntl.LOCK_EX) and os.path.samestat(os.fstat(descriptor), path.stat())
             if locked or not create:
                 yield locked
@@ -124,7 +124,7 @@ def held_folder(path: Path, *, create: bool = True) -> Iterator[bool]:
 
 
 def open_up(top: Path) -> None:
-    """Give the owner back the rights that a command took away, as Go does in its module cache. Links are left."""
+    """Restore the owner's permissions, which some tools remove, as Go does in its module cache. Skips symlinks."""
     paths = [str(top)]
     for path in paths:
         with suppress(OSError):
@@ -151,7 +151,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def temporary_folder(parent: Path) -> Iterator[Path]:
-    """A new directory that is removed afterwards. If its process is killed, a leader removes it."""
+    """A new directory that is removed afterwards. If this process is killed first, a leader removes it."""
     path = parent / os.urandom(6).hex()
     with held_folder(path):
         try:

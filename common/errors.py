@@ -28,7 +28,7 @@ class Conflict(TickworkError):
 
 
 class Waiting(TickworkError):
-    """A wait ended before its work did. The work is still queued; `counts` has what was done meanwhile."""
+    """The caller stopped waiting, and the work is still queued. `counts` has what was done until then."""
 
     counts = Drain()
 

@@ -1,4 +1,4 @@
-"""List the files of a folder or a glob. Hidden files, and those that a program has not finished, are left out."""
+"""List the files of a folder or a glob, leaving out hidden files and partly written ones."""
 
 import fnmatch
 import os
@@ -22,18 +22,18 @@ def is_glob(source: str) -> bool:
 
 
 def split(source: str, workdir: str | None) -> tuple[Path, Sequence[str]]:
-    """The folder that is listed, and a pattern for each level below it. A relative `source` starts at `workdir`."""
+    """Split into the fixed folder and a pattern for each level below. A relative `source` starts at `workdir`."""
     folder, parts = Path(workdir or "/"), Path(os.path.expanduser(source)).parts  # noqa: PTH111 (keeps `~nobody`)
-    # A folder's own name may have brackets.
+    # A part that looks like a glob may be a real folder with brackets in its name.
     while parts and (not is_glob(parts[0]) or os.path.isdir(folder / parts[0])):  # noqa: PTH112
         folder, parts = folder / parts[0], parts[1:]
     return Path(os.path.normpath(folder)), (*parts, "*") if not parts or parts[-1] == _ANY_DEPTH else parts
 
 
 def files(source: str, workdir: str | None) -> list[os.DirEntry[str]]:
-    """Each has an absolute `path` and a `name`. They are in no order, and only `**` goes down through subfolders.
+    """The matching files, unsorted and with absolute paths. Only `**` recurses.
 
-    Unlike `glob`, it fails if a folder is missing or cannot be read, which would otherwise pass for an empty one.
+    Unlike `glob`, this raises if a folder is missing or unreadable, so that it is not mistaken for an empty one.
     """
     folder, patterns = split(source, workdir)
     try:
@@ -58,6 +58,6 @@ def _matches(folder: str, patterns: Sequence[str]) -> Iterator[os.DirEntry[str]]
             if not rest:
                 if entry.is_file():
                     yield entry
-            # Links could lead round in a circle.
+            # `**` does not follow symlinks, which could form a cycle.
             elif name != "lost+found" and entry.is_dir(follow_symlinks=pattern != _ANY_DEPTH):
                 yield from _matches(entry.path, patterns if pattern == _ANY_DEPTH else rest)

@@ -1,7 +1,7 @@
-"""Name a function that is an agent, and find the module of any Python agent.
+"""Name a function that serves as an agent, and find the module of any Python agent.
 
-A function's name says where it is, so any process can run its tasks with no settings. It is `python:MODULE:FUNCTION`,
-then `@DIRECTORY` unless the module is installed.
+The name says where the function is, so any process can run its tasks with no settings. It has the form
+`python:MODULE:FUNCTION`, followed by `@DIRECTORY` unless the module is installed.
 """
 
 import json
@@ -22,7 +22,7 @@ _NAME = re.compile(r"python:([\w.-]+:[\w.]+(?:@/[^\0]*)?)")
 _MOVE_IT = "A worker process imports the function by name, so define it with `def` at the top level of a .py file."
 
 importing: ContextVar[str | None] = ContextVar("importing", default=None)
-"""The module that a worker is importing, while it does."""
+"""The agent's module that a worker is importing at this moment."""
 homes: set[str] = set()
 """The directories that this process has added to `sys.path` for agents' modules."""
 
@@ -47,7 +47,7 @@ def name_of(function: Callable[..., object]) -> str:
 
 @lru_cache(maxsize=256)
 def _name(module: str | None, attribute: str, path: str, *, script: bool) -> str:
-    """A script that was started by its path has no `module`."""
+    """Build the agent's name. `module` is None for a script that was started by its path."""
     file = Path(path).absolute()
     module = module or (None if "." in file.stem else file.stem)
     if file.suffix != ".py" or not file.is_file() or not module or module == "__main__":
@@ -67,9 +67,9 @@ def _name(module: str | None, attribute: str, path: str, *, script: bool) -> str
 
 
 def home_of(target: str, state_dir: str | Path, workdir: str | None) -> str | None:
-    """The directory to import the target's module from. None if it is installed.
+    """The directory from which to import the target's module, or None if the module is installed.
 
-    The working directory comes last, since turns write there. It is given even if it lacks the module.
+    The working directory is the last resort, since turns write there. It is returned even if it lacks the module.
     """
     name, _, home = target.partition("@")
     module = name.partition(":")[0]
@@ -81,7 +81,7 @@ def home_of(target: str, state_dir: str | Path, workdir: str | None) -> str | No
 
 
 def files_of(module: str, home: Path) -> tuple[Path, Path]:
-    """Where the module may be, in the order in which Python looks."""
+    """The module's possible paths, in the order in which Python tries them."""
     path = module.replace(".", "/")
     return home / path / "__init__.py", home / f"{path}.py"
 
@@ -95,7 +95,7 @@ def installed_path() -> list[str]:
 
 
 def installed_in(module: str, but: str | None = None) -> Path | None:
-    """The directory that has the module or its package among the installed ones. Nothing is imported."""
+    """The directory in which the module or its package is installed, if any. Nothing is imported."""
     path = [entry for entry in installed_path() if entry != but]
     package = module.partition(".")[0]
     # An editable install may have a finder of its own.
@@ -118,7 +118,7 @@ def note_module(target: str, state_dir: str | Path, home: str | None) -> None:
 
 
 def noted_modules(state_dir: str | Path) -> list[tuple[str, Path]]:
-    """Each module with its directory. A note is dropped once its directory is gone."""
+    """Each recorded module and its directory. A record whose directory is gone is deleted."""
     found = []
     for note in disk.modules_directory(state_dir).glob("[!.]*"):
         with suppress(FileNotFoundError):
@@ -130,7 +130,7 @@ def noted_modules(state_dir: str | Path) -> list[tuple[str, Path]]:
 
 
 def refuse_during_import() -> None:
-    """Otherwise each turn would make or run more tasks as it loads its own function, without end."""
+    """Refuse to make or run tasks while a worker imports an agent's module: each turn would start more turns."""
     if module := importing.get():
         raise BadInput(
             f"The module {module} makes or runs tasks when it is imported, and a worker imports it to find the agent. "
@@ -139,7 +139,7 @@ def refuse_during_import() -> None:
 
 
 def _globals_of(function: Callable[..., object]) -> dict[str, Any]:
-    """Those of the module that defines it. A script that `runpy` runs is not in `sys.modules`."""
+    """The globals of the function's module. A script that `runpy` runs is not in `sys.modules`."""
     from inspect import unwrap
 
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -152,7 +152,7 @@ def _look_up(names: dict[str, Any], attribute: str) -> object:
 
 
 def _check_script(file: Path, name: str) -> None:
-    """A worker imports the script, which must then define the function and do nothing else."""
+    """Require that importing the script, as a worker will, defines the function and does not run the script's work."""
     import ast
 
     body = ast.parse(file.read_bytes()).body

@@ -1,7 +1,7 @@
 """Notice that an installer has replaced or removed Tickwork's files, or a dependency's, under this process.
 
-From then on, a late import or a new child would mix two versions, or find none. Installers write a `.dist-info`
-directory anew for each package that they install, so those are what is watched. An edit to a checkout is not seen.
+After that, a late import or a new child process would mix two versions, or find none. Installers rewrite the
+`.dist-info` directory of each package, so this module watches those. It does not see edits to a source checkout.
 """
 
 import os
@@ -27,7 +27,7 @@ class Changed(Waiting):
 
 
 class Package(NamedTuple):
-    """A `.dist-info` directory. Its inode and time are there so that a reinstalled one compares unequal."""
+    """A `.dist-info` directory. The inode and mtime make a reinstalled package compare unequal."""
 
     metadata: str
     inode: int
@@ -45,27 +45,27 @@ class Installation:
         self._changed = False
 
     def changed(self, *, thorough: bool = False) -> bool:
-        """Once true, it stays so. It costs one `stat` for each directory of packages.
+        """Whether a needed package has changed. Once true, it stays true. It costs one `stat` for each directory.
 
-        `thorough` is for after a failure. It also sees a removal that has only just begun.
+        Pass `thorough` after a failure: that also detects a removal which has only just begun.
         """
         if not self._changed and ((stamps := self._stamp()) != self._stamps or thorough):
             self._stamps, now = stamps, self.packages()
-            # A package that is only added cannot mix with one that is loaded.
+            # Ignore added packages, which cannot conflict with loaded ones.
             had = self._original
             self._changed = any(now.get(name) != had[name] for name, _ in _needed(now) if name in had)
             self._changed |= thorough and _missing_module(now) is not None
         return self._changed
 
     def missing(self) -> str | None:
-        """What a new process would lack, if anything."""
+        """The package or module that a new process would fail to find, if any."""
         now = self.packages()
         for name, required in _needed(now):
             package = now.get(name)
             if package is None:
                 if required:
                     return f"the package {name}"
-            # pip and uv write this file once a package's own files are there.
+            # pip and uv write INSTALLER once the package's own files are in place.
             elif package != self._original.get(name) and not Path(package.metadata, "INSTALLER").exists():
                 return f"a part of the package {name}"
         return _missing_module(now)
@@ -89,7 +89,7 @@ class Installation:
 
 
 def _needed(packages: dict[str, Package]) -> Iterator[tuple[str, bool]]:
-    """Tickwork and all its dependencies, each with whether it is required. An extra's are not."""
+    """Tickwork and its transitive dependencies, each with whether it is required. Those of an extra are not."""
     found = [(_OURS, True)]
     for name, required in found:
         yield name, required
@@ -118,5 +118,5 @@ def _normal(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
 
 
-# Only absolute entries: a relative one would lead elsewhere once the process changed its directory.
+# Relative entries are skipped, since they would point elsewhere after a `chdir`.
 installed = Installation([entry for entry in sys.path if entry.startswith("/")])

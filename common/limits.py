@@ -63,5 +63,5 @@ CAUSED_DAYS_KEPT = 90
 
 
 def output_middle(printed: int) -> range:
-    """Once a run has printed so many characters, the pieces of its output that begin in this range are dropped."""
+    """The offsets of a run's output to drop once it has `printed` this many characters. Both ends are kept."""
     return range(OUTPUT_START_CHARS, printed - OUTPUT_END_CHARS - OUTPUT_PIECE_CHARS)

@@ -1,4 +1,4 @@
-"""Who is alive in a state directory, and how to wake them. Each holds a file lock, which ends with its process."""
+"""Liveness and wake-ups between processes. A process holds a named file lock, which the OS frees when it dies."""
 
 import fcntl
 import os
@@ -13,11 +13,11 @@ from .errors import StoreError
 
 SERVE = "serve"
 PAUSED = "paused"
-"""Held by `serve` while an upgrade keeps it from starting turns. It publishes the cause."""
+"""Held by `serve` while an upgrade keeps it from starting turns. The lock's published text is the cause."""
 LEADER_PREFIX = "leader-"
 Liveness = Literal["running", "stopped", "dead"]
 
-# The names that `Lock.new` makes, and the marks of workers. Any other name is fixed, and keeps its file.
+# Matches the names from `Lock.new` and the marks of workers, whose files are deleted after use.
 _TEMPORARY = re.compile(rf"({LEADER_PREFIX})?[0-9a-f]{{16}}")
 
 
@@ -26,7 +26,7 @@ def path_of(state_dir: Path, name: str) -> Path:
 
 
 class Lock:
-    """A name that this process holds. Its file has the process id, and then whatever the holder publishes."""
+    """A named lock that this process holds. Its file has the process id, and then any published text."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.name = path.name
@@ -36,7 +36,7 @@ class Lock:
 
     @classmethod
     def take(cls, state_dir: Path, name: str, *, patience_s: float = 0) -> Self | None:
-        """None if another holds the name. `holder` locks it for an instant too, which `patience_s` covers."""
+        """None if the lock is taken. `holder` also takes it for an instant, which `patience_s` can wait out."""
         path = path_of(state_dir, name)
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -54,13 +54,13 @@ class Lock:
 
     @classmethod
     def new(cls, state_dir: Path, prefix: str = "") -> Self:
-        """Hold a name that nobody has had. Later names sort after earlier ones."""
+        """Take a lock under a new, unique name. Later names sort after earlier ones."""
         while not (lock := cls.take(state_dir, f"{prefix}{time.time_ns():016x}")):
             pass
         return lock
 
     def publish(self, text: str) -> None:
-        """Leave text for `published` to read. On a full disk, nothing is written."""
+        """Store text that other processes can read with `published`. On a full disk, nothing is written."""
         if self._descriptor is not None:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, os.pwrite(self._descriptor, f"{os.getpid()}\n{text}".encode(), 0))
@@ -85,7 +85,7 @@ class Holder(NamedTuple):
     published: str
 
     def is_stopped(self) -> bool:
-        """Whether Ctrl-Z or SIGSTOP has stopped it."""
+        """Whether Ctrl-Z or SIGSTOP has suspended the process."""
         if self.pid in (None, os.getpid()):
             return False
         import psutil
@@ -107,7 +107,7 @@ def holder(state_dir: Path, name: str) -> Holder | None:
 
 
 def published(state_dir: Path, name: str) -> str | None:
-    """What the holder of a name has said, or None if nobody holds it."""
+    """The text that the lock's holder has published, or None if the lock is free."""
     found = holder(state_dir, name)
     return found.published if found else None
 
@@ -128,7 +128,7 @@ def leaders(state_dir: Path) -> list[Holder]:
 
 
 def sweep(state_dir: Path) -> None:
-    """Remove the files of holders that died. A new file is spared, as it is made just before it is locked."""
+    """Remove the files of dead holders. A recent file is kept, since its creator may be about to lock it."""
     for path in path_of(state_dir, "").glob("*"):
         with suppress(FileNotFoundError):
             old = _TEMPORARY.fullmatch(path.stem) and path.stat().st_mtime < time.time() - 60
@@ -140,7 +140,7 @@ _SUFFIX = ".wakeup"
 
 
 class Wakeup:
-    """One leader's pipe, beside its lock."""
+    """The named pipe, beside a leader's lock, through which other processes wake that leader."""
 
     def __init__(self, state_dir: Path, leader: str) -> None:
         self._path = path_of(state_dir, leader + _SUFFIX)

@@ -1,4 +1,4 @@
-"""The records that users see. One struct gives the check, the JSON shape and the schema."""
+"""The public records. Each struct defines its validation, its JSON shape and its schema."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta, tzinfo
@@ -41,13 +41,13 @@ GRANTS = ("read", "tasks", "write", "sandbox", "net", "shell", "fetch")
 COMMANDS = {"run_if": "if", "if_changed": "ifChanged", "check": "check", "setup": "setup"}
 """The options that are shell commands, with their JSON names."""
 ASK_RUN = "run"
-"""In `ask`, it stands for the whole slot. Anything else there is a grant."""
+"""The entry of `ask` that requires an approval before each slot. Every other entry is a grant."""
 DEFAULT_GRANTS = ("read", "tasks")
 WORKTREE_GRANTS = ("read", "write", "sandbox")
 NO_REPLY = "NO_REPLY"
 TASK_FAILED = "TASK_FAILED"
 POLL_AGENT = "(poll)"
-"""Stands for the agent in the poll of a watch, which needs nothing of the task's own."""
+"""The pseudo-agent of a watch's poll, so that a hold on the task's own agent does not stop the polling."""
 FILE_FIELDS = ("path", "name")
 FEED_FIELDS = ("id", "title", "link", "summary", "published")
 
@@ -59,7 +59,7 @@ Duration = Annotated[int, Meta(ge=1, le=limits.AHEAD_MS)]
 
 
 def is_sandboxed(grants: tuple[str, ...] | None) -> bool:
-    """`shell` is the wider grant, so it wins."""
+    """Whether commands run in the sandbox. With both `sandbox` and `shell`, the wider grant, `shell`, wins."""
     return "sandbox" in (grants or ()) and "shell" not in (grants or ())
 
 
@@ -152,7 +152,7 @@ class Options(Record, kw_only=True, omit_defaults=True):
 
     @property
     def keeps_keys(self) -> bool:
-        """It is an --each that does each key once, over all of its slots."""
+        """Whether the task is an --each that does each key only once, over all of its slots."""
         return bool(self.once_per or self.watch)
 
     @property
@@ -161,12 +161,12 @@ class Options(Record, kw_only=True, omit_defaults=True):
 
     @property
     def asks_to_start(self) -> bool:
-        """Most slots of a task that keeps keys have nothing to approve, so each of its items asks instead."""
+        """Whether each slot needs an approval. With `keeps_keys` most slots are empty, so each item asks instead."""
         return ASK_RUN in (self.ask or ()) and not self.keeps_keys
 
     @property
     def grants(self) -> tuple[str, ...]:
-        """A grant that is asked for counts as a grant."""
+        """The grants of `allow`, and those of `ask`, which the task may use after an approval."""
         if not self.ask:
             return self.allow or ()
         asked = (grant for grant in self.ask if grant != ASK_RUN)
@@ -176,7 +176,7 @@ class Options(Record, kw_only=True, omit_defaults=True):
 if TYPE_CHECKING:
 
     class AgentName:
-        """Tells a type checker that a task may be given a function, and that Tickwork reads the function's name."""
+        """For type checkers: the field accepts a function, and reads back as that function's name."""
 
         def __get__(self, task: object, owner: object) -> str | None: ...
         def __set__(self, task: object, agent: str | Callable[..., object] | None) -> None: ...
@@ -283,7 +283,7 @@ class Usage(Record):
 
 
 class Wait(Struct, frozen=True, gc=False):
-    """What a task waits for. It goes on when that `kind` and `key` are woken, or at the `deadline` if there is one."""
+    """What a task waits for. It continues when this `kind` and `key` are woken, or at the `deadline`, if any."""
 
     kind: WaitKind
     key: str
@@ -326,7 +326,7 @@ class Step(Record, omit_defaults=True):
     attachments: tuple[Attachment, ...] = ()
 
     def __post_init__(self) -> None:
-        """Steps that release 0.2.0 stored lack both fields, so their wording, which is frozen now, stands in."""
+        """Steps in a format-2 store have no `outcome` or `objection`, so derive those from what such steps do have."""
         if self.role == "tool" and not self.outcome:
             exited = self.content.startswith(("Exit code ", "Killed at ")) and not self.content.startswith(
                 "Exit code 0."
@@ -337,7 +337,7 @@ class Step(Record, omit_defaults=True):
 
 
 KEPT = {"kept": True}
-"""The `extra` of a message of the owner's that stays in a recurring task's view."""
+"""The `extra` that marks an owner's reply, which stays in a recurring task's history after older turns leave."""
 
 
 class Session(Record):

@@ -12,12 +12,12 @@ _PLACEHOLDER = re.compile(
     r"|tokenabc123|not(needed|required|used)|unused|no(api)?key(needed|required)?|your(api)?key(here)?|x+)(api)?(key)?"
 )
 _SWITCH = re.compile(r"|0|1|true|false|yes|no|on|off|null", re.IGNORECASE)
-# As `env`, `set`, `export`, YAML, JSON and Python write a name and its value.
+# How `env`, `set`, `export`, YAML, JSON and Python print a name with its value.
 _LABELLED = ("{}={}", "{}='{}'", '{}="{}"', "{}: {}", '"{}": "{}"', '"{}":"{}"', "'{}': '{}'")
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|AUTHORIZATION|COOKIE|(API|_)KEYS?|_(AUTH|PASS|PWD|PAT|SIG))_"
 )
-# SSH_KEY_FILE and TOKEN_URL say where a secret is, and are none.
+# Names such as SSH_KEY_FILE and TOKEN_URL say where a secret is. Their values are not secrets.
 _SETTING_NAME = re.compile(
     r"_(FILE|PATH|DIR|SOCK|ENV|URL|URI|ENDPOINT|HOST|PORT|USER|USERNAME|NAME|ID|MODEL|MODE|TYPE|METHOD|REGION|TTL"
     r"|VERSION|LIMIT|SIZE|PREFIX|HEADER|SCOPES?|ENABLED|(PUBLIC|SORT|PRIMARY|PROJECT)_KEY)_$"
@@ -37,14 +37,14 @@ _SECRET_SETTING = re.compile(r"(secret|password|apiKey|botToken)$", re.IGNORECAS
 
 
 def can_be_hidden(secret: str) -> bool:
-    """Hiding a placeholder, or a short word or number, would mangle ordinary text. `ab12` is none of these."""
+    """Whether redacting this leaves ordinary text intact. False for placeholders, and for short words and numbers."""
     if len(secret) < _SHORTEST_PLAIN:
         return len(secret) >= _SHORTEST and all(re.search(kind, secret) for kind in ("[A-Za-z]", r"[^A-Za-z\s._-]"))
     return not _is_placeholder(secret)
 
 
 def named(name: str, value: str) -> Iterator[str]:
-    """The secret in a value. One that could be an ordinary word or number can be hidden only after a label."""
+    """The strings to redact for a named secret. A plain word or number is redacted only where it follows its name."""
     yield (secret := _SCHEME.sub("", value))
     if not (can_be_hidden(secret) or _is_placeholder(secret) or _SWITCH.fullmatch(secret)):
         yield value  # such as `Bearer tiger`
@@ -52,19 +52,19 @@ def named(name: str, value: str) -> Iterator[str]:
 
 
 def _is_placeholder(value: str) -> bool:
-    """Whether it is a word such as `lm-studio`, which a local model server takes in place of a key."""
+    """Whether the value is a dummy such as `lm-studio`, which a local model server takes in place of a key."""
     return _PLACEHOLDER.fullmatch(re.sub(r"[-_. ]", "", value.lower())) is not None
 
 
 def spellings(secret: str) -> set[str]:
-    """As it is, in a URL and in JSON. A key of several lines may also be quoted line by line."""
+    """The secret as it is, URL-encoded and JSON-escaped, and each token-like line of a multi-line key."""
     encoded = {quote(secret, safe=safe, errors="replace") for safe in ("", "/", ":")}
     escaped = {json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
     return {secret, *encoded, *escaped, *filter(_is_token, secret.splitlines())}
 
 
 def _is_token(value: str) -> bool:
-    """Whether it has a known format, or a long run that switches between digits, capitals and small letters."""
+    """Whether the value has a known token format, or a long run that mixes digits, capitals and small letters."""
     if "://" in value or re.search(r"\s", value) or _HOST_OR_ADDRESS.fullmatch(value):
         return False
     return bool(_TOKEN_FORMAT.fullmatch(value) or _UUID.fullmatch(value)) or any(
@@ -78,12 +78,12 @@ def _is_token_and_no_id(value: str) -> bool:
 
 
 def in_task_variable(name: str, value: str) -> Iterator[str]:
-    """A task's `--env` often holds a commit or a UUID to work on, so such a value is a secret only by its name."""
+    """Like `in_variable`, but `--env` often holds a commit hash, which is a secret only if its name says so."""
     return in_variable(name, value, _is_token_and_no_id)
 
 
 def in_variable(name: str, value: str, is_token: Callable[[str], bool] = _is_token) -> Iterator[str]:
-    """The value if its name or its look says that it is a secret, and the secrets inside it."""
+    """The secrets inside a variable's value, and the whole value if its name or its form suggests a secret."""
     words = _words(name)
     yield from in_text(value, is_token)
     if _PATH.fullmatch(value):
@@ -113,14 +113,14 @@ def in_text(text: str, is_token: Callable[[str], bool] = _is_token) -> Iterator[
 
 
 def in_channel(url: str) -> Iterator[str]:
-    """Whoever has a channel's URL can post to it. Some services put a token where the host would be."""
+    """The whole URL, since anyone who has it can post, and its tokens, which some services put in place of a host."""
     yield url
     yield from in_text(url)
     yield from filter(_is_token, re.split(r"[/:@?#&=]", url))
 
 
 def in_settings(node: object, variables: Mapping[str, str], keys: tuple[str, ...] = ()) -> Iterator[str]:
-    """The secrets of a document like `config.json`. It need not be valid, since a mistake must not uncover them."""
+    """The secrets in a document like `config.json`. It need not be valid: a mistake in it must not expose them."""
     if isinstance(node, dict):
         for key, child in node.items():
             yield from in_settings(child, variables, (*keys, key))
@@ -144,7 +144,7 @@ def in_settings(node: object, variables: Mapping[str, str], keys: tuple[str, ...
 
 
 def _in_header(name: str, value: str) -> Iterator[str]:
-    """A gateway may give its key's header any name, so only a known header or plain words count as ordinary."""
+    """The secrets in an HTTP header. A key's header can have any name, so only known headers and words are exempt."""
     yield from in_variable(name, value)
     words = _words(name)
     if "COOKIE" in words:

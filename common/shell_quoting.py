@@ -1,7 +1,7 @@
 """Refuse a placeholder that a shell would not expand, or whose value would run as code.
 
-A placeholder runs as a variable, such as `${TICKWORK_VALUE_1}`. In single quotes that gives the variable's name. In a
-word that is itself a script, as after `sh -c` or `eval`, the value is read a second time, as code.
+A placeholder becomes a variable, such as `${TICKWORK_VALUE_1}`. In single quotes, the shell does not expand it. In a
+word that is itself a script, as after `sh -c` or `eval`, the shell parses the value a second time, as code.
 """
 
 import re
@@ -10,11 +10,11 @@ from functools import lru_cache
 
 from .errors import BadInput
 
-# These stand for placeholders in a script and in its words. No stored text has a NUL or a lone surrogate.
+# Sentinels for a placeholder that the shell expands, and for one that it does not. No stored text has these characters.
 _VALUE = "\0"
 _UNEXPANDED = "\ud800"
 _OUTPUT = "\ud801"
-"""What a command that was given a value has printed, as in `$(echo "{{name}}")`."""
+"""The sentinel for the output of a command that was given a value, as in `$(echo "{{name}}")`."""
 
 _IN_TEXT = r"""(?P<escaped> \\. ) | (?P<arithmetic> \$\( (?=\() | \$\[ ) | \$\( | \$\0 | ` """
 _TEXT_TOKEN = re.compile(rf"{_IN_TEXT} | .", re.VERBOSE | re.DOTALL)
@@ -30,7 +30,7 @@ _CODE_TOKEN = re.compile(
 _LINE_END = re.compile(r"(?<!\\)\n|\Z")
 _SUBSTITUTIONS = {"$(": ")", "<(": ")", ">(": ")", "(": ")", "`": "`"}
 
-# These patterns read the words of one command, each followed by a space.
+# These patterns match the words of one command, joined so that a space follows each word.
 _START = r"^ (?: (?: \w+=\S* | if|then|elif|else|while|until|do | [!{] | time|command|builtin|exec ) [ ] )*+"
 _WRAPPED = rf"""{_START} (?: (?:\S*/)?
     (?: sudo|doas|env|nice|ionice|nohup|setsid|stdbuf|timeout|flock|xargs|sshpass|docker|podman|kubectl|uv )
@@ -160,7 +160,7 @@ def _check_word(before: str, word: str, following: str) -> None:
 
 
 def _check_inner_script(script: str) -> None:
-    """The inner shell inherits the variable, and expands it."""
+    """Check a quoted script for another shell, which inherits the variable and does expand it."""
     _Reader(script.replace(_UNEXPANDED, _VALUE)).code()
 
 
@@ -170,13 +170,13 @@ class _Reader:
         self._position = 0
 
     def _next(self, tokens: re.Pattern[str], closer: str) -> re.Match[str] | None:
-        """None at the closer, or at the end of the script."""
+        """The next token, or None at the `closer` or the end of the script."""
         if found := tokens.match(self._script, self._position):
             self._position = found.end()
         return found if found and found[0] != closer else None
 
     def code(self, closer: str = "") -> bool:
-        """Check each command up to the closer. True if one of them was given a value."""
+        """Check each command up to the `closer`. True if any of them was given a placeholder's value."""
         commands = [command := _Command()]
         word: str | None = None
         goes_to = command.words
@@ -221,7 +221,7 @@ class _Reader:
         return token[-1]
 
     def text(self, closer: str = "") -> str:
-        """What stands in double quotes, in a here-document, or in the brackets of arithmetic."""
+        """Read the inside of double quotes, of a here-document, or of an arithmetic expression."""
         parts = []
         while found := self._next(_TEXT_TOKEN, closer):
             if found[0] == "(" and closer == ")":

@@ -1,4 +1,4 @@
-"""The time and the id that a new record gets. Code that decides takes the time as an argument."""
+"""Timestamps and ids for new records. Code that makes decisions takes the time as an argument instead."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def new_id(letter: str) -> str:
 
 
 def _uuids() -> list[str]:
-    """Made many at a time, because `uuid.uuid4` would be a fifth of the cost of storing a task."""
+    """Random version-4 UUIDs, made in bulk because `uuid.uuid4` would be a fifth of the cost of storing a task."""
     noise = os.urandom(_WIDTH * _AT_ONCE)
     text = bytearray(noise.translate(_DIGITS))
     text[_VARIANT_AT::_WIDTH] = noise[_VARIANT_AT::_WIDTH].translate(_VARIANTS)

@@ -25,11 +25,11 @@ class Template:
         self.names = [name.rstrip() for name in pieces[1::2]]
 
     def length(self, values: Sequence[str]) -> int:
-        """Of the message that `fill` would give, so that one which is too long is never built."""
+        """The length of what `fill` would return, so that a caller can refuse a huge message without building it."""
         return sum(map(len, values)) + sum(map(len, self.words))
 
     def fill(self, values: Sequence[str]) -> tuple[str, Spans]:
-        """`values` has one for each of `names`. Nothing is cut."""
+        """The message with one of `values` in place of each of `names`, and where each value is in it."""
         pieces, spans, start = [self.words[0]], [], len(self.words[0])
         for value, after in zip(values, self.words[1:], strict=True):
             if value:
@@ -40,7 +40,7 @@ class Template:
 
 
 def words_around(message: str, spans: Sequence[tuple[int, int]]) -> list[str]:
-    """The `words` of the template that was filled in to give this message."""
+    """The text between a message's inserted values, which is the `words` of its template."""
     edges = [0, *(edge for span in spans for edge in span), len(message)]
     return [message[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
@@ -58,7 +58,7 @@ def replace_spans(message: str, spans: Sequence[tuple[int, int]], replace: Calla
 
 
 def marked(text: str) -> str:
-    """Text from outside, as a model gets it."""
+    """Wrap untrusted text in the tag that tells a model it is data. A forged tag inside the text is escaped."""
     return f"<{OUTSIDE_TAG}>{_FORGED_TAG.sub('&lt;', text)}</{OUTSIDE_TAG}>"
 
 
@@ -81,7 +81,7 @@ def as_text(value: object) -> str:
 
 
 def as_key(text: str) -> str:
-    """One that is too long or empty ends in a hash."""
+    """The text as an item's key. If it is empty or too long, the key is its start and its hash."""
     from hashlib import sha256
 
     if 0 < len(text := clean(text)) <= NAME_CHARS:

@@ -1,11 +1,11 @@
-"""Make outside text safe to store and to show, keep it within a size, and word an amount of money."""
+"""Make untrusted text safe to store and show, shorten it, and summarize a program's error output."""
 
 import re
 
 CUT_MARK = "… [truncated]"
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|\r(?!\n)")
-# Reads what `failed_items`, `how_it_ended` and `exit_note` write. Stored errors have these words, so keep them.
+# Parses what `failed_items`, `how_it_ended` and `exit_note` write. Stored errors use this wording, so do not change it.
 _PROGRAM = re.compile(
     r"(?P<tally>[\d,]+ of [\d,]+ items failed\. )?"
     r"[^\n]*?(?:exited with code (?P<code>\d+)|was killed by signal (?P<signal>[^:\n]+)|\(exit code (?P<noted>\d+)\))"
@@ -27,9 +27,9 @@ def clean(text: str) -> str:
 
 
 def visible(text: str) -> str:
-    r"""Write out controls and bidi overrides, as in `\u001b`, so that they cannot steer a terminal or reorder a line.
+    r"""Escape control characters and bidi overrides, as in `\u001b`, so they cannot drive a terminal or reorder text.
 
-    Tabs and line ends stay. JSON and TOML read such an escape back, so encoded output loses nothing.
+    Tabs and line ends stay. JSON and TOML decode such an escape, so output in those formats loses nothing.
     """
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
@@ -44,7 +44,7 @@ def one_line(text: str, limit: int, mark: str = CUT_MARK) -> str:
 
 
 def dollars(amount: float) -> str:
-    """An amount below a cent must not read as nothing."""
+    """Format an amount, with extra digits below a cent so that it does not read as zero."""
     if 0 < amount < 0.0001:
         return "<$0.0001"
     return f"${amount:.4f}" if 0 < amount < 0.01 else f"${amount:,.2f}"
@@ -55,7 +55,7 @@ def failed_items(failed: int, total: int) -> str:
 
 
 def how_it_ended(code: int) -> str:
-    """`code` is negative for a signal. What the program printed may follow after a colon."""
+    """Describe an exit `code`, which is negative for a signal. The caller may add a colon and the program's output."""
     if code >= 0:
         return f"exited with code {code}"
     from signal import strsignal
@@ -73,7 +73,7 @@ def uncoloured(output: str) -> str:
 
 
 def last_words(error: str, limit: int) -> str:
-    """One line. For a program, that is its exit code and the line that gives the cause. Other errors begin with it."""
+    """An error in one line: a program's exit code and the line with the cause, or the start of any other error."""
     if not (lead := _PROGRAM.match(error := uncoloured(error))):
         return one_line(error, limit, "…")
     code = lead["code"] or lead["noted"]
@@ -83,7 +83,7 @@ def last_words(error: str, limit: int) -> str:
 
 
 def last_lines(error: str, most: int) -> str:
-    """An error's first line and its last ones. For a program: how it ended, then the cause and what came last."""
+    """An error's first line and its last `most`. For a program, the line with the cause is always among them."""
     if not (lead := _PROGRAM.match(error := uncoloured(error))):
         first, *lines = error.strip().split("\n")
         return "\n".join([first + " …" * (len(lines) > most), *lines[-most:]])
@@ -97,18 +97,18 @@ def last_lines(error: str, most: int) -> str:
 
 
 def only_signs_off(printed: str) -> bool:
-    """Whether a program has printed no more than that something else failed, as make does."""
+    """Whether the output only says that a subcommand failed, as make's `*** [all] Error 1` does."""
     return all(map(_SIGN_OFF.match, uncoloured(printed).strip().splitlines()))
 
 
 def _printed_lines(printed: str) -> list[str]:
-    """At least one. A closing bracket, a row of dashes or a frame of a stack says nothing."""
+    """The informative lines, at least one. Stack frames and lines of mere punctuation are dropped."""
     lines = [line.rstrip() for line in printed.splitlines()]
     return [line for line in lines if re.search(r"\w", line) and not _NOISE.match(line)] or lines[-1:]
 
 
 def _cause_in(lines: list[str]) -> int:
-    """The latest of the last lines that names an error, or else the last one that is more than a sign-off."""
+    """The index of the last line near the end that names an error, or else of the last that is no `_SIGN_OFF`."""
     latest = [n for n in reversed(range(len(lines))[-_CAUSE_WITHIN:]) if not _SIGN_OFF.match(lines[n])]
     return next((n for n in latest if _NAMES_ERROR.search(lines[n])), latest[0] if latest else len(lines) - 1)
 
@@ -118,6 +118,6 @@ def _end_of(line: str, limit: int) -> str:
 
 
 def without_output(error: str) -> str:
-    """How a program ended, without what it printed. Any other error is given whole."""
+    """How a program ended, without what it printed. Any other error is returned whole."""
     lead = _PROGRAM.match(error)
     return lead[0].rstrip() if lead else error

@@ -1,4 +1,4 @@
-"""The Python API for asyncio. Each call is `Scheduler`'s own, made on another thread."""
+"""The Python API for asyncio. Each method calls the `Scheduler` method of the same name on another thread."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -24,7 +24,7 @@ _ITEMS_AT_ONCE = 200
 
 
 class Threads:
-    """Waits have threads of their own, so that they never hold up a quick call."""
+    """Two thread pools, one for quick calls and one for long waits, so that a wait never delays a quick call."""
 
     def __init__(self) -> None:
         self.calls = ThreadPoolExecutor(_CALLS_AT_ONCE, "tickwork-call")
@@ -35,7 +35,7 @@ class Threads:
         return await asyncio.wrap_future(self.calls.submit(copy_context().run, work))
 
     async def wait(self, scheduler: Scheduler, work: Callable[[], T]) -> T:
-        """If this is cancelled, so is the wait that `work` is in. Turns that it was running are queued again."""
+        """Run blocking `work`. Cancelling this coroutine ends its wait, and requeues the turns that it was running."""
         own = Cancellation()
 
         def block() -> T:
@@ -47,7 +47,8 @@ class Threads:
 
         self._waiting.add(own)
         try:
-            # Starting a thread waits for it to run, which among many busy ones would hold up the loop.
+            # `submit` blocks until a new thread has started, which is slow among many busy ones, so keep it off the
+            # loop.
             waiting = await self.call(partial(self._waits.submit, copy_context().run, block))
             return await asyncio.wrap_future(waiting)
         finally:
@@ -88,7 +89,7 @@ def _iterate(
 
 
 class AsyncScheduler:
-    """`Scheduler`, with calls to await. Cancelling ends a wait. Any other call that has begun is finished."""
+    """`Scheduler`, with calls to await. Cancelling ends a wait. Any other call that has begun runs to its end."""
 
     def __init__(self, state_dir: str | Path | None = None) -> None:
         self._threads = Threads()
@@ -113,7 +114,7 @@ class AsyncScheduler:
     async def serving(self) -> AsyncIterator[Self]:
         """Fire schedules for as long as the block lasts. If it is cancelled, running turns are queued again at once."""
         scheduler, stack = await self._scheduler(), ExitStack()
-        # One thread, so that the end follows the start even if the start was cancelled.
+        # Use one thread, so that the exit runs after the entry even if the entry was cancelled.
         thread = ThreadPoolExecutor(1, "tickwork-serving")
         hurry, context = Cancellation(), copy_context()
         context.run(cancellation.current.set, hurry)

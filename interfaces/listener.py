@@ -36,7 +36,7 @@ _FIXES = {
 
 
 def _gate(context: HttpContext, loopback_name: str | None, error_page: ErrorPage) -> Middleware:
-    """`loopback_name` is the `--host` of a loopback bind, and None on any other."""
+    """The checks before every route. `loopback_name` is the `--host` of a loopback bind, and otherwise None."""
 
     async def refuse(request: web.Request, error: TickworkError | HttpError) -> web.Response:
         in_browser = "text/html" in request.headers.get("Accept", "") and not request.path.startswith("/api/")
@@ -46,7 +46,7 @@ def _gate(context: HttpContext, loopback_name: str | None, error_page: ErrorPage
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         only_reads.set(request.method in ("GET", "HEAD"))
         try:
-            # A webhook's secret is its proof, whatever name a tunnel or a proxy gives this server.
+            # A webhook with a secret authenticates itself, so it may arrive under a tunnel's or a proxy's host name.
             if not _has_own_secret(context, request):
                 if loopback_name:
                     _check_host(request, loopback_name)
@@ -72,7 +72,7 @@ def _gate(context: HttpContext, loopback_name: str | None, error_page: ErrorPage
 async def _refuse_odd_expect(
     handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], request: web.BaseRequest
 ) -> web.StreamResponse:
-    """aiohttp answers this header before any middleware, and with a 500 if it is not UTF-8."""
+    """Refuse a bad Expect header. aiohttp handles it before any middleware, with a 500 if it is not UTF-8."""
     if request.headers.get("Expect", "").lower() in ("", "100-continue"):
         return await handler(request)
     return failure(BadInput("The Expect header can only be 100-continue. Leave it out."))
@@ -85,7 +85,7 @@ def _has_own_secret(context: HttpContext, request: web.Request) -> bool:
 
 
 def _check_host(request: web.Request, loopback_name: str) -> None:
-    """A page on the web can point its own name at 127.0.0.1, and then read what this server answers."""
+    """Prevent DNS rebinding, in which a website points its own name at 127.0.0.1 to read this server's responses."""
     host = request.headers.get("Host", "localhost")
     with suppress(ValueError):
         name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
@@ -106,7 +106,7 @@ def _check_route(request: web.Request) -> None:
 
 
 async def _receive(request: web.Request) -> None:
-    """aiohttp keeps the body for the handler, and counts its size after decompression."""
+    """Read the body within the limits. aiohttp caches it for the handler, and counts its size after decompression."""
     too_large = HttpError(413, "too_large", f"The body is larger than {limits.BODY_BYTES:,} bytes. Send less.")
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise too_large
@@ -165,7 +165,7 @@ def _make_app(context: HttpContext, loopback_name: str | None) -> web.Applicatio
 
 @contextmanager
 def listening(context: HttpContext, host: str, port: int) -> Iterator[str]:
-    """Answer requests on another thread, and give the URL at which this machine can make them."""
+    """Serve on another thread, and yield the URL at which this machine reaches the server."""
     with _bind(host, port) as sock, asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         address, port = sock.getsockname()[:2]
         app = _make_app(context, host if ip_address(address).is_loopback else None)
@@ -194,7 +194,7 @@ def _bind(host: str, port: int) -> socket.socket:
         fix = _FIXES.get(getattr(error, "errno", 0), "Give --host an address of this machine.")
         raise BadInput(f"Cannot listen on {quote(host)}, port {port}: {cause}. {fix}") from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Connections inherit this, so the system drops a client that stops taking its answer.
+        # Accepted sockets inherit this option, so the kernel drops a client that stops reading its response.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.SLOW_CLIENT_S * 1000)
     return sock
 

@@ -1,4 +1,4 @@
-"""The `Scheduler` that programs import. It joins the service to the Telegram chat, which is built on the service."""
+"""The public `Scheduler`: the service plus the Telegram handler, which the service itself may not import."""
 
 from ..scheduler import service
 from .telegram import answer

@@ -8,7 +8,7 @@ from ..scheduler.schedules.times import format_local
 from ..scheduler.service import Scheduler, chat_handler, request_in_words, task_named_in
 from .wording import against_budget, tally
 
-# Every program imports this file, so the Bot API's client is loaded only once an update comes.
+# `import tickwork` loads this file, so the Bot API's client is imported only once an update comes.
 if TYPE_CHECKING:
     from ..scheduler.reports.telegram import Incoming, Update
 
@@ -42,7 +42,7 @@ def _decide(scheduler: Scheduler, data: str) -> str:
 
 
 def _continue(scheduler: Scheduler, report: "Incoming", text: str) -> str:
-    """The task's id is read from the report's own text, so a reply to an old report works too."""
+    """Reply to the report's task. Its id is read from the report's own text, so a reply to an old report works too."""
     task_id = task_named_in(report.text or report.caption) if report.is_written_by_bot() else None
     if not task_id:
         return _NOT_A_REPORT

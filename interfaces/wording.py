@@ -21,7 +21,7 @@ def tally(counts: Mapping[Any, int]) -> str:
 
 
 def what_runs_did(kind: str) -> str:
-    """For a kind of entry in the inbox."""
+    """The past-tense verb for a kind of inbox entry, as in `3 replied`."""
     return _WHAT_RUNS_DID.get(kind, kind)
 
 

@@ -1,1 +1,1 @@
-"""Count: every Prometheus series, declared once."""
+"""Every Prometheus series, declared once."""

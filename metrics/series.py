@@ -76,7 +76,7 @@ class _Gauges(Collector):
         yield _gauge("task_last_success_timestamp_seconds", "When a named recurring task last succeeded.", "task", last)
         yield _gauge("task_next_slot_timestamp_seconds", "When a named recurring task fires next.", "task", upcoming)
 
-        # A worker takes its CPU time with it when it leaves, and Prometheus would read that fall as a restart from 0.
+        # The sum falls when a worker exits, which Prometheus would read as a counter reset. So add only the rises.
         self._cpu_total += max(0.0, now.worker_cpu_seconds - self._cpu_seen)
         self._cpu_seen = now.worker_cpu_seconds
         yield CounterMetricFamily("tickwork_worker_cpu_seconds", "CPU time of all workers.", value=self._cpu_total)
@@ -90,7 +90,7 @@ def _gauge(name: str, text: str, label: str, values: Iterable[tuple[str, float]]
 
 
 class _AgentSeries(NamedTuple):
-    """Looked up once, because `labels()` costs more than the counting does."""
+    """One agent's series, cached because `labels()` costs more than the counting does."""
 
     runs: dict[str, Counter]
     duration: Histogram
@@ -101,7 +101,7 @@ class _AgentSeries(NamedTuple):
 
 
 class _Registry(CollectorRegistry):
-    """Leaves out the `_created` twin of each counter. The library's own switch would reach the whole process."""
+    """Leaves out each counter's `_created` series. The library's own switch would affect the whole process."""
 
     def collect(self) -> Iterator[Metric]:
         for family in super().collect():
@@ -151,7 +151,7 @@ class Metrics:
         self.know_agents([*agents, OTHER])
 
     def know_agents(self, names: Iterable[str]) -> None:
-        """Agents that are no longer named keep their series, since their turns may still be in flight."""
+        """Add series for new agents. A removed agent keeps its series, since its turns may still be running."""
         for name in [name for name in names if name not in self._agents]:
             self._agents[name] = _AgentSeries(
                 {outcome: self._agent_runs.labels(name, outcome) for outcome in self._runs},
@@ -186,7 +186,7 @@ class Metrics:
             series.duration.observe(max(0.0, seconds))
 
     def used(self, agent: str, input_tokens: int, output_tokens: int, cost_usd: float | None) -> None:
-        """The numbers come from a model's server, and a counter raises on one below zero."""
+        """Count a call's usage. A server may report a negative number, on which a counter would raise."""
         series = self._agents.get(agent) or self._agents[OTHER]
         series.input_tokens.inc(max(0, input_tokens))
         series.output_tokens.inc(max(0, output_tokens))
@@ -202,7 +202,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def write_textfile(self, path: str | PathLike[str]) -> None:
-        """Replaces the file in one step, so the node exporter never reads half of it."""
+        """Replaces the file atomically, so the node exporter never reads half of it."""
         write_to_textfile(fspath(path), self._registry)
 
 

@@ -1,4 +1,4 @@
-"""What the leader knows at the moment of a scrape. Importing it does not load prometheus-client."""
+"""The leader's state at the moment of a scrape. This module does not import prometheus-client."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class NamedTask(Struct):
 
 
 class LimiterReading(Struct):
-    """`limit` is what sets its pace, from a fixed set of words."""
+    """One limiter's state. `limit` is the kind of limit that sets its pace, from a fixed set of labels."""
 
     calls_per_second: float = 0.0
     in_flight: int = 0

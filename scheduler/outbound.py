@@ -18,9 +18,9 @@ def request(
     most: int,
     direct: bool = False,
 ) -> tuple[int, bytes]:
-    """The status, and at most `most` bytes of the answer. With a `body` it is a POST.
+    """GET, or POST if there is a `body`. Returns the status and up to `most` bytes of the response.
 
-    A key may be in the headers or the URL, so headers follow no redirect, and loopback is reached with no proxy.
+    The headers or the URL may hold a key, so headers are dropped on a redirect, and loopback bypasses any proxy.
     """
     asked = urllib.request.Request(url, body)
     for name, value in headers.items():
@@ -36,7 +36,7 @@ def request(
 
 
 def form(fields: Mapping[str, str], file_field: str, file_name: str, content: str) -> tuple[dict[str, str], bytes]:
-    """The headers and body that upload a text file. Names are not escaped, so they must be the caller's own."""
+    """The headers and multipart body that upload a text file. Names are not escaped, so they must be trusted."""
     boundary = os.urandom(16).hex()
     parts = [f'name="{name}"\r\n\r\n{value}' for name, value in fields.items()]
     parts.append(f'name="{file_field}"; filename="{file_name}"\r\nContent-Type: text/plain\r\n\r\n{content}')

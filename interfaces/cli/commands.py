@@ -57,17 +57,17 @@ COMMANDS = {
     "mcp": "servers:mcp",
     "completion": "terminal:completion",
 }
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
+# The exit codes that a shell reports for a program killed by SIGINT or SIGPIPE.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
 class PipeClosed(Exception):
-    """Carries a `BrokenPipeError` past click, whose exit 1 would mean bad input or a failed run."""
+    """Carries a `BrokenPipeError` past click, which would exit 1: our code for bad input or a failed run."""
 
 
 class LazyGroup(click.Group):
-    """`places` gives each command as `module:name`. `elsewhere` lists another group's commands, for suggestions."""
+    """Imports a command on first use. `places` has each as `module:name`. `elsewhere` has hints for wrong names."""
 
     def __init__(self, *, places: Mapping[str, str], elsewhere: Mapping[str, str] = {}, **settings: Any) -> None:
         super().__init__(**settings)
@@ -101,7 +101,7 @@ class LazyGroup(click.Group):
 
 
 def _take_state_dir(command: click.Command) -> click.Command:
-    """Let `--state-dir` stand after this command, and after each command under it."""
+    """Add the `--state-dir` option to this command and to all of its subcommands."""
     if not any(param.name == "state_dir" for param in command.params):
         option = click.Option(
             ["--state-dir"],

@@ -20,7 +20,7 @@ from ..wording import excerpt
 from .terminal import Invocation, hint, printable
 
 _VALUE_CHARS = 300
-# What each action is called when it is done, and in a dry run.
+# The word for each action after a real run, and in a dry run.
 _ACTIONS = {
     "create": ("created", "to create"),
     "update": ("updated", "to update"),

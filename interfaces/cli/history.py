@@ -86,7 +86,7 @@ def _run_rows(scheduler: Scheduler, part: list[Run]) -> list[list[str]]:
 
 
 def _run_row(run: Run, name: str | None) -> list[str]:
-    """To leave a terminal room for the reply, a name replaces the id, and attempt 1 is not shown."""
+    """A row of `task runs`. To leave room for the reply, a terminal shows the name or the id, and omits attempt 1."""
     brief = on_terminal()
     task = [excerpt(name or id_cell(run.task_id), _NAME_CHARS), "-"] if brief else [run.task_id, name or "-"]
     attempt = "-" if brief and run.attempt <= 1 else str(run.attempt)
@@ -124,7 +124,7 @@ def results(invocation: Invocation, group: str, as_csv: bool, output: str | None
         count = invocation.scheduler.write_results(group, output)
         hint(f"Wrote {count:,} row{'s' * (count != 1)} to {output}.")
     elif as_csv:
-        # CSV has no escapes, so only a terminal gets control characters written out.
+        # CSV cannot escape control characters, so they are made visible only on a terminal.
         shown = printable if on_terminal() else str
         for line in invocation.scheduler.results_csv(group):
             click.echo(shown(line).encode(), nl=False)
@@ -169,7 +169,7 @@ def show_logs(invocation: Invocation, ref: str, follow: bool) -> None:
 
 
 class _Printer:
-    """The steps and the output go to standard output, and what is said about them to standard error."""
+    """Prints logs: steps and output to standard output, and titles and outcomes to standard error."""
 
     def __init__(self) -> None:
         self.run_id: str | None = None
@@ -202,7 +202,7 @@ class _Printer:
         hint(text)
 
     def _print(self, entry: logs.Printed) -> None:
-        """An agent's own output needs a title only after something else."""
+        """Print output, with a title if its source has changed. An agent's own output needs none at the start."""
         if entry.source != self._source and (self._source or entry.source not in _TITLES):
             self.say(_TITLES.get(entry.source, f"The {entry.source} command:"))
         self._source, self._in_line = entry.source, not entry.text.endswith("\n")

@@ -64,10 +64,10 @@ def inbox(invocation: Invocation, clear: bool, limit: int, as_json: bool) -> Non
     else:
         hint("Nothing new.")
     if not as_json:
-        # A quiet night may only mean that nothing could run.
+        # An empty inbox may only mean that nothing could run, so say what is in the way.
         for obstacle in obstacles.current(scheduler):
             hint(obstacle.text)
-    # Replies come last. Anything else past the limit must be listed before it counts as seen.
+    # Past the limit, --clear marks only plain replies as seen. Anything else must be listed first.
     clears_all = clear and page.safe_mark == page.mark
     if page.more:
         counts = (f"{kind}: {overview.counted(count)}" for kind, count in page.counts.items())
@@ -183,7 +183,7 @@ def deny(invocation: Invocation, ref: str, reason: str | None) -> None:
 
 def _describe_approval(scheduler: Scheduler, approval: Approval) -> str:
     task = scheduler.get(approval.task_id)
-    # As JSON, so that a line break in an argument cannot pass for a line of ours.
+    # Print values as JSON, so that a line break in an argument cannot forge a line of this listing.
     arguments = [f"  {name}: {msgspec.json.encode(value).decode()}" for name, value in approval.arguments.items()]
     lines = [
         f"{task.name or task.id} asks to {request_in_words(approval)}, until {format_local(approval.expires_at)}",

@@ -44,7 +44,7 @@ def serve(invocation: Invocation, host: str, port: int, given_key: str | None) -
     daemon.log_broken_webhooks()
     context = HttpContext(daemon, access.api_key(invocation.state_dir, given_key))
     if url := daemon.run(partial(listening, context, host, port)):
-        # A SIGHUP would kill the new version before it has its handler, and systemd would take that for a clean exit.
+        # A SIGHUP would kill the new version before it installs its handler, and systemd would see a clean exit.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         invocation.close()
         same_port = [] if port else ["--port", url.rpartition(":")[2]]
@@ -70,10 +70,10 @@ def open_page(invocation: Invocation, no_browser: bool) -> None:
         raise TickworkError(NO_SCHEDULER)
     if not url:
         raise TickworkError("There is no page yet. Start `tickwork serve`, or give it a moment if it is starting.")
-    # With no desktop, `webbrowser` would take over the terminal with a text browser, and use up the link.
+    # With no desktop, `webbrowser` would start a text browser in this terminal, and use up the one-time link.
     desktop = sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
     opens = desktop and not no_browser
-    # Other users of the machine can read a browser's arguments.
+    # Other local users can read a browser's command line, so a link passed there works only for this user.
     links = access.links(invocation.state_dir, os.getuid() if opens else None)
     click.echo(link := f"{url}/sign-in?pass={links.issue(now_ms())}")
     hint(f"The link signs one browser in, and lapses in {format_duration(access.LINK_MS)}.")

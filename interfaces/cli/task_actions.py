@@ -92,8 +92,8 @@ def _run_one(scheduler: Scheduler, task: Task, again: bool, as_json: bool) -> No
 
 
 def await_outcome(scheduler: Scheduler, wait: Callable[[str], Task], task_id: str, as_json: bool = False) -> None:
-    """The task is printed however the wait ends, since a script needs the id of one that is still queued."""
-    # On a terminal, the printed task has the cause and the chain. Beside JSON, those go to standard error.
+    """Wait, print the task, and raise if it failed. It is printed even if the wait fails: a script needs its id."""
+    # On a terminal, the printed task includes the error and the chain. With JSON, those go to standard error.
     shown = is_for_people(as_json)
     try:
         task = wait(task_id)
@@ -128,7 +128,7 @@ def _hint_outcome(scheduler: Scheduler, task: Task) -> None:
     for last in scheduler.runs(task.id, limit=1).items:
         for warning in last.warnings:
             hint(f"Warning: {warning}")
-        # A slot that merely passed is recorded as skipped too, but has no worker.
+        # A slot that only went by is also recorded as skipped, but has no worker. Mention only a guard's skip.
         if last.outcome == "skipped" and (last.worker_pid or task.status == "completed"):
             hint(f"The turn was skipped. {last.error}")
 
@@ -168,7 +168,7 @@ def _about_group(scheduler: Scheduler, name: str) -> str:
 
 
 def print_group_change(scheduler: Scheduler, name: str, verb: str, count: int, as_json: bool, **more: object) -> None:
-    """`verb` is also the name of the count in JSON."""
+    """Say how many of a group's tasks changed. In JSON, `verb` is the name of that count."""
     if is_for_people(as_json):
         click.echo(f"{verb.capitalize()} {count:,} task{'s' * (count != 1)}.\n{_about_group(scheduler, name)}")
     else:
@@ -185,7 +185,7 @@ def progress_bar() -> Iterator[Callable[[Standing], None] | None]:
     from rich.table import Column
 
     figures = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
-    # Drawn from the callback and not from a thread, since this process may go on to start workers.
+    # Redraw from the callback and not from a thread, since this process may go on to start workers.
     with progress.Progress(
         progress.BarColumn(bar_width=16),
         figures,

@@ -59,7 +59,7 @@ _CAP = "maxTotalUsd"
 
 
 class Flag(Struct, frozen=True):
-    """`field` is the JSON name, and `metavar` also says how the value is read. A flag with none is a switch."""
+    """`field` is the flag's JSON name. `metavar` also selects how the value is parsed, and is None for a switch."""
 
     name: str
     field: str
@@ -227,7 +227,7 @@ def given_message(flags: Mapping[str, Any], argument: str | None) -> str | None:
 
 
 def _read_message(file: IO[bytes]) -> str:
-    """Line ends become `\\n`, since a shell would take a carriage return for part of a word."""
+    r"""Read a message file. Line ends become `\n`, since a shell would take a carriage return for part of a word."""
     most_bytes = 8 * MESSAGE_CHARS  # CRLF takes 8 bytes in UTF-32
     data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
@@ -306,7 +306,7 @@ def create(invocation: Invocation, /, text: str | None, file: str | None, as_jso
         if waits := due and not detach and not paused and scheduler.runs_on_create():
             scheduler.require_same_settings(fields.get("agent"))
         task = scheduler.create(fields, start=not detach)
-    # A follower is waited for only if its parents have ended already.
+    # Wait for a follower only if its parents have already ended.
     if waits and not (task.after and (task.recurring or task.status in ENDED or _has_live_parent(scheduler, task))):
         from .task_actions import await_outcome
 
@@ -409,7 +409,7 @@ def _changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _new_time(flags: dict[str, Any]) -> dict[str, object]:
-    """--when, --cron and --tz go to the edit as they are, since it reads them in each task's own zone."""
+    """The change of schedule. --when and --cron get no default zone here, so that each task keeps its own."""
     given = {flag.field: value for flag in _SCHEDULE_FLAGS if (value := flags[_variable(flag)]) is not None}
     if given.keys() <= {"when", "tz"}:
         return given

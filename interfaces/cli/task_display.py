@@ -38,7 +38,7 @@ from .terminal import (
 
 _ORDERS = "newest, oldest, name, next (by next run) or last (by last run)."
 _GROUP_STATUSES: tuple[Status, ...] = ("pending", "paused", "failed", "blocked", "completed", "cancelled")
-"""The most pressing first, since a group shows as the first that it has, and a terminal may cut off the last."""
+"""Most urgent first: a group's row shows the first status that it has, and a terminal may cut off the last."""
 _MESSAGE_CHARS = 200
 _ERROR_LINES = 8
 _ITEMS = 20
@@ -98,7 +98,7 @@ def _print_rows(scheduler: Scheduler, items: list[Task | Folded]) -> None:
 
 
 def _group_row(scheduler: Scheduler, group: Folded) -> list[str]:
-    """Its NEXT cell is that of its oldest pending task."""
+    """A group's row of the list. The NEXT cell is that of its oldest pending task."""
     counts = {status: group.counts[status] for status in _GROUP_STATUSES if status in group.counts}
     pending = listing.browse(scheduler, group=group.name, status=["pending"], sort="oldest", limit=1).items
     upcoming = next((_upcoming(task) for task in pending if isinstance(task, Task)), "-")
@@ -122,7 +122,7 @@ def _schedule(task: Task, names: Mapping[str, str | None]) -> str:
 
 
 def _without_local_zone(schedule: Schedule | None) -> Schedule | None:
-    """A terminal has no room for a zone that goes without saying."""
+    """Drop a cron schedule's zone if it is this machine's, to save width on a terminal."""
     with suppress(BadInput):  # This machine's zone may have no name.
         if isinstance(schedule, Cron) and schedule.tz == zones.resolve(None):
             return Cron(schedule.expression)

@@ -34,7 +34,7 @@ _TEXT_CHARS = 100
 
 
 def printable(text: str) -> str:
-    """A reply or a message must not be able to steer the terminal."""
+    """Strip colours and escape control characters, so that untrusted text cannot control the terminal."""
     return visible(uncoloured(text).replace("\r\n", "\n"))
 
 
@@ -51,7 +51,7 @@ def print_json(value: object) -> None:
 
 
 def print_json_list(values: Iterable[object], within: Callable[[list[object]], object] = lambda found: found) -> None:
-    """What `print_json(within(list(values)))` prints, a value at a time. The list must come last in `within`."""
+    """Stream the output of `print_json(within(list(values)))`. The list must be the last value in `within`'s result."""
 
     def pieces() -> Iterator[bytes]:
         head, _, tail = _indented(within([None])).rpartition(b"null")
@@ -82,7 +82,7 @@ def _print_pieces(pieces: Iterable[bytes]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """On a terminal, a column of nothing but dashes is left out, and those after the first are cut to fit."""
+    """On a terminal, columns with only dashes are left out, and all but the first column are cut to fit the width."""
     cells = [list(header), *([flat(cell) for cell in row] for row in rows)]
     if rows and on_terminal():
         used = [any(cell != "-" for cell in column) for column in zip(*rows, strict=True)]
@@ -120,12 +120,12 @@ def short_id(whole: str) -> str:
 
 
 def id_cell(task_id: str) -> str:
-    """Commands take the start of an id, so a terminal's width goes to the other columns."""
+    """The id, shortened on a terminal to leave room for other columns. Commands accept the short form."""
     return short_id(task_id) if on_terminal() else task_id
 
 
 def time_cell(ms: int) -> str:
-    """A terminal has less room, so there a time of this year is short, as in `Jan 4 09:00`."""
+    """The time, shortened on a terminal if it is in this year, as in `Jan 4 09:00`."""
     moment, now = times.local_time(ms), times.local_time(now_ms())
     if on_terminal() and moment.year == now.year:
         return f"{moment:%H:%M:%S}" if moment.date() == now.date() else f"{moment:%b} {moment.day} {moment:%H:%M}"
@@ -137,7 +137,7 @@ def error_lines(error: str, category: str | None, most: int) -> str:
 
 
 def item_lines(items: "Items", ref: str) -> Iterator[str]:
-    """The items of the --each task `ref`, each by its input."""
+    """A line for each item of the --each task `ref`, with its input and its outcome."""
     yield f"Items: {tally(items.counts)}."
     for item in items.first:
         said = (
@@ -155,7 +155,7 @@ def with_category(error: str, category: str | None) -> str:
 
 
 def wrapped(text: str, title: str) -> str:
-    """Each line is indented past the title, so that none can pass for one of ours. A terminal's are folded to fit."""
+    """Put `title` before the text and indent later lines, so the text cannot forge a title. Wraps on a terminal."""
     lines = printable(text.strip("\n").rstrip()).expandtabs().split("\n")
     if on_terminal():
         from shutil import get_terminal_size
@@ -171,7 +171,7 @@ def text_cell(text: str) -> str:
 
 
 def print_steps(steps: Iterable[Step]) -> None:
-    """Later lines are indented, so that a reply cannot pass for another step."""
+    """Print each step under its role. Later lines are indented, so that a reply cannot forge another step."""
     for step in steps:
         said = [(step.role, step.content)] if step.content or not step.tool_calls else []
         for label, text in [*said, *(("call", f"{call.name} {call.arguments}") for call in step.tool_calls)]:
@@ -265,7 +265,7 @@ def _offer(
 
 
 def _is_one_word(text: str) -> bool:
-    """Bash pastes a completion unquoted, and a name may have been chosen by a model or a webhook."""
+    """Whether the text is safe to complete. Bash pastes it unquoted, and a model or a webhook may have chosen it."""
     return not text.startswith("-") and all(char.isalnum() or char in "-_./" for char in text)
 
 
@@ -275,7 +275,7 @@ in_session = click.option("--session", metavar="ID", shell_complete=complete_ses
 
 
 def id_or_group(ref: str | None, group: str | None) -> str:
-    """Whichever was given. Both, or neither, is an error."""
+    """The task's id or the group's name, of which exactly one must be given."""
     given = [each for each in (ref, group) if each is not None]
     if len(given) != 1:
         raise click.UsageError("Give either a task's ID or --group NAME.")
@@ -283,7 +283,7 @@ def id_or_group(ref: str | None, group: str | None) -> str:
 
 
 def session_id(scheduler: Scheduler, typed: str | None) -> str | None:
-    """The value of --session, which is always a whole id."""
+    """Check the value of --session, which must be a whole id and not the start of one."""
     if typed is not None:
         with naming({"sessionId": "--session"}):
             scheduler.require_whole_session_id(readable(typed, "--session"))
@@ -296,7 +296,7 @@ def duration(text: str, flag: str) -> int:
 
 
 def readable(text: str, flag: str) -> str:
-    """Storing would replace such bytes, and a shell task would then run another command than was typed."""
+    """Refuse bytes that are not text. The store would replace them, and a shell task would run a different command."""
     if clean(text) != text:
         raise BadInput(f"{flag} has bytes that are not text in this terminal's encoding. Convert them to UTF-8.")
     return text
@@ -308,7 +308,7 @@ def split_commas(values: tuple[str, ...]) -> list[str]:
 
 @contextmanager
 def naming(flags: Mapping[str, str]) -> Iterator[None]:
-    """The scheduler's errors speak of JSON fields. `flags` gives the flag that the user typed for each."""
+    """Reword the scheduler's errors, which name JSON fields, to name the user's flags. `flags` maps field to flag."""
     try:
         yield
     except TickworkError as error:

@@ -92,7 +92,7 @@ def try_change(invocation: Invocation, /, ref: str | None, group: str | None, as
 
 
 def _print_differences(trial: Trial, key: str, column: str | None) -> None:
-    """Where a candidate disagrees. With nothing to agree with, a lone candidate's replies are all shown."""
+    """Print the cases on which a candidate disagrees or fails. A lone candidate with no reference has all printed."""
     rows = []
     for cases in zip(*(each.cases for each in trial.candidates), strict=True):
         first, replies = cases[0], {(each.reply or "").strip() for each in cases if each.status != "untried"}

@@ -1,4 +1,4 @@
-"""What every route is built from: its declaration, its way to the store, and its JSON answer or error."""
+"""What the routes share: their declaration, the threads that reach the store, and JSON responses and errors."""
 
 import asyncio
 import re
@@ -58,7 +58,7 @@ class Failure(Record, omit_defaults=True):
 
 
 class HttpError(Exception):
-    """An error that only HTTP has."""
+    """An error of the HTTP layer itself, with no counterpart among the scheduler's errors."""
 
     def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
@@ -66,7 +66,7 @@ class HttpError(Exception):
 
 
 def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    """`value` may be JSON already, as bytes or as a stream of them."""
+    """A JSON response. `value` may be encoded already, as bytes or as a stream of bytes."""
     body = value if isinstance(value, bytes | AsyncIterator) else msgspec.json.encode(value)
     headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", **(headers or {})}
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
@@ -84,7 +84,7 @@ def failure(error: TickworkError | HttpError) -> web.Response:
 
 
 class HttpContext:
-    """Reads have threads of their own, since a writer may wait half a minute for another process's lock."""
+    """What handlers share. Reads have their own threads, since a write may wait 30 s for another process's lock."""
 
     def __init__(self, daemon: Daemon, key: str) -> None:
         self.daemon = daemon
@@ -103,7 +103,7 @@ class HttpContext:
         return await asyncio.wrap_future(self._submit(pool, partial(function, *args, **kwargs)))
 
     async def wait(self, wait: RunRequest) -> Drain:
-        """Wait for the work while holding no thread. A hold, an approval or the service's end raises `Waiting`."""
+        """Wait for a run request without occupying a thread. A hold, an approval or a shutdown raises `Waiting`."""
         entering = self._submit(self._writers, wait.__enter__)
         try:
             await asyncio.wrap_future(entering)
@@ -116,7 +116,7 @@ class HttpContext:
             self._writers.submit(_leave, entering)
 
     def close(self) -> None:
-        """If a run request is left in the store, the next leader removes it."""
+        """Stop the threads. If that leaves a run request in the store, the next leader removes it."""
         for pool in (self._readers, self._writers):
             pool.shutdown(cancel_futures=True)
 
@@ -127,7 +127,7 @@ class HttpContext:
                 raise Waiting(f"The service is stopping. {await self._read(wait.still_queued)}")
             if asks := await self._read(partial(obstacles.only_approvals_left, wait)):
                 raise Waiting(f"{asks}\n{await self._read(wait.still_queued)}")
-            # An answer is late by a tenth of the wait at most, and a long wait costs one query a second.
+            # Back off: the response is late by at most a tenth of the wait, and a long wait polls once a second.
             await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 10, 1))
 
     async def _read(self, function: Callable[[], T]) -> T:
@@ -146,7 +146,7 @@ class HttpContext:
 
 
 def _leave(entering: Future[RunRequest]) -> None:
-    """A client may go away while its request is still being stored."""
+    """Withdraw the run request once it is stored. The client may have disconnected before that."""
     if not entering.cancelled() and not entering.exception():
         entering.result().__exit__()
 
@@ -180,7 +180,7 @@ async def send(context: HttpContext, pieces: Iterator[bytes]) -> AsyncIterator[b
         while piece := await context.call(lambda: next(pieces, b"")):
             yield piece
     except StoreError as error:
-        # The status has gone out, so only a broken connection can tell the client that the page is not whole.
+        # The status is already sent, so only a broken connection can tell the client that the body is incomplete.
         context.daemon.log.write("error", "request_failed", error=str(error))
         raise ConnectionAbortedError from error
 
@@ -203,9 +203,9 @@ class ApiCall:
 
 @dataclass(frozen=True)
 class Operation:
-    """The handler's name is the operation's id, and its docstring is the summary.
+    """A route and its OpenAPI entry. The handler's name is the operation's id, and its docstring is the summary.
 
-    With no `query`, the query string is ignored. `errors` are the statuses that not every route can give.
+    With `query=None`, the query string is ignored. `errors` are the statuses beyond those that every route can return.
     """
 
     method: str

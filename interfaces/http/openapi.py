@@ -48,7 +48,7 @@ def document(operations: Sequence[Operation]) -> Json:
 
 
 def _changes(new_task: Json) -> Json:
-    """A field that is left out stays as it is, so none is required and none has a default."""
+    """The schema of a PATCH body. An absent field stays as it is, so none is required and none has a default."""
     fields = {name: new_task["properties"][name] for name in (*EDITABLE, "when")} | {"tz": {"type": "string"}}
     for schema in fields.values():
         schema.pop("default", None)

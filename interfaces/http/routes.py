@@ -18,7 +18,7 @@ from .exchange import ApiCall, HttpError, Operation, answer_page, require_key
 
 _KEY_HEADER = "Idempotency-Key"
 Changes = dict[str, Any]
-"""Checked by `Scheduler.edit`, as the fields of a new task laid over the stored ones."""
+"""A PATCH body. `Scheduler.edit` validates it, by applying it to the stored task's fields."""
 FORM = "application/x-www-form-urlencoded"
 
 
@@ -168,7 +168,7 @@ async def deliver(call: ApiCall) -> Accepted:
     headers = {header.lower(): value for header, value in request.headers.items()}
     data = await request.read()
     if not webhook.secret:
-        # The gate has asked for it too, unless the secret was removed while the body was arriving.
+        # The middleware has checked the key, unless the secret was removed while the body was arriving.
         require_key(context, request)
     elif cause := objection(webhook.secret, headers, data, context.scheduler.now()):
         raise HttpError(401, "invalid_secret", cause)
@@ -183,7 +183,7 @@ async def deliver(call: ApiCall) -> Accepted:
 def _body(data: bytes, content_type: str) -> object:
     if not data.strip():
         return {}
-    # `curl -d` calls JSON a form.
+    # `curl -d` labels a JSON body as a form.
     if content_type != FORM or data.lstrip().startswith((b"{", b"[")):
         return documents.parse_json(data, "The body")
     try:

@@ -34,7 +34,7 @@ def serve(scheduler: Scheduler) -> None:
 
     def stop(number: int, _frame: object) -> None:
         tools.close()
-        # The SDK reads its input on a thread that nothing can interrupt.
+        # Exit directly: the SDK reads its input on a thread that nothing can interrupt.
         os._exit(128 + number)
 
     async def run() -> None:
@@ -60,7 +60,7 @@ class ToolServer:
         self._threads = Threads()
 
     def close(self) -> None:
-        """Turns that this process is running are queued again."""
+        """End every wait, and requeue the turns that this process is running."""
         self._threads.close()
 
     async def _list_tools(self, _context: object, _parameters: object) -> types.ListToolsResult:

@@ -51,7 +51,7 @@ _NO_CHANNEL = (
 
 
 class Definition(Arguments, kw_only=True):
-    """What both `scheduleTask` and `editTask` take. Past `tz`, each is the task option of the same name."""
+    """The arguments of both `scheduleTask` and `editTask`. Each after `tz` is the task option of the same name."""
 
     when: Annotated[
         str | None,
@@ -186,7 +186,7 @@ def _schedule(given: Definition, tz: str | None, now: int) -> Schedule | None:
                 return schedules.from_words(delay=value, now=now)
         return schedules.from_words(at=value, tz=tz, now=now, past="never")
     try:
-        # Elsewhere a bare number is seconds.
+        # Here a bare number means milliseconds, while `parse_duration` would read it as seconds.
         return Every(times.parse_duration(value if value[-1:].isalpha() else f"{value}ms"))
     except BadInput:
         raise BadInput(f"{quote(value)} is not an interval. Pass milliseconds (3600000), up to 10 years.") from None
@@ -195,7 +195,7 @@ def _schedule(given: Definition, tz: str | None, now: int) -> Schedule | None:
 def _list_tasks(scheduler: Scheduler, given: ListTasks) -> Answer:
     text, status = given.search or "", _STATUSES[given.status]
     page = listing.browse(scheduler, text=text, status=status, group=given.group, limit=_PAGE, cursor=given.cursor)
-    # A listing leaves out the results.
+    # A listing has no results, so read each task again.
     tasks = [_listed_task(scheduler.get(each.id)) for each in page.items if isinstance(each, Task)]
     groups = [{"group": each.name, "counts": each.counts} for each in page.items if not isinstance(each, Task)]
     answer = {"tasks": tasks, "groups": groups, "nextCursor": page.next_cursor}
@@ -283,7 +283,7 @@ TOOLS = {
 
 
 def _whole_task(scheduler: Scheduler, task: Task, notice: str | None = None) -> Answer:
-    """The message is whole unless it is very long, since a client that edits it must first read it."""
+    """A task in full, with long fields cut. The message gets the most room, since a client reads it to edit it."""
     in_words = schedules.describe(task.schedule, task.except_holidays) if task.schedule else None
     fields = _fields(task) | {"scheduleInWords": in_words}
     room = {"userMessage": _PART_BYTES + 2_000, "result": _PART_BYTES // 2}
@@ -334,7 +334,7 @@ def _listed(fields: Answer) -> Answer:
 
 
 def _short(value: object, size: int) -> object:
-    """The value itself if its JSON fits. Otherwise the start of its text."""
+    """The value itself if its JSON fits in `size` bytes, or else its truncated text."""
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     start = _start_of(text, size)
     return value if len(start) == len(text) else start + CUT_MARK

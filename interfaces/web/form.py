@@ -70,7 +70,7 @@ def _time_limit(text: str, name: str) -> int:
 
 
 def _several(text: str, _name: str) -> list[str]:
-    """The form offers a stored list as one choice."""
+    """Split a list, which the form offers as a single tab-separated choice."""
     return text.split("\t")
 
 
@@ -87,7 +87,7 @@ _READERS: dict[str, Callable[[str, str], object]] = {
 
 
 def _value(fields: Fields, name: str) -> object:
-    """None if the field is empty."""
+    """The field's parsed value, or None if it is empty."""
     text = fields.get(name, "")
     if name == "userMessage":
         return typed(text)
@@ -97,7 +97,7 @@ def _value(fields: Fields, name: str) -> object:
 
 
 def typed(text: str) -> str:
-    """A browser sends each line break as CRLF."""
+    """Normalize a text area's line breaks, which a browser sends as CRLF."""
     return text.replace("\r\n", "\n")
 
 
@@ -120,13 +120,13 @@ def _fields_of(task: Task) -> dict[str, str]:
 
 
 def _at_fault(param: str | None) -> str | None:
-    """The field that an error's `param` stands for."""
+    """The form field that an error's `param` refers to."""
     name = re.split(r"[.\[]", param or "")[0]
     return name if name in LABELS else _FIELD_OF.get(name)
 
 
 def in_form_words(message: str) -> str:
-    """The scheduler's errors name flags and JSON fields. What they quote is left as it is."""
+    """Replace the flags and JSON names in an error with the form's labels. Quoted text is left as it is."""
 
     def label(found: re.Match[str]) -> str:
         _, flag, json_name = found.groups("")
@@ -137,7 +137,7 @@ def in_form_words(message: str) -> str:
 
 
 def save(scheduler: Scheduler, fields: Fields) -> Task:
-    """An edit has only what differs from the form as it was shown, so that one made elsewhere is not undone."""
+    """Create or edit the task. An edit sends only the changed fields, so it does not undo an edit made elsewhere."""
     if "id" not in fields:
         given = {name: _value(fields, name) for name in _PLAIN} | _start(scheduler, fields)
         # A form that is sent twice has the same key, and so makes one task.
@@ -174,7 +174,7 @@ def _follows(fields: Fields) -> bool:
 
 
 def _start(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
-    """Only the fields of the chosen way to start count. The others keep what was typed into them."""
+    """The fields that start the task, by the clock or after another task. Those of the other way are cleared."""
     if not _follows(fields):
         return {name: _value({}, name) for name in _CHAIN} | {"schedule": _schedule_of(scheduler, fields)}
     if not fields.get("after"):
@@ -188,14 +188,14 @@ def _schedule_of(scheduler: Scheduler, fields: Fields) -> Schedule | None:
 
 
 def _time_and_zone(scheduler: Scheduler, fields: Fields) -> tuple[str | None, str | None]:
-    """In an edit, the one that was left alone is as the task has it now."""
+    """The form's When and Time zone. In an edit, an untouched one takes the task's current value."""
     stored = _fields_of(scheduler.get(fields["id"])) if "id" in fields else {}
     when, tz = ((fields if _touched(fields, name) else stored).get(name, "").strip() or None for name in _TIME)
     return when, tz
 
 
 def blank_form(scheduler: Scheduler, given: Fields) -> View:
-    """For a new task, or to edit the one that is `given`."""
+    """The form as first shown: empty, or filled in from the task whose id is `given`."""
     if "id" not in given:
         return form_page(scheduler, {"starts": "time", "agent": "default"})
     task = scheduler.get(given["id"])

@@ -25,13 +25,13 @@ class _TooSlow(Exception):
 
 @lru_cache(maxsize=64)
 def as_html(text: str) -> Markup | None:
-    """None for a text that takes far more work than any real reply of its length."""
+    """Render Markdown. None if that takes far more work than any real reply of this length would."""
     return _in_time(_parser().render, text)
 
 
 @lru_cache(maxsize=64)
 def with_links(text: str) -> str:
-    """Plain text, in which only the addresses become links."""
+    """Turn the URLs of a plain text into links, and format nothing else."""
     return ("://" in text and _in_time(_parser("zero").renderInline, text)) or text
 
 
@@ -61,7 +61,7 @@ class _Renderer(RendererHTML):
         return super().renderToken(tokens, idx, options, env)
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
-        """Loading it would tell its server whatever the reply has put in its address."""
+        """Render an image as a link. Loading it would leak to its server whatever the reply has put in the URL."""
         token = tokens[idx]
         link = Markup('<a href="{}" rel="noreferrer" target="_blank">Image: {}</a>')
         return str(link.format(token.attrs["src"], token.content or token.attrs["src"]))
@@ -75,11 +75,11 @@ class _Parser(MarkdownIt):
 @cache
 def _parser(preset: str = "js-default") -> MarkdownIt:
     parser = _Parser(preset, {"breaks": True, "linkify": True}, renderer_cls=_Renderer).enable("linkify")
-    # This pass would guess that `setup.py` is an address, and has no deadline. The inline rule needs `://`.
+    # The core rule would take `setup.py` for a URL, and has no deadline. The inline rule links only after `://`.
     parser.core.ruler.disable("linkify")
-    # It compiles its patterns at the first use, which must not count against a reply.
+    # The parser compiles its patterns at first use, which must not count against a reply's deadline.
     parser.renderInline("https://example.com")
-    # One long address that is referred to many times would fill the memory.
+    # Reference links could repeat one long URL often enough to fill the memory.
     parser.disable("reference")
     parser.block.ruler.before("table", "deadline", _check_deadline)
     parser.inline.ruler.before("text", "deadline", _check_deadline)
@@ -87,7 +87,7 @@ def _parser(preset: str = "js-default") -> MarkdownIt:
 
 
 def _check_deadline(state: StateBlock | StateInline, *_: object) -> bool:
-    """A rule that matches nothing. The parser tries it first, at each block and at each piece of a line."""
+    """A parser rule that only enforces the deadline. It runs first at each block and at each inline token."""
     if time.thread_time() > state.env["deadline"]:
         raise _TooSlow
     return False

@@ -22,7 +22,7 @@ _TASKS = 50
 _ASIDE = 5
 _RUNS = 20
 _REPLY_CHARS = 1000
-"""More than a list of runs shows of each reply."""
+"""How much of each reply a list of runs is given. It shows less than this."""
 _STARTING_MS = 500
 _LOG_CHARS = 3_000_000
 MOST_LINES = 3000
@@ -57,7 +57,7 @@ def list_page(scheduler: Scheduler, given: Fields) -> View:
 
 def group_page(scheduler: Scheduler, given: Fields) -> View:
     found = scheduler.group(given.get("group", ""))
-    # Its cost is added up afresh each time, so a large group is refreshed more rarely.
+    # Each refresh sums the group's cost, so a large group is refreshed less often.
     refresh_ms = None if given.get("thorough") else REFRESH_MS + sum(found.counts.values()) // 20
     context = {"group": found, "each": overview.each_task(scheduler, found.name)}
     return View("group", _listed(scheduler, given, found.counts) | context, refresh_ms)
@@ -82,7 +82,7 @@ def _listed(scheduler: Scheduler, given: Fields, counts: dict[Status, int]) -> d
 
 
 def notices(_scheduler: Scheduler, _given: Fields) -> View:
-    """For a page that is not refreshed as a whole."""
+    """The banner of obstacles alone, for a page that is not refreshed as a whole."""
     return View("obstacles", {})
 
 
@@ -128,14 +128,14 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
     }
     if group:
         context |= _listed(scheduler, {**given, "group": found.id}, group.counts)
-    # Once it runs, the page follows its output.
+    # Refresh quickly while the task is about to start, so that the page can follow its output from the beginning.
     soon = scheduler.now() + REFRESH_MS
     starting = found.status == "pending" and not found.waiting_for and (found.scheduled_for or 0) < soon
     return View("task", context, _STARTING_MS if starting else REFRESH_MS)
 
 
 def run_page(scheduler: Scheduler, given: Fields) -> View:
-    """Any attempt at a slot shows them all."""
+    """The page of a slot, with all of its attempts. The URL may name any one of them."""
     found = scheduler.get(given["id"])
     attempts = overview.attempts(scheduler, found.id, given["run"])
     story = [_bounded(logs.read(scheduler, each), _LOG_CHARS // len(attempts)) for each in attempts]
@@ -158,7 +158,7 @@ def run_page(scheduler: Scheduler, given: Fields) -> View:
 
 
 def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
-    """The latest entries that fit. A long turn can have more than a browser can show."""
+    """Keep the latest entries that fit in `chars`, since a long turn can have more than a browser can show."""
     sizes = accumulate(len(msgspec.json.encode(each)) for each in reversed(log.entries))
     kept = sum(1 for _ in takewhile(lambda size: size <= chars, sizes)) or 1
     if not (earlier := log.entries[:-kept]):
@@ -168,7 +168,7 @@ def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
 
 
 class Change(Struct):
-    """A branch, with its diff and the commit that this is of, or with why there is none."""
+    """A branch with its diff and the commit at its tip, or with the `problem` that keeps them from being read."""
 
     name: str
     diff: "Patch | None" = None
@@ -185,7 +185,7 @@ def _change(task: Task, branch: str) -> Change:
 
 
 def branch_page(scheduler: Scheduler, given: Fields) -> View:
-    """A branch may outlast the run or the item that left it."""
+    """A branch on a page of its own, since it may outlast the run or the item that left it."""
     task, name = overview.branch_of(scheduler, given["id"], given.get("name", ""))
     context = {"task": task, "change": _change(task, name), "may_reply": overview.may_reply(scheduler, task.id)}
     return View("branch", context, None)
@@ -198,7 +198,7 @@ def more_output(scheduler: Scheduler, given: Fields) -> View:
 
 
 class ChainRow(Struct):
-    """Lines come in from the lanes `joined`, and those of `passing` go on to later rows."""
+    """A row of a chain's graph. Lines from the lanes `joined` end at this part, and those of `passing` go past it."""
 
     part: Part
     lane: int
@@ -208,7 +208,7 @@ class ChainRow(Struct):
 
 
 def lay_out(parts: Sequence[Part]) -> list[ChainRow]:
-    """The parts come with parents first."""
+    """Assign each part a lane, as `git log --graph` does. Parents must come before their followers."""
     last_child = {parent: part.id for part in parts for parent in part.after}
     lanes: dict[str, int] = {}
     rows = []
@@ -232,7 +232,7 @@ class PatchFile(Struct):
 
 
 class Patch(Struct):
-    """Unless it is `whole`, it has only the patch's first `MOST_LINES`."""
+    """A parsed diff. If it is not `whole`, it has only the first `MOST_LINES`."""
 
     files: list[PatchFile]
     whole: bool

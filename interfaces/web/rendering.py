@@ -1,4 +1,4 @@
-"""Fill in a template, with times, amounts and names as the pages word them."""
+"""Render the Jinja templates, and define their filters for times, amounts and names."""
 
 import re
 from collections.abc import Mapping
@@ -29,12 +29,12 @@ Fields = Mapping[str, str]
 
 REFRESH_MS = 3000
 _ON = {"success": "", "failure": ", on failure", "any": ", on any outcome"}
-# Outside text is escaped by now, so only a template can have written these tags.
+# Matches form fields in rendered HTML. Untrusted text is escaped by then, so only a template can write these tags.
 _FORM_FIELD = re.compile(r"(<input\b[^>]*>|<textarea\b[^<]*</textarea>)")
 
 
 class View(Struct):
-    """With no `refresh_ms`, the browser leaves the page as it is."""
+    """A template and its context. With no `refresh_ms`, the browser does not refresh the page."""
 
     template: str
     context: dict[str, Any]
@@ -42,7 +42,7 @@ class View(Struct):
 
 
 def clock(ms: int, now: int) -> str:
-    """As short as is unambiguous, such as `Tomorrow 09:00`."""
+    """A time in its shortest unambiguous form, such as `Tomorrow 09:00`."""
     moment, today = times.local_time(ms), times.local_time(now).date()
     near = {-1: "Yesterday", 0: "Today", 1: "Tomorrow"}.get((moment.date() - today).days)
     year = "" if abs(ms - now) < 180 * DAY_MS else f" {moment.year}"
@@ -70,7 +70,7 @@ def day(iso: str) -> str:
 
 
 def cost(spent: Spent | DaySpend | Run) -> str:
-    """Empty if no model was used."""
+    """The cost in words, or an empty string if no model was used."""
     if isinstance(spent, Run):
         unpriced = spent.cost_usd is None and bool(spent.input_tokens or spent.output_tokens)
     else:
@@ -96,7 +96,7 @@ def task_time(summary: Summary) -> str:
 
 
 def arguments(given: object) -> list[tuple[str, str]]:
-    """A tool call's arguments by name, with nothing left out. Text that is no JSON object is one with no name."""
+    """A tool call's arguments, in full, as names and values. Text that is not a JSON object is one unnamed value."""
     if isinstance(given, str):
         try:
             given = msgspec.json.decode(given, type=dict)
@@ -163,12 +163,12 @@ def _environment() -> "Environment":
 
 
 def _query(given: Fields, **changes: object) -> str:
-    """The query of an address, without what is empty."""
+    """A query string from `given` and `changes`, without the empty values."""
     return "?" + urlencode({name: value for name, value in {**given, **changes}.items() if value})
 
 
 def render(template: str, **context: Any) -> str:
-    """Controls are made visible, except in a form's fields, whose text is sent back and stored."""
+    """Render a template and escape control characters, except in form fields, whose text is sent back and stored."""
     parts = _FORM_FIELD.split(_environment().get_template(f"{template}.html").render(context))
     parts[::2] = map(visible, parts[::2])
     return "".join(parts)

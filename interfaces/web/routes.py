@@ -32,7 +32,7 @@ _HEADERS = {
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
-    # The address has the secret root in it.
+    # The URL contains the secret root, which must not reach other sites.
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
@@ -43,7 +43,7 @@ _STATIC = {
 }
 DOUBLE_CLICK_S = 0.7
 Button = Callable[[Scheduler, Fields], str]
-"""Acts, and gives the path of the page to show next."""
+"""Performs a button's action, and returns the path of the page to show next."""
 Handler = Callable[[web.Request, Fields], Awaitable[web.Response]]
 Page = Callable[[Scheduler, Fields], View]
 _ROOT = "/{root:p[0-9a-f]{24}}"
@@ -78,10 +78,10 @@ async def _static(name: str, _request: web.Request) -> web.Response:
 
 
 class Repeats:
-    """A form that is sent again, by a double click or after its answer was lost, gets the answer of the first time.
+    """Makes buttons idempotent: a form that is resent, by a double click or after a lost response, acts only once.
 
-    It is the same press if it has the same `nonce`, or if it comes at once: with no script, the second click of a
-    double one may land on the next page, which has a new nonce. Only the latest press is kept.
+    An identical form is a repeat if it has the same `nonce`, or if it comes at once: without JavaScript, a double
+    click's second half may land on the next page, which has a new nonce. Only the latest press is remembered.
     """
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Repeats:
             self._form, self._nonce, self._ended_at = form, nonce, math.inf
             self._acting = asyncio.create_task(act())
             self._acting.add_done_callback(self._end)
-        # A browser drops the first request when it sends the second.
+        # A browser aborts the first request when it sends the second, which must not cancel the action.
         return await asyncio.shield(self._acting)
 
     def _end(self, acting: asyncio.Task[str]) -> None:
@@ -124,7 +124,7 @@ def _reply(scheduler: Scheduler, given: Fields) -> str:
 
 
 def _shown(given: Fields) -> dict[str, str]:
-    """A form with no commit matches none, and is refused."""
+    """The branch and commit that the page showed. A missing commit is "", which matches no tip and is refused."""
     return {name: given.get(name, "") for name in ("branch", "commit")}
 
 
@@ -140,7 +140,7 @@ def _discard(scheduler: Scheduler, given: Fields) -> str:
 def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
     ref, reason = given["approval"], given.get("reason", "").strip() or None
     decided = scheduler.approve(ref) if approve else scheduler.deny(ref, reason)
-    # Not back to the inbox, where the next approval's button would be under the second click of a double one.
+    # Avoid the inbox, where a double click's second half would hit the next approval's button.
     return f"/tasks/{decided.task_id}"
 
 
@@ -174,7 +174,7 @@ def _run_copy(scheduler: Scheduler, given: Fields) -> str:
 
 
 def _press_button(button: Button, scheduler: Scheduler, given: Fields) -> str:
-    """Whoever acts on an entry of the inbox has seen it."""
+    """Perform the action. If the button was on an inbox entry, also mark that entry as seen."""
     place = button(scheduler, given)
     if given.get("mark"):
         inbox.mark_seen(scheduler, given["mark"])
@@ -204,7 +204,7 @@ class WebSite:
         self._context = context
         self._sign_ins = SignIn(context)
         self._repeats = Repeats()
-        # What the scheduler said of the task that was saved last, by the address that shows it.
+        # The scheduler's warnings about the task that was saved last, keyed by the URL that shows them.
         self._notes: dict[str, list[str]] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -233,7 +233,7 @@ class WebSite:
     async def refuse(
         self, request: web.Request, error: TickworkError | HttpError, typed: Fields | None = None
     ) -> web.Response:
-        """An error as a page. It shows again what was `typed`."""
+        """Show an error as a page, with what the user `typed` so that it is not lost."""
         status = failure(error).status
         lost = status in (404, 405) and request.match_info.http_exception
         message = "There is no page at this address." if lost else in_form_words(str(error))
@@ -253,7 +253,7 @@ class WebSite:
         typed = sent if posted and from_this_origin(request) else {}
         if not self._sign_ins.signed_in(request):
             return await self._signed_out(typed=typed, lost_at=None if posted else "/")
-        # Only the path names a task.
+        # Take the task's id only from the path, never from a field.
         fields = sent if posted else request.query
         given = {name: text for name, text in fields.items() if name not in ("id", "token")}
         try:

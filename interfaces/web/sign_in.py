@@ -21,7 +21,7 @@ _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 
 
 def _user_of(request: web.Request) -> int | None:
-    """None for another machine. A relay that root or the system runs, as under WSL, counts as our own user."""
+    """The uid of the connecting process, or None if it is remote. A relay run by root, as under WSL, counts as us."""
     if not (transport := request.transport):
         return None
     (host, theirs, *_), (_, ours, *_) = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
@@ -49,7 +49,7 @@ class SignIn:
         return at_root and self._visits.valid(_secret(request), self._now())
 
     def sign_in(self, request: web.Request, response: web.Response) -> str | None:
-        """Trade the link's pass for a cookie, and give the root."""
+        """Exchange the link's one-time pass for a cookie, and return the root. None if the pass is not valid."""
         now, given = self._now(), request.query.get("pass", "")
         links = (access.links(self._directory, user) for user in (None, _user_of(request)))
         if not any(each.spend(given, now) for each in links):
@@ -73,7 +73,7 @@ class SignIn:
         response.del_cookie(_cookie(root := root_of(request)), path=root)
 
     def form_token(self, request: web.Request) -> str:
-        """It outlasts a sign-in, so that a form which was open when one lapsed can still be sent."""
+        """The CSRF token. It outlasts a sign-in, so that a form which was open when one lapsed can still be sent."""
         return hmac.new(self._key.encode(errors="replace"), f"form {root_of(request)}".encode(), "sha256").hexdigest()
 
     def require_own_form(self, request: web.Request, token: str) -> None:
@@ -95,5 +95,5 @@ def _secret(request: web.Request) -> str:
 
 
 def _cookie(root: str) -> str:
-    """Another port could set a cookie with a name that it knows, which would hide ours."""
+    """The cookie's name. It is secret, or a server on another port could shadow it with a cookie of that name."""
     return f"tickwork_{root[-8:]}"

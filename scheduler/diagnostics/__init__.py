@@ -1,1 +1,1 @@
-"""What an operator asks: status, health, spend and what comes next."""
+"""Read-only views for the owner: status, health, the inbox, logs, spend and upcoming slots."""

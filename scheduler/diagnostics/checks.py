@@ -1,4 +1,4 @@
-"""Whether agents, their servers and the sandbox could run a turn, found out without running one."""
+"""Check that agents, their servers and the sandbox could run a turn, without running one."""
 
 import shutil
 import threading
@@ -42,7 +42,7 @@ _FIRST_WAIT_S = 0.3
 
 
 class Finding(Record):
-    """A `problem` stops work or loses some. `advice` does neither, as things stand."""
+    """The result of one check. A `problem` stops or loses work. `advice` does neither, for now."""
 
     check: str
     level: Level
@@ -51,14 +51,14 @@ class Finding(Record):
 
 
 def ask(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> tuple[int | None, str]:
-    """The status of a GET and the start of its body; or None, and why there was no answer."""
+    """GET the URL. Returns the status and the start of the body, or None and the reason that no response came."""
     try:
         status, body = outbound.request(url, headers, timeout_s=_PATIENCE_S, most=ERROR_CHARS, direct=direct)
         return status, body.decode(errors="replace")
     except OSError as error:
         return None, str(getattr(error, "reason", error))
     except (ValueError, HTTPException):
-        # Their messages quote the address or the header, and so perhaps a key.
+        # These errors quote the URL or the header, which may hold a key.
         return None, "the address, the key or the answer is not valid HTTP"
 
 
@@ -129,7 +129,7 @@ class AgentCheck(Struct):
         return self._found("ok", f"{program.path} is {version}, on {'a key' if paid else 'a subscription'}.")
 
     def _python(self) -> Finding:
-        """The module is not imported, as that would run its code."""
+        """Look for the agent's module without importing it, which would run its code."""
         target, folders = self.agent.python or "", self.workdirs or [str(self.directory)]
         homes = [home_of(target, self.directory, folder) for folder in folders]
         if any(home is None or locate(target, home).home for home in homes):
@@ -162,7 +162,7 @@ class AgentCheck(Struct):
             return self._found("ok", f"It is set up. {agent.provider} has no list of models to ask for.")
         address = shown_url(asked[0]).removesuffix("/models")
         if (listed := agents.models(agent, keys.key, _PATIENCE_S, keys.headers)) is not None:
-            # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is no proof.
+            # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is only advice.
             if agent.model and not any(agent.model.removeprefix("models/") in each for each in listed):
                 fix = f"Check {setting}.model. It lists: {', '.join(listed[:5]) or 'nothing'}."
                 return self._found("advice", f"{address} answers, but does not list {agent.model}.", fix)
@@ -204,14 +204,14 @@ class AgentCheck(Struct):
 
 
 class Checked(Struct, frozen=True):
-    """`problem` is None if the agent's server answered."""
+    """The latest check of an agent's server. `problem` is None if the server answered."""
 
     problem: str | None
     at: int
 
 
 class ServerChecks:
-    """Each check has a thread of its own, so a server that hangs holds up nobody."""
+    """Periodic checks of the model servers in use. Each runs on its own thread, so a hung server blocks nothing."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -220,7 +220,7 @@ class ServerChecks:
         self._lock = threading.Lock()
 
     def latest(self) -> dict[str, Checked]:
-        """By agent. This also starts the checks that are due."""
+        """The recent result for each agent. This also starts the checks that are due."""
         now, names = self._state.clock(), self._needed()
         with self._lock:
             started = {name: self._start(name) for name in names if self._is_due(name, now)}

@@ -44,7 +44,7 @@ class Unit(Struct):
 
 
 def examine(directory: Path, unit: Unit | None, clock: Callable[[], int] = now_ms) -> list[Finding]:
-    """Each check that can still be made is made, whatever else is broken."""
+    """Run every check. One that fails does not stop those that can run without it."""
     settings = None
     try:
         settings = config.load(directory)
@@ -100,7 +100,7 @@ def _stored(state: State, unit_path: str | None, *, loaded: bool) -> list[Findin
         for folder in sorted({f for each in workdirs.values() for f in each if not Path(f).is_dir()})[:_NAMED]:
             fix = "Create it, or use `tickwork task edit ID --workdir DIR`."
             found.append(Finding("tasks", "problem", f"A task works in {folder}, which does not exist.", fix))
-    # The checks of the leader and of the channels tell the other kinds, in more detail.
+    # `_leader` and `_channels` report the other kinds of obstacle, in more detail.
     for each in obstacles.find(state):
         if each.kind == "hold":
             fix = "Mend the cause, or wait. Its tasks go on by themselves."
@@ -119,7 +119,7 @@ def _agents(directory: Path, settings: Settings, workdirs: dict[str, list[str]],
             return Finding(f"agent {name}", "problem", "Tasks use it, but the settings do not have it.", fix)
         return checks.AgentCheck(directory, name, settings.agents[name], workdirs.get(name), path).run()
 
-    # `claude` and `codex` exist for everyone, and matter only to those who use them.
+    # `claude` and `codex` are always defined, so check them only if a task uses them or their settings differ.
     unused = {name for name, each in built_in_agents().items() if each.kind().coding and each == settings.agents[name]}
     names = [name for name in settings.agents | workdirs if not settings.kind_of(name).built_in]
     names = [name for name in names if name in workdirs or name not in unused]
@@ -144,7 +144,7 @@ def _channels(state: State, used: set[str]) -> Iterator[Finding]:
 
 
 def _listening(state: State, title: str) -> Iterator[Finding]:
-    """Telegram allows a bot one reader, so this reports the error that `serve` stored, and does not poll."""
+    """Report the polling error that `serve` stored. Telegram allows a bot only one reader, so this cannot poll."""
     bot = channels.bot_to_hear(state, channels.secrets_of(state))
     if bot and (cause := outbox.bot_trouble(state.store, bot.key)):
         fix = "Reports still go out. To do without buttons and replies, set telegram.listen to false."
@@ -184,7 +184,7 @@ def _label(task: Task) -> str:
 
 
 def _leader(directory: Path, settings: Settings) -> Iterator[Finding]:
-    """It needs no store, so it works when that is broken. `/health` tells what only `serve` knows."""
+    """Check `serve` through its lock and `/health`. This works even if the database is broken."""
     leader = status.leading(directory)
     if not (settings.tasks.enabled and settings.tasks.scheduler_enabled):
         key = f"tasks.{'schedulerEnabled' if settings.tasks.enabled else 'enabled'}"

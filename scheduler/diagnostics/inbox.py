@@ -1,4 +1,4 @@
-"""What the owner has not seen: what needs a decision, then what went wrong, then branches and replies."""
+"""What the owner has not seen, in this order: approvals and reviews, failures, branches and replies."""
 
 import re
 from collections import Counter
@@ -32,14 +32,14 @@ _MARK = re.compile(r"\d{1,18}(-\d{1,18}\.\d{1,18})*", re.ASCII)
 
 
 class InboxEntry(Record, kw_only=True):
-    """All of a task's unseen runs of one kind, or all of a group's. `task_id`, `at` and `run` are of the latest.
+    """A task's unseen runs of one kind, or all the unseen runs of a group.
 
-    `text` is its error or its reply. A group has the most pressing of its kinds, and `counts` has them all.
-    An `approval` or a `review` has no `mark`, as it stays until it is dealt with. `approval` is the oldest.
+    `task_id`, `at`, `run` and `text` (the error or reply) come from the latest run. A group's `kind` is its most urgent
+    one, and `counts` has every kind. `warnings` are those of `run` or, for a group, of its latest run with any.
 
-    `id` stays the same while the entry is listed. `warnings` are those of `run` or, for a group, of its latest run that
-    has any. `earlier` has runs that the latest would hide, and `fate` says what has become of a task that failed.
-    `branches` are those of its task or group that await review.
+    `id` is stable while the entry is listed. Pass `mark` to `mark_seen`. An `approval` or a `review` has no mark, since
+    it stays until it is resolved. `approval` is the oldest one that waits. `earlier` has the runs before the latest,
+    `fate` says what has become of a task that failed, and `branches` are those that await review.
     """
 
     id: str
@@ -64,9 +64,9 @@ class InboxEntry(Record, kw_only=True):
 
 
 class InboxPage(Record):
-    """A page. `counts` has the entries of each kind on all pages, up to 10,000 of a kind. `mark` covers them all.
+    """One page of entries. `counts` covers all pages, up to 10,000 of each kind.
 
-    `safe_mark` is the same, unless later pages have more than plain replies. Then it covers only this page.
+    `mark` marks all pages as seen. So does `safe_mark`, but only this page if later ones have more than plain replies.
     """
 
     entries: list[InboxEntry]
@@ -102,7 +102,7 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
 
 
 def mark_seen(scheduler: Scheduler, mark: str) -> None:
-    """Give the `mark` of an entry or of an inbox. What has arrived since that was read stays unseen."""
+    """Mark an entry or a page as seen, by its `mark`. Runs that arrived after it was read stay unseen."""
     if not _MARK.fullmatch(mark):
         raise BadInput(f"{quote(mark)} is not a mark. Pass the mark of an entry, or of the inbox.", "mark")
     arrival, *numbers = map(int, re.split("[-.]", mark))
@@ -112,17 +112,17 @@ def mark_seen(scheduler: Scheduler, mark: str) -> None:
 
 
 def _mark(arrival: int, shown: list[Unseen]) -> str:
-    """Covers every row up to `arrival`, and for each shown row the number of runs that it had then."""
+    """Encode a mark: it covers every row up to `arrival`, and as many runs of each shown row as it has now."""
     return "-".join([str(arrival), *(f"{row.seq}.{row.arrived}" for row in shown)])
 
 
 def _public(kind: inbox.Kind) -> Kind:
-    """Replies with warnings are counted apart only so that later replies do not hide them."""
+    """The store keeps replies with warnings as a kind of their own, only so that later replies do not hide them."""
     return "reply" if kind == "warning" else kind
 
 
 def _unseen(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
-    """The entry, and the rows that it stands for. None if its task has just been pruned."""
+    """Build the row's entry, and list the stored rows that it covers. None if the task has just been pruned."""
     store, of_group = scheduler.state.store, is_named_group(row.subject)
     if not (found := views.tasks(store, [row.task])):
         return None
@@ -148,7 +148,7 @@ def _unseen(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]
 
 
 def _add_branches(store: Store, entry: InboxEntry, row: Unseen) -> None:
-    """A branch that has been landed, merged or deleted is news no longer, so the entry's count may fall to 0."""
+    """Keep only the branches that await review. If all were landed, merged or deleted, the count may fall to 0."""
     from ..requests.branches import awaiting_review
 
     if is_named_group(row.subject):
@@ -169,7 +169,7 @@ def _add_branches(store: Store, entry: InboxEntry, row: Unseen) -> None:
 
 
 def _still_failed(store: Store, group_id: str) -> tuple[Task, Run | None] | None:
-    """A member of the group whose failure has not been mended, with its latest run."""
+    """A member of the group that is still failed or blocked, with its latest run."""
     for seq in search.newest(store, search.Query(limit=1, statuses=("failed", "blocked"), group_id=group_id)):
         for task in views.tasks(store, [seq]):
             return task, views.run(store, max(views.newest_runs(store, seq, 1), default=0))
@@ -212,7 +212,7 @@ def _entry(entry_id: str, kind: Kind, task: Task, at: int, text: str) -> InboxEn
 
 
 def _reviews(state: State) -> Iterator[InboxEntry]:
-    """The tasks whose slots are skipped because too many of their branches await review. Git is asked each time."""
+    """An entry for each task whose slots are skipped because too many of its branches await review."""
     for seq, skipped in inbox.skipped_with_branches(state.store):
         for task in views.tasks(state.store, [seq]):
             if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
@@ -238,7 +238,7 @@ def _ask_git(task: Task) -> str | None:
 
 @lru_cache(maxsize=256)
 def _unreviewed(top: Path, task_id: str, base: str, _tips: int) -> list[str]:
-    """Looking for squashed branches takes many calls of git, so the answer is kept until a ref moves."""
+    """Finding squash-merged branches takes many git calls, so the result is cached until `_tips` shows a moved ref."""
     from ...workers.worktrees.repository import Repository
 
     return Repository(top).unreviewed(task_id, base, at_least=BRANCHES_UNREVIEWED)

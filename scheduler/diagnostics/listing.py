@@ -21,7 +21,7 @@ from ..validation.spelling import quote
 
 SORTS = search.SORTS
 READ_WHOLE = 50_000
-"""A store of up to this many tasks is quick to read whole, so every search of it is thorough."""
+"""In a store of up to this many tasks, every search reads them all, as if it were `thorough`."""
 PARTIAL = (
     f"Only some tasks were read: the newest {search.POOL:,} of each status, in groups and out of them, "
     f"{search.POOL:,} recurring ones, and any whose name or id starts with the search."
@@ -29,7 +29,7 @@ PARTIAL = (
 
 
 class Folded(Struct):
-    """A group as one row. `counts` has its tasks of each status, a running one as `pending`."""
+    """A group as one row of the list. `counts` has its tasks by status, with running ones counted as `pending`."""
 
     name: str
     counts: dict[Status, int]
@@ -40,7 +40,7 @@ class Folded(Struct):
 
 
 class Listing(Struct):
-    """Pass a cursor, with the same search, sort and filters, for that page. `partial` says what was left unread."""
+    """One page. A cursor needs the same search, sort and filters. `partial` is a notice if not all tasks were read."""
 
     items: list[Task | Folded]
     previous_cursor: str | None
@@ -61,12 +61,13 @@ def browse(
     cursor: str | None = None,
     thorough: bool = False,
 ) -> Listing:
-    """A task matches if each word of `text` is in its name, message, group or key, or is the start of its id.
+    """List tasks, without their results.
 
-    A search lists first what has that very name, and last the tasks that it finds in groups.
-    `fold` makes the list one for a person: `failed` takes in recurring tasks whose last run failed, and a group is one
-    row unless `group` or `session` is given.
-    A `thorough` one reads every task, however many there are. The tasks come without their results.
+    A task matches if each word of `text` is in its name, message, group or key, or is the start of its id. Exact
+    matches of the name come first, and members of groups last.
+
+    With `fold`, a group is one row unless `group` or `session` is given, and the status `failed` includes recurring
+    tasks whose last run failed. With `thorough`, every task is read, however large the store is.
     """
     if len(text) > NAME_CHARS:
         raise BadInput(f"The search has {len(text):,} characters. Give at most {NAME_CHARS}.", "search")

@@ -22,7 +22,7 @@ _END = "end"
 
 
 class Printed(Struct):
-    """`source` is `command`, `python`, a flag such as `--check`, or `reply` for a reply that nothing else shows."""
+    """Output. `source` is `command`, `python`, a flag such as `--check`, or `reply` if no step or output shows it."""
 
     source: str
     text: str
@@ -40,7 +40,7 @@ Entry = Step | Printed | Dropped
 
 
 class RunLog(Struct):
-    """`run` is as it stood just before the entries were read, so once it has ended no more will come."""
+    """A part of a run's log. `run` was read before the entries, so if it has ended, they are the last."""
 
     run: Run
     entries: list[Entry]
@@ -53,7 +53,7 @@ def latest(scheduler: Scheduler, ref: str) -> Run | None:
 
 
 def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
-    """What is new since the `cursor` of an earlier read."""
+    """The run's entries after the `cursor` of an earlier read, or all of them."""
     store, task = scheduler.state.store, scheduler.find(run.task_id)
     seq = runs.seq_of(store, task, run.id)
     if not (current := views.run(store, seq)):
@@ -84,7 +84,7 @@ def read(scheduler: Scheduler, run: Run, cursor: str = "") -> RunLog:
 
 
 def earlier_attempts(scheduler: Scheduler, run: Run) -> Iterator[RunLog]:
-    """The slot's attempts before this run. A resumed retry has only its new steps, so these have the rest."""
+    """The logs of the slot's earlier attempts. A resumed retry has only its new steps, so these have the rest."""
     for attempt in overview.attempts(scheduler, run.task_id, run.id):
         if attempt.id == run.id:
             return
@@ -98,9 +98,9 @@ def unfinished_items(scheduler: Scheduler, ref: str) -> list[Task]:
 
 
 def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Iterator[RunLog]:
-    """Each attempt at the slot that is running or about to, until it ends. With no such slot, the latest one.
+    """Stream the log of each attempt at the running or imminent slot, or else of the latest slot, until it ends.
 
-    A task that has never run is waited for. `note` is told why it waits.
+    If the task has never run, this waits for its first run, and passes the reason for the wait to `note`.
     """
     store, task = scheduler.state.store, scheduler.find(ref)
     last = views.run(store, seen := runs.latest_attempt(store, task))
@@ -110,14 +110,14 @@ def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Itera
         seen = max(views.newest_runs(store, task, 1), default=0)
     told, begun = None, False
     while True:
-        # Asked first, since a slot could begin and end between the two questions.
+        # Check this before looking for a run, since a whole slot could begin and end between the two reads.
         coming = _is_coming(scheduler, task, has_run=last is not None)
         if run := views.run(store, seq := runs.next_after(store, task, seen)):
             if run.attempt and not begun:
                 begun = True
                 with suppress(NotFound):
                     yield from earlier_attempts(scheduler, run)
-            # A run that is gone never reached its agent, and its number may be used again.
+            # A run that never reached its agent is deleted, and its number may be reused, so `seen` stays.
             if ended := (yield from _until_ended(scheduler, run)):
                 seen, last = seq, ended
                 if ended.attempt and not goes_on(ended):

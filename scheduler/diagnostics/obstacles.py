@@ -1,6 +1,6 @@
 """What keeps tasks from firing just now, or their reports from arriving.
 
-This is the one list of what is wrong. `status`, `doctor`, `inbox`, the pages and Telegram all show it.
+`status`, `doctor`, `inbox`, the web page and Telegram all take their warnings from this one list.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,9 +27,9 @@ _CAPS_NAMED = 5
 
 
 class Obstacle(Struct, frozen=True):
-    """With a `leader` obstacle nothing fires, and with a `stalled` one a process is stopped.
+    """One warning. The kind `leader` means that no task fires, and `stalled` that a leader's process is suspended.
 
-    One outside Tickwork says when it was last `checked_at`, or when a turn will `try_at` again.
+    For an agent's trouble, `checked_at` is when its server was last checked, and `try_at` when a turn next probes it.
     """
 
     kind: Literal["leader", "stalled", "agent", "hold", "cap", "reports"]
@@ -67,7 +67,7 @@ def find(state: State, servers: Mapping[str, "Checked"] = {}) -> Iterator[Obstac
 
 
 def current(scheduler: Scheduler, servers: Mapping[str, "Checked"] = {}) -> list[Obstacle]:
-    """For a banner, which leaves out a hold on an outage that may be over, or that a server's check already tells."""
+    """The obstacles for a banner. An outage's hold is left out if it may be over, or a server check repeats it."""
     now = scheduler.now()
     return [
         each
@@ -77,16 +77,16 @@ def current(scheduler: Scheduler, servers: Mapping[str, "Checked"] = {}) -> list
 
 
 def _is_fresh(hold: Hold, checked: "Checked | None", now: int) -> bool:
-    """A hold on an outage is only as fresh as its last probe, and nothing probes while no task waits."""
+    """Whether to show an outage's hold. Nothing probes the agent while no task waits, so an old hold proves nothing."""
     if checked and (checked.problem or (hold.reason == "unreachable" and checked.at > hold.since)):
         return False
     return now < hold.until + _PROBE_MS
 
 
 def only_approvals_left(request: RunRequest) -> str | None:
-    """Names an approval, if all the work that is left of the request waits for the owner's decision."""
+    """A sentence about an approval, if all of the request's remaining work waits for the owner's decision."""
     store = request.state.store
-    # This reads one session, and so spares reading them all while the work goes on.
+    # `stalled` reads only one session, so the common case avoids reading them all.
     if not (cause := request.stalled()):
         return None
     heads = run_requests.open_heads(store, request.name)

@@ -30,7 +30,7 @@ STRETCH_MS = DAY_MS // 96
 
 
 class LatestSlot(Struct):
-    """`run` is the latest run. If that was skipped or missed, `warnings` and `left` are of the last real turn."""
+    """`run` is the latest run. If it was skipped or missed, `warnings` and `left` come from the last turn that ran."""
 
     run: Run
     outcome: str
@@ -58,10 +58,10 @@ class Spent(Struct):
 
 
 class Summary(Struct):
-    """A task, the id, outcome and start of its latest runs, and what it spent in the last `SPEND_DAYS`.
+    """A task as the web page lists it, with what it spent in the last `SPEND_DAYS`.
 
-    Only a task of a group has `start_of_result`, `input` and its latest run's `warnings`.
-    `parents` names what it comes after; a task with no name is None.
+    `outcomes` has the id, outcome and start of its latest runs. `parents` has the name of each task that it follows, or
+    None for an unnamed one. Only a member of a group has `start_of_result`, `input` and `warnings`.
     """
 
     task: Task
@@ -91,12 +91,12 @@ def summarize(scheduler: Scheduler, task: Task) -> Summary:
 
 
 def input_of(scheduler: Scheduler, task: Task) -> str | None:
-    """The start of the row or the item that the task was made from. Their messages often begin alike."""
+    """The start of the row or item that the task was made from. It tells members apart better than their messages."""
     return task.group and overview.start_of_input(scheduler.state.store, scheduler.find(task.id), _RESULT_CHARS)
 
 
 class Item(Record):
-    """`text` is its error, or the start of its reply. Once a later slot has made items, only the reply is known."""
+    """One item. `text` is its error, or the start of its reply. An item of a past slot has only its reply."""
 
     id: str | None
     input: str
@@ -105,14 +105,14 @@ class Item(Record):
 
 
 class Items(Record):
-    """The items of one slot of an --each. Those that have not completed come `first`."""
+    """The items of one slot of an --each. `first` has the first few, with those that have not completed in front."""
 
     counts: dict[Status, int]
     first: list[Item]
 
 
 def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | None:
-    """None if the run had no items, or nothing is kept of them."""
+    """The items of this run of an --each. None if it had none, or if they are no longer kept."""
     if not (task.each and run.attempt):
         return None
     store = scheduler.state.store
@@ -146,11 +146,11 @@ class Relatives(Struct):
     follow_ups: list[Task]
     branches: list[threads.Left]
     older_branches: list[str]
-    """Those that still wait, though their runs are not among these."""
+    """Branches that await review, from runs too old to be in `branches`."""
 
 
 def relatives(scheduler: Scheduler, task: Task) -> Relatives:
-    """Of each kind it has the latest. `replies` are all those of the task's thread that came after it."""
+    """The task's latest relatives of each kind. `replies` are the later tasks of its thread."""
     store, seq = scheduler.state.store, scheduler.find(task.id)
     cause = views.tasks(store, [threads.cause(store, seq) or 0])
     later = sorted(each for each in threads.members(store, seq) if each > seq)
@@ -165,10 +165,10 @@ def relatives(scheduler: Scheduler, task: Task) -> Relatives:
 
 
 def namesake(scheduler: Scheduler, task: Task) -> str | None:
-    """Says so if another live task has this one's name, which then does not stand for this one."""
+    """A warning if another live task has the same name, which makes that name ambiguous in commands."""
     store = scheduler.state.store
     live = views.tasks(store, views.named(store, task.name, live=True)) if task.name else []
-    # It is no news that a later task has taken over the name of one that has ended.
+    # No warning is needed if a later task has reused the name of one that had ended.
     others = [each.id for each in live if each.id != task.id and each.created_at <= (task.completed_at or views.NEWEST)]
     if not others:
         return None
@@ -196,7 +196,7 @@ def each_task(scheduler: Scheduler, group: str) -> Task | None:
 
 
 def count_failing(scheduler: Scheduler, group: str | None = None) -> int:
-    """How many recurring tasks go on, though their last run failed."""
+    """How many live recurring tasks had their last run fail."""
     return overview.count_failing(scheduler.state.store, group and lookup.group(scheduler.state, group))
 
 
@@ -222,7 +222,7 @@ def without_result(scheduler: Scheduler, ref: str) -> Task:
 
 
 def was_denied(scheduler: Scheduler, ref: str) -> bool:
-    """Whether the task is a one-shot that the owner denied. Its status, `cancelled`, does not tell."""
+    """Whether the task is a one-shot that the owner denied. Its status is `cancelled`, as after a plain cancel."""
     return overview.was_denied(scheduler.state.store, scheduler.find(ref))
 
 
@@ -255,14 +255,14 @@ def branch_of(scheduler: Scheduler, ref: str, name: str) -> tuple[Task, str]:
 
 
 def diff_of(task: Task, branch: str) -> tuple[str, str]:
-    """The change, and the commit that it is of."""
+    """The branch's diff against its base, and the commit at its tip."""
     from ..requests import branches
 
     return branches.diff(task, branch)
 
 
 def counted(count: int) -> str:
-    """For a count that stops at a bound, as those of the inbox and the timeline do."""
+    """Format a count that stops at `MOST_COUNTED`, as those of the inbox and the timeline do: `10,000+`."""
     return f"{count:,}{'+' if count >= overview.MOST_COUNTED else ''}"
 
 
@@ -292,7 +292,7 @@ def open_fields(scheduler: Scheduler, ref: str) -> frozenset[str] | None:
 
 
 def may_reply(scheduler: Scheduler, ref: str) -> bool:
-    """Whether the task has a conversation that the caller may go on with."""
+    """Whether the task has a conversation that the caller may continue."""
     state = scheduler.state
     row = tasks.get(state.store, scheduler.find(ref))
     try:
@@ -303,7 +303,7 @@ def may_reply(scheduler: Scheduler, ref: str) -> bool:
 
 
 class Lane(Struct):
-    """Each of `spans` has a first and a last slot. Slots too close to draw apart share a span."""
+    """A task's row on the timeline. Each span is a first and a last slot: slots too close to draw apart share one."""
 
     task: Task
     count: int
@@ -311,7 +311,7 @@ class Lane(Struct):
 
 
 class Timeline(Struct):
-    """`tasks` is how many have a slot before `end`, counted up to `overview.MOST_COUNTED`. The soonest have lanes."""
+    """`tasks` counts those with a slot before `end`, up to `overview.MOST_COUNTED`. Only the soonest have lanes."""
 
     start: int
     end: int
@@ -332,7 +332,7 @@ def next_day(scheduler: Scheduler, lanes: int) -> Timeline:
 
 
 def slots_if_saved(scheduler: Scheduler, schedule: Schedule, ref: str | None, count: int) -> list[int]:
-    """The next slots of a new task, or of the task `ref`, whose interval keeps its phase unless it is changed."""
+    """The next slots under `schedule`. If the task `ref` already has that schedule, an interval keeps its phase."""
     now = scheduler.state.clock()
     row = tasks.get(scheduler.state.store, scheduler.find(ref)) if ref else None
     anchor = row.anchor if row and row.schedule == schedule else None
@@ -340,7 +340,7 @@ def slots_if_saved(scheduler: Scheduler, schedule: Schedule, ref: str | None, co
 
 
 def _lane(task: Task, anchor: int | None, now: int, end: int) -> Lane:
-    # The current slot need not be one of the schedule's: it may be overdue, or a retry.
+    # The current slot may be off the schedule, if it is overdue or a retry.
     first = max(task.scheduled_for or now, now)
     lane, schedule = Lane(task, 1, [(first, first)]), task.schedule
     if anchor is None or not isinstance(schedule, Every | Cron):

@@ -20,7 +20,7 @@ _WAITS_SHOWN = 10
 
 
 class Leading(Record):
-    """Unless it is `serve`, the leader is a command that runs only its own tasks."""
+    """The current leader: `serve`, or else a command that runs only its own tasks."""
 
     pid: int | None
     serve: bool
@@ -47,7 +47,7 @@ class Slot(Record):
 
 
 class Overview(Record):
-    """`warning` says why no task will fire by itself, if none will. `stalled` names each leader that is stopped."""
+    """`warning` says why no task will fire by itself, if none will. `stalled` names each suspended leader."""
 
     state_dir: str
     leader: Leading | None

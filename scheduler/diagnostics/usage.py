@@ -41,10 +41,10 @@ class DaySpend(Record):
 
 
 class TaskSpend(Record):
-    """One task with all that it caused, or the one-shots of a group. It may have been pruned.
+    """The spend of one task and all that it caused, or of a group's one-shots. The task may have been pruned.
 
-    `cost_usd` is null when all that it used is unpriced.
-    `nominal_usd` is what its runs on a subscription would have cost. It is in no other sum.
+    `cost_usd` is null if all of its usage is unpriced. `nominal_usd` is what its runs on a subscription would have
+    cost, and is not part of any other sum.
     """
 
     id: str | None
@@ -59,7 +59,7 @@ class TaskSpend(Record):
 
 
 class Forecast(Record):
-    """`unknown`: no turn has run yet. `unpriced`: some or all of what it uses has no known price."""
+    """`basis` is `unknown` if no turn has run yet, and `unpriced` if some of the task's usage has no known price."""
 
     id: str
     label: str
@@ -94,7 +94,7 @@ class BranchCount(Record):
 
 
 class UsageReport(Record):
-    """`unmetered_agents` are programs, which do not say what they spend."""
+    """`unmetered_agents` are programs, which do not report what they spend."""
 
     budget_usd: float
     today: DaySpend
@@ -118,7 +118,7 @@ def last_days(state: State, days: int) -> list[str]:
 
 
 def spend_by_day(state: State, days: int) -> list[DaySpend]:
-    """One for each of the last days, with those on which nothing was spent."""
+    """The spend on each of the last `days`, including days with none."""
     wanted = last_days(state, days)
     found = usage.by_day(state.store, min(wanted, default=""))
     return [DaySpend(day, *found.get(day, ())) for day in wanted]
@@ -187,7 +187,7 @@ def forecast(state: State) -> list[Forecast]:
 
 
 def waste(state: State) -> list[Waste]:
-    """The dearest first."""
+    """The recurring tasks whose paid runs nearly always say nothing, the most expensive first."""
     found = []
     for task in usage.recurring(state.store, last_days(state, FORECAST_DAYS)[0]):
         guarded = any(each.if_changed for each in views.tasks(state.store, [task.seq]))
@@ -212,7 +212,7 @@ def waste(state: State) -> list[Waste]:
 
 
 def _recent(state: State, task: usage.Recurring) -> usage.Recent:
-    """A follower is skipped whenever its parents end otherwise than it wants, which will happen again."""
+    """The task's recent turns, and the kinds of skip that will recur. For a follower, every kind will."""
     return usage.recent(state.store, task.seq, RECENT_RUNS, None if task.follows else ("guard", "overlap"))
 
 

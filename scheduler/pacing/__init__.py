@@ -1,1 +1,1 @@
-"""When a call to a model may start, so that a provider's limit is used and seldom passed. Begin at `limiter`."""
+"""Decide when model calls may start, to use a provider's rate limit fully and seldom exceed it. Start at `limiter`."""

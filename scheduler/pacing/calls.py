@@ -1,4 +1,4 @@
-"""The calls that a limiter has let start, and the limits that are known: stated in the settings, or announced.
+"""A limiter's record of its calls, and the limits that the settings state or a provider's headers announce.
 
 Times in this package are milliseconds on a clock that never steps back.
 """
@@ -13,7 +13,7 @@ from ...workers.providers import Quota, Unit
 
 
 class SteadyClock:
-    """A step forward looks like sleep, and counts as time that has passed: at worst a call goes early."""
+    """Wall time without its steps back. A step forward counts as elapsed time, so at worst a call starts early."""
 
     def __init__(self) -> None:
         self.now = 0
@@ -41,13 +41,13 @@ class PacedCall:
     number: int
     started: float
     tokens: Tokens
-    """As estimated at its start."""
+    """The call's tokens, as estimated when it started."""
     total: Tokens
-    """The estimates of this call and all before it."""
+    """The sum of the estimates of this call and of all earlier calls."""
     beside: int
-    """How many others were in flight at its start."""
+    """How many other calls were in flight when this one started."""
     guess: int = 0
-    """Its input tokens, as the caller guessed them."""
+    """The caller's own guess of the input tokens, before the limiter scaled it."""
     refused_at: float | None = None
     answered_at: float | None = None
 
@@ -65,7 +65,7 @@ class Calls:
         self.last_start = 0.0
         self._total = Tokens()
         self._seconds: deque[tuple[float, int]] = deque(maxlen=120)
-        """The first start in each second, and how many calls were accepted before it."""
+        """For each recent second: when its first call started, and how many calls had been accepted by then."""
 
     def add(self, now: float, tokens: Tokens) -> PacedCall:
         self._total = Tokens(self._total.input + tokens.input, self._total.output + tokens.output)
@@ -93,7 +93,7 @@ class Calls:
         return sum(not call.accepted for call in islice(reversed(self.recent), count))
 
     def accepted_in_minute_before(self, moment: float) -> int:
-        """To the nearest second, if none has been accepted since."""
+        """Accurate to a second, provided that no call has been accepted since `moment`."""
         return self.accepted - next((before for at, before in self._seconds if at > moment - 60_000), self.accepted)
 
     def accepted_per_ms(self, now: float, span_ms: float) -> float:
@@ -105,17 +105,17 @@ class Calls:
 
 MINUTE_MS = 60_000
 FORGOTTEN_MS = 600_000
-"""After this long with no call, what was learnt of a server is forgotten."""
+"""After this long with no call, a limiter forgets what it has learnt about its server."""
 SLACK_MS = 20
-"""An even pace makes up for a call that started this late."""
+"""If a call starts late by up to this much, the next calls catch up."""
 _EVEN_SHARE = 0.98
-# How long a provider that refused a burst is given an even pace.
+# How long calls stay evenly spaced after the provider has refused a burst.
 _EVEN_MS = 3_600_000
 _WINDOWS = {1000: "a second", MINUTE_MS: "a minute", 3_600_000: "an hour", DAY_MS: "a day"}
 
 
 class KnownLimit:
-    """An even pace, a little under a limit. A call is paid for after it starts, so one of any size gets its turn."""
+    """Spaces calls evenly, just under a limit. A call's cost delays only later calls, so any size of call can start."""
 
     def __init__(self, unit: Unit, limit: int) -> None:
         self.unit, self.limit, self.window_ms = unit, limit, MINUTE_MS
@@ -138,7 +138,7 @@ class KnownLimit:
         return self._even_at
 
     def spend(self, now: float, cost: float) -> None:
-        """A cost below zero gives back. That comes off the next calls, up to a second's worth."""
+        """Charge a call. A negative cost is a refund, which is credited to the next calls, up to a second's worth."""
         owed = cost - self._credit
         self._credit = min(max(-owed, 0), self.per_ms * 1000)
         self._even_at = max(self._even_at, now - SLACK_MS) + max(owed, 0) / (self.per_ms * _EVEN_SHARE)
@@ -149,10 +149,10 @@ class KnownLimit:
 
 
 class AnnouncedLimit(KnownLimit):
-    """Our copy of the provider's token bucket, set right by each answer.
+    """A local copy of the provider's token bucket, corrected by the headers of each response.
 
-    Many providers enforce a minute's limit second by second, and no header says so. So bursts are allowed until one is
-    refused while the headers still show room, and the pace is even from then on.
+    Many providers enforce a per-minute limit second by second, and no header says so. So bursts are allowed until one
+    is refused while the headers still show room. After that, calls are spaced evenly.
     """
 
     def __init__(self, quota: Quota) -> None:
@@ -173,7 +173,7 @@ class AnnouncedLimit(KnownLimit):
         super().spend(now, cost)
 
     def receive(self, quota: Quota, call: PacedCall, calls: Calls) -> None:
-        """The headers tell how things stood when `call` arrived, and later calls have spent more."""
+        """Correct the bucket. The headers date from when `call` arrived, so add what later calls have spent."""
         if call.number < self._newest:
             return
         self._newest, self.limit = call.number, quota.limit
@@ -182,7 +182,7 @@ class AnnouncedLimit(KnownLimit):
             self._full_at = call.started + (quota.limit - quota.remaining + self.cost(*calls.after(call))) / self.per_ms
 
     def refused_a_burst(self, now: float, quota: Quota, call: PacedCall, calls: Calls) -> bool:
-        """Whether a burst, of a tenth of a second's worth or more, explains this. If so, the pace becomes even."""
+        """Whether a burst of at least 0.1 s of quota explains this refusal. If so, switch to an even pace."""
         has_room = quota.remaining is None or quota.remaining >= self.cost(call.tokens)
         if self.even or not has_room or self.window_ms > MINUTE_MS:
             return False
@@ -192,7 +192,7 @@ class AnnouncedLimit(KnownLimit):
         return True
 
     def _guess_window(self, quota: Quota) -> int:
-        """A minute by custom, unless the resets show otherwise."""
+        """Guess the quota's period: a minute, unless the reset times in the headers show otherwise."""
         if quota.reset_ms is not None and quota.remaining is not None:
             self._longest_reset_ms = max(self._longest_reset_ms, quota.reset_ms)
             self._half_used |= quota.remaining < quota.limit / 2

@@ -1,4 +1,4 @@
-"""Limits that only refusals reveal: a rate, or a cap on calls in flight. Refusals that come by chance teach nothing."""
+"""Infer an unannounced limit, on rate or on concurrency, from refusals. Random refusals are ignored."""
 
 from collections import deque
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _REMEMBERED_MS = 120_000
 
 
 class _Noise:
-    """Server errors are taken for chance from the start, and 429s once slowing down has failed to end them."""
+    """Detects random refusals. A 5xx is presumed random, and a 429 only once slowing down has failed to end them."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -21,14 +21,14 @@ class _Noise:
         self._first_pace = self._last_pace = 0.0
 
     def covers(self, now: float, status: int) -> bool:
-        """Whether refusals such as this one are still few enough for chance."""
+        """Whether refusals with this status are still rare enough to be random."""
         if status == 429 and now >= self._until:
             return False
         most = _SAMPLE * (1.5 * self._share + 0.12 if status == 429 else 0.5)
         return self._calls.refused_of_last(_IN_A_ROW) < _IN_A_ROW and self._calls.refused_of_last(_SAMPLE) < most
 
     def revealed_by(self, now: float, pace: float) -> bool:
-        """Notes the pace after a refusal. A real limit is met after a few cuts, or else refuses most calls."""
+        """Record the pace after a refusal. True if a few calls are still refused after many cuts, unlike at a limit."""
         calls = self._calls
         if pace >= self._last_pace:
             self._cuts, self._first_pace, self._started, self._accepted = 0, pace, calls.started, calls.accepted
@@ -42,8 +42,8 @@ class _Noise:
         return True
 
 
-# A stage is how long the pace stays near the rate: so many calls, within these times. The first stage is longer for
-# each further refusal that came with the first, which keeps refusals a small share of all calls.
+# A stage is the period for which the pace stays near the measured rate: this many calls, within these time bounds. Each
+# further refusal in the same burst lengthens the first stage, which keeps refusals a small share of all calls.
 _STAGE_CALLS = 45
 _CALLS_PER_FURTHER_REFUSAL = 25
 _MOST_STAGE_CALLS = 250
@@ -51,37 +51,37 @@ _SHORTEST_STAGE_MS = 1500
 _LONGEST_STAGE_MS = 60_000
 # Refusals that last this long mean that a minute's allowance was spent in a burst.
 _LONG_WINDOW_MS = 15_000
-# Until two refusals lie far enough apart to measure between, the rate is a guess, and the pace leaves it sooner.
+# Until two refusals are far enough apart to measure between, the rate is a guess, and its stages are shorter.
 _MEASURED_MS = 1000
 _GUESSED_STAGE_MS = 900
 _LOWEST_GUESS_PER_MS = 0.001
 _LONGEST_GAP_MS = 20_000
-# A pace that has climbed this many times over the rate, with no refusal, limits nothing.
+# Once the pace has climbed to this multiple of the rate with no refusal, pacing stops.
 _OUTGROWN = 50
-# After this many stages with no refusal, the limit is no longer what it was.
+# After this many stages with no refusal, assume that the limit has changed.
 _FAR = 1.5
-# So many refusals in quick succession are enough to measure between, and one takes the rate no lower than this share.
+# This many refusals in quick succession suffice for a measurement. No refusal cuts the rate below `_DEEPEST_CUT` of it.
 _MARKS = 5
 _DEEPEST_CUT = 0.75
 
 
 class _Mark(NamedTuple):
-    """How things stood at a refusal."""
+    """The running totals at the moment of a refusal."""
 
     busy_ms: float
     accepted: float
 
 
 class _HiddenRate:
-    """At a refusal the provider has no room left, so what it accepted between two refusals is its rate.
+    """Estimates a rate limit. At a refusal no quota is left, so the calls accepted between two refusals give the rate.
 
-    The pace starts just under that rate, stays near it for a while, and then climbs ever faster until the next
-    refusal, as in TCP's CUBIC. A limit on tokens is found as the calls a second that it allows.
+    The pace starts just under that rate, stays near it for a while, and then climbs ever faster until the next refusal,
+    as in TCP's CUBIC. A limit on tokens is found as the calls a second that it allows.
     """
 
     def __init__(self) -> None:
         self.per_ms: float | None = None
-        """The pace, while there is one."""
+        """The current pace in calls, or None while calls are not paced."""
         self.ready_at = 0.0
         self._rate = self._stages = self._busy_ms = 0.0
         self._first_stage_calls = _STAGE_CALLS
@@ -90,10 +90,10 @@ class _HiddenRate:
         self._measured = False
 
     def started(self, now: float, held_ms: float, idle_ms: float, *, paced: bool) -> None:
-        """Since the call before, calls were held back for `held_ms`, and then none was asked for in `idle_ms`."""
+        """Record a start. Since the previous one, calls were held back for `held_ms`, and none waited for `idle_ms`."""
         if self.per_ms is None:
             return
-        # A quiet time says nothing about the provider, beyond the second in which its allowance fills.
+        # Idle time says nothing about the provider, beyond the one second in which its bucket refills.
         self._busy_ms += held_ms + min(idle_ms, 1000)
         if not paced:
             return
@@ -104,7 +104,7 @@ class _HiddenRate:
         self.per_ms = self._rate * share if share < _OUTGROWN else None
 
     def refused(self, call: PacedCall, calls: Calls) -> None:
-        """The first refusal since a call was accepted. Later calls may yet be refused, so they do not count."""
+        """Re-estimate at the first refusal after an accepted call. Later calls may yet fail, so they do not count."""
         now = call.started
         later = sum(other.accepted for other in calls.since(now))
         here = _Mark(self._busy_ms - (calls.last_start - now), calls.accepted - later)
@@ -115,7 +115,7 @@ class _HiddenRate:
         elif (measured := self._rate_until(here)) is None:
             rate = self.per_ms * (0.85 if self._stages else 1)
         else:
-            # That is too low by whatever room went unused, which is much if the pace had to climb far.
+            # The measurement is too low by any quota that went unused, which is a lot if the pace had to climb far.
             unused = 1 if self._stages > _FAR or not self._measured else 0.5 if self._stages > 1 else 0
             rate = min(self.per_ms, max(measured + unused * max(0, lately - measured), self._rate * _DEEPEST_CUT))
             # One early refusal may be left over from the burst, and must not fix a low guess in place.
@@ -131,7 +131,7 @@ class _HiddenRate:
         self._first_stage_calls = min(self._first_stage_calls + _CALLS_PER_FURTHER_REFUSAL, _MOST_STAGE_CALLS)
 
     def shut_out(self, since: float, until: float, calls: Calls) -> None:
-        """No call can go for this long, so the next refusal had better not come soon."""
+        """Handle a long lockout: measure over a minute, and lengthen the stage so that the next lockout is far off."""
         if until - since >= _LONG_WINDOW_MS and self.per_ms:
             self._begin(calls.accepted_in_minute_before(since) / MINUTE_MS)
             self._measured = True
@@ -139,7 +139,7 @@ class _HiddenRate:
             self._shortest_ms = min(10 * (until - since), _LONGEST_STAGE_MS)
 
     def _rate_until(self, here: _Mark) -> float | None:
-        """Since the last refusal that is far enough back, or the oldest of several in quick succession."""
+        """The accepted rate since the latest refusal that is far enough back, or since the oldest of a quick series."""
         for back, mark in enumerate(reversed(self._marks), 1):
             if here.busy_ms - mark.busy_ms >= (1 if back == self._marks.maxlen else _MEASURED_MS):
                 return (here.accepted - mark.accepted) / (here.busy_ms - mark.busy_ms)
@@ -173,10 +173,10 @@ _LARGE_CAP = 50
 
 
 class _HiddenConcurrency:
-    """A limit on concurrency refuses every call at one level and none below it, while a rate refuses at any level.
+    """Estimates a concurrency limit, which refuses every call at one level and none below. A rate refuses at any level.
 
-    Now and then a call goes over the `cap`, as a probe. The cap is dropped once two in a row get through.
-    Where it is not sure that they were over the cap, a few that are not refused raise it by one.
+    Now and then a probe call exceeds the `cap`, and two that pass in a row remove it. If it is uncertain whether the
+    probes really exceeded it, a few that are not refused raise it by one.
     """
 
     def __init__(self) -> None:
@@ -190,11 +190,11 @@ class _HiddenConcurrency:
         if self.cap is None or len(calls.in_flight) < self.cap:
             return 0
         due_at = 0 if self._calls >= _CALLS_PER_PROBE and not self._probe else self._probe_at
-        # A probe that overtook the call before it would have that one refused, under the cap.
+        # Delay a probe slightly. If it overtook the previous call, that one would be refused though under the cap.
         return max(due_at, calls.last_start + _OVERTAKING_MS) if self.cap < _LARGE_CAP else due_at
 
     def started(self, call: PacedCall, calls: Calls, verdict_ms: float, per_ms: float | None) -> None:
-        """A refusal would come within `verdict_ms`. Probes keep to the pace, lest they meet a limit on rate."""
+        """Record a start. A refusal would come within `verdict_ms`. Probes keep the pace, to avoid any rate limit."""
         self._calls += 1
         if self.cap is None or call.beside < self.cap:
             return
@@ -210,7 +210,7 @@ class _HiddenConcurrency:
             self._levels.clear()
 
     def confirmed_by(self, now: float, call: PacedCall, calls: Calls, *, alone: bool) -> bool:
-        """Whether the call was over the cap. Levels are estimates, so one refused `alone` may be just under it."""
+        """Whether the cap explains this refusal. Levels are estimates, so a lone one may seem just under the cap."""
         if self.cap is None:
             return False
         level, tried = _refused_level(call, calls), self._levels or self._calls >= self.cap
@@ -221,7 +221,7 @@ class _HiddenConcurrency:
         return True
 
     def reconsider(self, now: float, call: PacedCall, calls: Calls, verdict_ms: float, *, first: bool) -> None:
-        """After any other refusal. The `first` is taken for a cap, since the next few calls will show if it is none."""
+        """Handle a refusal that no cap explains. The `first` is presumed to show a cap, which later calls test."""
         cap = _refused_level(call, calls) if first else None if self.cap else _cap_shown_by(calls, verdict_ms)
         self._levels.clear()
         self._set(now, cap or None, _FIRST_PROBE_MS)
@@ -233,9 +233,9 @@ class _HiddenConcurrency:
 
 
 def _level(call: PacedCall, calls: Calls, trip_ms: float) -> int:
-    """How many calls the provider was working on when this one reached it.
+    """Estimate how many calls the provider was working on when this one reached it.
 
-    That leaves out those that it was about to refuse, and those whose answers came back within a round trip.
+    That leaves out the calls that it was about to refuse, and those whose answers came back within a round trip.
     """
     gone = sum(
         (other.refused_at or 0) > call.started or 0 < (other.answered_at or 0) - call.started <= trip_ms
@@ -246,12 +246,12 @@ def _level(call: PacedCall, calls: Calls, trip_ms: float) -> int:
 
 
 def _refused_level(call: PacedCall, calls: Calls) -> int:
-    """Round trips vary, so this errs high, since a cap that is too low wastes room."""
+    """The `_level` of a refused call. Round trips vary, so this errs high: a cap that is too low wastes capacity."""
     return _level(call, calls, 0.6 * ((call.refused_at or 0) - call.started))
 
 
 def _cap_shown_by(calls: Calls, verdict_ms: float) -> int | None:
-    """The least level of the last few separate refusals, if no call was accepted at that level in their time."""
+    """The lowest level among the last few separate refusals, unless a call was accepted at that level meanwhile."""
     refusals: list[PacedCall] = []
     for call in reversed(calls.recent):
         if call.refused_at is not None and (not refusals or call.refused_at <= refusals[-1].started):
@@ -274,12 +274,12 @@ _FIRST_CALLS = 48
 _FIRST_GAP_MS = 12
 _PAUSE_GROWTH = 0.6
 _LONGEST_PAUSE_MS = 4000
-# A refusal that took longer was a timeout, or we slept.
+# A refusal that took longer than this was a timeout, or this machine was asleep.
 _SLOWEST_REFUSAL_MS = 2000
 
 
 class HiddenLimit:
-    """What refusals have taught: a pace or a cap, and a pause that grows while every call is refused."""
+    """Combines the estimates into a pace or a cap, and adds a pause that grows while every call is refused."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -288,7 +288,7 @@ class HiddenLimit:
         self._opening = _OPENING_CALLS
         self._refusal_ms: float | None = None
         self._next_number = 0
-        """That of the first call to start since we last acted on a refusal."""
+        """The number of the first call that started after the limiter last reacted to a refusal."""
         self._in_a_row = 0
         self._opening_at = self._refusing_since = self.paused_until = 0.0
 
@@ -315,14 +315,14 @@ class HiddenLimit:
         self.paused_until = max(self.paused_until, until)
 
     def started(self, call: PacedCall, held_ms: float, idle_ms: float) -> None:
-        # A leader that woke late catches up, but a quiet time saves up nothing.
+        # Catch up if the leader woke slightly late, but give no credit for idle time.
         late = 0 <= call.started - self._opening_at <= SLACK_MS and call.beside >= self._opening
         gap_ms = _FIRST_GAP_MS if call.beside < _FIRST_CALLS else _OPENING_GAP_MS
         self._opening_at = (self._opening_at if late else call.started) + gap_ms
         self._rate.started(call.started, held_ms, idle_ms, paced=not self.cap)
         self._concurrency.started(call, self._calls, self._verdict_ms, self._rate.per_ms)
         if self._in_a_row > 1 and call.number == self._next_number:
-            # The last calls were all refused, so wait for the verdict on this one before the next goes.
+            # The last calls were all refused, so wait to see whether this one is before starting the next.
             self.pause(call.started + self._verdict_ms)
 
     def answered(self, call: PacedCall) -> None:
@@ -330,12 +330,12 @@ class HiddenLimit:
             self._opening += 1
 
     def open_to(self, calls: int) -> None:
-        """So many may start with no gap between them, if none has been refused yet."""
+        """Let this many calls start with no gap between them, unless a call has ever been refused."""
         if self._refusal_ms is None:
             self._opening = max(self._opening, calls)
 
     def is_news(self, now: float, call: PacedCall) -> bool:
-        """Notes a refusal. One of a call that started before we last acted says nothing about what we did."""
+        """Record a refusal. False if the call started before the last slowdown, and so cannot show its effect."""
         took_ms = min(now - call.started, _SLOWEST_REFUSAL_MS)
         self._refusal_ms = took_ms if self._refusal_ms is None else 0.75 * self._refusal_ms + 0.25 * took_ms
         if call.number < self._next_number:
@@ -348,7 +348,7 @@ class HiddenLimit:
         return True
 
     def slow_down(self, now: float, call: PacedCall, least_pause_ms: float) -> None:
-        """`least_pause_ms` applies once refusals have gone on for half of it."""
+        """React to a refusal. `least_pause_ms` applies only once refusals have gone on for half that long."""
         if self._concurrency.confirmed_by(now, call, self._calls, alone=self._in_a_row == 1):
             if self._in_a_row == 1:
                 self._rate = _HiddenRate()  # Calls up to the cap were accepted, so no rate was at fault.

@@ -1,4 +1,4 @@
-"""The limiter of one address, key and model, and the order in which its turns' calls may start. It has no effects."""
+"""The limiter of one address, key and model, and the queue of turns that wait to call it. This module does no I/O."""
 
 import heapq
 import math
@@ -16,18 +16,18 @@ from .calls import FORGOTTEN_MS, AnnouncedLimit, Calls, KnownLimit, PacedCall, S
 from .hidden_limits import HiddenLimit
 from .window import Sent, Window
 
-# A limit for a minute can refuse every call for a minute, so only a longer wait is an outage.
+# A per-minute limit can refuse every call for a minute, so only a longer wait counts as an outage.
 _LONGEST_WAIT_MS = 65_000
 _LONGEST_ERRORS_MS = 5000
 
 
 Label = Literal["none", "stated", "announced", "rate", "concurrency", "refused"]
 
-# Retry-After is in whole seconds, so providers say 1 for any shorter wait too.
-# It stops other calls only if refusals go on.
+# Retry-After is in whole seconds, so providers also send 1 for any shorter wait. That value pauses other calls only if
+# the refusals continue.
 _ROUNDED_UP_MS = 1000
 _GUESSED_OUTPUT_TOKENS = 256
-# Turns that wait for a permit: enough for this long at the pace, or this many while nothing limits.
+# How many spare turns wait for a permit: enough for this long at the current pace, or this many if there is none.
 _SPARE_MS = 250
 _SPARE_TURNS = 128
 
@@ -37,16 +37,16 @@ class Pace(NamedTuple):
     in_flight: int
     label: Label
     limiting: str
-    """In words, or empty."""
+    """The limit that sets the pace, in words, or an empty string."""
 
 
 class Outage(NamedTuple):
     until: int | None
-    """When it ends, if the provider said."""
+    """When the outage ends, if the provider said."""
 
 
 class Limiter:
-    """`tokens` is the estimate of a call's input, and `max_output` the bound that it sets on its output."""
+    """In each method, `tokens` is the estimate of a call's input, and `max_output` is the call's output limit."""
 
     def __init__(self, requests_per_minute: int | None = None, tokens_per_minute: int | None = None) -> None:
         stated: dict[Unit, int | None] = {"requests": requests_per_minute, "tokens": tokens_per_minute}
@@ -55,9 +55,9 @@ class Limiter:
         self._clock, self._calls = SteadyClock(), Calls()
         self._hidden, self._outages = HiddenLimit(self._calls), _Outages()
         self._usual: Tokens | None = None
-        """A moving average of what calls used."""
+        """A moving average of the tokens that calls used."""
         self._usual_guess = 0.0
-        """The same, of the input that they were guessed to have."""
+        """A moving average of the input tokens that callers guessed for those calls."""
         self._last_end = 0
 
     @property
@@ -70,7 +70,7 @@ class Limiter:
         return self._clock.wall(max(steady, math.ceil(self._ready_at(self._estimate(tokens, max_output)))))
 
     def opens_at(self, now: int) -> int:
-        """As `next_at`, for a small call, if every call in flight were to end now."""
+        """When a small call could start if no other were in flight."""
         steady, hidden = self._clock.read(now), self._hidden
         ready_at = max(hidden.paused_until, hidden.ready_at() if hidden.per_ms else 0, self._within_known(Tokens()))
         return self._clock.wall(max(steady, math.ceil(ready_at)))
@@ -89,7 +89,7 @@ class Limiter:
         return call
 
     def answered(self, call: PacedCall, now: int, used: Tokens | None = None, quotas: Sequence[Quota] = ()) -> None:
-        """For any response but a busy one. `used` is None if it does not say."""
+        """Record any response that is not a refusal. `used` is None if the response has no usage."""
         now = call.answered_at = self._end(call, now)
         if used:
             usual = self._usual or used
@@ -106,7 +106,7 @@ class Limiter:
     def refused(
         self, call: PacedCall, now: int, status: int, retry_after_ms: int | None = None, quotas: Sequence[Quota] = ()
     ) -> None:
-        """For 429 and the busy 5xx. The refused call itself should wait out its Retry-After before it asks again."""
+        """Record a 429 or a busy 5xx. The caller must make the refused call wait out its Retry-After."""
         now, hidden, wait_ms = self._end(call, now), self._hidden, retry_after_ms or 0
         self._calls.refuse(call, now)
         self._outages.refused(now, status, wait_ms, len(self._calls.in_flight))
@@ -129,7 +129,7 @@ class Limiter:
         self._hidden.open_to(calls)
 
     def lost(self, call: PacedCall) -> None:
-        """For a call with no response. The provider may have counted it, so it stays spent."""
+        """Record a call that got no response. The provider may have counted it, so its cost is not refunded."""
         self._calls.in_flight.discard(call)
 
     def outage(self, now: int) -> Outage | None:
@@ -149,7 +149,7 @@ class Limiter:
         return in_flight + math.ceil(min(2 + pace * _SPARE_MS, max(_SPARE_TURNS, in_flight)))
 
     def known_pace(self, tokens: int) -> float | None:
-        """Calls of this size in a millisecond, by the lowest limit that is stated, announced or found, if any is."""
+        """Calls of this size per millisecond under the lowest stated, announced or inferred limit, if there is any."""
         paces = [known.calls_per_ms(self._estimate(tokens, None)) for known in self._known]
         return min(filter(None, [*paces, self._hidden.per_ms]), default=None)
 
@@ -182,7 +182,7 @@ class Limiter:
         ]
 
     def _only_grazed(self) -> bool:
-        """At an announced limit, a few refusals are bad luck in timing, and no sign of a lower one."""
+        """Whether refusals are just bad timing at an announced limit. A few of those are no sign of a lower limit."""
         if self._hidden.cap or self._hidden.per_ms:
             return False
         return any(known.even for known in self._announced.values()) and self._calls.refused_of_last(64) <= 3
@@ -220,7 +220,7 @@ class Limiter:
 
 
 class _Outages:
-    """Tells an outage, for which the agent is held, from a limit, for which calls wait their turn."""
+    """Distinguishes an outage, which holds the agent, from a rate limit, which only makes calls wait."""
 
     def __init__(self) -> None:
         self.down = False
@@ -261,7 +261,7 @@ class Start(Struct):
 
 
 class _Refused(Struct):
-    """`first` and `last` are how many calls had begun at the task's first and latest refusal."""
+    """A task whose calls are refused. `first` and `last` count the calls begun by its first and latest refusal."""
 
     start: Start
     first: int
@@ -271,9 +271,9 @@ class _Refused(Struct):
 
 
 class _Suspects:
-    """Tells a request that a server keeps refusing from a server that refuses everyone.
+    """Distinguishes one request that a server keeps refusing from a server that refuses every request.
 
-    A refused task is a suspect once other calls are seen to succeed meanwhile.
+    A refused task becomes a suspect once other calls succeed between its refusals.
     """
 
     def __init__(self) -> None:
@@ -301,11 +301,11 @@ class _Suspects:
         if refused.lost_attempt:
             suspect = True
         elif status == 429:
-            # A limit refuses whoever comes at the wrong moment, so each refusal needs an answer since the one before.
+            # A rate limit refuses any badly timed call, so a 429 counts only if a newer call has been answered.
             suspect = self._latest_answered > refused.last
         else:
-            # Answers to calls that began earlier count only if they far outnumber the refused, or an outage that
-            # began at that moment would look the same.
+            # Answers to earlier calls count only if they far outnumber the refusals. Otherwise this could be an outage
+            # that has just begun.
             beside = self._answers - refused.start.answers
             refused_now = len(self._since_answer.keys() | {task})
             suspect = self._latest_answered > refused.first or beside >= _ANSWERS_PER_SUSPECT * refused_now
@@ -314,7 +314,7 @@ class _Suspects:
         return at_fault
 
     def lose_attempt(self, task: int) -> bool:
-        """Whether the task has had enough strikes for that. Its next attempt then starts with none."""
+        """Whether the task has enough strikes to lose its attempt. If so, its next attempt starts with none."""
         refused = self._refused.get(task)
         if not refused or refused.strikes < STRIKES:
             return False
@@ -343,7 +343,7 @@ class PacedTurn:
 
 
 class Pause(NamedTuple):
-    """The provider takes no calls until then. It `announced` that, or else it is the limiter's guess."""
+    """A pause in all calls. `until` is the provider's word if `announced`, and otherwise the limiter's guess."""
 
     message: str
     until: int
@@ -351,7 +351,7 @@ class Pause(NamedTuple):
 
 
 class PacedEndpoint:
-    """`opening` is the first size of its window, or None for no window."""
+    """A limiter with its window and its waiting turns. `opening` is the window's first size, or None for no window."""
 
     def __init__(self, stated: tuple[int | None, int | None], opening: int | None) -> None:
         self.stated, self.opening = stated, opening
@@ -359,7 +359,7 @@ class PacedEndpoint:
         self.window = Window(opening) if opening else None
         self._suspects = _Suspects()
         self._wanting: tuple[set[PacedTurn], set[PacedTurn]] = set(), set()
-        """Turns that are in a call or on their way to one: those that someone awaits, and backlog."""
+        """The turns that are in a call or about to be, indexed by `backlog`: first those that someone awaits."""
         self._waiting: list[tuple[bool, int, PacedTurn]] = []
         self._pausing: list[tuple[int, int, PacedTurn]] = []
         self._arrivals = count()
@@ -394,7 +394,7 @@ class PacedEndpoint:
         heapq.heappush(self._pausing, (turn.not_before, next(self._arrivals), turn))
 
     def permits(self, now: int) -> Iterator[tuple[PacedTurn, Permit]]:
-        """For the calls that may start now."""
+        """Issue permits for the calls that may start now, and failures for requests that are at fault."""
         while self._pausing and (self._pausing[0][0] <= now or self._pausing[0][0] > now + 2 * LONGEST_PAUSE_MS):
             _, arrival, turn = heapq.heappop(self._pausing)
             heapq.heappush(self._waiting, (turn.backlog, arrival, turn))
@@ -451,7 +451,7 @@ class PacedEndpoint:
         return pace
 
     def _fits_window(self, turn: PacedTurn) -> bool:
-        """Backlog does not count against a call that someone awaits."""
+        """Whether the window has room for the call. For a turn that someone awaits, backlog calls do not count."""
         if not self.window or len(self.window.in_flight) < (size := round(self.window.size)):
             return True
         return not turn.backlog and sum(bool(other.call) for other in self._wanting[False]) < size
@@ -483,7 +483,7 @@ class PacedEndpoint:
         self.limiter.refused(call, now, called.status, busy.retry_after_ms, called.quotas)
         outage, opens_at = self.limiter.outage(now), self.limiter.opens_at(now)
         if outage and outage.until:
-            # From here the hold keeps calls back. The owner may end it early, so the limiter must not insist.
+            # The hold keeps calls back from here on. The owner may end it early, so reset the limiter's own pause.
             self.limiter = Limiter(*self.stated)
         if asked_ms > LONGEST_PAUSE_MS:
             return Pause(busy.message, now + asked_ms, announced=True)

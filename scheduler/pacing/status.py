@@ -12,7 +12,7 @@ _SUFFIX = ".limiters"
 
 
 class LimiterStatus(Record):
-    """`limit` is one word for what sets the pace, and `limiting` says it for people, or is empty."""
+    """`limit` is a one-word label for what sets the pace. `limiting` describes it in words, or is empty."""
 
     agents: list[str]
     calls_per_second: float
@@ -32,7 +32,7 @@ def publish(state_dir: Path, leader: str, statuses: list[LimiterStatus]) -> None
 
 
 def current(state_dir: Path) -> list[LimiterStatus]:
-    """Those of every living leader."""
+    """The limiters of every live leader."""
     found: list[LimiterStatus] = []
     for path in sorted(locks.path_of(state_dir, "").glob(f"*{_SUFFIX}")):
         with suppress(OSError, msgspec.DecodeError):

@@ -26,17 +26,17 @@ _OPENING = 4
 _HOSTED_OPENING = 64
 _CALLS_PER_PLACE = 2.5
 _MOST_CALLS_PER_PLACE = 10
-# Reading a token of the prompt is about this much of the work of writing one.
+# Processing a prompt token takes about this share of the work of generating a token.
 _INPUT_WEIGHT = 1 / 16
 # Calls are alike if their work strays from the mean by less than this share.
 _ALIKE = 0.25
-# What was measured lasts for so many rounds. A round is as many answers as the window has calls.
+# Measurements expire after this many rounds. A round is as many answers as the window has calls.
 _PLACES_ROUNDS = 2
 _LEVEL_ROUNDS = 100
 _RECENT = 32
 _LEAST_ANSWERS = 8
 _FADING = 0.99
-# More calls are worth having if tokens a second rise as this power of their number: by 7% for twice as many.
+# More calls are worthwhile if tokens a second rise by at least this power of their number: 7% for twice as many.
 _WORTHWHILE = 0.1
 
 
@@ -54,27 +54,29 @@ class Sent:
     number: int
     at: int
     total_ms: int
-    """The time that all calls together had been in flight by then."""
+    """The summed in-flight time of all calls when this one was sent."""
     step_ms: int
-    """A wait in the server's queue is given back to the turn once it is this long."""
+    """Time in the server's queue is added to the turn's time limit in steps of at least this length."""
     given_ms: int = 0
 
 
 class _Places:
-    """The most calls that the server was lately seen to work on at once."""
+    """Estimates the server's places: the most calls that it was recently seen to work on at once."""
 
     def __init__(self) -> None:
         self.count = 0
         self._shown: deque[tuple[int, int]] = deque()
-        """Each count with when it expires, the largest first."""
+        """Each observed count and its expiry, the largest first."""
         self._answers: deque[tuple[int, int]] = deque(maxlen=1024)
         """When each recent call was answered, and its number, the latest first."""
         self._likely: deque[int] = deque(maxlen=4)
 
     def shown_by(self, call: Sent, now: int, overtaken: int, least_ms: float) -> int:
-        """Calls of one length never overtake, so earlier ones count too if they ended while this one was being served.
+        """How many places this answer proves: its own, those of the calls that it overtook, and of some just ended.
 
-        That is sure of a small part of `least_ms`. The whole is a guess, so several answers in a row must agree.
+        Calls of equal length never overtake, so an earlier call also counts if it ended while this one was being
+        served. That is certain within a small part of `least_ms`. Over the whole it is a guess, so several answers must
+        agree.
         """
 
         def at_once(span_ms: float) -> int:
@@ -96,7 +98,7 @@ class _Places:
 
 
 class _Level:
-    """Tokens a second with about so many `calls` in flight. `low` and `high` bound what that number is worth."""
+    """The throughput at about `calls` in flight. `low` and `high` bound its log, less a penalty for more calls."""
 
     def __init__(self) -> None:
         self.calls = self.low = self.high = 0.0
@@ -109,7 +111,7 @@ class _Level:
         self._sums = [_FADING * total + term for total, term in zip(self._sums, terms, strict=True)]
         count, calls, work, own_ms, work_squares, products, ms_squares = self._sums
         rate = work / own_ms
-        # The standard error of a ratio of sums, as a share of it.
+        # The relative standard error of a ratio of sums.
         error = math.sqrt(max(0, work_squares - 2 * rate * products + rate * rate * ms_squares)) / work
         self.answers, self.calls = self.answers + 1, calls / count
         worth = math.log(rate) - _WORTHWHILE * math.log(self.calls)
@@ -117,7 +119,7 @@ class _Level:
 
 
 class Window:
-    """`size` is how many calls should be in flight. It is `opening` until answers say more."""
+    """`size` is how many calls should be in flight. It starts at `opening`, and the answers adjust it."""
 
     def __init__(self, opening: int) -> None:
         self._opening = opening
@@ -132,15 +134,15 @@ class Window:
         self.size: float = self._opening
         self._places = _Places()
         self._levels: dict[int, _Level] = {}
-        """One for each doubling of the calls in flight."""
+        """A level for each power of two of the calls in flight."""
         self._answers = self._cut_off_in_a_row = 0
         self._quickest_ms = math.inf
-        """For one unit of work."""
+        """The shortest time seen for one unit of work, which is one output token."""
         self._usual_work = self._spread = 0.0
 
     @property
     def places(self) -> int:
-        """0 until the first answer."""
+        """How many calls the server works on at once, or 0 until its first answer."""
         return self._places.count
 
     def start(self, run: int, timeout_ms: int, now: int) -> Sent:
@@ -167,7 +169,7 @@ class Window:
             self._placed += self.in_flight[self.places - 1 : self.places]
 
     def waits(self, now: int) -> Iterator[Queued]:
-        """The time that calls seem to have spent in the server's queue, which their turns have not yet been given."""
+        """Each call's estimated time in the server's queue that has not yet been added to its turn's time limit."""
         now, waited, self._placed = self._advance(now), self._placed, []
         if now >= self._review_at:
             waited += self.in_flight[self.places :] if self._is_working() else ()
@@ -181,7 +183,7 @@ class Window:
         return self._clock.wall(self._review_at) if self._is_working() and len(self.in_flight) > self.places else None
 
     def _is_working(self) -> bool:
-        """At a server that answers nothing, time limits run as they would anywhere."""
+        """Whether the server is answering. If it is not, time in its queue does count against time limits."""
         return self.places > 0 and self._cut_off_in_a_row < 2
 
     def _learn(self, call: Sent, now: int, overtaken: int, used: Usage) -> None:
@@ -200,7 +202,7 @@ class Window:
         level = self._levels.setdefault(round(math.log2(calls)), _Level())
         level.add(calls, work, took_ms)
         level.expires = self._answers + round(min(level.answers, _LEVEL_ROUNDS) * self.size)
-        # An answer at full speed adds eight calls. A slowed one adds far less, which leaves time to measure.
+        # An answer at full speed widens the window by eight calls. A slowed one adds far less, leaving time to measure.
         speed = least_ms / took_ms
         self.size = min(self.size + 2 * speed + 6 * speed**3, self._best_size(self.places))
 
@@ -214,7 +216,7 @@ class Window:
             return size
         best = max(levels, key=lambda level: level.low)
         if self._spread < _ALIKE * self._usual_work:
-            # Such calls look queued even when they share a processor, so go on for as long as more of them gain.
+            # Calls of like size look queued even when they share a processor, so keep growing while throughput rises.
             full = next((level for level in levels if level.calls >= 1.1 * places), best)
             if full.calls < best.calls < best.answers / 2 and full.high + _WORTHWHILE < best.low:
                 size = min(max(size, 2 * best.calls), _MOST_CALLS_PER_PLACE * places)

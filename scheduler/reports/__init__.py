@@ -1,1 +1,1 @@
-"""Reports: what is said about a run, and its delivery."""
+"""Deliver reports to their channels, and receive the owner's Telegram messages."""

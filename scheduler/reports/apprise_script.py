@@ -1,4 +1,4 @@
-"""Run as a program. Each line of input is the arguments of `attempt`, as JSON, and gets a line back."""
+"""The child process that runs Apprise. Each line of input has `attempt`'s arguments as JSON, and gets its result."""
 
 import json
 import re
@@ -11,9 +11,10 @@ SHORT_MESSAGE_CHARS = 1000
 
 
 def attempt(url: str, text: str | None, file: tuple[str, str] | None) -> str | int:
-    """With no text, only the URL is checked. A file is a name and its content.
+    """Send the text and the file, which is a name and its content. With no text, only check the URL.
 
-    Gives a word or an HTTP status. Apprise's own messages can quote a URL or part of one, so none of them leaves here.
+    Returns `ok`, a word for the cause, or an HTTP status. Apprise's own messages can quote the URL, so none is passed
+    on.
     """
     sender = apprise.Apprise()
     if not sender.add(url):
@@ -21,7 +22,7 @@ def attempt(url: str, text: str | None, file: tuple[str, str] | None) -> str | i
     if text is None or (file and not any(service.attachment_support for service in sender)):
         return "ok"
     for service in sender:
-        # Left alone, Apprise sends a long text as it is, and a service with a lower limit refuses it.
+        # By default Apprise sends a long text whole, and a service with a lower limit refuses it.
         if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
             costs_by_the_part = service.body_maxlen < SHORT_MESSAGE_CHARS
             service.overflow_mode = apprise.OverflowMode.TRUNCATE if costs_by_the_part else apprise.OverflowMode.SPLIT

@@ -1,4 +1,4 @@
-"""From a channel's name to something that sends. Apprise runs in a child, to keep its memory out of the leader."""
+"""Open a channel by its name. Apprise runs in a child process, to keep its memory out of the leader."""
 
 import json
 import subprocess
@@ -44,7 +44,7 @@ class AppriseChannel:
         )
 
     def send(self, message: OutgoingMessage) -> int:
-        """Apprise gives a message no id. A service that takes no files gets nothing for one."""
+        """Returns 0, since Apprise gives a message no id. A file is dropped if the service takes none."""
         self._ask(message.text, message.file)
         return 0
 

@@ -1,4 +1,4 @@
-"""Deliver the outbox: each channel in order and on a thread of its own, so that a stuck one holds up no other."""
+"""Deliver the outbox. Each channel's reports go in order on their own thread, so a stuck channel blocks no other."""
 
 import hashlib
 import math
@@ -39,7 +39,7 @@ _CROWDED = "Dropped: reports were made faster than the channel took them."
 
 
 class Courier:
-    """A report is marked after it is sent, so a crash between the two sends it twice and never loses it."""
+    """Delivers at least once: a report is marked as sent afterwards, so a crash in between sends it twice."""
 
     def __init__(self, state: State, log: Log) -> None:
         self._state = state
@@ -59,7 +59,7 @@ class Courier:
             self._wake.set()
 
     def close(self, patience_s: float, stopping: Callable[[], bool] = lambda: False) -> None:
-        """Send what is due, and end. Each delivery renews the patience, unless the process has been told to stop."""
+        """Send what is due, and stop. Each delivery restarts the `patience_s` timeout, unless `stopping` is true."""
         deadline = time.monotonic() + patience_s
         self._patience_ms = patience_s * 1000
         self._wake.set()
@@ -69,7 +69,7 @@ class Courier:
                 deadline = max(deadline, self._sent_at + patience_s)
         self._closed.set()
         self._wake.set()
-        # A command prints only errors. Waiting reports are one, unless a running `serve` will send them.
+        # A command prints only errors. Unsent reports count as an error, unless a running `serve` will send them.
         level: Level = "info" if self._state.alive(SERVE) else "error"
         with suppress(StoreError):
             for report in outbox.heads(self._state.store):
@@ -106,14 +106,14 @@ class Courier:
 
     def _due_in(self, report: Report) -> int:
         now = self._state.clock()
-        # Quiet hours are worked out afresh, since the settings may have changed since it was postponed.
+        # Recompute the quiet hours, since the settings may have changed after the report was postponed.
         if (until := self._quiet_until(report.channel)) and messages.can_wait(report, until):
             return max(until - now, 1)
         stepped_back = now < report.updated_at
         return 0 if stepped_back or not report.attempts else max(report.due_at - now, 0)
 
     def _quiet_until(self, name: str) -> int | None:
-        """Telegram does not wait, since it can arrive without a sound."""
+        """When the channel's quiet hours end, or None. Telegram has none, since it can deliver silently."""
         settings = self._state.settings
         return None if channels.is_telegram(settings, name) else messages.quiet_hours_end(settings, self._state.clock())
 
@@ -129,7 +129,7 @@ class Courier:
         return not wait or (wait < patience_ms and report.attempts < _ATTEMPTS_BEFORE_LEAVING)
 
     def _serve(self, name: str) -> None:
-        """Two leaders may overlap, so a channel is served under a lock."""
+        """Send a channel's due reports, under a lock because two leaders may overlap."""
         lock_name = f"courier-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         try:
             if lock := Lock.take(self._state.directory, lock_name):
@@ -170,7 +170,7 @@ class Courier:
                 self._commit(record)
 
     def _is_moot(self, report: Report) -> bool:
-        """Whether the report asks for an approval that no longer waits."""
+        """Whether the report asks for an approval that is no longer pending."""
         if not (asked := report.extras.approval):
             return False
         return all(each.state != "pending" for each in approvals.find(self._state.store, asked, self._state.clock()))
@@ -194,7 +194,7 @@ class Courier:
             self._log.write("warning", "report_files_dropped", channel=name, count=count, error=_CROWDED)
 
     def _commit(self, record: Callable[[], None]) -> None:
-        """Retry until an attempt's outcome is stored. Otherwise the same report would be sent again and again."""
+        """Retry until the delivery's outcome is stored. Otherwise the same report would be sent again and again."""
         while True:
             with suppress(StoreError):
                 with self._state.store.transaction():

@@ -1,4 +1,4 @@
-"""Read what the owner sends to the bot: by long polling on a thread of `serve`, or to learn who the owner is."""
+"""Receive the bot's updates by long polling: on a thread of `serve`, or in `telegram pair` to find the owner."""
 
 import math
 import sys
@@ -25,7 +25,7 @@ from .messages import Undelivered
 from .telegram import Bot, TelegramChat, Update
 
 Answer = Callable[[State, Update], str]
-"""Carries out an update from the owner, inside a transaction, and gives the text to send back."""
+"""Handles an update from the owner, inside a transaction, and returns the text to send back."""
 
 _POLL_S = 20
 _PAUSE_S = 1.0
@@ -38,7 +38,7 @@ _LOOK_S = 0.1
 def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: Callable[[str], None]) -> str | None:
     """Commit an update's effect, the bot's answer and the new offset together, so that it takes effect exactly once.
 
-    Gives that answer. With no `answer`, or if the update is not the owner's, only the offset moves.
+    Returns the bot's answer. With no `answer` handler, or if the update is not the owner's, only the offset moves.
     """
     with state.store.transaction():
         outbox.note_update(state.store, bot.key, update.update_id, state.clock())
@@ -53,7 +53,7 @@ def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: 
 
 
 def _obey(state: State, update: Update, answer: Answer, log: Callable[[str], None]) -> str:
-    """After a StoreError the update is read again. Any other error is undone, and sent back as the answer."""
+    """Run the handler. A StoreError makes the update be read again. Any other error rolls back and is the answer."""
     try:
         with state.store.transaction():
             return answer(state, update)
@@ -77,7 +77,7 @@ class Listener:
         threading.Thread(target=self._run, name="telegram", daemon=True).start()
 
     def close(self) -> None:
-        """A poll in flight is not waited for. What it brings stays with Telegram, for the next reader."""
+        """Stop without waiting for the current poll. Telegram keeps its updates for the next reader."""
         with self._committing:
             self._closed.set()
 
@@ -116,15 +116,15 @@ class Listener:
             for update in updates:
                 if not self._take(key, reading, update):
                     return
-            # Only a poll that ran to its timeout proves that no other program reads the bot, so clear the trouble then.
+            # Only a poll that runs to its timeout proves that no other program reads the bot, so clear the error then.
             if not updates:
                 failures = 0
                 self._note_trouble(key, None)
-                # A server that does not hold a poll open must not be asked without pause.
+                # Avoid a busy loop against a server that answers each poll at once.
                 self._closed.wait(_PAUSE_S / 10)
 
     def _take(self, key: str, reading: Lock, update: Update) -> bool:
-        """False if we stopped listening while the poll was in flight."""
+        """Handle one update. False if the listener was closed, or the bot changed, during the poll."""
         state = self._state
         with self._committing:
             if not (bot := self._bot(key)):
@@ -132,7 +132,7 @@ class Listener:
             is_code = _pass_on_code(state.directory, reading, update)
             said = _handle(state, bot, update, None if is_code else self._answer, self._log_failure)
         if said and update.callback_query:
-            # Telegram refuses this for an old press. The answer in the outbox says the same.
+            # Telegram refuses to acknowledge an old press. The answer in the outbox has the same text.
             with suppress(Undelivered):
                 bot.acknowledge(update.callback_query, self._secrets.redact(said))
         return True
@@ -154,7 +154,7 @@ class Listener:
 
 
 def begin(directory: Path, code: str) -> Lock:
-    """Publish the code for a listening `serve`. Call this before the code is shown, and hold the lock meanwhile."""
+    """Publish the pairing code to a listening `serve`. Call this before showing the code, and keep the lock."""
     if not (lock := Lock.take(directory, _PAIRING, patience_s=0.3)):
         raise Conflict("Another `tickwork telegram pair` is waiting for its code. Finish or stop that one.")
     lock.publish(code)
@@ -178,7 +178,7 @@ def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: 
 
 
 def _pass_on_code(directory: Path, reading: Lock, update: Update) -> bool:
-    """If the update has the code that `telegram pair` waits for, publish its sender to that command and give True."""
+    """If the update has the code that `telegram pair` waits for, publish its sender to that command and return True."""
     if (code := locks.published(directory, _PAIRING)) and (chat := _sender_of(code, update)):
         reading.publish(f"{code} {msgspec.json.encode(chat).decode()}")
         return True
@@ -186,7 +186,7 @@ def _pass_on_code(directory: Path, reading: Lock, update: Update) -> bool:
 
 
 def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answer) -> TelegramChat | None:
-    """Telegram forgets each update that is read past, so those that `serve` would have acted on are acted on here."""
+    """Poll for the code. Telegram forgets the updates that are read, so handle the others as `serve` would have."""
     secrets = channels.secrets_of(state)
     listening = channels.bot_to_hear(state, secrets) is not None
 

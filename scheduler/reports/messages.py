@@ -1,4 +1,4 @@
-"""What a channel is given and when: a report with no secret or hidden character, and Markdown as entities."""
+"""Turn a report into a message: secrets redacted, controls escaped and Markdown converted. Also the quiet hours."""
 
 import re
 from collections import Counter
@@ -48,11 +48,11 @@ class OutgoingMessage(Struct):
     styled: Styled | None = None
     silent: bool = False
     approval: str | None = None
-    """The approval that its buttons decide."""
+    """The id of the approval to offer Approve and Deny buttons for."""
     answers: int | None = None
     """The id of the chat message that it replies to."""
     uncut: str | None = None
-    """The whole body, if redaction or a note made it too long. It then follows as a file."""
+    """The whole body, if redaction or an added note made it too long for one message. It then follows as a file."""
     file: tuple[str, str] | None = None
     """The name and content of a file to send, with `text` as its caption."""
 
@@ -88,7 +88,7 @@ def _content(text: str) -> Counter[str]:
 
 
 def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool) -> OutgoingMessage:
-    """The report's text or, once that has arrived, its file."""
+    """The report's next message: its text, or its file once the text has been sent."""
     extras, silent = report.extras, quiet_hours_end(state.settings, state.clock()) is not None
     # Only models and coding agents (the metered kinds) write Markdown. A command's `*` and `#` are plain text.
     is_markdown = state.settings.kind_of(extras.agent or "").cost == "metered"
@@ -104,10 +104,10 @@ def message(state: State, secrets: Secrets, report: Report, *, with_styles: bool
         ending += f"\n\nOther reports that had to be dropped: {count:,}. `tickwork task runs` has their results."
     body, styled = fit(whole, head, ending), None
     if with_styles and is_markdown:
-        # Whatever goes wrong in the converter, the plain text can still go.
+        # If the converter fails in any way, send the plain text.
         with suppress(Exception):
             styled = style(head, body, ending)
-    # Markdown can spell a control character, or split a secret, in ways that show only once it is converted.
+    # Markdown can hide a control character, or split a secret, in ways that show only after the conversion.
     if styled and _safe(secrets, styled.text) != styled.text:
         styled = None
     return OutgoingMessage(
@@ -125,9 +125,9 @@ def _safe(secrets: Secrets, text: str) -> str:
 
 
 def quiet_hours_end(settings: Settings, now: int) -> int | None:
-    """When the present quiet hours end, or None outside them.
+    """When the current quiet hours end, or None outside them.
 
-    They start and end when the local clock first shows the time, or jumps over it.
+    Across a daylight-saving change, each edge is the first moment at which the local clock reaches or skips its time.
     """
     if not settings.reports.quiet_hours:
         return None
@@ -143,5 +143,5 @@ def quiet_hours_end(settings: Settings, now: int) -> int | None:
 
 
 def can_wait(report: Report, until: int) -> bool:
-    """Whether a report may wait for the end of quiet hours. An approval that would then be about to expire may not."""
+    """Whether a report may wait until the quiet hours end. An approval that would nearly expire by then may not."""
     return report.extras.expires_at is None or report.extras.expires_at >= until + _TIME_TO_DECIDE_MS

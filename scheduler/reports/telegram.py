@@ -32,7 +32,7 @@ _FIXES = {
 
 
 class TelegramChat(Struct):
-    """A private chat has the id of its user."""
+    """A chat. The id of a private chat is that of its user."""
 
     id: int
     type: str
@@ -54,7 +54,7 @@ class Incoming(Struct):
     via_bot: object = None
 
     def is_written_by(self, user: int | None) -> bool:
-        """Whether it is the user's own words, in their private chat."""
+        """Whether the user wrote this in their private chat. Forwarded and inline-bot messages do not count."""
         borrowed = self.forward_origin is not None or self.via_bot is not None
         return self.is_in_chat_of(user) and self.sender in (None, User(self.chat.id)) and not borrowed
 
@@ -67,7 +67,7 @@ class Incoming(Struct):
 
 
 class Press(Struct):
-    """A button was pressed. `message` is the one that it stands under."""
+    """A press of a button, which is attached to `message`."""
 
     id: str
     sender: User = field(name="from")
@@ -87,7 +87,7 @@ class Update(Struct):
 
 
 def _read_update(update: dict[str, object]) -> Update:
-    """An update of an unknown shape is read as empty, so that it cannot hold up those behind it."""
+    """Parse an update. One of an unknown shape is read as empty, so that it cannot block later ones."""
     try:
         return msgspec.convert(update, Update)
     except msgspec.ValidationError:
@@ -120,11 +120,11 @@ class Bot:
 
     @property
     def key(self) -> str:
-        """Names the bot's queue of updates. A token starts with the bot's id, which stays when the token is renewed."""
+        """Identifies the bot's queue of updates. It uses the token's bot id, which stays when the token is renewed."""
         return hashlib.sha256(f"{self._api_url} {self._token.partition(':')[0]}".encode()).hexdigest()[:16]
 
     def send(self, message: OutgoingMessage) -> int:
-        """Gives the message's id, or 0 for a file."""
+        """Returns the sent message's id, or 0 for a file."""
         arguments: dict[str, object] = {"chat_id": self._owner}
         if message.silent:
             arguments["disable_notification"] = True
@@ -135,7 +135,7 @@ class Bot:
             headers, body = outbound.form(fields | {"caption": message.text}, "document", *message.file)
             self._post("sendDocument", Any, headers, body, _UPLOAD_S)
             return 0
-        # For a preview, Telegram would fetch whatever address a model was talked into writing.
+        # To make a preview, Telegram would fetch any URL that a prompt injection made the model write.
         arguments["link_preview_options"] = {"is_disabled": True}
         if message.approval:
             row = [{"text": word.title(), "callback_data": f"{word}:{message.approval}"} for word in (APPROVE, DENY)]
@@ -159,16 +159,16 @@ class Bot:
         return str(self._call("getMe", _Result).username)
 
     def poll(self, offset: int, wait_s: int, *, reset_kinds: bool = False) -> list[Update]:
-        """The updates from `offset` on. Telegram forgets those before it.
+        """The updates from `offset` on. Telegram then forgets the earlier ones.
 
-        It remembers which kinds of update the bot's last reader asked for, unless we `reset_kinds`.
+        Telegram keeps the filter on update kinds that the bot's last reader set. `reset_kinds` clears that filter.
         """
         kinds: dict[str, list[str]] = {"allowed_updates": []} if reset_kinds else {}
         body = msgspec.json.encode({"offset": offset, "timeout": wait_s, **kinds})
         return list(map(_read_update, self._post("getUpdates", list[dict[str, Any]], _JSON, body, wait_s + _TIMEOUT_S)))
 
     def acknowledge(self, press: Press, text: str) -> None:
-        """Take the buttons away, and stop the one that was pressed from spinning."""
+        """Stop the pressed button's spinner, show `text` as a toast, and remove the buttons."""
         try:
             self._call("answerCallbackQuery", Any, callback_query_id=press.id, text=one_line(text, _TOAST_CHARS))
         finally:

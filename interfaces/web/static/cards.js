@@ -1,9 +1,9 @@
-// A card that the server no longer lists stays for a while if it held a question, since the next one's Approve would
-// move under the finger. It also stays while it has a half-written reply.
+// Decides when to remove a card that the server no longer lists. An approval's card stays for a while, or the next
+// card's Approve button would move under the pointer. Any card stays while it has a half-written reply.
 
 const QUESTION_MS = 60000;
 
-// The note covers a question's buttons, so the card keeps its height.
+// Adds a note to the card. On an approval, the note covers the buttons, so the card keeps its height.
 export function markGone(card, text) {
   if (card.dataset.gone) return;
   card.dataset.gone = performance.now();
@@ -11,7 +11,7 @@ export function markGone(card, text) {
   (card.querySelector(".question") ?? card).append(note);
 }
 
-// Whether an element that the fresh page lacks has to stay. `pressedAt` is when the page was last pressed.
+// Whether to keep an element that the fresh page lacks. `pressedAt` is the time of the last click or tap.
 export function stays(element, pressedAt) {
   if (!element.matches("[data-card]")) {
     const cards = [...element.querySelectorAll("[data-card]")];

@@ -17,7 +17,7 @@ let latest = 0;
 let pressedAt = -Infinity;
 const timers = {};
 
-// Gives the status, and the page and its address if one came. The status is 0 if nothing answers.
+// Returns the status, the parsed page and its URL. It never throws: the status is 0 if nothing answers.
 export async function request(url, options = {}) {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
@@ -28,8 +28,8 @@ export async function request(url, options = {}) {
   }
 }
 
-// Undefined if the answer is not Tickwork's own, as when a proxy says that it is down.
-function trouble({ status, page }) {
+// The error message in an answer. Undefined if the answer is not Tickwork's own, such as a proxy's error page.
+function errorIn({ status, page }) {
   if (status === 401) return "This browser is signed out. Run “tickwork open”, then come back: nothing here is lost.";
   return page?.querySelector("#cause, .editor #error")?.textContent;
 }
@@ -42,23 +42,23 @@ function announce(id, text, forMs) {
   if (banner.textContent !== text) banner.textContent = text;
 }
 
-// Nothing may move under a finger that has just pressed, and may press again.
-async function stillness() {
+// Waits until the last click or tap is a moment past, so that the page does not move under a double click.
+async function pointerAtRest() {
   while (performance.now() < pressedAt + STILL_MS) await sleep(pressedAt + STILL_MS - performance.now());
 }
 
-// Of a page that does not change, such as a form, only the notices are refreshed.
+// A page with no refresh interval, such as a form, has only its banner of obstacles refreshed.
 async function refresh() {
   const asked = ++latest;
   const whole = document.querySelector("main").dataset.refreshMs;
   const answer = await request(whole ? location.href : `${document.body.dataset.root}/notices`);
-  await stillness();
+  await pointerAtRest();
   if (sending || asked !== latest) return;
   if (answer.ok && !document.getElementById("stale").hidden) {
     announce("refused", "");
     dispatchEvent(new Event("reconnected"));
   }
-  announce("stale", answer.ok ? "" : (trouble(answer) ?? NO_ANSWER));
+  announce("stale", answer.ok ? "" : (errorIn(answer) ?? NO_ANSWER));
   if (!answer.ok) return;
   const focused = document.activeElement;
   const part = whole ? "main" : "obstacles";
@@ -102,7 +102,7 @@ function append(log, entry) {
   } else log.append(entry);
 }
 
-// The page is left only once Tickwork has answered, so nothing that was typed is lost.
+// Sends a form with `fetch`, and navigates only after Tickwork has answered, so that typed text is never lost.
 export async function send(event) {
   const form = event.target;
   if (!form.dataset.done) return;
@@ -113,12 +113,12 @@ export async function send(event) {
   announce("done", "");
   const answer = await request(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
   const isEditor = form.matches(".editor");
-  // A refusal has changed nothing. Sent by the browser, the form comes back with the cause beside its field.
-  if (isEditor && !answer.ok && trouble(answer)) form.submit();
-  else announce("refused", answer.ok ? "" : (trouble(answer) ?? NOT_SENT), REFUSED_MS);
+  // A refused edit changed nothing, so submit it natively to get the form back with the error beside its field.
+  if (isEditor && !answer.ok && errorIn(answer)) form.submit();
+  else announce("refused", answer.ok ? "" : (errorIn(answer) ?? NOT_SENT), REFUSED_MS);
   if (answer.ok) {
     showDone(form);
-    await stillness();
+    await pointerAtRest();
     if (!isEditor) renew(form);
   } else event.submitter?.scrollIntoView({ block: "nearest" });
   sending -= 1;
@@ -135,6 +135,6 @@ function showDone(form) {
 function renew(form) {
   form.reset();
   form.closest("details")?.removeAttribute("open");
-  // Until the next page has come, another press must still count as the same one.
+  // A new nonce makes the next press a new action. A form that navigates keeps its nonce until the next page loads.
   if (!("leadsOn" in form.dataset)) form.elements.nonce.value = Math.random();
 }

@@ -1,4 +1,4 @@
-// The pages work without script. This adds what moves.
+// The pages work without JavaScript. This adds live updates, the schedule's preview and forms that stay on the page.
 import { followOutput, keepFresh, request, send } from "./live.js";
 import { patch } from "./patch.js";
 
@@ -21,13 +21,13 @@ function previewWhileTyping(schedule) {
     clearTimeout(timer);
     timer = setTimeout(show, TYPING_MS);
   });
-  // After Back, the browser has put the typed text back by then.
+  // After the Back button, the browser has restored the typed text by the time of this event.
   addEventListener("pageshow", show);
   addEventListener("reconnected", show);
   document.getElementById("ask-preview").hidden = true;
 }
 
-// Unlike a cookie, this storage is the port's own. So it can hold the secret root, for an address typed without it.
+// Redirects a URL that lacks the secret root. Unlike a cookie, localStorage is private to this port, so it can hold that.
 async function findRoot() {
   const known = localStorage.getItem("root");
   if (known && !location.pathname.startsWith(known) && (await request(`${known}/preview`)).ok) {

@@ -1,18 +1,18 @@
-// Brings a part of the page up to date by changing only what differs, so that focus, selection, scroll, typed text and
-// open sections stay.
+// Updates a part of the page by changing only the nodes that differ, which preserves focus, selection, scroll position,
+// typed text and open sections.
 
 export const parse = (html) => new DOMParser().parseFromString(html, "text/html");
 
-// An element with an id is only ever matched with itself: a focused link or button must not turn into another task's.
-// One that the fresh page lacks is removed, unless it `stays`.
+// Elements with an id are matched only by that id, so a focused link or button never turns into another task's.
+// If the fresh page lacks such an element, it is removed unless `stays` returns true.
 export function patch(shown, fresh, stays = () => false) {
   if (shown.nodeType !== Node.ELEMENT_NODE) {
     if (shown.nodeValue !== fresh.nodeValue) shown.nodeValue = fresh.nodeValue;
     return;
   }
-  // Output that is being followed keeps itself up to date.
+  // `followOutput` updates the output of a running turn.
   if (shown.hasAttribute("data-follow") && fresh.hasAttribute("data-follow")) return;
-  // A form that is sent again after a refresh is still the same form.
+  // Keep the nonce, so that a form which is resent after a refresh still counts as a repeat.
   if (shown.matches("input[name=nonce]") && fresh.matches("input[name=nonce]")) return;
   for (const name of shown.getAttributeNames()) {
     if (name !== "open" && !fresh.hasAttribute(name)) shown.removeAttribute(name);
