@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...common.errors import BadInput, TickworkError
-from ...common.records import STATUSES, Status, Task
+from ...common.records import OUTCOMES, STATUSES, Status, Task
 from ...common.text import cut
 from ...scheduler import Part, Scheduler
 from ...scheduler.diagnostics import inbox, listing, logs, overview
@@ -29,6 +29,7 @@ MOST_LINES = 3000
 _LINE_CHARS = 500
 LineKind = Literal["added", "removed", "hunk", "same"]
 _KINDS: dict[str, LineKind] = {"+": "added", "-": "removed", " ": "same"}
+_CHAIN_MARKS = {"needs approval": "approval", "retrying": "retried", "pruned": "cancelled"}
 
 
 def front_page(scheduler: Scheduler, given: Fields) -> View:
@@ -205,6 +206,12 @@ class ChainRow(Struct):
     joined: list[int]
     passing: list[int]
     has_children: bool
+
+    @property
+    def mark(self) -> str:
+        """The icon for the part's state. Any kind of wait that has no icon of its own gets that of `pending`."""
+        state = self.part.state
+        return state if state in (*STATUSES, *OUTCOMES) else _CHAIN_MARKS.get(state, "pending")
 
 
 def lay_out(parts: Sequence[Part]) -> list[ChainRow]:

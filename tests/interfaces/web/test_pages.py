@@ -13,6 +13,7 @@ from tickwork.interfaces.web import rendering
 from tickwork.scheduler import Scheduler
 from tickwork.scheduler.diagnostics import overview
 from tickwork.scheduler.diagnostics.overview import STRETCH_MS, next_day
+from tickwork.scheduler.lifecycle.waits import WAITS
 from tickwork.scheduler.schedules import schedules
 from tickwork.store import outbox, queue
 
@@ -237,3 +238,13 @@ def test_failed_item_is_a_click_away_and_what_it_left_behind_offers_no_useless_r
     assert "<bdi>2<" not in visitor.get(earlier).html
     assert [f'/tasks/{task.id}/run"' in visitor.get("/").html for task in (ping, summary)] == [True, False]
     assert re.search("After ping .* For each item from hosts", visitor.get("/tasks").text)
+
+
+@pytest.mark.parametrize("label", sorted({rule.label for rule in WAITS.values()}))
+def test_chain_is_drawn_whatever_a_part_waits_for(visitor, scheduler, monkeypatch, label):
+    first = scheduler.create(every(DAY_MS))
+    scheduler.create({"userMessage": "tock", "agent": "remind", "name": "second", "after": [first.id]})
+    parts = scheduler.chain(first.id)
+    parts[-1].state = label
+    monkeypatch.setattr(Scheduler, "chain", lambda *_: parts)
+    assert f"second {label}" in visitor.get(f"/tasks/{first.id}").text
