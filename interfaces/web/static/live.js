@@ -8,6 +8,8 @@ const STILL_MS = 1500;
 const DONE_MS = 5000;
 const REFUSED_MS = 20000;
 const PATIENCE_MS = 20000;
+// Each of Tickwork's pages and fragments has one of these. A proxy's sign-in page may have the status 200 too.
+const OWN_PARTS = "#obstacles, #preview, .log";
 const NO_ANSWER = "Tickwork does not answer, so this page is out of date.";
 const NOT_SENT = "Tickwork did not answer. Nothing here is lost: press the button again once it is back.";
 
@@ -22,7 +24,8 @@ export async function request(url, options = {}) {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     const answer = await fetch(url, { signal, headers: { Accept: "text/html" }, ...options });
-    return { status: answer.status, ok: answer.ok, url: answer.url, page: parse(await answer.text()) };
+    const page = parse(await answer.text());
+    return { status: answer.status, ok: answer.ok && page.querySelector(OWN_PARTS) !== null, url: answer.url, page };
   } catch {
     return { status: 0, ok: false };
   }

@@ -50,3 +50,14 @@ def test_task_is_made_approved_read_and_answered(sign_in, expect, scheduler, pro
     expect(page.locator("#reply")).to_contain_text("Until six.")
     assert page.url.startswith(proxy.url) and len(scheduler.list().items) == 2
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_proxys_own_page_does_not_pass_for_an_answer(sign_in, expect, daily):
+    page = sign_in(ignore_https_errors=True)
+    page.open(f"/tasks/{daily('hi', agent='remind').id}")
+    page.route("**", lambda route: route.fulfill(content_type="text/html", body="<h1>Sign in to the proxy</h1>"))
+    page.button("Pause").click()
+    expect(page.locator("#refused")).to_contain_text("did not answer")
+    expect(page.locator("#stale")).to_contain_text("out of date")
+    page.unroute("**")
+    expect(page.locator("#stale")).to_be_hidden()

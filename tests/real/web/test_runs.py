@@ -63,3 +63,13 @@ def test_chain_shows_the_state_of_each_part_and_what_a_task_waits_for(page, expe
     expect(page.locator("#notices")).to_contain_text("It waits for read")
     (deployment.home / "go").touch()
     expect(page.locator(".chain .badge")).to_have_text(["completed"] * 3)
+
+
+def test_discarded_branch_is_no_longer_offered_for_landing(page, expect, scheduler, daily, tmp_path):
+    repo = Repo(tmp_path / "repo", {"a.txt": "old\n"})
+    task = scheduler.run(daily("echo new > a.txt", agent="shell", worktree=True, workdir=str(repo.path)).id)
+    open_run(page, scheduler, task)
+    page.locator("summary", has_text="Discard").click()
+    page.button("Discard the branch").click()
+    expect(page.button("Land")).to_have_count(0)
+    assert repo.branches() == []
