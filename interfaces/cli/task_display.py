@@ -249,7 +249,7 @@ def _about_run(latest: LatestSlot) -> str:
         words.append(f"took {format_duration(run.finished_at - run.started_at)}")
     if run.attempt > 1:
         words.append(f"attempt {run.attempt}")
-    return ", ".join([*words, *filter(None, [run.model or run.agent])])
+    return ", ".join(filter(None, [*words, latest.answered_by]))
 
 
 def draw_chain(parts: Sequence[Part], task_id: str) -> list[str]:

@@ -36,6 +36,7 @@ class LatestSlot(Struct):
     outcome: str
     warnings: list[str]
     left: runs.Yield
+    answered_by: str | None
 
 
 def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
@@ -45,7 +46,8 @@ def latest_slot(scheduler: Scheduler, task: Task) -> LatestSlot | None:
         return None
     warnings = next((run.warnings for run in latest if run.attempt), [])
     outcome = notices.outcome_in_words(latest[0].outcome, task.status)
-    return LatestSlot(latest[0], outcome, warnings, runs.latest_yield(store, seq))
+    answered_by = None if is_landing(scheduler, task) else latest[0].model or latest[0].agent
+    return LatestSlot(latest[0], outcome, warnings, runs.latest_yield(store, seq), answered_by)
 
 
 class Spent(Struct):
@@ -68,6 +70,7 @@ class Summary(Struct):
     outcomes: list[tuple[str, Outcome, int]]
     spent: Spent
     parents: list[str | None]
+    is_landing: bool
     start_of_result: str | None = None
     input: str | None = None
     warnings: list[str] = []
@@ -82,6 +85,7 @@ def summarize(scheduler: Scheduler, task: Task) -> Summary:
         overview.outcomes(state.store, seq, _STRIP),
         Spent(*map(sum, zip(*by_agent, strict=True))),
         [names.get(ref, ref) for ref in task.after or ()],
+        is_landing(scheduler, task),
     )
     if task.group:
         summary.start_of_result = overview.start_of_result(state.store, seq, _RESULT_CHARS)
@@ -242,8 +246,9 @@ def failed_follower(scheduler: Scheduler, chain: Sequence[Part], task: Task) -> 
     return None
 
 
-def is_landing(scheduler: Scheduler, ref: str) -> bool:
-    return bool(landed_by(scheduler.state.store, scheduler.find(ref)))
+def is_landing(scheduler: Scheduler, task: Task) -> bool:
+    """A landing runs no agent, so interfaces do not show the one that it is stored with."""
+    return task.worktree and bool(landed_by(scheduler.state.store, scheduler.find(task.id)))
 
 
 def branch_of(scheduler: Scheduler, ref: str, name: str) -> tuple[Task, str]:

@@ -3,6 +3,7 @@
 import pytest
 
 from support.repositories import Repo
+from support.terminal import on_terminal
 
 
 @pytest.fixture
@@ -37,6 +38,14 @@ def test_landing_is_of_the_commit_that_was_shown(scheduler, repo, visitor, shown
     scheduler.wait(landing)
     assert "Landed" in visitor.get(f"/tasks/{landing}").text
     assert (repo.files("main"), repo.branches()) == (["a", "x"], [])
+
+
+def test_landing_is_shown_with_no_agent(scheduler, deployment, visitor, shown):
+    landing = scheduler.land(shown[1]["branch"])
+    path = f"/tasks/{landing.id}"
+    pages = [visitor.get(each).text for each in ("/tasks", path, f"{path}/runs/{scheduler.runs(landing.id).items[0].id}")]
+    for text in (*pages, on_terminal(deployment, "task", "show", landing.id)):
+        assert landing.user_message in text and landing.agent not in text
 
 
 def test_discarded_branch_leaves_the_repository_and_the_inbox(repo, visitor, shown):
