@@ -15,6 +15,11 @@ def excerpt(text: str, most: int) -> str:
     return one_line(text, most, "…")
 
 
+def plural(count: int, noun: str) -> str:
+    """Such as `1 task` or `1,200 tasks`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def tally(counts: Mapping[Any, int]) -> str:
     """Such as `3 pending, 1 failed`."""
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)

@@ -194,8 +194,8 @@ def atomic_agent(ctx: click.Context, directory: Path, dry_run: bool, activate: b
 
 
 def _summary(done: AtomicImport | CrontabImport, new: str, dry_run: bool) -> str:
-    woken = f" ({done.activated:,} {'to activate' if dry_run else 'activated'})" if done.activated else ""
-    rest = f"Already here: {done.known:,}{woken}. Not taken: {len(done.refused):,}."
+    activated = f" ({done.activated:,} {'to activate' if dry_run else 'activated'})" if done.activated else ""
+    rest = f"Already here: {done.known:,}{activated}. Not taken: {len(done.refused):,}."
     return f"{'Would import' if dry_run else 'Imported'} {new}. {rest}"
 
 

@@ -12,7 +12,7 @@ from ...common.text import dollars, last_words
 from ...scheduler import Scheduler
 from ...scheduler.diagnostics import logs
 from ...scheduler.schedules.times import format_duration, format_local
-from ..wording import excerpt
+from ..wording import excerpt, plural
 from . import terminal
 from .terminal import (
     Invocation,
@@ -115,14 +115,14 @@ def results(invocation: Invocation, group: str, as_csv: bool, output: str | None
 
     \b
     Examples:
-      tickwork task results --group batch > replies.jsonl
-      tickwork task results --group batch -o replies.xlsx
+      tickwork task results --group reviews > replies.jsonl
+      tickwork task results --group reviews -o replies.xlsx
     """
     if output is not None:
         if as_csv and not output.lower().endswith(".csv"):
             raise click.UsageError("With -o, the file's name says its form. Leave out --csv.")
         count = invocation.scheduler.write_results(group, output)
-        hint(f"Wrote {count:,} row{'s' * (count != 1)} to {output}.")
+        hint(f"Wrote {plural(count, 'row')} to {output}.")
     elif as_csv:
         # CSV cannot escape control characters, so they are made visible only on a terminal.
         shown = printable if on_terminal() else str

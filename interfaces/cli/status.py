@@ -7,7 +7,7 @@ import click
 
 from ...common.limits import SPEND_DAYS_KEPT
 from ...common.text import dollars
-from ...scheduler.diagnostics.status import Leading, Overview, look, spending
+from ...scheduler.diagnostics.status import LeaderStatus, Overview, look, spending
 from ...scheduler.diagnostics.usage import UsageReport
 from ...scheduler.schedules.schedules import short
 from ...scheduler.schedules.times import format_duration, format_local
@@ -78,7 +78,7 @@ def _paces(seen: Overview) -> Iterator[str]:
         yield f"{pace}; {each.limiting or 'no limit met'}"
 
 
-def _leader(leader: Leading | None) -> str:
+def _leader(leader: LeaderStatus | None) -> str:
     if not leader:
         return "none"
     pid = f" (pid {leader.pid})" if leader.pid else ""

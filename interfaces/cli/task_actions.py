@@ -16,7 +16,7 @@ from ...scheduler import Scheduler
 from ...scheduler.diagnostics import overview
 from ...scheduler.schedules.times import format_duration
 from ...scheduler.service import Standing
-from ..wording import tally
+from ..wording import plural, tally
 from . import task_display, terminal
 from .task_display import is_for_people, print_planned, print_task
 from .terminal import Invocation, error_lines, flat, hint, id_cell, print_json
@@ -46,7 +46,7 @@ def run(invocation: Invocation, /, ref: str | None, again: bool, all_pending: bo
       tickwork task run --again t-5f0c
       tickwork task run --group reviews --again
       tickwork task run --all-pending
-      tickwork task run --all-pending --group batch --metrics-file drain.prom
+      tickwork task run --all-pending --group reviews --metrics-file drain.prom
     """
     if (ref is not None) == (all_pending or what["group"] is not None):
         raise click.UsageError("Give either a task's ID, or --all-pending or --group NAME.")
@@ -170,7 +170,7 @@ def _about_group(scheduler: Scheduler, name: str) -> str:
 def print_group_change(scheduler: Scheduler, name: str, verb: str, count: int, as_json: bool, **more: object) -> None:
     """Say how many of a group's tasks changed. In JSON, `verb` is the name of that count."""
     if is_for_people(as_json):
-        click.echo(f"{verb.capitalize()} {count:,} task{'s' * (count != 1)}.\n{_about_group(scheduler, name)}")
+        click.echo(f"{verb.capitalize()} {plural(count, 'task')}.\n{_about_group(scheduler, name)}")
     else:
         print_json({verb: count, "group": name, **more})
 
@@ -246,7 +246,7 @@ def pause(invocation: Invocation, ref: str | None, group: str | None, as_json: b
     \b
     Examples:
       tickwork task pause standup
-      tickwork task pause --group batch
+      tickwork task pause --group reviews
     """
     name = terminal.id_or_group(ref, group)
     if group is None:
@@ -266,7 +266,7 @@ def resume(invocation: Invocation, ref: str | None, group: str | None, as_json: 
     \b
     Examples:
       tickwork task resume standup
-      tickwork task resume --group batch
+      tickwork task resume --group reviews
     """
     name = terminal.id_or_group(ref, group)
     if group is None:
@@ -289,7 +289,7 @@ def cancel(invocation: Invocation, ref: str | None, group: str | None, as_json: 
     \b
     Examples:
       tickwork task cancel standup
-      tickwork task cancel --group batch
+      tickwork task cancel --group reviews
     """
     name = terminal.id_or_group(ref, group)
     if group is None:
@@ -311,6 +311,6 @@ def prune(invocation: Invocation, older_than: str) -> None:
     age = terminal.duration(older_than, "--older-than")
     count = invocation.scheduler.prune(age)
     if terminal.on_terminal():
-        click.echo(f"Removed {count:,} task{'s' * (count != 1)}.")
+        click.echo(f"Removed {plural(count, 'task')}.")
     else:
         print_json({"pruned": count})

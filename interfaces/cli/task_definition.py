@@ -21,6 +21,7 @@ from ...scheduler.schedules import schedules, times
 from ...scheduler.service import REPLY_TOKENS, Preview
 from ...scheduler.settings import config
 from ...scheduler.validation import documents
+from ..wording import plural
 from . import terminal
 from .task_display import is_for_people, print_planned
 from .terminal import (
@@ -272,7 +273,7 @@ def create(invocation: Invocation, /, text: str | None, file: str | None, as_jso
       tickwork task create --agent remind --in 20m "Tea is ready"
       tickwork task create --when "weekdays at 9" --message-file standup.md
       tickwork task create --from reviews.csv --message "Rate this: {{text}}" --dry-run
-      tickwork task create --from prompts.jsonl --group batch --max-tokens 5000
+      tickwork task create --from prompts.jsonl --group reviews --max-tokens 5000
       tickwork task create --from "scans/*.pdf" --attach "{{path}}" "Who sent this?"
     """
     session, detach, paused = flags["session"], flags["detach"], flags["paused"]
@@ -332,7 +333,7 @@ def _load(
     if not is_for_people(as_json):
         print_json(loaded)
     elif loaded.created:
-        click.echo(flat(f"Added {loaded.created:,} task{'s' * (loaded.created != 1)} to the group {group}."))
+        click.echo(flat(f"Added {plural(loaded.created, 'task')} to the group {group}."))
     if not loaded.created:
         hint("Nothing was added: the file has no rows, or the group has all of its keys already.")
     elif fields.get("paused"):
@@ -346,7 +347,7 @@ def _print_preview(preview: Preview, as_json: bool, would: str, noun: str, cap: 
         print_json(preview)
     elif preview.first_message:
         click.echo(terminal.wrapped(preview.first_message, "First message: "))
-    hint(f"Nothing was stored. {would} {preview.count:,} {noun}{'s' * (preview.count != 1)}.")
+    hint(f"Nothing was stored. {would} {plural(preview.count, noun)}.")
     if preview.likely_cost_usd is None:
         hint("The cost is not known: an agent is a program, or its model has no price in the settings.")
     elif preview.likely_cost_usd and preview.measured_rows:
@@ -378,7 +379,7 @@ def edit(invocation: Invocation, /, ref: str | None, group: str | None, as_json:
       tickwork task edit standup --when "weekdays at 9:30"
       tickwork task edit standup --tz America/New_York
       tickwork task edit standup --max-steps 10 --unset notify,check
-      tickwork task edit --group batch --max-total-usd 20
+      tickwork task edit --group reviews --max-total-usd 20
     """
     name = terminal.id_or_group(ref, group)
     flags[_MESSAGE] = given_message(flags, None)

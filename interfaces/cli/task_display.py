@@ -16,7 +16,7 @@ from ...scheduler.diagnostics.listing import Folded
 from ...scheduler.diagnostics.overview import LatestSlot
 from ...scheduler.schedules import schedules, zones
 from ...scheduler.schedules.times import format_duration, format_local
-from ..wording import excerpt, tally
+from ..wording import excerpt, plural, tally
 from . import terminal
 from .terminal import (
     Invocation,
@@ -103,7 +103,7 @@ def _group_row(scheduler: Scheduler, group: Folded) -> list[str]:
     pending = listing.browse(scheduler, group=group.name, status=["pending"], sort="oldest", limit=1).items
     upcoming = next((_upcoming(task) for task in pending if isinstance(task, Task)), "-")
     label = f"{group.name}: {tally(counts)}" if len(group.counts) > 1 else group.name
-    return ["group", next(iter(counts)), f"{group.total:,} task{'s' * (group.total != 1)}", upcoming, "-", label]
+    return ["group", next(iter(counts)), plural(group.total, "task"), upcoming, "-", label]
 
 
 def _upcoming(task: Task) -> str:
@@ -157,8 +157,8 @@ def is_for_people(as_json: bool) -> bool:
 
 
 def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
-    if namesake := overview.namesake(scheduler, task):
-        hint(namesake)
+    if name_clash := overview.name_clash(scheduler, task):
+        hint(name_clash)
     if not is_for_people(as_json):
         print_json(task)
         return

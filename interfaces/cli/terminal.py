@@ -31,6 +31,8 @@ _NARROWEST = 10
 _BYTES_AT_ONCE = 256 * 1024
 _SHORT_ID = 10
 _TEXT_CHARS = 100
+_ABOUT_CHARS = 50
+_MOST_COMPLETIONS = 1000
 
 
 def printable(text: str) -> str:
@@ -178,8 +180,6 @@ def print_steps(steps: Iterable[Step]) -> None:
             click.echo(f"  {label + ':':<11}" + printable(text.rstrip()).replace("\n", "\n" + " " * 13))
 
 
-_LATEST = 1000
-_ABOUT_CHARS = 50
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 limit = click.option("--limit", type=int, default=100, show_default=True, metavar="N", help="The most to show.")
 in_group = click.option("--group", metavar="NAME", help="The tasks of this group.")
@@ -227,7 +227,7 @@ def completion(ctx: click.Context, shell: str) -> None:
 
 def complete_tasks(ctx: click.Context, _param: click.Parameter, typed: str) -> "list[CompletionItem]":
     def find(scheduler: Scheduler) -> Iterable[tuple[str, str]]:
-        for task in scheduler.stream_tasks(limit=_LATEST, with_result=False).items:
+        for task in scheduler.stream_tasks(limit=_MOST_COMPLETIONS, with_result=False).items:
             about = f"{task.status}: {task.user_message}"
             named = task.name is not None and _is_one_word(task.name) and task.name.startswith(typed)
             yield (task.name or "") if named else task.id, about
@@ -236,7 +236,7 @@ def complete_tasks(ctx: click.Context, _param: click.Parameter, typed: str) -> "
 
 
 def complete_sessions(ctx: click.Context, _param: click.Parameter, typed: str) -> "list[CompletionItem]":
-    return _offer(ctx, typed, lambda scheduler: ((each.id, "") for each in scheduler.sessions(limit=_LATEST)))
+    return _offer(ctx, typed, lambda scheduler: ((each.id, "") for each in scheduler.sessions(limit=_MOST_COMPLETIONS)))
 
 
 def complete_agents(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:

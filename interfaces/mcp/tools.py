@@ -255,7 +255,7 @@ TOOLS = {
     "listTasks": McpTool(
         ListTasks,
         _list_tasks,
-        f"List tasks, newest first and {_PAGE} at a time, without cancelled ones. A batch is one entry of groups.",
+        f"List tasks, newest first and {_PAGE} at a time, without cancelled ones. A group is one entry of groups.",
         read_only=True,
     ),
     "getTask": McpTool(

@@ -69,7 +69,7 @@ def _time_limit(text: str, name: str) -> int:
     return ms
 
 
-def _several(text: str, _name: str) -> list[str]:
+def _list_of(text: str, _name: str) -> list[str]:
     """Split a list, which the form offers as a single tab-separated choice."""
     return text.split("\t")
 
@@ -80,8 +80,8 @@ _READERS: dict[str, Callable[[str, str], object]] = {
     "rounds": _whole_number,
     "maxCostUsd": _dollars,
     "timeoutMs": _time_limit,
-    "after": _several,
-    "ask": _several,
+    "after": _list_of,
+    "ask": _list_of,
     "each": lambda _text, _name: True,
 }
 
@@ -242,7 +242,7 @@ def _slots(scheduler: Scheduler, fields: Fields) -> dict[str, Any]:
         elif schedule := _schedule_of(scheduler, fields):
             schedule = schedules.check(schedule, scheduler.now(), scheduler.settings.tasks.min_interval_ms)
         slots = slots_if_saved(scheduler, schedule, task.id if task else None, _SLOTS) if schedule else []
-        place = (typed := fields.get("exceptHolidays", "").strip()) and holidays.resolve(typed)
+        place = (given := fields.get("exceptHolidays", "").strip()) and holidays.resolve(given)
     except BadInput as error:
         return shown | {"problem": in_form_words(str(error))}
     tz = getattr(schedule, "tz", _time_and_zone(scheduler, fields)[1])

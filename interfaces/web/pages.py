@@ -120,7 +120,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "log": _bounded(logs.read(scheduler, latest), _LOG_CHARS) if latest and latest.outcome == "running" else None,
         "may_reply": overview.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
-        "namesake": overview.namesake(scheduler, found),
+        "name_clash": overview.name_clash(scheduler, found),
         "repair": scheduler.repair_of(found.id),
         "relatives": overview.relatives(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),
@@ -154,8 +154,8 @@ def run_page(scheduler: Scheduler, given: Fields) -> View:
     }
     left = next((each for each in reversed(attempts) if each.branch), last)
     context |= {"change": left.branch and _change(found, left.branch), "diffstat": left.diffstat}
-    goes_on = logs.goes_on(last) and found.status in ("pending", "running")
-    return View("run", context, REFRESH_MS if goes_on else None)
+    is_live = logs.slot_is_open(last) and found.status in ("pending", "running")
+    return View("run", context, REFRESH_MS if is_live else None)
 
 
 def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
@@ -168,7 +168,7 @@ def _bounded(log: logs.RunLog, chars: int) -> logs.RunLog:
     return replace(log, entries=[logs.Printed("note", note), *log.entries[-kept:]])
 
 
-class Change(Struct):
+class BranchDiff(Struct):
     """A branch with its diff and the commit at its tip, or with the `problem` that keeps them from being read."""
 
     name: str
@@ -177,12 +177,12 @@ class Change(Struct):
     problem: str = ""
 
 
-def _change(task: Task, branch: str) -> Change:
+def _change(task: Task, branch: str) -> BranchDiff:
     try:
         patch, commit = overview.diff_of(task, branch)
     except TickworkError as error:
-        return Change(branch, problem=str(error))
-    return Change(branch, parse_patch(patch), commit)
+        return BranchDiff(branch, problem=str(error))
+    return BranchDiff(branch, parse_patch(patch), commit)
 
 
 def branch_page(scheduler: Scheduler, given: Fields) -> View:

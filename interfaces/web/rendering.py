@@ -20,7 +20,7 @@ from ...scheduler.diagnostics.inbox import MOST_EARLIER
 from ...scheduler.diagnostics.overview import Spent, Summary
 from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
-from ..wording import cost_with_unpriced, excerpt, what_runs_did
+from ..wording import cost_with_unpriced, excerpt, plural, what_runs_did
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -144,6 +144,7 @@ def _environment() -> "Environment":
         "markdown": markdown.as_html,
         "number": "{:,}".format,
         "opening": opening,
+        "plural": plural,
         "relative": relative,
         "task_time": task_time,
         "task_title": title,

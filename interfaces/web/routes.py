@@ -77,7 +77,7 @@ async def _static(name: str, _request: web.Request) -> web.Response:
     return web.Response(text=text, content_type=_STATIC[name], headers=_HEADERS | {"Cache-Control": "max-age=60"})
 
 
-class Repeats:
+class RepeatedPresses:
     """Makes buttons idempotent: a form that is resent, by a double click or after a lost response, acts only once.
 
     An identical form is a repeat if it has the same `nonce`, or if it comes at once: without JavaScript, a double
@@ -123,17 +123,17 @@ def _reply(scheduler: Scheduler, given: Fields) -> str:
     return f"/tasks/{scheduler.reply(given['id'], text, key=key, branch=given.get('branch')).id}"
 
 
-def _shown(given: Fields) -> dict[str, str]:
+def _reviewed_branch(given: Fields) -> dict[str, str]:
     """The branch and commit that the page showed. A missing commit is "", which matches no tip and is refused."""
     return {name: given.get(name, "") for name in ("branch", "commit")}
 
 
 def _land(scheduler: Scheduler, given: Fields) -> str:
-    return f"/tasks/{scheduler.start(scheduler.start_landing(given['id'], **_shown(given)).id).id}"
+    return f"/tasks/{scheduler.start(scheduler.start_landing(given['id'], **_reviewed_branch(given)).id).id}"
 
 
 def _discard(scheduler: Scheduler, given: Fields) -> str:
-    scheduler.discard(given["id"], given.get("reason"), **_shown(given))
+    scheduler.discard(given["id"], given.get("reason"), **_reviewed_branch(given))
     return f"/tasks/{given['id']}"
 
 
@@ -203,7 +203,7 @@ class WebSite:
     def __init__(self, context: HttpContext) -> None:
         self._context = context
         self._sign_ins = SignIn(context)
-        self._repeats = Repeats()
+        self._repeats = RepeatedPresses()
         # The scheduler's warnings about the task that was saved last, keyed by the URL that shows them.
         self._notes: dict[str, list[str]] = {}
 

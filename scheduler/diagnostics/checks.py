@@ -32,7 +32,7 @@ from ..state import State
 
 Level = Literal["ok", "advice", "problem"]
 
-_PATIENCE_S = 5
+_TIMEOUT_S = 5
 # Agents are checked on several threads, and pydantic-ai's circular imports are not safe against that.
 _importing = threading.Lock()
 _LOCAL_EVERY_MS = 5_000
@@ -50,10 +50,10 @@ class Finding(Record):
     fix: str | None = None
 
 
-def ask(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> tuple[int | None, str]:
+def http_get(url: str, headers: Mapping[str, str] = {}, *, direct: bool = False) -> tuple[int | None, str]:
     """GET the URL. Returns the status and the start of the body, or None and the reason that no response came."""
     try:
-        status, body = outbound.request(url, headers, timeout_s=_PATIENCE_S, most=ERROR_CHARS, direct=direct)
+        status, body = outbound.request(url, headers, timeout_s=_TIMEOUT_S, most=ERROR_CHARS, direct=direct)
         return status, body.decode(errors="replace")
     except OSError as error:
         return None, str(getattr(error, "reason", error))
@@ -117,10 +117,10 @@ class AgentCheck(Struct):
             program = find(self.agent, secrets.Secrets(self.directory))
             paid = program.billing()
             version = program.ask("--version").stdout.strip()
-            knows = program.needed_flag in program.ask(*program.help).stdout
+            has_flag = program.needed_flag in program.ask(*program.help).stdout
         except (TickworkError, Failed, OSError) as error:
             return self._found("problem", str(error), "Correct that, and run `tickwork doctor` again.")
-        if not knows:
+        if not has_flag:
             return self._found("problem", f"{version} is too old to be confined.", f"Run `{self.agent.cli} update`.")
         if paid is None:
             return self._found("problem", f"{program.title} is not signed in.", f"Run `{program.sign_in}`.")
@@ -161,13 +161,13 @@ class AgentCheck(Struct):
         if not (asked := agents.listing_request(agent, keys.key, keys.headers)):
             return self._found("ok", f"It is set up. {agent.provider} has no list of models to ask for.")
         address = shown_url(asked[0]).removesuffix("/models")
-        if (listed := agents.models(agent, keys.key, _PATIENCE_S, keys.headers)) is not None:
+        if (listed := agents.models(agent, keys.key, _TIMEOUT_S, keys.headers)) is not None:
             # Ollama adds a tag to each name, and Gemini a prefix. llama.cpp takes any name, so a miss is only advice.
             if agent.model and not any(agent.model.removeprefix("models/") in each for each in listed):
                 fix = f"Check {setting}.model. It lists: {', '.join(listed[:5]) or 'nothing'}."
                 return self._found("advice", f"{address} answers, but does not list {agent.model}.", fix)
             return self._found("ok", f"{address} answers.")
-        status, cause = ask(*asked)
+        status, cause = http_get(*asked)
         if status is None:
             fix = f"Start it, or correct {setting}.url."
             return self._found("problem", f"{address} cannot be reached: {cause}.", fix)

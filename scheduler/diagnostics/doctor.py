@@ -28,7 +28,7 @@ from ..settings.blocks import Settings, built_in_agents
 from ..setup.systemd import NO_LINGERING
 from ..state import State
 from . import checks, obstacles, status
-from .checks import Finding, ask
+from .checks import Finding, http_get
 
 OVERDUE_AFTER_MS = 300_000
 BLOCKED_ONE_SHOTS_MS = 7 * limits.DAY_MS
@@ -145,7 +145,7 @@ def _channels(state: State, used: set[str]) -> Iterator[Finding]:
 
 def _listening(state: State, title: str) -> Iterator[Finding]:
     """Report the polling error that `serve` stored. Telegram allows a bot only one reader, so this cannot poll."""
-    bot = channels.bot_to_hear(state, channels.secrets_of(state))
+    bot = channels.bot_to_poll(state, channels.secrets_of(state))
     if bot and (cause := outbox.bot_trouble(state.store, bot.key)):
         fix = "Reports still go out. To do without buttons and replies, set telegram.listen to false."
         yield Finding(title, "problem", f"serve cannot read the bot's messages. {cause}", fix)
@@ -193,7 +193,7 @@ def _leader(directory: Path, settings: Settings) -> Iterator[Finding]:
         fix = "Start one with `tickwork serve`, or `tickwork service install` to keep it on."
         yield Finding("leader", "problem", "No scheduler is running, so no task fires by itself.", fix)
         return
-    code, text = ask(f"{leader.url}/health", direct=True) if leader.url else (None, "it is still starting")
+    code, text = http_get(f"{leader.url}/health", direct=True) if leader.url else (None, "it is still starting")
     if code == 200:
         yield Finding("leader", "ok", f"serve is healthy at {leader.url}.")
     else:

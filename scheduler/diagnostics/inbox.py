@@ -81,15 +81,15 @@ def read(scheduler: Scheduler, *, limit: int = 50, offset: int = 0) -> InboxPage
     wanted, offset = one_more(limit), min(max(offset, 0), views.NEWEST)
     # Read first, so that the mark cannot cover what arrives while the rest is read.
     arrival = inbox.latest_arrival(store)
-    asked, stuck = inbox.approvals(store, state.clock()), list(_reviews(state))
+    asked, reviews = inbox.approvals(store, state.clock()), list(_reviews(state))
     entries = [_approval(scheduler, *each) for each in asked[offset:][:wanted]]
-    entries += stuck[max(offset - len(asked), 0) :]
-    rows = inbox.listed(store, max(offset - len(asked) - len(stuck), 0), max(wanted - len(entries), 0))
+    entries += reviews[max(offset - len(asked), 0) :]
+    rows = inbox.listed(store, max(offset - len(asked) - len(reviews), 0), max(wanted - len(entries), 0))
     more, entries = len(entries) + len(rows) > limit, entries[:limit]
     shown: list[Unseen] = []
-    counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(stuck)})
+    counts: Counter[Kind] = Counter({"approval": len(asked), "review": len(reviews)})
     for row in (listed := rows[: limit - len(entries)]):
-        if found := _unseen(scheduler, row):
+        if found := _entry_of_row(scheduler, row):
             shown += found[1]
             counts[_public(row.kind)] -= 1
             if found[0].count:
@@ -121,7 +121,7 @@ def _public(kind: inbox.Kind) -> Kind:
     return "reply" if kind == "warning" else kind
 
 
-def _unseen(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
+def _entry_of_row(scheduler: Scheduler, row: Unseen) -> tuple[InboxEntry, list[Unseen]] | None:
     """Build the row's entry, and list the stored rows that it covers. None if the task has just been pruned."""
     store, of_group = scheduler.state.store, is_named_group(row.subject)
     if not (found := views.tasks(store, [row.task])):
@@ -215,11 +215,11 @@ def _reviews(state: State) -> Iterator[InboxEntry]:
     """An entry for each task whose slots are skipped because too many of its branches await review."""
     for seq, skipped in inbox.skipped_with_branches(state.store):
         for task in views.tasks(state.store, [seq]):
-            if (run := views.run(state.store, skipped)) and (sentence := _ask_git(task)):
+            if (run := views.run(state.store, skipped)) and (sentence := _review_notice(task)):
                 yield _entry(f"review-{task.id}", "review", task, run.started_at, sentence)
 
 
-def _ask_git(task: Task) -> str | None:
+def _review_notice(task: Task) -> str | None:
     from ...workers.worktrees.repository import Repository
 
     if not task.worktree or not task.workdir:

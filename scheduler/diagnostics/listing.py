@@ -39,7 +39,7 @@ class Folded(Struct):
         return sum(self.counts.values())
 
 
-class Listing(Struct):
+class TaskListing(Struct):
     """One page. A cursor needs the same search, sort and filters. `partial` is a notice if not all tasks were read."""
 
     items: list[Task | Folded]
@@ -60,7 +60,7 @@ def browse(
     limit: int = 50,
     cursor: str | None = None,
     thorough: bool = False,
-) -> Listing:
+) -> TaskListing:
     """List tasks, without their results.
 
     A task matches if each word of `text` is in its name, message, group or key, or is the start of its id. Exact
@@ -95,7 +95,7 @@ def browse(
     places, more = found[:limit][:: -1 if backwards else 1], len(found) > limit
     has_previous, has_next = (more, True) if backwards else (start is not None, more)
     first, last = (places[0], places[-1]) if places else (start, start)
-    return Listing(
+    return TaskListing(
         _items(state, places),
         _cursor(sort, True, first) if has_previous else None,
         _cursor(sort, False, last) if has_next else None,

@@ -104,14 +104,14 @@ def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Itera
     """
     store, task = scheduler.state.store, scheduler.find(ref)
     last = views.run(store, seen := runs.latest_attempt(store, task))
-    if last and (goes_on(last) or not _is_coming(scheduler, task, has_run=True)):
+    if last and (slot_is_open(last) or not _will_run(scheduler, task, has_run=True)):
         seen -= 1
     else:
         seen = max(views.newest_runs(store, task, 1), default=0)
     told, begun = None, False
     while True:
         # Check this before looking for a run, since a whole slot could begin and end between the two reads.
-        coming = _is_coming(scheduler, task, has_run=last is not None)
+        coming = _will_run(scheduler, task, has_run=last is not None)
         if run := views.run(store, seq := runs.next_after(store, task, seen)):
             if run.attempt and not begun:
                 begun = True
@@ -120,7 +120,7 @@ def follow(scheduler: Scheduler, ref: str, note: Callable[[str], None]) -> Itera
             # A run that never reached its agent is deleted, and its number may be reused, so `seen` stays.
             if ended := (yield from _until_ended(scheduler, run)):
                 seen, last = seq, ended
-                if ended.attempt and not goes_on(ended):
+                if ended.attempt and not slot_is_open(ended):
                     return
         elif not coming:
             return
@@ -148,12 +148,12 @@ def _why_not_yet(task: Task) -> str | None:
     return task.waiting or (f"It is due at {format_local(task.scheduled_for)}." if task.scheduled_for else None)
 
 
-def goes_on(run: Run) -> bool:
+def slot_is_open(run: Run) -> bool:
     """Whether the run's slot still has no outcome."""
     return run.outcome in ("running", "retried", "interrupted")
 
 
-def _is_coming(scheduler: Scheduler, task: int, *, has_run: bool) -> bool:
+def _will_run(scheduler: Scheduler, task: int, *, has_run: bool) -> bool:
     state = scheduler.state
     row = next(iter(tasks.get_many(state.store, [task])), None)
     if not row or row.phase == "idle":

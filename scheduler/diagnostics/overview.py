@@ -23,7 +23,7 @@ from ..validation.spelling import quote
 from .usage import DaySpend, Waste, last_days, spend_by_day, waste
 
 SPEND_DAYS = 30
-_STRIP = 12
+_OUTCOMES_SHOWN = 12
 _RELATIVES = 20
 _RESULT_CHARS = 300
 STRETCH_MS = DAY_MS // 96
@@ -82,7 +82,7 @@ def summarize(scheduler: Scheduler, task: Task) -> Summary:
     names = views.names(state.store, task.after) if task.after else {}
     summary = Summary(
         task,
-        overview.outcomes(state.store, seq, _STRIP),
+        overview.outcomes(state.store, seq, _OUTCOMES_SHOWN),
         Spent(*map(sum, zip(*by_agent, strict=True))),
         [names.get(ref, ref) for ref in task.after or ()],
         is_landing(scheduler, task),
@@ -123,7 +123,7 @@ def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | 
     row = tasks.get(store, scheduler.find(task.id))
     is_latest = runs.seq_of(store, row.seq, run.id) == runs.latest_attempt(store, row.seq)
     if not is_latest or row.options.keeps_keys or groups.items_slot(store, row.seq) != run.slot:
-        return _gathered(run.reply or "", limit)
+        return _items_in_reply(run.reply or "", limit)
     group_id, first = groups.of_items(row), []
     seqs = sorted(groups.unfinished(store, row.seq))[:limit] + groups.members(store, group_id, ["completed"])[:limit]
     for seq, item in zip(seqs, views.tasks(store, seqs[:limit]), strict=False):
@@ -132,7 +132,7 @@ def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | 
     return Items(groups.counts(store, group_id), first)
 
 
-def _gathered(reply: str, limit: int) -> Items | None:
+def _items_in_reply(reply: str, limit: int) -> Items | None:
     try:
         replies = msgspec.json.decode(reply, type=list[str | None])
     except msgspec.DecodeError:
@@ -168,7 +168,7 @@ def relatives(scheduler: Scheduler, task: Task) -> Relatives:
     )
 
 
-def namesake(scheduler: Scheduler, task: Task) -> str | None:
+def name_clash(scheduler: Scheduler, task: Task) -> str | None:
     """A warning if another live task has the same name, which makes that name ambiguous in commands."""
     store = scheduler.state.store
     live = views.tasks(store, views.named(store, task.name, live=True)) if task.name else []
@@ -353,13 +353,13 @@ def _lane(task: Task, anchor: int | None, now: int, end: int) -> Lane:
     for low, high in holidays.spans_between(task.except_holidays, schedule, first + 1, end):
         count, slots = schedules.slots_between(schedule, anchor, low, high, DAY_MS // STRETCH_MS)
         lane.spans += (
-            [(slot, slot) for slot in slots] if count == len(slots) else _joined(schedule, anchor, low - 1, high)
+            [(slot, slot) for slot in slots] if count == len(slots) else _merged_spans(schedule, anchor, low - 1, high)
         )
         lane.count += count
     return lane
 
 
-def _joined(schedule: Every | Cron, anchor: int, after: int, end: int) -> list[tuple[int, int]]:
+def _merged_spans(schedule: Every | Cron, anchor: int, after: int, end: int) -> list[tuple[int, int]]:
     spans: list[tuple[int, int]] = []
     while (slot := schedules.next_slot(schedule, anchor, after)) <= end:
         start = spans.pop()[0] if spans and slot - after < STRETCH_MS else slot

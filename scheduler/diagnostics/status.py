@@ -19,7 +19,7 @@ NEXT_SLOTS = 5
 _WAITS_SHOWN = 10
 
 
-class Leading(Record):
+class LeaderStatus(Record):
     """The current leader: `serve`, or else a command that runs only its own tasks."""
 
     pid: int | None
@@ -27,14 +27,14 @@ class Leading(Record):
     url: str | None
 
 
-class Held(Record):
+class HoldStatus(Record):
     agent: str | None
     reason: str
     message: str
     since: int
 
 
-class Waited(Record):
+class WaitStatus(Record):
     tasks: int
     message: str
 
@@ -50,15 +50,15 @@ class Overview(Record):
     """`warning` says why no task will fire by itself, if none will. `stalled` names each suspended leader."""
 
     state_dir: str
-    leader: Leading | None
+    leader: LeaderStatus | None
     warning: str | None
     busy_workers: int
     max_workers: int
     tasks: dict[Status, int]
     backlog: int
     oldest_due_at: int | None
-    holds: list[Held]
-    waits: list[Waited]
+    holds: list[HoldStatus]
+    waits: list[WaitStatus]
     batches: list[Batched]
     limiters: list[LimiterStatus]
     stalled: list[str]
@@ -69,38 +69,38 @@ class Overview(Record):
     budget_usd: float
 
 
-def leading(directory: Path) -> Leading | None:
+def leading(directory: Path) -> LeaderStatus | None:
     if serve := locks.holder(directory, locks.SERVE):
-        return Leading(serve.pid, True, serve.published or None)
-    return next((Leading(command.pid, False, None) for command in locks.leaders(directory)), None)
+        return LeaderStatus(serve.pid, True, serve.published or None)
+    return next((LeaderStatus(command.pid, False, None) for command in locks.leaders(directory)), None)
 
 
-def _waited(state: State) -> list[Waited]:
+def _waits(state: State) -> list[WaitStatus]:
     groups = tasks.waiting_for(state.store, waits.ENDED_BY_OWNER, _WAITS_SHOWN)
     blockers = ((count, waits.blocker(tasks.get(state.store, seq), ())) for seq, count in groups)
-    return [Waited(count, why.sentence) for count, why in blockers if why]
+    return [WaitStatus(count, why.sentence) for count, why in blockers if why]
 
 
 def look(scheduler: Scheduler) -> Overview:
     state, store, now = scheduler.state, scheduler.state.store, scheduler.now()
-    wrong = list(obstacles.find(state))
+    found = list(obstacles.find(state))
     backlog, oldest = overview.backlog(store, now)
     pending_reports, failed_reports, _ = outbox.totals(store)
     coming = lookup.upcoming(store, now, views.NEWEST, NEXT_SLOTS)
     return Overview(
         state_dir=str(state.directory),
         leader=leading(state.directory),
-        warning=next((each.text for each in wrong if each.kind == "leader"), None),
+        warning=next((each.text for each in found if each.kind == "leader"), None),
         busy_workers=overview.busy_workers(store),
         max_workers=state.settings.workers.most,
         tasks=views.counts(store),
         backlog=backlog,
         oldest_due_at=oldest,
-        holds=[Held(hold.agent or None, hold.reason, each.text, hold.since) for each in wrong if (hold := each.hold)],
-        waits=_waited(state),
+        holds=[HoldStatus(hold.agent or None, hold.reason, each.text, hold.since) for each in found if (hold := each.hold)],
+        waits=_waits(state),
         batches=batched(store),
         limiters=current(state.directory),
-        stalled=[each.text for each in wrong if each.kind == "stalled"],
+        stalled=[each.text for each in found if each.kind == "stalled"],
         pending_reports=pending_reports,
         failed_reports=failed_reports,
         next_slots=[Slot(t.scheduled_for, t.id, one_line(t.name or t.user_message, 60), t.schedule) for t in coming],

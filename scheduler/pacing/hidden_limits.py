@@ -11,7 +11,7 @@ _CUTS = 10
 _REMEMBERED_MS = 120_000
 
 
-class _Noise:
+class _RandomRefusals:
     """Detects random refusals. A 5xx is presumed random, and a 429 only once slowing down has failed to end them."""
 
     def __init__(self, calls: Calls) -> None:
@@ -130,7 +130,7 @@ class _HiddenRate:
     def refused_again(self) -> None:
         self._first_stage_calls = min(self._first_stage_calls + _CALLS_PER_FURTHER_REFUSAL, _MOST_STAGE_CALLS)
 
-    def shut_out(self, since: float, until: float, calls: Calls) -> None:
+    def locked_out(self, since: float, until: float, calls: Calls) -> None:
         """Handle a long lockout: measure over a minute, and lengthen the stage so that the next lockout is far off."""
         if until - since >= _LONG_WINDOW_MS and self.per_ms:
             self._begin(calls.accepted_in_minute_before(since) / MINUTE_MS)
@@ -284,7 +284,7 @@ class HiddenLimit:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._rate, self._concurrency = _HiddenRate(), _HiddenConcurrency()
-        self.noise = _Noise(calls)
+        self.noise = _RandomRefusals(calls)
         self._opening = _OPENING_CALLS
         self._refusal_ms: float | None = None
         self._next_number = 0
@@ -371,4 +371,4 @@ class HiddenLimit:
             self.pause(now + min(gap_ms + longer_ms, _LONGEST_GAP_MS))
             if refusing_ms >= least_pause_ms / 2:
                 self.pause(now + least_pause_ms)
-            self._rate.shut_out(self._refusing_since, self.paused_until - gap_ms, self._calls)
+            self._rate.locked_out(self._refusing_since, self.paused_until - gap_ms, self._calls)

@@ -117,7 +117,7 @@ class Limiter:
             return
         if wait_ms != _ROUNDED_UP_MS:
             hidden.pause(now + wait_ms)
-        if self._only_grazed() or not hidden.is_news(now, call):
+        if self._is_bad_timing() or not hidden.is_news(now, call):
             return
         bursts = [self._announced_limit(quota).refused_a_burst(now, quota, call, self._calls) for quota in quotas]
         if any(bursts):
@@ -181,7 +181,7 @@ class Limiter:
             known for known in self._known if known.even or known.ready_at(usual) + 2 / known.calls_per_ms(usual) > now
         ]
 
-    def _only_grazed(self) -> bool:
+    def _is_bad_timing(self) -> bool:
         """Whether refusals are just bad timing at an announced limit. A few of those are no sign of a lower limit."""
         if self._hidden.cap or self._hidden.per_ms:
             return False

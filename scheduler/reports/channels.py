@@ -100,7 +100,7 @@ def connect(state: State, name: str) -> Channel:
     return Bot(settings.telegram.api_url, secrets.get(TOKEN) or "", settings.telegram.owner_user_id)
 
 
-def bot_to_hear(state: State, secrets: Secrets) -> Bot | None:
+def bot_to_poll(state: State, secrets: Secrets) -> Bot | None:
     """The paired bot, if there is one and `telegram.listen` is on."""
     telegram = state.settings.telegram
     wanted = telegram.listen and telegram.owner_user_id is not None and is_telegram(state.settings, TELEGRAM)

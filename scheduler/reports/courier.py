@@ -30,11 +30,11 @@ LEAST_ATTEMPTS = 60
 # A file that its service will not take must not hold up the reports behind it for days.
 FILE_ATTEMPTS = 10
 
-_LOOK_S = 0.05
-_TROUBLE_S = 1.0
-_SHED_EVERY_S = 1.0
+_CHECK_EVERY_S = 0.05
+_RETRY_S = 1.0
+_DROP_EVERY_S = 1.0
 _LEAST_BACKOFF_MS = 100
-_ATTEMPTS_BEFORE_LEAVING = 3
+_ATTEMPTS_AT_EXIT = 3
 _CROWDED = "Dropped: reports were made faster than the channel took them."
 
 
@@ -64,7 +64,7 @@ class Courier:
         self._patience_ms = patience_s * 1000
         self._wake.set()
         while self._thread.is_alive() and time.monotonic() < deadline:
-            self._thread.join(_LOOK_S)
+            self._thread.join(_CHECK_EVERY_S)
             if not stopping():
                 deadline = max(deadline, self._sent_at + patience_s)
         self._closed.set()
@@ -89,10 +89,10 @@ class Courier:
                     for report in waiting:
                         self._postpone(report.channel)
                 except StoreError:
-                    self._closed.wait(_TROUBLE_S)
+                    self._closed.wait(_RETRY_S)
                     continue
                 if patience_ms is not None:
-                    waiting = [report for report in waiting if self._worth_staying(report, patience_ms)]
+                    waiting = [report for report in waiting if self._worth_waiting_for(report, patience_ms)]
                     if not waiting and not self._busy:
                         return
                 for report in waiting:
@@ -101,8 +101,8 @@ class Courier:
                         threading.Thread(target=self._serve, args=[report.channel], name="channel", daemon=True).start()
                 soonest = min(filter(None, map(self._due_in, waiting)), default=math.inf) / 1000
                 # A busy leader wakes this thread after every tick, so pause first to keep it from spinning.
-                self._closed.wait(_LOOK_S)
-                self._wake.wait(min(soonest - _LOOK_S, _TROUBLE_S) if waiting else None)
+                self._closed.wait(_CHECK_EVERY_S)
+                self._wake.wait(min(soonest - _CHECK_EVERY_S, _RETRY_S) if waiting else None)
 
     def _due_in(self, report: Report) -> int:
         now = self._state.clock()
@@ -122,11 +122,11 @@ class Courier:
         if (until := self._quiet_until(name)) and not outbox.is_postponed(store, name, until):
             with store.transaction():
                 outbox.postpone(store, name, until)
-            self._shed(name)
+            self._drop_surplus(name)
 
-    def _worth_staying(self, report: Report, patience_ms: float) -> bool:
+    def _worth_waiting_for(self, report: Report, patience_ms: float) -> bool:
         wait = self._due_in(report)
-        return not wait or (wait < patience_ms and report.attempts < _ATTEMPTS_BEFORE_LEAVING)
+        return not wait or (wait < patience_ms and report.attempts < _ATTEMPTS_AT_EXIT)
 
     def _serve(self, name: str) -> None:
         """Send a channel's due reports, under a lock because two leaders may overlap."""
@@ -137,29 +137,29 @@ class Courier:
                     self._send_due(name)
         except Exception as error:
             self._log.write("error", "courier_failed", channel=name, error=self._secrets.redact(str(error)))
-            self._closed.wait(10 * _TROUBLE_S)
+            self._closed.wait(10 * _RETRY_S)
         finally:
             self._busy.discard(name)
             self._wake.set()
 
     def _send_due(self, name: str) -> None:
-        store, shed_at = self._state.store, -math.inf
+        store, dropped_at = self._state.store, -math.inf
         with ExitStack() as opened:
             connect = cache(lambda: opened.enter_context(closing(channels.connect(self._state, name))))
             while not self._closed.is_set():
-                if time.monotonic() - shed_at >= _SHED_EVERY_S:
-                    self._shed(name)
-                    shed_at = time.monotonic()
+                if time.monotonic() - dropped_at >= _DROP_EVERY_S:
+                    self._drop_surplus(name)
+                    dropped_at = time.monotonic()
                 report = outbox.head(store, name)
                 if not report or self._due_in(report):
                     return
-                if self._is_moot(report):
+                if self._is_obsolete(report):
                     with store.transaction():
                         outbox.withdraw(store, report)
                     continue
                 try:
                     channel = connect()
-                    if isinstance(channel, Bot) and not self._keep_pace():
+                    if isinstance(channel, Bot) and not self._wait_for_rate_limit():
                         return
                     message = messages.message(self._state, self._secrets, report, with_styles=isinstance(channel, Bot))
                     record = partial(self._record_sent, report, channel.send(message), message.uncut)
@@ -169,19 +169,19 @@ class Courier:
                     record = partial(self._record_refusal, report, refusal)
                 self._commit(record)
 
-    def _is_moot(self, report: Report) -> bool:
+    def _is_obsolete(self, report: Report) -> bool:
         """Whether the report asks for an approval that is no longer pending."""
         if not (asked := report.extras.approval):
             return False
         return all(each.state != "pending" for each in approvals.find(self._state.store, asked, self._state.clock()))
 
-    def _keep_pace(self) -> bool:
+    def _wait_for_rate_limit(self) -> bool:
         """Wait until Telegram's rate limit allows a message. False if the courier was closed meanwhile."""
         now = time.monotonic()
         self._paced_until = max(self._paced_until, now) + SPACING_S
         return not self._closed.wait(self._paced_until - _BURST * SPACING_S - now)
 
-    def _shed(self, name: str) -> None:
+    def _drop_surplus(self, name: str) -> None:
         """Drop the oldest reports and files of a channel that has more waiting than its limits allow."""
         store, now = self._state.store, self._state.clock()
         surplus = outbox.surplus(store, name)
@@ -200,7 +200,7 @@ class Courier:
                 with self._state.store.transaction():
                     record()
                 return
-            if self._closed.wait(_TROUBLE_S):
+            if self._closed.wait(_RETRY_S):
                 return
 
     def _record_sent(self, report: Report, message_id: int, uncut: str | None) -> None:
@@ -212,11 +212,11 @@ class Courier:
 
     def _record_refusal(self, report: Report, refusal: Undelivered) -> None:
         store, now, name, attempts = self._state.store, self._state.clock(), report.channel, report.attempts + 1
-        error, oldest, hopeless = str(refusal), now - limits.REPORT_RETRY_MS, refusal.permanent
+        error, oldest, give_up = str(refusal), now - limits.REPORT_RETRY_MS, refusal.permanent
         if report.message_id is not None:
             error = f"The report arrived, but not its file. {error}"
-            hopeless |= attempts >= FILE_ATTEMPTS and not refusal.wait_ms and outbox.count_waiting(store, name) > 1
-        if hopeless:
+            give_up |= attempts >= FILE_ATTEMPTS and not refusal.wait_ms and outbox.count_waiting(store, name) > 1
+        if give_up:
             outbox.note_attempt(store, report.seq, error, now)
             outbox.end(store, [report.seq], error, now)
             self._log.write("error", "report_failed", channel=name, error=error)

@@ -32,7 +32,7 @@ _PAUSE_S = 1.0
 
 _PAIRING = "telegram-pairing"
 _PAIRING_POLL_S = 10
-_LOOK_S = 0.1
+_CHECK_EVERY_S = 0.1
 
 
 def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: Callable[[str], None]) -> str | None:
@@ -44,7 +44,7 @@ def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: 
         outbox.note_update(state.store, bot.key, update.update_id, state.clock())
         if not answer or not update.is_from(state.settings.telegram.owner_user_id):
             return None
-        said = _obey(state, update, answer, log)
+        said = _run_handler(state, update, answer, log)
         asked = update.callback_query.message if update.callback_query else update.message
         extras = Extras(answers=asked.message_id if asked else None)
         outbox.add(state.store, TELEGRAM, fit(said), state.clock(), urgent=True, extras=extras)
@@ -52,7 +52,7 @@ def _handle(state: State, bot: Bot, update: Update, answer: Answer | None, log: 
     return said
 
 
-def _obey(state: State, update: Update, answer: Answer, log: Callable[[str], None]) -> str:
+def _run_handler(state: State, update: Update, answer: Answer, log: Callable[[str], None]) -> str:
     """Run the handler. A StoreError makes the update be read again. Any other error rolls back and is the answer."""
     try:
         with state.store.transaction():
@@ -86,10 +86,10 @@ class Listener:
             while not self._closed.is_set():
                 pause_s = _PAUSE_S
                 try:
-                    if (bot := self._bot()) and (reading := Lock.take(self._state.directory, _reader_lock(bot))):
-                        with reading:
+                    if (bot := self._bot()) and (reader_lock := Lock.take(self._state.directory, _lock_name(bot))):
+                        with reader_lock:
                             self._state.store.cache_little()
-                            self._read(bot.key, reading)
+                            self._read(bot.key, reader_lock)
                 except Exception as error:
                     self._log_failure(str(error))
                     pause_s = 10 * _PAUSE_S
@@ -97,10 +97,10 @@ class Listener:
 
     def _bot(self, key: str | None = None) -> Bot | None:
         """The bot to listen to, by the current settings and token. With a `key`, only if it is still that bot."""
-        bot = None if self._closed.is_set() else channels.bot_to_hear(self._state, self._secrets)
+        bot = None if self._closed.is_set() else channels.bot_to_poll(self._state, self._secrets)
         return bot if bot and key in (None, bot.key) else None
 
-    def _read(self, key: str, reading: Lock) -> None:
+    def _read(self, key: str, reader_lock: Lock) -> None:
         """Poll until the settings name another bot, or none."""
         store, failures = self._state.store, 0
         self._log.write("info", "telegram_listening")
@@ -109,27 +109,27 @@ class Listener:
                 updates = bot.poll(outbox.bot_offset(store, key, self._state.clock()), _POLL_S, reset_kinds=True)
             except Undelivered as refusal:
                 failures += 1
-                self._note_trouble(key, str(refusal))
+                self._record_error(key, str(refusal))
                 wait_ms = max(backoff(self._state.settings.tasks, failures), refusal.wait_ms)
                 self._closed.wait(max(wait_ms / 1000, _PAUSE_S))
                 continue
             for update in updates:
-                if not self._take(key, reading, update):
+                if not self._receive(key, reader_lock, update):
                     return
             # Only a poll that runs to its timeout proves that no other program reads the bot, so clear the error then.
             if not updates:
                 failures = 0
-                self._note_trouble(key, None)
+                self._record_error(key, None)
                 # Avoid a busy loop against a server that answers each poll at once.
                 self._closed.wait(_PAUSE_S / 10)
 
-    def _take(self, key: str, reading: Lock, update: Update) -> bool:
+    def _receive(self, key: str, reader_lock: Lock, update: Update) -> bool:
         """Handle one update. False if the listener was closed, or the bot changed, during the poll."""
         state = self._state
         with self._committing:
             if not (bot := self._bot(key)):
                 return False
-            is_code = _pass_on_code(state.directory, reading, update)
+            is_code = _forward_code(state.directory, reader_lock, update)
             said = _handle(state, bot, update, None if is_code else self._answer, self._log_failure)
         if said and update.callback_query:
             # Telegram refuses to acknowledge an old press. The answer in the outbox has the same text.
@@ -140,7 +140,7 @@ class Listener:
     def _log_failure(self, cause: str) -> None:
         self._log.write("error", "telegram_failed", error=self._secrets.redact(cause))
 
-    def _note_trouble(self, key: str, cause: str | None) -> None:
+    def _record_error(self, key: str, cause: str | None) -> None:
         store = self._state.store
         with self._committing:
             if self._closed.is_set() or cause == outbox.bot_trouble(store, key):
@@ -164,31 +164,31 @@ def begin(directory: Path, code: str) -> Lock:
 def wait_for_code(state: State, bot: Bot, code: str, patience_s: float, answer: Answer) -> TelegramChat | None:
     """The chat that sends the code, or None on timeout. `answer` handles what the current owner sends meanwhile."""
     deadline = time.monotonic() + patience_s
-    while not (reading := Lock.take(state.directory, _reader_lock(bot))):
-        seen, _, chat = (locks.published(state.directory, _reader_lock(bot)) or "").partition(" ")
+    while not (reader_lock := Lock.take(state.directory, _lock_name(bot))):
+        seen, _, chat = (locks.published(state.directory, _lock_name(bot)) or "").partition(" ")
         if seen == code:
             return msgspec.json.decode(chat, type=TelegramChat)
         if time.monotonic() >= deadline:
             if cause := outbox.bot_trouble(state.store, bot.key):
                 raise TickworkError(f"The code cannot be read. {cause}")
             return None
-        time.sleep(_LOOK_S)
-    with reading:
-        return _read_until(state, bot, code, deadline, answer)
+        time.sleep(_CHECK_EVERY_S)
+    with reader_lock:
+        return _poll_for_code(state, bot, code, deadline, answer)
 
 
-def _pass_on_code(directory: Path, reading: Lock, update: Update) -> bool:
+def _forward_code(directory: Path, reader_lock: Lock, update: Update) -> bool:
     """If the update has the code that `telegram pair` waits for, publish its sender to that command and return True."""
     if (code := locks.published(directory, _PAIRING)) and (chat := _sender_of(code, update)):
-        reading.publish(f"{code} {msgspec.json.encode(chat).decode()}")
+        reader_lock.publish(f"{code} {msgspec.json.encode(chat).decode()}")
         return True
     return False
 
 
-def _read_until(state: State, bot: Bot, code: str, deadline: float, answer: Answer) -> TelegramChat | None:
+def _poll_for_code(state: State, bot: Bot, code: str, deadline: float, answer: Answer) -> TelegramChat | None:
     """Poll for the code. Telegram forgets the updates that are read, so handle the others as `serve` would have."""
     secrets = channels.secrets_of(state)
-    listening = channels.bot_to_hear(state, secrets) is not None
+    listening = channels.bot_to_poll(state, secrets) is not None
 
     def log(cause: str) -> None:
         print(secrets.redact(cause), file=sys.stderr)
@@ -209,5 +209,5 @@ def _sender_of(code: str, update: Update) -> TelegramChat | None:
     return message.chat if message and message.chat.type == "private" and code in message.text.upper().split() else None
 
 
-def _reader_lock(bot: Bot) -> str:
+def _lock_name(bot: Bot) -> str:
     return f"telegram-{bot.key}"

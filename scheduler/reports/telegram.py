@@ -55,8 +55,8 @@ class Incoming(Struct):
 
     def is_written_by(self, user: int | None) -> bool:
         """Whether the user wrote this in their private chat. Forwarded and inline-bot messages do not count."""
-        borrowed = self.forward_origin is not None or self.via_bot is not None
-        return self.is_in_chat_of(user) and self.sender in (None, User(self.chat.id)) and not borrowed
+        relayed = self.forward_origin is not None or self.via_bot is not None
+        return self.is_in_chat_of(user) and self.sender in (None, User(self.chat.id)) and not relayed
 
     def is_written_by_bot(self) -> bool:
         """In a private chat, any message that the user did not send is the bot's."""
@@ -182,7 +182,7 @@ class Bot:
         try:
             status, body = outbound.request(url, headers, body=body, timeout_s=timeout_s, most=8 * limits.MIB)
         except (OSError, HTTPException, ValueError) as error:
-            cause = self._hide(str(getattr(error, "reason", error)))
+            cause = self._redact(str(getattr(error, "reason", error)))
             raise Undelivered(f"Telegram cannot be reached: {cause}. Check the network and telegram.apiUrl.") from None
         try:
             answer = msgspec.json.decode(body, type=_Answer)
@@ -191,10 +191,10 @@ class Bot:
         except (ValueError, msgspec.DecodeError, RecursionError):
             # A proxy or a captive portal answered, so its status says nothing about this report.
             raise Undelivered(f"The answer (HTTP {status}) is not the Bot API's. Check telegram.apiUrl.") from None
-        message = f"Telegram answered {status}: {self._hide(answer.description)}. {_FIXES.get(status, '')}"
+        message = f"Telegram answered {status}: {self._redact(answer.description)}. {_FIXES.get(status, '')}"
         raise Undelivered(message.strip(), status=status, wait_ms=answer.parameters.retry_after * 1000)
 
-    def _hide(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         for form in spellings(self._token):
             text = text.replace(form, REDACTED)
         return one_line(text, 300).rstrip(".")
