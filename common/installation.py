@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .errors import Waiting
 
 _OURS = "tickwork"
-_REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)[^;\n]*(;?)", re.MULTILINE)
+_REQUIREMENT = r"(?m)^Requires-Dist: *([\w.-]+)[^;\n]*(;?)"
 
 
 class Changed(Waiting):
@@ -40,7 +40,7 @@ class Installation:
     def __init__(self, directories: list[str]) -> None:
         self._directories = directories
         self._original = self.packages()
-        self._watched = {str(Path(package.metadata).parent) for package in self._original.values()}
+        self._watched = {package.metadata.rpartition("/")[0] for package in self._original.values()}
         self._stamps = self._stamp()
         self._changed = False
 
@@ -93,7 +93,7 @@ def _needed(packages: dict[str, Package]) -> Iterator[tuple[str, bool]]:
     found = [(_OURS, True)]
     for name, required in found:
         yield name, required
-        for dependency, condition in _REQUIREMENT.findall(_read(packages.get(name), "METADATA")):
+        for dependency, condition in re.findall(_REQUIREMENT, _read(packages.get(name), "METADATA")):
             if (entry := (_normal(dependency), required and not condition)) not in found:
                 found.append(entry)
 
@@ -115,7 +115,7 @@ def _read(package: Package | None, name: str) -> str:
 
 
 def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "_", name).lower()
+    return name.lower().replace("-", "_").replace(".", "_")
 
 
 # Relative entries are skipped, since they would point elsewhere after a `chdir`.

@@ -16,18 +16,17 @@ _UNEXPANDED = "\ud800"
 _OUTPUT = "\ud801"
 """The sentinel for the output of a command that was given a value, as in `$(echo "{{name}}")`."""
 
+# The patterns are compiled at first use, and cached by `re`: compiling them here would slow every command.
 _IN_TEXT = r"""(?P<escaped> \\. ) | (?P<arithmetic> \$\( (?=\() | \$\[ ) | \$\( | \$\0 | ` """
-_TEXT_TOKEN = re.compile(rf"{_IN_TEXT} | .", re.VERBOSE | re.DOTALL)
-_CODE_TOKEN = re.compile(
-    rf"""{_IN_TEXT} | (?P<bare_arithmetic> \( (?=\() ) | [<>]?\(
+_TEXT_TOKEN = rf"(?sx) {_IN_TEXT} | ."
+_CODE_TOKEN = rf"""(?sx)
+    {_IN_TEXT} | (?P<bare_arithmetic> \( (?=\() ) | [<>]?\(
     | (?P<comment> (?<![^\s;&|(]) \#[^\n]* )
     | (?P<literal> '[^']*' | \$'(?:\\.|[^'\\])*' )
     | <<< | <<-?[ \t]*(?P<quote>['"\\]?)(?P<last_line>[A-Za-z_][\w.-]*)['"]?
     | (?P<redirection> (?: (?<!\S)\d | & )? [<>][<>&|]? )
-    | (?P<separator> && | \|\| | \|& | [;&|)\n] ) | .""",
-    re.VERBOSE | re.DOTALL,
-)
-_LINE_END = re.compile(r"(?<!\\)\n|\Z")
+    | (?P<separator> && | \|\| | \|& | [;&|)\n] ) | ."""
+_LINE_END = r"(?<!\\)\n|\Z"
 _SUBSTITUTIONS = {"$(": ")", "<(": ")", ">(": ")", "(": ")", "`": "`"}
 
 # These patterns match the words of one command, joined so that a space follows each word.
@@ -38,34 +37,26 @@ _WRAPPED = rf"""{_START} (?: (?:\S*/)?
 _SHELL = r"(?: (?:a|ba|da|k|z)?sh | \$\{?SHELL\}? )"
 _SSH = r"ssh [ ] (?: -\w*[BbcDEeFIiJLlmOopQRSWw] [ ] \S+[ ] | -\S+[ ] )*+ \S+[ ]"
 _FLAGS = r"(?: (?: [-+]\w*[oO] [ ] \w+ | [-+]\S* ) [ ] )*"
-_BEFORE_A_SCRIPT = re.compile(
-    rf"""(?: (?<![^ /]) {_SHELL} [ ] (?={_FLAGS} -[a-zA-Z]*c) {_FLAGS}
+_BEFORE_A_SCRIPT = rf"""(?x)
+    (?: (?<![^ /]) {_SHELL} [ ] (?={_FLAGS} -[a-zA-Z]*c) {_FLAGS}
     | (?<![^ /]) flock [ ] (?: -\S+[ ] | [\d.]+[ ] )* (?:\S+[ ])? (?:-c|--command) [ ]
     | {_WRAPPED} (?:su|runuser|sg|script|nix-shell) [ ] (?: (?!--[ ]) \S+[ ] )* (?:-[a-z]*c|--command|--run) [ ]
-    | {_START} trap [ ] ) $""",
-    re.VERBOSE,
-)
-_BEFORE_A_PROGRAM = re.compile(
-    rf"""(?<![^ /]) (?: python[\d.]* [ ] {_FLAGS} -[A-Za-z]*c [ ]
+    | {_START} trap [ ] ) $"""
+_BEFORE_A_PROGRAM = rf"""(?x)
+    (?<![^ /]) (?: python[\d.]* [ ] {_FLAGS} -[A-Za-z]*c [ ]
     | (?:perl|ruby|lua|osascript|Rscript) [ ] (?:-\S+[ ])* -\w*[eE] [ ]
     | node [ ] {_FLAGS} (?:-[ep]+|--eval|--print) [ ] | php [ ] {_FLAGS} -r [ ]
-    | [gmn]?awk [ ] (?: -[Fv][ ]?\S+[ ] )* ) $""",
-    re.VERBOSE,
-)
-_JOINS_ITS_ARGUMENTS = re.compile(rf"{_START} eval[ ] | {_WRAPPED} (?: watch[ ] | {_SSH} )", re.VERBOSE)
-_BEFORE_ARITHMETIC = re.compile(
-    rf"""{_START} (?: let[ ] | (?:declare|typeset|local) [ ] -\w*i
-    | \[\[ [ ] (?:\S+[ ])* -(?:eq|ne|[lg][te]|v) [ ] $ )""",
-    re.VERBOSE,
-)
-_COMPARISON = re.compile("-(eq|ne|[lg][te])")
-_INDEX_OR_OFFSET = re.compile(r"\$\{[#!]?\w+(\[[^]]*|(\[[^]]*\])?:(?![-=?+])[^}]*)\0|^\w+\[[^]]*\0[^]]*\]\+?=")
-_READS_A_SCRIPT = re.compile(rf"{_WRAPPED} {_SHELL} [ ] (?: {_FLAGS} $ | {_FLAGS} -\w*s[ ] )", re.VERBOSE)
-_READS_A_PROGRAM = re.compile(
-    rf"""{_WRAPPED} (?: (?:python[\d.]*|perl|ruby|node|php) [ ] (?:-[a-zA-Z][ ])* (?:$|-[ ])
-    | at[ ] | {_SSH} (?: {_SHELL} (?:[ ]|_)(?:-s[ ].*)? )? $ )""",
-    re.VERBOSE,
-)
+    | [gmn]?awk [ ] (?: -[Fv][ ]?\S+[ ] )* ) $"""
+_JOINS_ITS_ARGUMENTS = rf"(?x) {_START} eval[ ] | {_WRAPPED} (?: watch[ ] | {_SSH} )"
+_BEFORE_ARITHMETIC = rf"""(?x)
+    {_START} (?: let[ ] | (?:declare|typeset|local) [ ] -\w*i
+    | \[\[ [ ] (?:\S+[ ])* -(?:eq|ne|[lg][te]|v) [ ] $ )"""
+_COMPARISON = "-(eq|ne|[lg][te])"
+_INDEX_OR_OFFSET = r"\$\{[#!]?\w+(\[[^]]*|(\[[^]]*\])?:(?![-=?+])[^}]*)\0|^\w+\[[^]]*\0[^]]*\]\+?="
+_READS_A_SCRIPT = rf"(?x) {_WRAPPED} {_SHELL} [ ] (?: {_FLAGS} $ | {_FLAGS} -\w*s[ ] )"
+_READS_A_PROGRAM = rf"""(?x)
+    {_WRAPPED} (?: (?:python[\d.]*|perl|ruby|node|php) [ ] (?:-[a-zA-Z][ ])* (?:$|-[ ])
+    | at[ ] | {_SSH} (?: {_SHELL} (?:[ ]|_)(?:-s[ ].*)? )? $ )"""
 
 _NOT_EXPANDED = "A placeholder stands for a variable, which the shell does not expand"
 _RUNS = "A placeholder's value would run as code"
@@ -125,9 +116,9 @@ class _Command:
                 _check_word(before, word, following)
             before += (re.sub(r"\s", "_", word) or "_") + " "
         stdin = "".join(self.stdin)
-        if _has_value(stdin) and (_READS_A_SCRIPT.match(before) or _READS_A_PROGRAM.match(before)):
+        if _has_value(stdin) and (re.match(_READS_A_SCRIPT, before) or re.match(_READS_A_PROGRAM, before)):
             raise _Unsafe(_ON_STANDARD_INPUT)
-        if _UNEXPANDED in stdin and _READS_A_SCRIPT.match(before):
+        if _UNEXPANDED in stdin and re.match(_READS_A_SCRIPT, before):
             _check_inner_script(stdin)
         elif _UNEXPANDED in stdin:
             raise _Unsafe(f"{_NOT_EXPANDED} in single quotes, or after <<'EOF'. Write <<EOF, with no quotes")
@@ -140,21 +131,21 @@ def _has_value(text: str) -> bool:
 
 
 def _check_word(before: str, word: str, following: str) -> None:
-    if _JOINS_ITS_ARGUMENTS.match(before):
+    if re.match(_JOINS_ITS_ARGUMENTS, before):
         raise _Unsafe(_IN_A_COMMAND_LINE)
-    if _BEFORE_A_SCRIPT.search(before):
+    if re.search(_BEFORE_A_SCRIPT, before):
         if _has_value(word):
             raise _Unsafe(_IN_A_SCRIPT)
         _check_inner_script(word)
     elif _UNEXPANDED in word:
         fix = 'Use double quotes, "{{name}}", and pass it to a quoted script as an argument'
         raise _Unsafe(f"{_NOT_EXPANDED} in single quotes. {fix}")
-    elif _BEFORE_A_PROGRAM.search(before):
+    elif re.search(_BEFORE_A_PROGRAM, before):
         raise _Unsafe(_IN_A_PROGRAM)
     elif _VALUE in word and (
-        _BEFORE_ARITHMETIC.match(before)
-        or _INDEX_OR_OFFSET.search(word)
-        or (_COMPARISON.fullmatch(following) and "[[" in before.split())
+        re.match(_BEFORE_ARITHMETIC, before)
+        or re.search(_INDEX_OR_OFFSET, word)
+        or (re.fullmatch(_COMPARISON, following) and "[[" in before.split())
     ):
         raise _Unsafe(_IN_ARITHMETIC)
 
@@ -169,9 +160,9 @@ class _Reader:
         self._script = script
         self._position = 0
 
-    def _next(self, tokens: re.Pattern[str], closer: str) -> re.Match[str] | None:
+    def _next(self, tokens: str, closer: str) -> re.Match[str] | None:
         """The next token, or None at the `closer` or the end of the script."""
-        if found := tokens.match(self._script, self._position):
+        if found := re.compile(tokens).match(self._script, self._position):
             self._position = found.end()
         return found if found and found[0] != closer else None
 
@@ -228,14 +219,14 @@ class _Reader:
                 parts.append(self.text(")"))
             else:
                 parts.append(found[0] if found[0] in '"(' else self._part_of_word(found))
-        if _INDEX_OR_OFFSET.search(text := "".join(parts)) and not closer:
+        if re.search(_INDEX_OR_OFFSET, text := "".join(parts)) and not closer:
             raise _Unsafe(_IN_ARITHMETIC)
         return text
 
     def _document(self, last_line: str, *, quoted: bool) -> str:
         """Take a here-document, which starts on the next line, out of the script."""
         script = self._script
-        start = _LINE_END.search(script, self._position)
+        start = re.compile(_LINE_END).search(script, self._position)
         assert start
         end = re.compile(rf"^\t*{re.escape(last_line)}$|\Z", re.MULTILINE).search(script, start.end())
         assert end

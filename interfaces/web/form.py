@@ -9,8 +9,8 @@ import msgspec
 from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import ASK_RUN, DEFAULT_GRANTS, At, Cron, Every, Schedule, Task
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import listing, overview
-from ...scheduler.diagnostics.overview import slots_if_saved
+from ...scheduler.diagnostics import dashboard, listing
+from ...scheduler.diagnostics.dashboard import slots_if_saved
 from ...scheduler.schedules import holidays, schedules, times
 from ...scheduler.service import key_of
 from ...scheduler.validation.spelling import quote
@@ -215,7 +215,7 @@ def form_page(scheduler: Scheduler, fields: Fields, error: TickworkError | None 
         "error": error and in_form_words(str(error)),
         "faulty": error and _at_fault(error.param),
         "unconfirmed": isinstance(error, Unconfirmed),
-        "open_fields": overview.open_fields(scheduler, fields["id"]) if "id" in fields else None,
+        "open_fields": dashboard.open_fields(scheduler, fields["id"]) if "id" in fields else None,
         "agents": {name: name for name in permitted["agent"]},
         "fallbacks": {name: name for name in permitted["agent"] if settings.kind_of(name).can_fall_back},
         "channels": [*(["telegram"] if settings.telegram.owner_user_id else []), *settings.channels],

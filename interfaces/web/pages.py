@@ -12,8 +12,8 @@ from ...common.errors import BadInput, TickworkError
 from ...common.records import OUTCOMES, STATUSES, Status, Task
 from ...common.text import cut
 from ...scheduler import Part, Scheduler
-from ...scheduler.diagnostics import inbox, listing, logs, overview
-from ...scheduler.diagnostics.overview import next_day
+from ...scheduler.diagnostics import dashboard, inbox, listing, logs, overview
+from ...scheduler.diagnostics.dashboard import next_day
 from ...scheduler.validation.spelling import quote
 from .rendering import REFRESH_MS, Fields, View
 
@@ -38,15 +38,15 @@ def front_page(scheduler: Scheduler, given: Fields) -> View:
         raise BadInput(f"{quote(page)} is not the number of a page.")
     unseen = inbox.read(scheduler, limit=_ENTRIES, offset=(int(page) - 1) * _ENTRIES)
     task_ids = {entry.task_id for entry in unseen.entries}
-    about = {each: overview.without_result(scheduler, each) for each in task_ids}
+    about = {each: dashboard.without_result(scheduler, each) for each in task_ids}
     context = {
         "inbox": unseen,
         "page": int(page),
         "about": about,
-        "may_reply": {task_id for task_id in about if overview.may_reply(scheduler, task_id)},
+        "may_reply": {task_id for task_id in about if dashboard.may_reply(scheduler, task_id)},
         "counts": scheduler.counts(),
         "running": scheduler.stream_tasks(status=["running"], limit=_ASIDE, with_result=False).whole().items,
-        "next_up": overview.next_up(scheduler, _ASIDE),
+        "next_up": dashboard.next_up(scheduler, _ASIDE),
     }
     return View("inbox", context | _spending(scheduler))
 
@@ -60,7 +60,7 @@ def group_page(scheduler: Scheduler, given: Fields) -> View:
     found = scheduler.group(given.get("group", ""))
     # Each refresh sums the group's cost, so a large group is refreshed less often.
     refresh_ms = None if given.get("thorough") else REFRESH_MS + sum(found.counts.values()) // 20
-    context = {"group": found, "each": overview.each_task(scheduler, found.name)}
+    context = {"group": found, "each": dashboard.each_task(scheduler, found.name)}
     return View("group", _listed(scheduler, given, found.counts) | context, refresh_ms)
 
 
@@ -76,8 +76,8 @@ def _listed(scheduler: Scheduler, given: Fields, counts: dict[Status, int]) -> d
         cursor=given.get("cursor"),
         thorough=bool(asked["thorough"]),
     )
-    rows = [overview.summarize(scheduler, item) if isinstance(item, Task) else item for item in found.items]
-    failing = overview.count_failing(scheduler, asked["group"] or None)
+    rows = [dashboard.summarize(scheduler, item) if isinstance(item, Task) else item for item in found.items]
+    failing = dashboard.count_failing(scheduler, asked["group"] or None)
     filters = {status: counts.get(status, 0) + failing * (status == "failed") for status in STATUSES}
     return {"asked": asked, "listing": found, "rows": rows, "counts": counts, "filters": filters}
 
@@ -92,16 +92,16 @@ def timeline_page(scheduler: Scheduler, _given: Fields) -> View:
 
 
 def spend_page(scheduler: Scheduler, _given: Fields) -> View:
-    return View("spend", _spending(scheduler) | {"agents": overview.spend_by_agent(scheduler)})
+    return View("spend", _spending(scheduler) | {"agents": dashboard.spend_by_agent(scheduler)})
 
 
 def _spending(scheduler: Scheduler) -> dict[str, Any]:
-    days, waste = overview.spending(scheduler)
+    days, waste = dashboard.spending(scheduler)
     return {
         "days": days,
         "budget": scheduler.settings.budget.daily_usd,
         "waste": waste,
-        "batches": overview.batches(scheduler),
+        "batches": dashboard.batches(scheduler),
     }
 
 
@@ -111,14 +111,14 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
     runs = scheduler.stream_runs(found.id, limit=_RUNS, cursor=cursor, outcome=outcome.split(",") if outcome else ())
     latest, asks = logs.latest(scheduler, found.id), found.waiting_for == "approval"
     context: dict[str, Any] = {
-        "summary": overview.summarize(scheduler, found),
+        "summary": dashboard.summarize(scheduler, found),
         "runs": [replace(run, reply=run.reply and run.reply[:_REPLY_CHARS]) for run in runs.items],
         "cursor": cursor,
         "outcome": outcome,
         "next_cursor": runs.next_cursor,
         "latest": latest,
         "log": _bounded(logs.read(scheduler, latest), _LOG_CHARS) if latest and latest.outcome == "running" else None,
-        "may_reply": overview.may_reply(scheduler, found.id),
+        "may_reply": dashboard.may_reply(scheduler, found.id),
         "approvals": [each for each in scheduler.approvals() if each.task_id == found.id] if asks else [],
         "name_clash": overview.name_clash(scheduler, found),
         "repair": scheduler.repair_of(found.id),
@@ -146,9 +146,9 @@ def run_page(scheduler: Scheduler, given: Fields) -> View:
         "story": story,
         "run": last,
         "agent": None if overview.is_landing(scheduler, found) else last.agent,
-        "spent": overview.spent_on(attempts),
+        "spent": dashboard.spent_on(attempts),
         "warnings": dict.fromkeys(warning for each in attempts for warning in each.warnings),
-        "may_reply": overview.may_reply(scheduler, found.id),
+        "may_reply": dashboard.may_reply(scheduler, found.id),
         "items": overview.items_of(scheduler, found, last, _TASKS),
         "plain": "plain" in given,
     }
@@ -179,7 +179,7 @@ class BranchDiff(Struct):
 
 def _change(task: Task, branch: str) -> BranchDiff:
     try:
-        patch, commit = overview.diff_of(task, branch)
+        patch, commit = dashboard.diff_of(task, branch)
     except TickworkError as error:
         return BranchDiff(branch, problem=str(error))
     return BranchDiff(branch, parse_patch(patch), commit)
@@ -187,8 +187,8 @@ def _change(task: Task, branch: str) -> BranchDiff:
 
 def branch_page(scheduler: Scheduler, given: Fields) -> View:
     """A branch on a page of its own, since it may outlast the run or the item that left it."""
-    task, name = overview.branch_of(scheduler, given["id"], given.get("name", ""))
-    context = {"task": task, "change": _change(task, name), "may_reply": overview.may_reply(scheduler, task.id)}
+    task, name = dashboard.branch_of(scheduler, given["id"], given.get("name", ""))
+    context = {"task": task, "change": _change(task, name), "may_reply": dashboard.may_reply(scheduler, task.id)}
     return View("branch", context, None)
 
 

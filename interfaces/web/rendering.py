@@ -15,9 +15,9 @@ from ...common import text
 from ...common.limits import DAY_MS
 from ...common.records import Run, Task
 from ...common.text import dollars, visible
-from ...scheduler.diagnostics import overview
+from ...scheduler.diagnostics import dashboard, overview
+from ...scheduler.diagnostics.dashboard import Spent, Summary
 from ...scheduler.diagnostics.inbox import MOST_EARLIER
-from ...scheduler.diagnostics.overview import Spent, Summary
 from ...scheduler.diagnostics.usage import DaySpend
 from ...scheduler.schedules import schedules, times
 from ..wording import cost_with_unpriced, excerpt, plural, what_runs_did
@@ -137,7 +137,7 @@ def _environment() -> "Environment":
         "duration": times.format_duration,
         "excerpt": excerpt,
         "in_words": schedules.describe,
-        "holiday": overview.holiday_of,
+        "holiday": dashboard.holiday_of,
         "last_lines": text.last_lines,
         "last_words": text.last_words,
         "local": times.format_local,
@@ -158,7 +158,7 @@ def _environment() -> "Environment":
         "query": _query,
         "zip": zip,
         "MOST_EARLIER": MOST_EARLIER,
-        "SPEND_DAYS": overview.SPEND_DAYS,
+        "SPEND_DAYS": dashboard.SPEND_DAYS,
     }
     return environment
 

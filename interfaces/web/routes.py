@@ -16,7 +16,7 @@ from aiohttp import web
 from ...common.errors import BadInput, Conflict, TickworkError
 from ...common.records import Task
 from ...scheduler import Scheduler
-from ...scheduler.diagnostics import inbox, overview
+from ...scheduler.diagnostics import dashboard, inbox
 from ...scheduler.schedules.times import local_time
 from ...scheduler.service import key_of
 from ..http.exchange import HttpContext, HttpError, failure, send
@@ -145,7 +145,7 @@ def _decide(scheduler: Scheduler, given: Fields, *, approve: bool) -> str:
 
 
 def _run_now(scheduler: Scheduler, ref: str) -> None:
-    if cause := overview.why_not_now(scheduler, task := scheduler.get(ref)):
+    if cause := dashboard.why_not_now(scheduler, task := scheduler.get(ref)):
         raise Conflict(f"It cannot run now. {cause}")
     if task.status in ("failed", "blocked"):
         scheduler.resume(ref)

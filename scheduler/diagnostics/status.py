@@ -96,7 +96,9 @@ def look(scheduler: Scheduler) -> Overview:
         tasks=views.counts(store),
         backlog=backlog,
         oldest_due_at=oldest,
-        holds=[HoldStatus(hold.agent or None, hold.reason, each.text, hold.since) for each in found if (hold := each.hold)],
+        holds=[
+            HoldStatus(hold.agent or None, hold.reason, each.text, hold.since) for each in found if (hold := each.hold)
+        ],
         waits=_waits(state),
         batches=batched(store),
         limiters=current(state.directory),

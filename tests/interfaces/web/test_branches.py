@@ -43,7 +43,9 @@ def test_landing_is_of_the_commit_that_was_shown(scheduler, repo, visitor, shown
 def test_landing_is_shown_with_no_agent(scheduler, deployment, visitor, shown):
     landing = scheduler.land(shown[1]["branch"])
     path = f"/tasks/{landing.id}"
-    pages = [visitor.get(each).text for each in ("/tasks", path, f"{path}/runs/{scheduler.runs(landing.id).items[0].id}")]
+    pages = [
+        visitor.get(each).text for each in ("/tasks", path, f"{path}/runs/{scheduler.runs(landing.id).items[0].id}")
+    ]
     for text in (*pages, on_terminal(deployment, "task", "show", landing.id)):
         assert landing.user_message in text and landing.agent not in text
 

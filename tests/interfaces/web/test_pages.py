@@ -11,8 +11,8 @@ from tickwork.common.limits import DAY_MS
 from tickwork.common.records import OUTCOMES, STATUSES
 from tickwork.interfaces.web import rendering
 from tickwork.scheduler import Scheduler
-from tickwork.scheduler.diagnostics import overview
-from tickwork.scheduler.diagnostics.overview import STRETCH_MS, next_day
+from tickwork.scheduler.diagnostics import dashboard
+from tickwork.scheduler.diagnostics.dashboard import STRETCH_MS, next_day
 from tickwork.scheduler.lifecycle.waits import WAITS
 from tickwork.scheduler.schedules import schedules
 from tickwork.store import outbox, queue
@@ -71,7 +71,7 @@ def test_every_status_and_outcome_has_a_shape_of_its_own(visitor, scheduler):
     [((0, 0, 0, 0), ""), ((0, 9, 1, 0), "$0.00"), ((1e-6, 9, 1, 0), "<$0.0001"), ((2, 9, 1, 5), "$2.00 + unpriced")],
 )
 def test_cost_tells_free_from_cheap_from_unknown(spent, words):
-    assert rendering.cost(overview.Spent(*spent)) == words
+    assert rendering.cost(dashboard.Spent(*spent)) == words
 
 
 def test_task_says_why_it_waits_and_what_became_of_its_report(visitor, scheduler):

@@ -8,7 +8,7 @@ import pytest
 from support.dialects import Say
 from support.model_server import USAGE, Charge, metered, reply, status, tool_call
 from tickwork.scheduler import Scheduler, Waiting
-from tickwork.scheduler.diagnostics import overview, usage
+from tickwork.scheduler.diagnostics import dashboard, usage
 from tickwork.scheduler.requests.rights import Caller
 
 PRICES = {"inputUsdPerMtok": 3, "outputUsdPerMtok": 15}
@@ -254,7 +254,7 @@ def test_follow_up_of_an_item_shares_that_items_token_limit(scheduler, priced):
 def test_page_of_a_reply_shows_its_own_spend(scheduler, priced):
     priced.script = [metered(), metered(input=5000)]
     answer = scheduler.run(scheduler.reply(run(scheduler).id, "more").id)
-    assert overview.summarize(scheduler, answer).spent.cost_usd == pytest.approx(cost(priced.ledger[1]))
+    assert dashboard.summarize(scheduler, answer).spent.cost_usd == pytest.approx(cost(priced.ledger[1]))
 
 
 @pytest.mark.parametrize(("owner", "ending"), [(True, "completed"), (False, "blocked")])

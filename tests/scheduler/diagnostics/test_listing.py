@@ -7,7 +7,7 @@ import pytest
 from support.simulated import HOUR, at, every, failing
 from tickwork.common.errors import BadInput
 from tickwork.common.records import Cron
-from tickwork.scheduler.diagnostics import listing, overview
+from tickwork.scheduler.diagnostics import dashboard, listing
 from tickwork.scheduler.diagnostics.listing import Folded
 from tickwork.store import search
 
@@ -148,10 +148,10 @@ def test_next_slot_is_the_first_that_no_holiday_skips(rig):
         rig.create(name=name, schedule=Cron(f"0 {hour} * * *", "UTC"), exceptHolidays=place)
     once = rig.create(name="once", schedule=at(eve + 22 * HOUR), exceptHolidays="US")
     assert "Christmas Day" in rig.scheduler.get(once).waiting
-    coming = [(task.name, (task.scheduled_for - eve) // HOUR) for task in overview.next_up(rig.scheduler, 5)]
+    coming = [(task.name, (task.scheduled_for - eve) // HOUR) for task in dashboard.next_up(rig.scheduler, 5)]
     assert coming == [("always", 21), ("american", 44), ("german", 67)]
-    assert [task.name for task in overview.next_up(rig.scheduler, 1)] == ["always"]
-    assert [lane.task.name for lane in overview.next_day(rig.scheduler, 5).lanes] == ["always"]
+    assert [task.name for task in dashboard.next_up(rig.scheduler, 1)] == ["always"]
+    assert [lane.task.name for lane in dashboard.next_day(rig.scheduler, 5).lanes] == ["always"]
     assert found(rig, sort="next")[-2:] == ["american", "german"]
     rig.live(3 * 24 * HOUR)
     assert rig.scheduler.get("german").last_success_at == eve + 67 * HOUR
