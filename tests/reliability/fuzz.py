@@ -34,10 +34,9 @@ with atheris.instrument_imports(include=["tickwork"]):
     from tickwork.scheduler.settings import config
     from tickwork.scheduler.validation import batch_files, cells, documents, tables, workbooks
     from tickwork.workers import providers
-    from tickwork.workers.agents.wires import rate_limits
     from tickwork.workers.agents.coding import claude, codex
     from tickwork.workers.agents.coding.program import Progress
-    from tickwork.workers.agents.wires import wire
+    from tickwork.workers.agents.wires import rate_limits, wire
     from tickwork.workers.specs import Agent
 
 NOW = 1_798_880_400_000
