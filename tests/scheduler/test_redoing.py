@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from support.simulated import DAY, HOUR, every, failing, spending
+from support.simulated import DAY, HOUR, UNREACHABLE, every, failing, spending
 from tickwork.scheduler import Conflict, Forbidden
 from tickwork.scheduler.requests import redoing, trials
 from tickwork.scheduler.settings import config
@@ -52,6 +52,24 @@ def test_edit_that_was_taken_back_redoes_nothing(rig, rows):
     for agent in ("other", "default"):
         rig.scheduler.edit_group("g", {"agent": agent})
     assert redo(rig) == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "redone"),
+    [
+        ({}, 0),
+        ({"maxAttempts": 9}, 0),
+        ({"agent": "other", "fallback": None}, 0),
+        ({"agent": "anthropic:claude-haiku-4-5"}, 1),
+    ],
+    ids=str,
+)
+def test_answer_of_a_fallback_is_redone_only_for_a_third_agent(rig, changes, redone):
+    rig.scheduler.load([{"text": "one"}], group="g", message="Say {{text}}", defaults={"fallback": "other"})
+    rig.settle(lambda flight: flight.reply() if flight.turn.agent == "other" else flight.fail(UNREACHABLE))
+    assert rig.scheduler.runs().items[0].agent == "other" and results(rig) == [("completed", "done")]
+    rig.scheduler.edit_group("g", changes)
+    assert redo(rig) == redone
 
 
 def test_row_keeps_its_result_until_it_has_a_new_one(rig, rows):
