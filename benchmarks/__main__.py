@@ -24,6 +24,7 @@ from .rows import (
     deadlines,
     features,
     footprint,
+    groups,
     growth,
     interfaces,
     limits,
@@ -49,7 +50,7 @@ _DEFAULT = _by_name(
     *(interfaces.interfaces, interfaces.pages, features.features, coding.coding, output.output),
     *(growth.scale, seeing.seeing, growth.disturbance, growth.endurance),
     *(chains.link, chains.items, chains.watch, chains.waiting),
-    *(caching.caching, bill.bill, deadlines.by, workbooks.workbook),
+    *(caching.caching, bill.bill, deadlines.by, workbooks.workbook, groups.groups),
 )
 _ROWS = _DEFAULT | _by_name(
     limits.limits_tickwork,

@@ -14,7 +14,7 @@ _DOCS = Path(__file__).parents[1] / "docs"
 def publish(machine: str, tables: Mapping[str, Table]) -> None:
     """Each table goes between `<!-- NAME -->` and `<!-- /NAME -->`. Those that were not run stay as they are."""
     page = _DOCS / "performance.md"
-    texts = {"machine": machine} | {name: table.markdown() for name, table in tables.items()}
+    texts = {"machine": machine} | {name: table.markdown(met=False) for name, table in tables.items()}
 
     def fill(block: re.Match[str]) -> str:
         name = block[1]

@@ -35,12 +35,13 @@ class Table:
     def at_most(self, target: str, measured: float, bound: float) -> None:
         self.verdicts.append(Verdict(target, measured, bound, measured <= bound))
 
-    def markdown(self) -> str:
+    def markdown(self, *, met: bool = True) -> str:
+        """Without `met`, only the targets that were missed are listed."""
         columns = list(dict.fromkeys(column for line in self.samples.values() for column in line))
         lines = [[name, *(_cell(line.get(column, [])) for column in columns)] for name, line in self.samples.items()]
         parts = [f"**{self.title}**", grid(["", *columns], lines)]
-        if self.verdicts:
-            judged = [[v.target, number(v.measured), number(v.bound), _word(v)] for v in self.verdicts]
+        if verdicts := [each for each in self.verdicts if met or not each.met]:
+            judged = [[v.target, number(v.measured), number(v.bound), _word(v)] for v in verdicts]
             parts.append(grid(["Target", "Measured", "Bound", "Verdict"], judged))
         return "\n\n".join(parts)
 

@@ -1,10 +1,11 @@
-"""What a checkout and the sandbox add to a turn that runs one command."""
+"""What a checkout and the sandbox add to a turn that runs one command, and how long its branch takes to land."""
 
 import json
 import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import median
@@ -13,8 +14,8 @@ from typing import Any
 from tickwork import NewTask
 
 from ..checks import require
-from ..rig import Rig, flush_disk
-from ..table import Table
+from ..rig import Rig, flush_disk, timed_ms
+from ..table import Figures, Table
 from ..tickwork_system import Tickwork
 
 _WAYS: dict[str, dict[str, Any]] = {
@@ -39,6 +40,7 @@ def coding(rig: Rig) -> Table:
                 line = f"{files:,} files, {files * _FILE_BYTES / 1e6:g} MB"
                 for column, options in _WAYS.items():
                     table.add(line, {column: median(_turn_ms(system, repository, options) for _ in range(_TURNS))})
+                table.add(line, _landing_ms(system, repository))
     return table
 
 
@@ -50,6 +52,21 @@ def _turn_ms(system: Tickwork, repository: Path, options: dict[str, Any]) -> flo
     run = scheduler.runs(task.id).items[0]
     require(run.reply == "Exit code 0." and bool(run.branch) == ("worktree" in options), f"the edit is made: {run}")
     return (run.finished_at or 0) - run.started_at
+
+
+def _landing_ms(system: Tickwork, repository: Path) -> Figures:
+    """Each interface lands a branch of its own, on the base that is checked out."""
+    scheduler = system.scheduler
+    subprocess.run(["git", "checkout", "--", "."], cwd=repository, check=True)
+    edit = NewTask(user_message="Edit.", agent="model", workdir=str(repository), check="true", **_WAYS["Both, ms"])
+    took = {}
+    for column, land in {"`task land`, ms": partial(system.run, "task", "land"), "`land()`, ms": scheduler.land}.items():
+        task = scheduler.wait(scheduler.create(edit).id)
+        flush_disk()
+        took[column] = timed_ms(partial(land, task.id))
+    edited = (repository / "package0" / "module0.py").read_text()
+    require(edited.endswith("\n1\n1\n"), "both edits are in the owner's files")
+    return took
 
 
 def _repository(path: Path, files: int) -> Path:
