@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ..checks import require
-from ..limits.self_hosted import FAILED, SCHEDULED, SHARE
+from ..limits.self_hosted import FAILED, SCHEDULED, SHARE, SLOWEST
 from ..rig import Rig
 from ..table import Figures, Table
 
@@ -47,13 +47,15 @@ def limits_priced(rig: Rig) -> Table:
 def self_hosted(rig: Rig) -> Table:
     """To the peers one address is like another, so they have only loopback."""
     seconds = rig.size(45)
-    table = Table(f"A drain of {seconds} s of rows from a server that queues")
+    table = Table(f"A drain of {seconds} s of rows from a server that queues: share of the best rate, %")
     ours = {"Tickwork": ("tickwork", "127.0.0.1"), "Tickwork, on the LAN": ("tickwork", _LAN)}
     sides = ours | {label: (system, "127.0.0.1") for system, label in _PEERS.items()}
     runs = {label: drains(rig, system, seconds, "self_hosted", host) for label, (system, host) in sides.items()}
     for server in runs["Tickwork"]:
-        for label, by_server in runs.items():
-            table.add(f"{server}: {label}", by_server[server])
+        table.add(server, {label: by_server[server][SHARE] for label, by_server in runs.items()})
+    for line, figure in {"Worst median of scheduled tasks": SCHEDULED, "Slowest scheduled task": SLOWEST}.items():
+        table.add(line, {label: max(run[figure] for run in by_server.values()) for label, by_server in runs.items()})
+    table.add(FAILED, {label: sum(run.get(FAILED, 0) for run in each.values()) for label, each in runs.items()})
     each = [run for label in ours for run in runs[label].values()]
     table.at_least("Tickwork: least share of the best, %", min(run[SHARE] for run in each), 90)
     table.at_most("Tickwork: rows failed", sum(run.get(FAILED, math.inf) for run in each), 0)
