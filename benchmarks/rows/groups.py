@@ -23,7 +23,7 @@ _INTERFACES = ("Command", "Python")
 
 def groups(rig: Rig) -> Table:
     table = Table("Each step of the work on a group, with a model that answers at once, in ms")
-    small, large = rig.size(1000), rig.size(20_000)
+    small, large = rig.size(1000), rig.size(10_000)
     for _ in range(rig.runs):
         for count in (small, large):
             for interface in _INTERFACES:
