@@ -60,7 +60,10 @@ def _landing_ms(system: Tickwork, repository: Path) -> Figures:
     subprocess.run(["git", "checkout", "--", "."], cwd=repository, check=True)
     edit = NewTask(user_message="Edit.", agent="model", workdir=str(repository), check="true", **_WAYS["Both, ms"])
     took = {}
-    for column, land in {"`task land`, ms": partial(system.run, "task", "land"), "`land()`, ms": scheduler.land}.items():
+    for column, land in {
+        "`task land`, ms": partial(system.run, "task", "land"),
+        "`land()`, ms": scheduler.land,
+    }.items():
         task = scheduler.wait(scheduler.create(edit).id)
         flush_disk()
         took[column] = timed_ms(partial(land, task.id))

@@ -25,11 +25,30 @@ from ..turn.attempt import Attempt, failed
 from ..turn.children import in_thread
 from ..turn.media import File
 
-# A file takes several times its size in memory while it is in a request.
-_SENDING_MIB = 96
+
+class _Allowance:
+    """A limit on the MiB of files that a worker's turns hold at once. A turn that needs more than all of it goes alone."""
+
+    def __init__(self, mib: int) -> None:
+        self._mib = mib
+        self._free = asyncio.Semaphore(mib)
+        self._next = asyncio.Lock()
+
+    async def take(self, size: int, until: ExitStack) -> None:
+        """Wait for room for `size` bytes. It is given back when `until` closes."""
+        if mib := min(math.ceil(size / limits.MIB), self._mib):
+            async with self._next:
+                for _ in range(mib):
+                    await self._free.acquire()
+                    until.callback(self._free.release)
+
+
+# A file's size is not known before it is read, so the readers are counted instead.
 _reading = asyncio.Semaphore(2)
-_sending = asyncio.Semaphore(_SENDING_MIB)
-_next_to_send = asyncio.Lock()
+# Storing a file waits for a commit, which small files share.
+_storing = _Allowance(16)
+# A file takes several times its size in memory while it is in a request.
+_sending = _Allowance(96)
 
 
 def paths(attempt: Attempt) -> list[tuple[str, bool]]:
@@ -54,10 +73,12 @@ class Attachments:
             return replay.attached
         found: list[Attachment] = []
         for path, filled in paths(self._attempt):
-            async with _reading:
-                data = await in_thread(self._read, path, filled)
-                media.require_room(path, len(data) + sum(each.size for each in found))
-                file = await media.checked(path, data, self._attempt.secrets)
+            with ExitStack() as room:
+                async with _reading:
+                    data = await in_thread(self._read, path, filled)
+                    media.require_room(path, len(data) + sum(each.size for each in found))
+                    file = await media.checked(path, data, self._attempt.secrets)
+                    await _storing.take(len(data), until=room)
                 found.append(await self.keep(file._replace(name=Path(path).name)))
                 del data, file  # Free the bytes before waiting to read the next file.
             self._read_from[found[-1].digest] = path, filled
@@ -112,11 +133,7 @@ class Attachments:
         """The files' bytes by digest. Waits until they fit in the worker's memory allowance."""
         wanted = {each.digest: each for each in attached}
         with ExitStack() as room:
-            if mib := math.ceil(sum(each.size for each in wanted.values()) / limits.MIB):
-                async with _next_to_send:
-                    for _ in range(min(mib, _SENDING_MIB)):
-                        await _sending.acquire()
-                        room.callback(_sending.release)
+            await _sending.take(sum(each.size for each in wanted.values()), until=room)
             room.callback((contents := dict[str, bytes]()).clear)
             for digest, each in wanted.items():
                 contents[digest] = (await self.load(each)).data
