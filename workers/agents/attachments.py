@@ -27,7 +27,7 @@ from ..turn.media import File
 
 
 class _Allowance:
-    """A limit on the MiB of files that a worker's turns hold at once. A turn that needs more than all of it goes alone."""
+    """How many MiB of files a worker's turns may hold at once. A turn that needs more than that goes alone."""
 
     def __init__(self, mib: int) -> None:
         self._mib = mib
