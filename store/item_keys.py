@@ -7,7 +7,7 @@ progress. An item is open until a slot has `gathered` its outcome.
 from collections.abc import Mapping, Sequence
 
 from ..common import limits
-from . import groups
+from . import groups, tasks
 from .database import Store, as_json
 from .queue import FOREVER
 from .rows import Row
@@ -89,9 +89,28 @@ def follow_changes(store: Store, each: Row) -> None:
         WHERE NOT {_LISTED} AND NOT EXISTS (SELECT 1 FROM runs WHERE task = t.seq AND +outcome = 'running')"""
     for item, old_key, value in store.all(unbegun, [each.seq]) if new_at else ():
         if key := new_at.pop(value, None):
-            store.all("UPDATE tasks SET key = ? WHERE seq = ?", [key, item])
-            store.all("DELETE FROM item_keys WHERE task = ? AND key = ?", [each.seq, old_key])
-            take(store, each.seq, [key])
+            _rekey(store, each.seq, item, old_key, key)
+
+
+def follow_content(store: Store, item: Row, key: str, now: int) -> None:
+    """Give a starting item the key of the content that it has found in its file, unless that key is already taken.
+
+    The file may have changed since the poll, and the next poll must not take what this item reads for new.
+    """
+    taken = """SELECT 1 FROM item_keys WHERE task = ?1 AND key = ?2 AND value IS NULL
+        UNION ALL SELECT 1 FROM tasks WHERE group_id = ?3 AND key = ?2"""
+    old_key = tasks.key_of(store, item.seq)
+    if item.item_of and old_key and not store.all(taken, [item.item_of, key, item.group_id]):
+        query = "INSERT OR IGNORE INTO item_keys (task, key, unlisted_at) VALUES (?, ?, ?)"
+        store.all(query, [item.item_of, key, now])
+        _rekey(store, item.item_of, item.seq, old_key, key)
+
+
+def _rekey(store: Store, task: int, item: int, old_key: str, key: str) -> None:
+    """Nothing has read the old key's content, so it counts as new if it is listed again."""
+    store.all("UPDATE tasks SET key = ? WHERE seq = ?", [key, item])
+    store.all("DELETE FROM item_keys WHERE task = ? AND key = ?", [task, old_key])
+    take(store, task, [key])
 
 
 def without_replaced(store: Store, each: Row, items: Sequence[int]) -> list[int]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...common import limits
 from ...common.records import Wait
-from ...common.templates import Template, as_key, as_text
+from ...common.templates import Template, as_key, as_text, look_up
 from ...store import groups, item_keys, pruning, queue, run_requests, tasks
 from ...store.database import Store, as_json
 from ...store.rows import Row
@@ -84,6 +84,13 @@ def _take_in(writer: Effects, row: Row, listing: Listing) -> bool:
             item_keys.cap(store, row.seq, after=last)
     item_keys.set_listed_slot(store, row.seq, row.slot)
     return bool(drafts or owed)
+
+
+def watched_file(store: Store, each: Row, item: Row) -> str | None:
+    """The path of an item's file, if the item is known by that file's content."""
+    if each.options.once_per or not each.options.watches_files:
+        return None
+    return as_text(look_up(groups.item_value(store, item.seq), ["path"]))
 
 
 def restart(writer: Effects, row: Row) -> None:

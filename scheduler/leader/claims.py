@@ -15,12 +15,13 @@ from ...common.locks import Liveness
 from ...common.records import POLL_AGENT, Cron, Options, Step, Wait
 from ...common.stamps import new_id
 from ...common.text import one_line
-from ...store import accounts, batches, groups, queue, runs, sessions, threads, trials
+from ...store import accounts, batches, groups, queue, runs, sessions, tasks, threads, trials
 from ...store.database import as_json
 from ...store.queue import Owned, Reach, ReadyQueue, Taken
 from ...store.rows import Isolation, Row, read_options
 from ...workers.protocol import Batch, Drop, Failure, Go, Input, TurnSpec
 from ...workers.specs import POLL, Kind
+from ..groups import once
 from ..lifecycle import approvals, deadlines, inputs, notices, placeholders, policies, transitions, waits
 from ..pacing.limiter import PacedEndpoint
 from ..requests import abilities, lookup
@@ -238,6 +239,7 @@ class Claim:
         self._capacity = capacity
         self._skip: dict[str, int] = {}
         self._session_id_of = cache(partial(sessions.id_of_task, work.store))
+        self._task = cache(partial(tasks.get, work.store))
         self._plan = cache(partial(_plan, work.settings))
         self._admit = Gates(work).admit
         self._takeovers = Takeovers(work)
@@ -448,6 +450,8 @@ class Claim:
             go.inputs = handed
         if admitted.values:
             go.values, go.folder = admitted.values, groups.listed_folder(work.store, row.seq)
+        if row.item_of and not steps and row.result is None:
+            go.watched_file = once.watched_file(work.store, self._task(row.item_of), row)
         if kind.paced and not (options.grants or row.schedule_json or row.chain_root):
             go.terse = groups.is_table_row(work.store, row)
         if options.after:

@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from ...common import limits
 from ...common.records import Step, Wait
-from ...store import accounts, batches, groups, queue, runs, sessions, tasks
+from ...store import accounts, batches, groups, item_keys, queue, runs, sessions, tasks
 from ...store import approvals as stored_approvals
 from ...store.accounts import Account, Charge
 from ...store.batches import Call
@@ -21,6 +21,7 @@ from ...workers.protocol import (
     Drop,
     Failure,
     Fetch,
+    FileKey,
     Finished,
     Keep,
     Listing,
@@ -198,6 +199,8 @@ def settle(work: UnitOfWork, events: Sequence[Event]) -> None:
             work.messages[active.run.worker].append(OutputStored(event.run))
         elif type(event) is Snapshot and (active := work.active.get(event.run)):
             sessions.add_snapshot(work.store, active.row, event.digest, event.text)
+        elif type(event) is FileKey and (active := work.active.get(event.run)):
+            item_keys.follow_content(work.store, active.row, event.key, work.now)
         elif type(event) is Keep and (active := work.active.get(event.run)):
             stored = runs.keep(work.store, event.run, event.digest, event.data)
             work.messages[active.run.worker].append(Content(event.run, stored))

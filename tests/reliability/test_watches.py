@@ -2,6 +2,7 @@
 
 import os
 import signal
+from hashlib import sha256
 
 from support.servers import eventually
 
@@ -42,3 +43,20 @@ def test_each_file_is_done_once_through_kills_renames_and_a_slow_writer(deployme
         eventually(lambda: polls() > before + 1)
     assert sorted(reply.strip() for reply in results().values()) == [*(f"scan {n}" for n in range(6)), "whole"]
     assert (deployment.home / "done").read_text().count("scan") == 7
+
+
+def test_file_that_changes_while_its_item_waits_is_known_by_the_content_that_was_read(deployment, scheduler):
+    def write(text):
+        (file := folder / "a.txt").write_text(text)
+        os.utime(file, (0, 0))
+
+    (folder := deployment.home / "scans").mkdir()
+    write("first")
+    fields = {"name": "scans", "agent": "shell", "watch": "scans", "ask": ["run"], "userMessage": 'cat "{{item.path}}"'}
+    scheduler.create(fields | {"schedule": {"kind": "every", "everyMs": 3_600_000}})
+    with deployment.serving(), scheduler.ask_to_run(scheduler.find("scans")):
+        (approval,) = eventually(scheduler.approvals)
+        write("second")
+        scheduler.approve(approval.id)
+        eventually(lambda: [each.result for each in scheduler.results("scans")] == ["second"])
+    assert [each.key for each in scheduler.results("scans")] == [sha256(b"second").hexdigest()[:32]]

@@ -13,7 +13,7 @@ from tickwork.scheduler.requests.rights import Caller
 from tickwork.store import overview, tasks
 from tickwork.store.database import as_json
 from tickwork.workers.agents import prompt
-from tickwork.workers.protocol import Listing
+from tickwork.workers.protocol import FileKey, Listing
 
 
 class Source:
@@ -358,6 +358,21 @@ def test_file_that_changes_while_its_item_waits_is_done_once(rig):
     assert [(each.key, each.status) for each in rig.scheduler.results("each")] == [("third", "completed")]
     folder.poll({"a": "third", "copy": "first"})
     assert [approval.arguments["message"] for approval in rig.scheduler.approvals()] == ["copy"]
+
+
+@pytest.mark.parametrize(("found", "keys"), [("second", ["second"]), ("other", ["first", "second"])])
+def test_file_that_changes_between_the_poll_and_its_start_is_done_once_unless_its_key_is_taken(rig, found, keys):
+    def read(flight):
+        assert flight.go.watched_file == "a"
+        rig.pool.events.append(FileKey(flight.go.run, found))
+        echo(flight)
+
+    folder = Folder(rig)
+    folder.poll({"b": "other"})
+    folder.poll({"a": "first"}, read)
+    folder.poll({"a": "second"})
+    assert [each.key for each in rig.scheduler.results("each")] == ["other", *keys]
+    assert folder.poll({"rotated": "first"}) == ["rotated"] * (found == "second")
 
 
 def test_command_that_runs_a_slot_also_runs_the_items_that_come_back(scheduler, deployment):
