@@ -16,7 +16,6 @@ from ..common.locks import SERVE
 from ..common.records import Approval, Drain, NewTask, Run, Session, Status, Step, Task
 from ..common.stamps import now_ms
 from ..store import approvals, pruning, run_requests, runs, sessions, tasks, views
-from ..store import groups as stored_groups
 from ..store.database import FILE_NAME, Store
 from .leader.foreground import Progress, Standing, cancel_batches, wait_for
 from .leader.loop import stopping_between_writes
@@ -405,6 +404,8 @@ class Scheduler:
         plan = {"sample": sample, "agents": agents, "message": message, "schema": schema, "expect": expect}
         checked = documents.decode(documents.encode(plan), trials.Plan)
         with trials.running(self.state, self.caller, ref, group, checked) as running:
+            if warning := running.warning():
+                self.note(warning)
             try:
                 wait_for(running.request, self.note, progress=progress, interrupted="The trial is cancelled.")
             except Waiting as error:
@@ -554,8 +555,8 @@ class Scheduler:
     def ask_to_drain(
         self, *, session: str | None = None, group: str | None = None, include_future: bool = False
     ) -> RunRequest:
-        if group is not None and not self._has_pending(group):
-            self.note("The group has no pending task. `tickwork task resume --group` revives paused and failed ones.")
+        if group is not None and (idle := groups.why_idle(self.state, group)):
+            self.note(idle)
         scope = lookup.scope(self.state, session, group)
         select = partial(select_due, self.state, self.caller, self.note, scope, later=include_future)
         return RunRequest(self.state, scope, select)
@@ -572,12 +573,6 @@ class Scheduler:
             if self.caller.origin == "python":
                 warnings.warn(note, stacklevel=3)
             self.note(note)
-
-    def _has_pending(self, group: str) -> bool:
-        """A pending --each task counts, since it may be about to make its items."""
-        if each := lookup.each_task(self.state, group):
-            return each.status == "pending"
-        return "pending" in stored_groups.counts(self.state.store, lookup.group(self.state, group))
 
     def _load(self, given: "Load") -> Created:
         from .requests import loading

@@ -121,9 +121,10 @@ def of_task(state: State, row: Row) -> list[Written]:
     return [each for each in waiting if each.name == own] if row.item_of else waiting
 
 
-def which(row: Row, waiting: Sequence[Written]) -> BadInput:
+def which(ref: str, waiting: Sequence[Written]) -> BadInput:
     names = "\n".join(each.name for each in waiting[:_NAMED]) + "\n…" * bool(waiting[_NAMED:])
-    return BadInput(f"{row.id} has {len(waiting):,} branches that await review. Name the one you mean:\n{names}", "id")
+    count = f"{len(waiting):,} branches that await" if waiting[1:] else "a branch that awaits"
+    return BadInput(f"{ref} has {count} review. Name the one you mean:\n{names}", "id")
 
 
 def find(state: State, caller: Caller, ref: str, name: str | None = None) -> Branch:
@@ -133,12 +134,14 @@ def find(state: State, caller: Caller, ref: str, name: str | None = None) -> Bra
     try:
         row = tasks.get(state.store, lookup.task(state, caller, ref))
     except NotFound:
+        if caller.owner and (waiting := awaiting_review(state.store, group_id=groups.named_group(clean(ref)))):
+            raise which(f"The group {quote(ref)}", waiting) from None
         raise NotFound(f"{quote(ref)} is neither a task nor a branch that a task made.", "id") from None
     if name is None:
         if not (waiting := of_task(state, row)):
             raise NotFound(f"{row.id} has no branch that awaits review.", "id")
         if waiting[1:]:
-            raise which(row, waiting)
+            raise which(row.id, waiting)
         name = waiting[0].name
     return _named(state, replace(caller, workdir=row.options.workdir), name)
 

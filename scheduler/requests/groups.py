@@ -42,6 +42,16 @@ def view(state: State, name: str) -> Group:
     return Group(name, totals.counts, totals.cost_usd, cap, groups.channel(store, group_id))
 
 
+def why_idle(state: State, name: str) -> str | None:
+    """None if the group has a pending task. A pending --each task counts, since it may be about to make its items."""
+    each = lookup.each_task(state, name)
+    statuses = {each.status} if each else set(groups.counts(state.store, lookup.group(state, name)))
+    if "pending" in statuses:
+        return None
+    fix = " `tickwork task resume --group` revives paused and failed ones."
+    return "The group has no pending task." + fix * bool(statuses - {"completed", "cancelled"})
+
+
 def _change(state: State, caller: Caller, name: str, statuses: Sequence[Status], change: actions.Change) -> int:
     """Change the members with these statuses, and return their count. Items change through their --each task."""
     members = lookup.members(state, name, *statuses)

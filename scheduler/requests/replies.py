@@ -54,7 +54,7 @@ def _only_branch(state: State, row: Row) -> Written | None:
     from .branches import of_task, which
 
     if (waiting := of_task(state, row))[1:]:
-        raise which(row, waiting)
+        raise which(row.id, waiting)
     if not waiting and placeholders.under(row.options, "item"):
         raise BadInput(
             f"{row.id} has no branch that awaits review, so its commands have no item. Create a task instead."

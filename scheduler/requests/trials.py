@@ -119,6 +119,13 @@ class Running(Struct):
     cases: list[list[int]]
     runs: float
 
+    def warning(self) -> str | None:
+        """Say so if --expect names no field of the schema, since the replies are then unlikely to agree."""
+        schema, column = self.plan.schema or self.subjects[0].row.options.schema or {}, self.plan.expect
+        if column and (fields := schema.get("properties")) and not tables.matching(column, fields):
+            return f"The schema has no field {quote(column)}, so each whole reply is compared with that column."
+        return None
+
     def report(self, stopped: str | None = None) -> Trial:
         return Trial(
             [self._candidate(tasks.get_many(self.state.store, each)) for each in self.cases], self.runs, stopped

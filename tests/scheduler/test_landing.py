@@ -337,3 +337,11 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_landing_a_group_lists_its_branches(scheduler, repo):
+    defaults = {"agent": "shell", "workdir": str(repo.path), "worktree": True}
+    scheduler.create_many([{"userMessage": "echo new > a"}], group="code", defaults=defaults)
+    scheduler.drain(group="code")
+    with pytest.raises(BadInput, match=r"The group 'code' has a branch that awaits review.*\ntickwork/"):
+        scheduler.land("code")

@@ -160,6 +160,21 @@ def test_likely_cost_is_of_a_month_and_at_the_price_of_batches_for_a_task_with_a
     assert (found.cost_usd, found.likely_cost_usd) == (0.02, 0.3)
 
 
+@pytest.mark.parametrize(("field", "warned"), [("Text", False), ("stars", True)])
+def test_trial_warns_if_the_expected_column_is_no_field_of_the_schema(rig, rows, field, warned):
+    plan = trials.Plan(5, [], None, {"properties": {field: {}}}, "text")
+    with trials.running(rig.state, rig.scheduler.caller, None, "g", plan) as running:
+        assert bool(running.warning()) is warned
+
+
+def test_drain_suggests_resuming_only_if_a_row_can_be_resumed(rig, rows):
+    rig.scheduler.note = (notes := []).append
+    rig.scheduler.ask_to_drain(group="g")
+    rig.scheduler.create_many([{"userMessage": "later", "key": "k", "paused": True}], group="g")
+    rig.scheduler.ask_to_drain(group="g")
+    assert ["resume" in note for note in notes] == [False, True]
+
+
 def test_one_completed_task_still_cannot_be_edited(rig, rows):
     with pytest.raises(Conflict):
         rig.scheduler.edit(rows[0], {"agent": "other"})
