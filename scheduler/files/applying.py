@@ -74,11 +74,11 @@ def apply(scheduler: Scheduler, path: Path, *, dry_run: bool = False, prune: boo
         try:
             return admission.draft(new)
         except BadInput as error:
-            if error.param not in ("maxCostUsd", "maxTokens", "env", "by"):
+            if error.param not in ("maxCostUsd", "maxTokens", "env", "by", "exceptHolidays"):
                 raise
-        # As in an edit, a spending limit that cannot be enforced or a deadline that has passed is refused only if the
-        # stored task does not have it yet, and a masked secret stands for the stored one.
-        bare = replace(new, max_cost_usd=None, max_tokens=None, env=None, by=None)
+        # As in an edit, these options are refused only if they differ from the stored task's: a deadline may have
+        # passed since, for example. A masked secret stands for the stored one.
+        bare = replace(new, max_cost_usd=None, max_tokens=None, env=None, by=None, except_holidays=None)
         alone = _Listed(entry=entry, draft=admission.draft(bare))
         near = keys.keyed_tasks(state.store, scope, key=_key(entry), ids=[entry.id or ""], names=[new.name or ""])
         _pair([alone], near, scope, now)

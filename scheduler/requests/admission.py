@@ -324,6 +324,8 @@ def _resolve_parents(state: State, caller: Caller, options: Options, settled: Co
 
 
 def _parent(state: State, caller: Caller, ref: str) -> str:
+    if groups.is_named_group(ref) and (each := lookup.each_task(state, groups.group_name(ref))):
+        ref = each.id  # An --each task ends when its items do, and hands on their replies.
     if groups.is_named_group(ref):
         if caller.parent:
             raise Forbidden("A task that a turn makes cannot come after a group.", "after")

@@ -246,3 +246,12 @@ def test_export_makes_the_same_tasks_on_another_machine(rig, tmp_path):
         applying.apply(other.scheduler, tmp_path / "tasks.toml")
         assert task_file.export(other.scheduler) == tables
         assert len(other.scheduler.list(session="shared").items) == 2
+
+
+def test_stored_place_of_holidays_is_not_judged_again(rig, apply):
+    text = DAILY + 'except-holidays = "GB"\n'
+    with pytest.raises(TickworkError, match="ambiguous"):
+        apply(text)
+    with mock.patch("tickwork.scheduler.schedules.holidays.resolve", str):
+        apply(text)
+    assert apply(text) == ["keep"]

@@ -96,3 +96,10 @@ def test_run_keeps_its_agent_options_and_input_and_the_input_is_stored_once(rig)
     assert rig.store.value("SELECT count(*) FROM contents") == 1
     rig.scheduler.prune(0)
     assert rig.store.value("SELECT count(*) FROM contents") == 0
+
+
+def test_task_after_the_group_of_an_each_comes_after_that_task(rig):
+    each = rig.create("{{item}}", name="all", after=[rig.create()], each=True)
+    follower = rig.create(after=["group:all"])
+    rig.settle()
+    assert (rig.task(follower).after, rig.task(follower).status) == ((each,), "completed")
