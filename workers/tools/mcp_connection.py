@@ -149,6 +149,8 @@ class McpConnection:
         cause = self._cause() if self._task.done() else f"it did not answer within {START_S:g} s"
         if self._busy_status:
             raise Unreachable(f"The MCP server {self.name} did not start: it answered {self._busy_status}.")
+        if self._status in (401, 403):
+            cause = f"it answered {self._status}, so it needs a valid token in its headers"
         network = any(isinstance(error, httpx2.TransportError) for error in (self._error, self._error.__cause__))
         kind = Unreachable if network or not self._task.done() else Unavailable
         raise kind(f"The MCP server {self.name} did not start: {cause}. Check mcpServers.{self.name}.")
@@ -210,7 +212,8 @@ class McpConnection:
                 return
             if not spec.url:
                 raise Unavailable("it has neither a command nor a url")
-            url = self._expand(spec.url)
+            if not (url := self._expand(spec.url)).lower().startswith(("http://", "https://")):
+                raise Unavailable("its url does not start with http:// or https://")
             headers = {name: self._expand(value, secret=True, bare=True) for name, value in spec.headers.items()}
             http = await asyncio.to_thread(_http_client, headers, self._note_status)
             if sse:

@@ -225,6 +225,14 @@ def test_server_that_is_busy_may_be_tried_again(bench, code, passing):
         bench("anything")
 
 
+def test_refused_token_and_url_with_no_scheme_are_named_and_not_retried(bench):
+    with ModelServer(lambda _: status(401)) as server:
+        for url, cause in ((server.url, "answered 401"), (server.url.removeprefix("http://"), "start with http://")):
+            grant(bench, url=url)
+            with pytest.raises(Unavailable, match=cause):
+                bench("anything")
+
+
 def test_array_with_no_items_gets_them():
     listed = {"type": "array", "items": {"type": "string"}}
     given = {"properties": {"a": {"anyOf": [{"type": ["array", "null"]}]}, "b": listed}}
