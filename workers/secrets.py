@@ -126,7 +126,7 @@ class Secrets:
         settings: object = None,
     ) -> None:
         self._state_dir = state_dir
-        self._path = state_dir / FILE_NAME
+        self.path = state_dir / FILE_NAME
         self._settings_path = state_dir / SETTINGS_FILE
         self._settings = settings
         self._model_keys = frozenset((*names, *PROVIDER_KEYS))
@@ -233,7 +233,7 @@ class Secrets:
 
     def refresh(self) -> None:
         """Read the files again if they have changed."""
-        stamps = _stamp(self._path), _stamp(self._settings_path)
+        stamps = _stamp(self.path), _stamp(self._settings_path)
         if stamps != self._stamps:
             self._load()
             # Set last, so that another thread never takes the old secrets for the present ones.

@@ -18,8 +18,11 @@ from support.model_server import ModelServer, drop, events, gzipped, hang, reply
 from support.worker_process import WorkerProcess
 from tickwork.common.records import Step, ToolCall, Usage
 from tickwork.workers import providers
+from tickwork.workers.agents.wires import wire
 from tickwork.workers.protocol import Answer
+from tickwork.workers.secrets import Secrets
 from tickwork.workers.specs import Agent
+from tickwork.workers.turn.attempt import Failed
 
 KEY = "sk-the-model-key-0123456789"
 STRAY = "sk-meant-for-another-server"
@@ -580,3 +583,15 @@ def test_every_other_provider_that_needs_no_extra_replies(worker, server, name):
         model=Agent(provider=name, url=server.url, model="some/model", api_key_env="MODEL_KEY", input_usd_per_mtok=0)
     )
     assert worker.run("model", "hello").reply == "hi"
+
+
+def test_only_a_server_that_is_not_listening_is_to_be_started():
+    offline, closed = (
+        wire.unreachable("It", cause).outcome.failure.message for cause in ("No route", wire.NOTHING_LISTENS)
+    )
+    assert ("Check the network" in offline, "Start it" in offline, "Start it" in closed) == (True, False, True)
+
+
+def test_missing_key_is_told_with_the_path_of_its_file(tmp_path):
+    with pytest.raises(Failed, match=f"KEY is not set. Export it, or put it in {tmp_path}/secrets.env"):
+        wire.credentials_of(Agent(api_key_env="KEY"), Secrets(tmp_path, environ={}))

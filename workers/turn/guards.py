@@ -9,10 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...common import limits, shell_quoting
+from ...common import limits
 from ...common.errors import BadInput
 from ...common.records import COMMANDS
-from ...common.templates import Template
 from ...common.text import CUT_MARK
 from ..protocol import Snapshot
 from ..secrets import KEEP_OUT
@@ -28,6 +27,9 @@ def fill_placeholders(attempt: Attempt) -> None:
     """Fill the placeholders in the guards and the setup. Each becomes a variable, as in a shell task's message."""
     if not (values := attempt.go.values):
         return
+    from ...common import shell_quoting
+    from ...common.templates import Template
+
     options, filled = attempt.turn.options, {}
     for field in COMMANDS:
         if command := getattr(options, field):

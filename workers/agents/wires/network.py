@@ -74,7 +74,7 @@ async def opened(
         raise NoAnswer(wire.unreachable(who, f"the proxy answered {error.status}")) from None
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         reason = getattr(error, "os_error", "no connection in time")
-        cause = "nothing listens there" if isinstance(reason, ConnectionRefusedError) else str(reason)
+        cause = wire.NOTHING_LISTENS if isinstance(reason, ConnectionRefusedError) else str(reason)
         raise NoAnswer(wire.unreachable(who, cause or "no connection")) from None
     except (aiohttp.ClientError, OSError) as error:
         cause = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)

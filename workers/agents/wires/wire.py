@@ -23,6 +23,7 @@ from . import rate_limits
 
 GIVE_UP_TOOL = "task_failed"
 """Offered where a provider's structured output leaves the model no way to write `TASK_FAILED:`."""
+NOTHING_LISTENS = "nothing listens there"
 _CUT_ENDINGS = {"length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 
 
@@ -141,7 +142,7 @@ def credentials_of(agent: Agent, secrets: Secrets) -> Credentials:
             from ...turn.attempt import Failed  # It loads asyncio, which the look-up of prices does not need.
 
             fault = "holds a character that no key has" if value else "is not set"
-            fix = "Put the key in secrets.env in the state directory with `tickwork init`."
+            fix = f"Export it, or put it in {secrets.path}, as `tickwork init` does."
             raise Failed(Failure("auth", f"{name} {fault}. {fix}", hold="refused"))
         return value
 
@@ -307,8 +308,10 @@ def rejects_tools(words: str) -> bool:
 
 
 def unreachable(who: str, cause: str) -> Response:
-    fix = "Start it, or choose another with `tickwork init`."
-    if "CERTIFICATE_VERIFY_FAILED" in cause:
+    fix = "Check the network and the agent's url."
+    if cause == NOTHING_LISTENS:
+        fix = "Start it, or choose another with `tickwork init`."
+    elif "CERTIFICATE_VERIFY_FAILED" in cause:
         fix = "If you trust its certificate, name the issuer's file in SSL_CERT_FILE, or for bedrock in AWS_CA_BUNDLE."
     return Response(Refusal(Failure("transport", f"{who} cannot be reached ({cause}). {fix}", hold="unreachable")))
 
