@@ -123,3 +123,12 @@ def test_command_with_sandbox_paths_of_its_own_is_refused_since_serve_would_igno
         task = deployment.task("create", "--detach", "--agent", "remind", "--in", "1h", "--message", "Hello")
         deployment.env["TICKWORK_SANDBOX_READ"] = '["/srv"]'
         assert "differ from TICKWORK_SANDBOX_READ" in deployment.run("task", "run", task["id"], code=1).stderr
+
+
+def test_worker_starts_after_the_leaders_directory_is_removed(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    with Scheduler(tmp_path / "state") as scheduler:
+        task = scheduler.create({"userMessage": "echo hi", "agent": "shell", "workdir": str(tmp_path)})
+        monkeypatch.chdir(gone)
+        gone.rmdir()
+        assert scheduler.wait(task.id).result == "hi"

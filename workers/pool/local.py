@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from multiprocess import context, popen_spawn_posix, reduction, spawn, util
+from multiprocess.process import ORIGINAL_DIR
 
 from .. import reaping
 from ..protocol import WORKER_MARK
@@ -31,8 +32,9 @@ class _Launch(popen_spawn_posix.Popen):  # type: ignore[misc]
     """
 
     def _launch(self, process: Any) -> None:
-        preparation = spawn.get_preparation_data(process.name)
-        preparation = {key: value for key, value in preparation.items() if not key.startswith("init_main_")}
+        # Not `spawn.get_preparation_data`, which fails once the leader's working directory has been removed.
+        path = [entry or ORIGINAL_DIR for entry in sys.path if entry or ORIGINAL_DIR]
+        preparation = {"sys_path": path, "sys_argv": sys.argv}
         env = vars(process).pop("env")
         context.set_spawning_popen(self)
         try:
