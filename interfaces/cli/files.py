@@ -146,7 +146,8 @@ def crontab(ctx: click.Context, file: IO[bytes], dry_run: bool, activate: bool, 
     lines = [": ".join(filter(None, job)) for job in jobs]
     lines += [f"Note: line {line}: {note}" for line, note in sorted(done.notes)]
     lines += [f"Not taken: line {line}: {cause}" for line, cause in done.refused]
-    lines.append(_summary(done, f"{len(done.new):,}, {'active' if activate else 'paused'}", dry_run))
+    new = f"{len(done.new):,}, {'active' if activate else 'paused'}" if done.new else "0"
+    lines.append(_summary(done, new, dry_run))
     click.echo("\n".join(map(printable, lines)))
     if done.new and not activate:
         hint("Take these jobs out of cron, then import the same file with --activate, or use `tickwork task resume`.")

@@ -170,7 +170,9 @@ def _about_group(scheduler: Scheduler, name: str) -> str:
 def print_group_change(scheduler: Scheduler, name: str, verb: str, count: int, as_json: bool, **more: object) -> None:
     """Say how many of a group's tasks changed. In JSON, `verb` is the name of that count."""
     if is_for_people(as_json):
-        click.echo(f"{verb.capitalize()} {plural(count, 'task')}.\n{_about_group(scheduler, name)}")
+        if count or verb != "edited":  # An edit of the cap alone changes no task.
+            click.echo(f"{verb.capitalize()} {plural(count, 'task')}.")
+        click.echo(_about_group(scheduler, name))
     else:
         print_json({verb: count, "group": name, **more})
 

@@ -107,7 +107,7 @@ FLAGS = (
     Flag("--if-changed", "ifChanged", "CMD", "Skip the turn if CMD prints what it did at the last success."),
     Flag("--check", "check", "CMD", "CMD gets the reply on standard input, and must exit 0."),
     Flag("--schema", "schema", "FILE", "The reply must be JSON that fits this JSON Schema."),
-    Flag("--rounds", "rounds", "N", "Goes at --check or --schema, each with --max-steps and --timeout. Default: 2."),
+    Flag("--rounds", "rounds", "N", "Tries to pass --check or --schema, each with its own --timeout. Default: 2."),
     Flag("--catch-up", "catchUp", "N", "After downtime, run the latest N slots. Default: 1."),
     Flag("--max-late", "maxLateMs", "DURATION", "Miss a slot instead of running it later than this."),
     Flag("--except-holidays", "exceptHolidays", "PLACE", "Skip slots on its public holidays: US, GB-ENG, DE-BE."),
@@ -155,8 +155,8 @@ _SECTIONS = {
 
 class _InSections(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = ((param.opts[-1].lstrip("-"), param.get_help_record(ctx)) for param in self.get_params(ctx))
-        left = {name: record for name, record in records if record}
+        options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        left = {each.opts[-1].lstrip("-"): record for each in options if (record := each.get_help_record(ctx))}
         for title, names in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([left.pop(name) for name in names.split() if name in left])

@@ -169,7 +169,9 @@ def print_task(scheduler: Scheduler, task: Task, as_json: bool) -> None:
     if items := latest and overview.items_of(scheduler, task, latest.run, _ITEMS):
         click.echo("\n" + printable("\n".join(item_lines(items, task.name or short_id(task.id)))))
     elif task.result and not task.last_error:
-        click.echo(f"\n{printable(task.result.rstrip())}")
+        is_earlier = latest and latest.run.outcome != "completed"
+        click.echo("\nThe result of an earlier run:" if is_earlier else "")
+        click.echo(printable(task.result.rstrip()))
     if parts := scheduler.chain(task.id):
         click.echo("\n" + "\n".join(draw_chain(parts, task.id)))
 
@@ -238,8 +240,8 @@ def _links(scheduler: Scheduler, task: Task) -> Iterator[tuple[str, str]]:
         yield "Replies", named(*found.replies)
     if found.follow_ups:
         yield "Made", named(*found.follow_ups)
-    if found.branches[1:]:
-        yield "Branches", "\n".join(left.branch for left in found.branches)
+    if found.branches[1:] and (unreviewed := overview.unreviewed_branches(scheduler, task)):
+        yield "To review", "\n".join(unreviewed)
 
 
 def _about_run(latest: LatestSlot) -> str:

@@ -77,10 +77,11 @@ def try_change(invocation: Invocation, /, ref: str | None, group: str | None, as
         of_rows = not task or task.each
         target = f"--group {quote(name)}" if of_rows else quote(name)
         period = f"all {trial.runs:,.0f} rows" if of_rows else "a month" if task and task.recurring else "one run"
+        fallback = (task or scheduler.list(group=name, limit=1).items[0]).fallback
         _print_differences(trial, "KEY" if of_rows else "RUN", flags["expect"])
         for candidate in trial.candidates:
             click.echo("\n  ".join(map(flat, _summary(candidate, flags["expect"], period))))
-            changes = " ".join(_changes(flags, candidate, message))
+            changes = " ".join(_changes(flags, candidate, message, fallback))
             if changes and candidate.tried and (of_rows or not task or task.status not in ("completed", "cancelled")):
                 click.echo(terminal.printable(f"  Adopt it: tickwork task edit {target} {changes}"))
     else:
@@ -125,11 +126,11 @@ def _summary(candidate: Candidate, column: str | None, period: str) -> Iterator[
         yield "Its model has no known price."
 
 
-def _changes(flags: dict[str, Any], candidate: Candidate, message: str | None) -> Iterator[str]:
-    """The flags of the edit that adopts a candidate."""
+def _changes(flags: dict[str, Any], candidate: Candidate, message: str | None, fallback: str | None) -> Iterator[str]:
+    """The flags of the edit that adopts a candidate. An agent cannot be its own `fallback`."""
     file: IO[bytes] | None = flags["message_file"]
     if flags["agents"]:
-        yield f"--agent {quote(candidate.agent)}"
+        yield f"--agent {quote(candidate.agent)}" + (" --unset fallback" if candidate.agent == fallback else "")
     if file and getattr(file, "name", "<stdin>") != "<stdin>":
         yield f"--message-file {quote(file.name)}"
     elif message:

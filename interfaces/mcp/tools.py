@@ -89,7 +89,7 @@ class Definition(Arguments, kw_only=True):
     max_cost_usd: Annotated[float | None, about("The most that one run may cost.")] = None
     max_tokens: Annotated[int | None, about("The most tokens that one run may use.")] = None
     max_steps: Annotated[int | None, about("The most model calls in one run.")] = None
-    rounds: Annotated[int | None, about("How many goes the agent has at the task's check or schema.")] = None
+    rounds: Annotated[int | None, about("How many tries the agent has to pass the task's check or schema.")] = None
     max_attempts: Annotated[int | None, about("How often a run is tried.")] = None
     timeout_ms: Annotated[int | None, about("The time that one attempt may take.")] = None
 

@@ -169,7 +169,8 @@ class AgentCheck(Struct):
             return self._found("ok", f"{address} answers.")
         status, cause = http_get(*asked)
         if status is None:
-            fix = f"Start it, or correct {setting}.url."
+            hosted = not agent.url or providers.at(agent.url)
+            fix = "Check the network and any proxy." if hosted else f"Start it, or correct {setting}.url."
             return self._found("problem", f"{address} cannot be reached: {cause}.", fix)
         if status == 401 and "@" not in (agent.url or ""):
             fix = f"Put a valid key in {secrets.FILE_NAME}, and name its variable in {setting}.apiKeyEnv."

@@ -11,7 +11,7 @@ from ...store import groups, overview, runs, tasks, threads, views
 from ...store.branches import waiting
 from ...store.groups import is_named_group, named_group
 from ..lifecycle import notices
-from ..lifecycle.branches import landed_by
+from ..lifecycle.branches import author, landed_by
 from ..requests.lookup import FAILED, Part
 from ..service import Scheduler
 from ..validation.spelling import quote
@@ -113,6 +113,17 @@ def relatives(scheduler: Scheduler, task: Task) -> Relatives:
         left := threads.branches(store, seq, _RELATIVES) if task.worktree else [],
         [each.name for each in waiting(store, task=seq) if each.name not in {run.branch for run in left}],
     )
+
+
+def unreviewed_branches(scheduler: Scheduler, task: Task) -> list[str]:
+    """The branches of the task, its thread and its items that still exist and have not been landed."""
+    if not task.worktree:
+        return []
+    from ..requests.branches import awaiting_review
+
+    store = scheduler.state.store
+    found = awaiting_review(store, task=author(store, tasks.get(store, scheduler.find(task.id))))
+    return list(dict.fromkeys(each.name for each in found))
 
 
 def name_clash(scheduler: Scheduler, task: Task) -> str | None:

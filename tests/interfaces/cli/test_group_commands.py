@@ -42,6 +42,7 @@ def test_a_load_an_edit_and_the_results_are_put_in_words(screen):
     assert screen(*LOAD, "--dry-run", stdin=ROWS).stdout == "First message: Rate Good\n"
     assert screen(*LOAD, stdin=ROWS).stdout == "Added 2 tasks to the group g.\n"
     assert screen("task", "edit", "--group", "g", "--fresh").stdout == "Edited 2 tasks.\nGroup g: 2 pending.\n"
+    assert screen("task", "edit", "--group", "g", "--max-total-usd", "1").stdout.startswith("Group g: 2 pending.")
     screen("task", "run", "--group", "g")
     assert screen("task", "results", "--group", "g").stdout.splitlines()[1].split() == [
         "1",

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.model_server import tool_call
+from support.repositories import Repo
 from support.terminal import on_terminal
 from tickwork.common.text import last_lines, last_words
 
@@ -222,3 +223,20 @@ def test_status_and_list_pass_over_a_slot_on_a_holiday(cli):
     cli.task("create", "hi", "--agent", "remind", "--cron", "0 12 25-27 12 *", "--except-holidays", "DE")
     for arguments in (("status",), ("task", "list")):
         assert "-12-27" in cli(*arguments).stdout
+
+
+def test_result_that_is_shown_after_a_skipped_slot_is_called_an_earlier_one(deployment, cli):
+    cli.task("create", "Hello", "--agent", "remind", "--name", "hi", "--every", "1d", "--if-changed", "echo same")
+    first, second = (screen(deployment, "task", "run", "hi") for _ in range(2))
+    assert first.endswith("\n\nHello\n") and second.endswith("earlier run:\nHello\n")
+
+
+def test_task_lists_only_the_branches_that_await_review(deployment, scheduler):
+    repo = Repo(deployment.home / "project", {"a": "a\n"})
+    fields = {"agent": "shell", "workdir": str(repo.path), "worktree": True, "when": "every 24 hours"}
+    task = scheduler.create({"userMessage": "echo new > b", **fields})
+    scheduler.run(task.id)
+    scheduler.discard(task.id)
+    scheduler.edit(task.id, {"name": "renamed"})
+    scheduler.run(task.id)
+    assert set(re.findall(r"tickwork/\S+", screen(deployment, "task", "show", task.id))) == set(repo.branches())

@@ -76,6 +76,7 @@ def test_edit_adds_a_variable_and_keeps_the_zone_for_a_phrase(cli):
 @pytest.mark.parametrize("command", ["create", "edit"])
 def test_help_has_each_option_once_in_sections_with_the_common_ones_first(cli, command):
     sections = cli("task", command, "--help").stdout.partition("Common options:")[2]
+    assert "[MESSAGE]" not in sections and "[ID]" not in sections
     flags = re.findall(r"^  (--[a-z-]+)", sections, re.MULTILINE)
     assert flags[:3] == ["--message", "--message-file", "--when"]
     assert len(flags) == len(set(flags)) and {flag.name for flag in FLAGS} <= set(flags)

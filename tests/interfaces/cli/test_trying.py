@@ -304,3 +304,10 @@ def test_cancelling_the_group_ends_its_trial(cli, models, stuck, configure):
     cli("task", "cancel", "--group", "g")
     (found,) = json.loads(process.communicate()[0])["candidates"]
     assert [case["status"] for case in found["cases"][1:]] == ["untried"] * 3
+
+
+def test_edit_that_adopts_the_fallback_is_accepted(cli, models, scheduler, for_people):
+    load(cli, "--fallback", "wise")
+    shown = cli("task", "try", "--group", "g", "--agent", "wise", "--sample", "1").stdout
+    cli(*shlex.split(shown.partition("Adopt it: tickwork")[2]))
+    assert {(task.agent, task.fallback) for task in scheduler.list().items} == {("wise", None)}

@@ -9,7 +9,7 @@ from support import model_server
 from support.bot_api import BLOCKED, TOKEN, BotApi
 from support.simulated import HOUR, UNREACHABLE, every, failing
 from tickwork.common import locks
-from tickwork.scheduler.diagnostics import doctor
+from tickwork.scheduler.diagnostics import checks, doctor
 from tickwork.scheduler.settings import blocks
 from tickwork.store import outbox
 
@@ -46,6 +46,14 @@ def test_fallback_is_checked_before_it_is_needed(rig, examine, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
     rig.create(schedule=every(HOUR), fallback="anthropic:claude-haiku-4-5")
     assert "ANTHROPIC_API_KEY, is not set" in examine("agent anthropic:claude-haiku-4-5")
+
+
+def test_hosted_provider_that_is_out_of_reach_is_not_something_to_start(rig, examine, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    monkeypatch.setattr(checks.agents, "models", lambda *_: None)
+    monkeypatch.setattr(checks, "http_get", lambda *_: (None, "no route"))
+    rig.create(schedule=every(HOUR), agent="anthropic:claude-haiku-4-5")
+    assert "Check the network" in examine("agent anthropic:claude-haiku-4-5")
 
 
 def test_agent_whose_only_task_is_blocked_is_still_checked(rig, examine):
