@@ -46,9 +46,11 @@ def made_with(store: Store, row: Row) -> tuple[str | None, str | None, Options |
     """
     for revision, agent, known, *earlier in store.all(
         """SELECT r.revision, r.agent, v.task, v.agent, v.message, v.options FROM runs r
-        LEFT JOIN revisions v USING (task, revision) WHERE r.task = ? AND +outcome = 'completed'
-        ORDER BY seq DESC LIMIT 1""",
-        [row.seq],
+        LEFT JOIN revisions v USING (task, revision)
+        WHERE r.task = ? AND (+outcome = 'completed' OR ? AND +outcome IN ('failed', 'blocked'))
+        ORDER BY outcome = 'completed' DESC, seq DESC LIMIT 1""",
+        # A row that a reply has completed has a result, and only failed runs of its own.
+        [row.seq, row.result is not None],
     ):
         if revision == row.revision:
             return row.agent, row.message, row.options

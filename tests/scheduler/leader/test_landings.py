@@ -10,6 +10,7 @@ from support.repositories import Repo
 from support.simulated import Flight
 from tickwork import Conflict, StoreError
 from tickwork.scheduler.diagnostics import usage
+from tickwork.scheduler.requests import redoing
 
 MINUTE = 60_000
 
@@ -70,3 +71,18 @@ def test_each_landing_ends_once_as_landed_or_with_one_repair(rig, tmp_path, seed
     assert len(scheduler.list(limit=1000).items) == len(names) + len(landings) + sum(bool(each) for _, each in outcomes)
     assert Counter(name for each, name in landings.items() if rig.task(each).result) == Counter(landed)
     assert sum(line.landed for line in usage.report(rig.state, 7).branches) == len(landed)
+
+
+def test_row_that_a_reply_has_completed_is_redone_after_an_edit(rig, tmp_path):
+    scheduler, branch = rig.scheduler, ("tickwork/g-1", "", "aaaa")
+    fields = {"workdir": str(Repo(tmp_path / "project", {"a": ""}).path), "worktree": True, "allow": ["write"]}
+    scheduler.create_many([{"userMessage": "old", "name": "row", "check": "make", **fields}], group="g")
+    rig.settle(lambda flight: flight.fail("check"))
+    scheduler.reply("row", "Mend it.")
+    rig.settle(lambda flight: flight.reply(branch=branch))
+    assert rig.task("row").status == "completed"
+
+    scheduler.edit_group("g", {"userMessage": "new"})
+    redoing.redo(rig.state, scheduler.caller, "g")
+
+    assert [flight.turn.message for flight in rig.settle()] == ["new"]
