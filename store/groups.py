@@ -333,6 +333,11 @@ def replies(store: Store, task: int) -> list[str | None]:
     return [reply for _, reply in sorted(store.all(f"SELECT seq, result FROM tasks WHERE {_CURRENT}", [task]))]
 
 
+def replies_and_branches(store: Store, task: int) -> list[tuple[str | None, str | None]]:
+    branch = "SELECT branch FROM runs WHERE task = tasks.seq AND branch NOT NULL ORDER BY seq DESC LIMIT 1"
+    return store.all(f"SELECT result, ({branch}) FROM tasks WHERE {_CURRENT} ORDER BY +seq", [task])
+
+
 def tally(store: Store, task: int) -> tuple[int, int]:
     """How many current items there are, and how many of them have a reply."""
     count, replied = store.all(f"SELECT count(*), count(result) FROM tasks WHERE {_CURRENT}", [task])[0]

@@ -26,6 +26,8 @@ class Revised(NamedTuple):
     text: str | None
     branch: Branch | None
     redacted: bool
+    by_branch: dict[str, tuple[str, bool]]
+    """The latest answer to a reply that named each branch, and whether it was redacted."""
 
 
 class Left(NamedTuple):
@@ -58,14 +60,16 @@ def revised(store: Store, task: int) -> Revised:
         [replies],
     )
     later_runs = store.all(
-        """SELECT iif(outcome = 'completed', reply, NULL), branch, commit_id, redacted FROM runs
+        """SELECT iif(outcome = 'completed', reply, NULL), redacted, (SELECT on_branch FROM tasks WHERE seq = task),
+            branch, commit_id FROM runs
         WHERE task IN (SELECT value FROM json_each(?)) AND +seq > ? ORDER BY +seq DESC""",
         [replies, latest_attempt(store, task)],
     )
-    said = ((reply, redacted) for reply, _, _, redacted in later_runs if (reply or "").strip() not in ("", NO_REPLY))
-    text, redacted = next(said, (None, False))
-    latest = next((Branch(name, commit) for _, name, commit, _ in later_runs if name), None)
-    return Revised(live, text, latest, bool(redacted))
+    said = [run[:3] for run in later_runs if (run[0] or "").strip() not in ("", NO_REPLY)]
+    text, redacted, _ = said[0] if said else (None, False, None)
+    latest = next((Branch(name, commit) for *_, name, commit in later_runs if name), None)
+    by_branch = {named: (reply, bool(was_redacted)) for reply, was_redacted, named in reversed(said) if named}
+    return Revised(live, text, latest, bool(redacted), by_branch)
 
 
 def replied_to(store: Store, task: int) -> int | None:

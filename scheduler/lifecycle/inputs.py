@@ -34,8 +34,11 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
         _require_size(sum(len(each.text.encode()) for each in said))
     revisions = revised(store, row)
     for each in said:
-        if not each.failed and each.id in revisions and (text := revisions[each.id].text):
-            each.text, each.gathered, each.redacted = text, False, revisions[each.id].redacted
+        if not each.failed and (revision := revisions.get(each.id)) and revision.text:
+            if each.gathered and revision.by_branch:
+                _revise_items(store, each, revision)
+            else:
+                each.text, each.gathered, each.redacted = revision.text, False, revision.redacted
         whose = f"an item of {each.label}" if each.gathered else each.label
         if each.redacted:
             raise UnusableInput(
@@ -47,6 +50,16 @@ def of(store: Store, row: Row) -> tuple[Input, ...]:
                 "Have that task write to a file, and reply with the path."
             )
     return tuple(Input(each.label, each.text, bool(each.failed)) for each in said)
+
+
+def _revise_items(store: Store, said: chains.Said, revision: threads.Revised) -> None:
+    """A reply to an item's branch replaces only that item's entry in the array of an --each."""
+    items = groups.replies_and_branches(store, tasks.seq_of(store, said.id) or 0)
+    entries = [revision.by_branch.get(branch or "", (reply, False)) for reply, branch in items]
+    # The array that comes before a list of errors has no nulls.
+    keeps_nulls = len(_replies(said)) == len(entries)
+    said.text = as_json([reply for reply, _ in entries if keeps_nulls or reply is not None])
+    said.redacted |= any(redacted for _, redacted in entries)
 
 
 def _require_size(size: int) -> None:

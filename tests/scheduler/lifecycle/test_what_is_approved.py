@@ -1,5 +1,7 @@
 """An approval is for what was shown, and a one-shot that was not approved is no success."""
 
+import json
+
 import pytest
 
 from support.repositories import Repo
@@ -211,3 +213,23 @@ def test_sibling_does_not_commit_to_the_branch_while_an_approved_follower_runs(r
     assert rig.tick() == []
     first.reply()
     assert sorted(messages([first, *rig.live(HOUR)])) == ["git push", "polish"]
+
+
+def test_reply_to_the_branch_of_one_item_revises_only_its_entry(scheduler, configure, deployment):
+    repo = Repo(deployment.home / "project", {"log": ""})
+    configure(agents={"scribe": {"command": ["sh", "-c", "echo x >> log; grep -o -m 1 'one\\|two\\|more' | head -1"]}})
+    scheduler.create({"name": "list", "agent": "remind", "userMessage": "one\ntwo"})
+    place = {"agent": "scribe", "workdir": str(repo.path), "worktree": True}
+    fix = scheduler.create({"userMessage": "{{item}}", "after": ["list"], "each": True, **place})
+    scheduler.create({"userMessage": "true", "agent": "shell", "after": [fix.id], "ask": ["run"]})
+
+    def shown():
+        with pytest.raises(Waiting):
+            scheduler.drain()
+        (approval,) = scheduler.approvals()
+        return [reply.strip() for reply in json.loads(*approval.arguments["input"])], approval.arguments["branch"]
+
+    replies, branches = shown()
+    assert replies == ["one", "two"]
+    scheduler.reply(branches.split()[0], "more")
+    assert shown()[0] == ["more", "two"]

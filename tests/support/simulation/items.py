@@ -44,6 +44,9 @@ class Items(Feature):
             self.scheduler.resume(task.id)
             chains.reopen(task)
 
+    def of(self, task):
+        return self._items.get(task, {}).values()
+
     def has_begun(self, task):
         return task in self._items and self._slots[task] == (task.current.at if task.root else None)
 

@@ -19,6 +19,7 @@ _COLUMNS = {
     "wait": "wait_kind",
     "wait_key": "wait_key",
     "item_of": "item_of",
+    "on_branch": "on_branch",
     "last_ran": "last_scheduled_at",
     "tripped": "tripped_at",
     "started_at": "started_at",

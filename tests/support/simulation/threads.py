@@ -1,9 +1,11 @@
 """Replies revise a task's work. A follower with --ask run waits for them, and then asks about what they have left."""
 
 import itertools
+import json
 from dataclasses import dataclass
 
 from support.simulation.feature import Feature
+from support.simulation.items import Items
 from support.simulation.model import ENDED, Task, Wait, require
 from tickwork.workers.protocol import Finished
 
@@ -25,6 +27,7 @@ class Threads(Feature):
         super().__init__(world)
         self._commits = {}
         """By branch: its latest commit, and the task that made it."""
+        self._branches = {}
         self._moments = itertools.count()
         self._ran_at = {}
         self._said = {}
@@ -53,7 +56,18 @@ class Threads(Feature):
         if not task.asks_first:
             return None
         said = [self._said[reply] for reply in self._replies(parent) if reply in self._said]
-        return max([(self._ran_at.get(parent, -1), None), *said])[1]
+        latest = max([(self._ran_at.get(parent, -1), None), *said])[1]
+        return latest and (self._revised_items(parent) or latest)
+
+    def _revised_items(self, parent):
+        """A reply that names an item's branch replaces only that item's reply."""
+        stored, since = self.world.stored.tasks, self._ran_at.get(parent, -1)
+        said = sorted((self._said[r], stored[r.id].on_branch) for r in self._replies(parent) if r in self._said)
+        by_branch = {branch: text for (at, text), branch in said if branch and at > since}
+        if not (by_branch and "each" in parent.options):
+            return None
+        replies = [by_branch.get(self._branches.get(item), item.reply) for item in self.world[Items].of(parent)]
+        return json.dumps(replies, separators=(",", ":"))
 
     def is_latest(self, branch, commit):
         """A commit may be forgotten once the task that made it has been pruned."""
@@ -71,6 +85,7 @@ class Threads(Feature):
     def heard(self, run, event):
         if type(event) is Finished and event.branch:
             self._commits[event.branch[0]] = event.branch[-1], run.task
+            self._branches[run.task] = event.branch[0]
 
     def run_ended(self, run, ending):
         if ending.how not in ("held", "unstarted") or run.steps:
