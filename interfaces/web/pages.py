@@ -123,6 +123,7 @@ def task_page(scheduler: Scheduler, given: Fields) -> View:
         "name_clash": overview.name_clash(scheduler, found),
         "repair": scheduler.repair_of(found.id),
         "relatives": overview.relatives(scheduler, found),
+        "unreviewed": overview.unreviewed_branches(scheduler, found),
         "chain": lay_out(scheduler.chain(found.id)),
         "group": (group := scheduler.group(found.id) if found.each else None),
     }

@@ -1,6 +1,8 @@
 """What the interfaces show beside a task: its latest slot, its items, its relatives and its attempts."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +20,8 @@ from ..validation.spelling import quote
 
 _RELATIVES = 20
 RESULT_CHARS = 300
+ItemStatus = Literal[Status, "skipped"]
+_NO_REPLY = "It was denied, or a guard skipped it."
 
 
 class LatestSlot(Struct):
@@ -51,14 +55,14 @@ class Item(Record):
 
     id: str | None
     input: str
-    status: Status
+    status: ItemStatus
     text: str
 
 
 class Items(Record):
     """The items of one slot of an --each. `first` has the first few, with those that have not completed in front."""
 
-    counts: dict[Status, int]
+    counts: dict[ItemStatus, int]
     first: list[Item]
 
 
@@ -76,7 +80,7 @@ def items_of(scheduler: Scheduler, task: Task, run: Run, limit: int) -> Items | 
     for seq, item in zip(seqs, views.tasks(store, seqs[:limit]), strict=False):
         text = item.last_error or overview.start_of_result(store, seq, RESULT_CHARS) or ""
         first.append(Item(item.id, input_of(scheduler, item) or f"Item {item.key}", item.status, text))
-    return Items(groups.counts(store, group_id), first)
+    return Items(dict(groups.counts(store, group_id).items()), first)
 
 
 def _items_in_reply(reply: str, limit: int) -> Items | None:
@@ -84,8 +88,11 @@ def _items_in_reply(reply: str, limit: int) -> Items | None:
         replies = msgspec.json.decode(reply, type=list[str | None])
     except msgspec.DecodeError:
         return None
-    first = [Item(None, f"Item {n}", "completed", text or "") for n, text in enumerate(replies[:limit], 1)]
-    return Items({"completed": len(replies)}, first)
+    items = [
+        Item(None, f"Item {n}", "skipped", _NO_REPLY) if text is None else Item(None, f"Item {n}", "completed", text)
+        for n, text in enumerate(replies, 1)
+    ]
+    return Items(dict(Counter(item.status for item in items)), items[:limit])
 
 
 class Relatives(Struct):

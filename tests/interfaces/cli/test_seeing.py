@@ -240,3 +240,11 @@ def test_task_lists_only_the_branches_that_await_review(deployment, scheduler):
     scheduler.edit(task.id, {"name": "renamed"})
     scheduler.run(task.id)
     assert set(re.findall(r"tickwork/\S+", screen(deployment, "task", "show", task.id))) == set(repo.branches())
+
+
+def test_item_that_did_not_run_is_not_counted_as_completed(deployment, scheduler):
+    source = scheduler.create({"agent": "remind", "userMessage": "a\nb"})
+    each = {"after": [source.id], "each": True, "oncePer": "{{item}}", "if": 'test "{{item}}" = a'}
+    task = scheduler.create({"agent": "remind", "userMessage": "Got {{item}}", **each})
+    scheduler.drain()
+    assert "Items: 1 completed, 1 skipped." in screen(deployment, "task", "show", task.id)

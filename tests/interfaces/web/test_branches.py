@@ -52,6 +52,8 @@ def test_landing_is_shown_with_no_agent(scheduler, deployment, visitor, shown):
 
 def test_discarded_branch_leaves_the_repository_and_the_inbox(repo, visitor, shown):
     path, fields = shown
+    assert "Landed or discarded" not in visitor.get(path).text
     assert visitor.post(f"{path}/discard", reason="No.", **fields).status == 303
+    assert f"{fields['branch']} Landed or discarded" in visitor.get(path).text
     assert (repo.files("main"), repo.branches()) == (["a"], [])
     assert fields["branch"] not in visitor.get("/").text
