@@ -108,7 +108,7 @@ def parse_duration(text: str, param: str = "duration") -> int:
 def deadline(by: str, start: int, tz: str | None = None) -> int:
     """The deadline that `--by` sets for a slot at `start`: a duration after it, or a time read relative to it."""
     if re.fullmatch(r"\d\d?", typed := by.strip(), re.ASCII):
-        raise BadInput(f"{typed} could be a time or a duration. Write {typed}:00 or {typed}h.", "by")
+        raise BadInput(f"{typed} could be a time or a duration. Write {typed.zfill(2)}:00 or {typed}h.", "by")
     with suppress(BadInput):
         return start + parse_duration(typed.removeprefix("in "))
     try:

@@ -259,3 +259,11 @@ def test_any_text_is_read_within_bounds_or_refused(text):
             assert read() in allowed
         except BadInput as refusal:
             assert str(refusal).isprintable()
+
+
+def test_a_bare_number_as_a_deadline_is_refused_with_spellings_that_work():
+    with pytest.raises(BadInput, match="Write 03:00 or 3h"):
+        times.deadline("3", NOW, "UTC")
+
+    assert times.deadline("03:00", NOW, "UTC") == ms("2027-01-03T03:00Z")
+    assert times.deadline("3h", NOW, "UTC") == ms("2027-01-02T12:00Z")
