@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tickwork.scheduler.settings import config
 from tickwork.store.database import Store
 
 pytest.register_assert_rewrite("support.pool_suite")
+# A shell starts a background job with SIGINT ignored. The commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
