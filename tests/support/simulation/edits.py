@@ -70,7 +70,9 @@ class Edits(Feature):
     @move(1.5)
     def reschedule(self):
         def is_alone(task):
-            return not (task.parents or task.group or self.world[Chains].below(task))
+            # A root whose followers were pruned is still busy while a cancelled part further down ends its turn.
+            chains = self.world[Chains]
+            return not (task.parents or task.group or chains.below(task) or chains.is_busy(task))
 
         if not (task := self.world.choose(*_EDITABLE, where=is_alone)):
             return
