@@ -587,7 +587,7 @@ def test_every_other_provider_that_needs_no_extra_replies(worker, server, name):
 
 def test_only_a_server_that_is_not_listening_is_to_be_started():
     offline, closed = (
-        wire.unreachable("It", cause).outcome.failure.message for cause in ("No route", wire.NOTHING_LISTENS)
+        wire.unreachable("It", "No route", refused=refused).outcome.failure.message for refused in (False, True)
     )
     assert ("Check the network" in offline, "Start it" in offline, "Start it" in closed) == (True, False, True)
 

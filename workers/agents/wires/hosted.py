@@ -371,7 +371,7 @@ class HostedWire:
         # An SDK that uses our client opens its own connections only to sign in, so the call was not made yet.
         broken = kinds & {"TransportError", "ModelConnectionError"}
         if kinds & _NEVER_CONNECTED or (broken and self._provider.http and not seen.status):
-            return wire.unreachable(who, wire.NOTHING_LISTENS if "ConnectionRefusedError" in kinds else cause)
+            return wire.unreachable(who, cause, refused="ConnectionRefusedError" in kinds)
         if broken:
             return wire.broke_off(who, cause)
         if seen.status or isinstance(error, exceptions.UnexpectedModelBehavior) or "ParserError" in kinds:

@@ -74,8 +74,8 @@ async def opened(
         raise NoAnswer(wire.unreachable(who, f"the proxy answered {error.status}")) from None
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         reason = getattr(error, "os_error", "no connection in time")
-        cause = wire.NOTHING_LISTENS if isinstance(reason, ConnectionRefusedError) else str(reason)
-        raise NoAnswer(wire.unreachable(who, cause or "no connection")) from None
+        refused = isinstance(reason, ConnectionRefusedError)
+        raise NoAnswer(wire.unreachable(who, str(reason) or "no connection", refused=refused)) from None
     except (aiohttp.ClientError, OSError) as error:
         cause = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
         at_once = not response and isinstance(error, _CLOSED) and time.monotonic() - began < _AT_ONCE_S

@@ -23,7 +23,6 @@ from . import rate_limits
 
 GIVE_UP_TOOL = "task_failed"
 """Offered where a provider's structured output leaves the model no way to write `TASK_FAILED:`."""
-NOTHING_LISTENS = "nothing listens there"
 _CUT_ENDINGS = {"length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 
 
@@ -307,10 +306,11 @@ def rejects_tools(words: str) -> bool:
     return _NO_TOOLS.search(words) is not None
 
 
-def unreachable(who: str, cause: str) -> Response:
+def unreachable(who: str, cause: str, *, refused: bool = False) -> Response:
+    """`refused` says that the host refused the connection."""
     fix = "Check the network and the agent's url."
-    if cause == NOTHING_LISTENS:
-        fix = "Start it, or choose another with `tickwork init`."
+    if refused:
+        cause, fix = "nothing listens there", "Start it, or choose another with `tickwork init`."
     elif "CERTIFICATE_VERIFY_FAILED" in cause:
         fix = "If you trust its certificate, name the issuer's file in SSL_CERT_FILE, or for bedrock in AWS_CA_BUNDLE."
     return Response(Refusal(Failure("transport", f"{who} cannot be reached ({cause}). {fix}", hold="unreachable")))
